@@ -1,0 +1,78 @@
+// Scratch homes for tests, and the ways in which tests call guard.
+import { execFileSync, spawn, spawnSync } from "node:child_process";
+import { existsSync, mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { dirname, join, resolve } from "node:path";
+import { fileURLToPath } from "node:url";
+
+export const ROOT = resolve(dirname(fileURLToPath(import.meta.url)), "../..");
+export const GUARD = join(ROOT, "guard.js");
+
+const scratch = realpathSync(mkdtempSync(join(tmpdir(), "guard-test-")));
+process.on("exit", () => rmSync(scratch, { recursive: true, force: true }));
+
+/** A new home with a `project` folder. With `world`, it holds what test/support/world builds. */
+export function makeHome({ world = false, name = "home" } = {}) {
+  const base = mkdtempSync(join(scratch, "case-"));
+  const home = join(base, name);
+  const project = join(home, "project");
+  const env = { PATH: process.env.PATH, HOME: home, TMPDIR: join(base, "tmp"), LANG: "C.UTF-8" };
+  mkdirSync(env.TMPDIR);
+  if (world) execFileSync(join(ROOT, "test/support/world"), [home], { env });
+  mkdirSync(project, { recursive: true });
+
+  const guard = (args, options) =>
+    spawnSync(process.execPath, [GUARD, ...args], { env, cwd: project, encoding: "utf8", ...options });
+  const payload = (command, more) => ({
+    session_id: "test",
+    cwd: project,
+    tool_name: "Bash",
+    tool_input: { command },
+    ...more,
+  });
+  return {
+    home,
+    project,
+    env,
+    guard,
+    payload,
+    /** Starts a long-running command, such as `watch`. The caller ends it. */
+    start: (args, options) => spawn(process.execPath, [GUARD, ...args], { env, cwd: project, ...options }),
+    hook: (command, more) => guard(["hook"], { input: JSON.stringify(payload(command, more)) }),
+    /** Writes a file, named relative to the project. Anything but text is written as JSON. */
+    write(name, content) {
+      const file = resolve(project, name);
+      mkdirSync(dirname(file), { recursive: true });
+      writeFileSync(file, typeof content === "string" ? content : JSON.stringify(content));
+      return file;
+    },
+    read: (name) => readFileSync(resolve(project, name), "utf8"),
+    log() {
+      const file = join(home, ".guard/activity.jsonl");
+      return existsSync(file) ? readFileSync(file, "utf8").split("\n").filter(Boolean).map(JSON.parse) : [];
+    },
+  };
+}
+
+/** Waits until `get` returns something truthy, and returns that. */
+export async function eventually(get, what = "the condition", milliseconds = 15_000) {
+  for (const deadline = Date.now() + milliseconds; Date.now() < deadline; ) {
+    const value = await get();
+    if (value) return value;
+    await new Promise((done) => setTimeout(done, 20));
+  }
+  throw new Error(`gave up waiting for ${what}`);
+}
+
+/** A seeded generator (mulberry32), so that a failing property test can be run again. */
+export function seeded(seed) {
+  let state = seed;
+  const next = () => {
+    state = (state + 0x6d2b79f5) | 0;
+    let mixed = Math.imul(state ^ (state >>> 15), 1 | state);
+    mixed = (mixed + Math.imul(mixed ^ (mixed >>> 7), 61 | mixed)) ^ mixed;
+    return ((mixed ^ (mixed >>> 14)) >>> 0) / 2 ** 32;
+  };
+  const below = (limit) => Math.floor(next() * limit);
+  return { next, below, pick: (list) => list[below(list.length)] };
+}
