@@ -252,6 +252,7 @@ test("guard's words equal bash's on generated quoting, escapes, variables, brace
 
 test("random and damaged text neither crashes nor hangs the reader", () => {
   const random = seeded(1);
+  guard.LIMIT.globEntries = 2000; // some inputs search from the root
   const counts = { read: 0, refused: 0 };
   let text;
   const fuzz = () => {
