@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { mkdirSync, renameSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
+import { createInterface } from "node:readline";
 import { describe, test } from "node:test";
 import { makeHome, seeded } from "./support/home.mjs";
 import { assertBlocked, assertSilentPass, assertVerdicts, noticeOf, verdicts } from "./support/verdicts.mjs";
@@ -86,7 +87,7 @@ describe("the user's rules", () => {
   });
 
   // guard compiles a pattern only if the command holds the words that every match needs.
-  test("a pattern matches through guard exactly when the plain RegExp does", () => {
+  test("a pattern matches through guard exactly when the plain RegExp does", async (t) => {
     const { pick, below } = seeded(20);
     const ATOMS = String.raw`a b ab ba _ 1 - , . \. \w \W \d \s \b \B ^ $ \\ \| \( \) \[ \] \x61 \u0062 \142 \t \1
       \cI [ab] [^a] [a|b] [(] [)] [\]a] [[] [] [^] ] { } {a} {,1}`.split(/\s+/);
@@ -105,23 +106,25 @@ describe("the user's rules", () => {
     };
 
     const home = makeHome();
-    const table = [];
-    for (let index = 0; index < 150; ) {
+    const batch = home.start(["check", "--batch"]);
+    t.after(() => batch.kill());
+    const answers = createInterface(batch.stdout)[Symbol.asyncIterator]();
+    for (let round = 0; round < 200; ) {
       const pattern = choices(2);
       const plain = compile(pattern);
       const commands = plain ? Array.from({ length: 300 }, () => `#${text()}`) : [];
       const hits = commands.filter((command) => plain.test(command)).slice(0, 8);
       const misses = commands.filter((command) => !plain.test(command)).slice(0, 2);
       if (!hits.length || !misses.length) continue;
-      const cwd = join(home.project, String(index++));
-      const decoy = { name: "decoy", pattern: pick(["never(", "never[", "never\\"]).repeat(below(2)) || "never" };
-      home.write(join(cwd, PROJECT), {
-        rules: [decoy, { name: "r", pattern }].map((r) => ({ ...r, severity: "info" })),
-      });
-      const row = (verdict) => (command) => [{ cwd, pattern, tool_input: { command } }, verdict];
-      table.push(...hits.map(row("logged r")), ...misses.map(row("allowed")));
+      const rules = Object.entries({ before: pick(["never", "never(", "never[", "never\\"]), r: pattern });
+      home.write(USER, { rules: rules.map(([name, source]) => ({ name, pattern: source, severity: "info" })) });
+      const cwd = join(home.project, String(round++)); // a batch reads the rules anew for each folder
+      for (const command of [...hits, ...misses]) {
+        batch.stdin.write(`${JSON.stringify(home.payload(command, { cwd }))}\n`);
+        const { rule } = JSON.parse((await answers.next()).value);
+        assert.equal(rule, plain.test(command) ? "r" : null, `${plain} on ${JSON.stringify(command)}`);
+      }
     }
-    assertVerdicts(home, table);
   });
 });
 

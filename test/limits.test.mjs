@@ -2,12 +2,15 @@
 import assert from "node:assert/strict";
 import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { rmSync } from "node:fs";
+import { rmSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { HARD_INPUTS, sendHardInput } from "./support/hard-inputs.mjs";
 import { GUARD, makeHome } from "./support/home.mjs";
 import { assertBlocked, assertSilentPass } from "./support/verdicts.mjs";
+
+const registeredCommand = (home) =>
+  JSON.parse(home.read("../.claude/settings.json")).hooks.PreToolUse[0].hooks[0].command;
 
 describe("with a heap of 256 MB", { concurrency: 2 }, () => {
   for (const input of HARD_INPUTS) {
@@ -54,7 +57,7 @@ for (const [what, name] of [
     const file = home.write(`${name}/${name}.md`, "mine");
     spawnSync("git", ["init", "-q"], { cwd: home.project, env: home.env });
     assert.equal(home.guard(["init", "claude"]).status, 0);
-    const [{ command }] = JSON.parse(home.read("../.claude/settings.json")).hooks.PreToolUse[0].hooks;
+    const command = registeredCommand(home);
     const hook = (call) =>
       spawnSync("sh", ["-c", command], { input: JSON.stringify(home.payload(call)), env: home.env, encoding: "utf8" });
 
@@ -69,3 +72,34 @@ for (const [what, name] of [
     assert.equal(home.guard(["log"]).stdout.trimEnd().split("\n").length, 4);
   });
 }
+
+test("a file too large to save is not let go", () => {
+  const home = makeHome();
+  truncateSync(home.write("video.mp4", "mine"), 257 * 2 ** 20);
+  for (const command of ["rm video.mp4", "echo > video.mp4"])
+    assertBlocked(home.hook(command), /more than guard can save/);
+});
+
+test("the watch config may have a byte-order mark and CRLF, and a fault in it is named by file, place and cause", () => {
+  const home = makeHome();
+  const statusWith = (rule) => {
+    const text = `\uFEFF{\r\n"adapter": {"type": "hooks"},\r\n"rules": [${rule}]\r\n}\r\n`;
+    return home.guard(["status", home.write("mine.json", text)]).stdout;
+  };
+  assert.match(statusWith('{"type": "loop", "threshold": 77}'), /threshold\D+77/);
+  assert.match(statusWith('{"type": "loop"},'), /mine\.json: line 3, column 28: a trailing comma/);
+  assert.match(statusWith('{"type": "loop", "treshold": 7}'), /mine\.json: rules\[0\]: unknown key "treshold"/);
+  assert.match(
+    statusWith('{"type": "loop", "threshold": "7"}'),
+    /mine\.json: rules\[0\]: "threshold" must be a number/,
+  );
+});
+
+test("the registered hook blocks when stdin is left open", async () => {
+  const home = makeHome();
+  home.guard(["init", "claude"]);
+  const hook = spawn("sh", ["-c", registeredCommand(home)], { env: home.env, timeout: 20_000 });
+  hook.stdin.write(JSON.stringify(home.payload("ls")));
+  const [stderr, [status]] = await Promise.all([hook.stderr.toArray(), once(hook, "exit")]);
+  assertBlocked({ status, stderr: stderr.join("") }, /stdin was still open/);
+});

@@ -1,8 +1,8 @@
-// A full disk, a read-only home, and a kill at every step of a save or an undo lose nothing.
+// A full disk, a read-only home, a hung git, and a kill at every step of a save or an undo lose nothing.
 import assert from "node:assert/strict";
 import { execFileSync, spawnSync } from "node:child_process";
 import { randomBytes } from "node:crypto";
-import { existsSync, readdirSync, rmSync } from "node:fs";
+import { chmodSync, existsSync, readdirSync, rmSync } from "node:fs";
 import { test } from "node:test";
 import { GUARD, makeHome } from "../support/home.mjs";
 import { assertBlocked, assertSilentPass, noticeOf, snapshot } from "../support/verdicts.mjs";
@@ -70,6 +70,15 @@ test("in a read-only home verdicts stand, and a delete that cannot be saved is b
   assert.match(noticeOf(home.hook("ls")), /log cannot be written.*EACCES/);
   assertBlocked(home.hook("rm -rf notes"), /destructive-rm.*notes\/ideas\.md/s);
   assertBlocked(home.hook("rm notes/ideas.md"), /could not save/);
+});
+
+test("a git that hangs is cut off by guard's deadline, before the agent's own would let the call run", () => {
+  const home = makeHome({ world: true });
+  chmodSync(home.write("../bin/git", "#!/bin/sh\nexec sleep 60\n"), 0o755);
+  const env = { ...home.env, PATH: `${home.home}/bin:${home.env.PATH}` };
+  const input = JSON.stringify(home.payload("rm -rf docs"));
+  assertBlocked(home.guard(["hook"], { env, input, timeout: 30_000 }), /took longer than/);
+  assert.equal(home.log()[0].rule, "guard-limit");
 });
 
 // Loaded before guard. It sends SIGKILL at the given change to the disk; a write or a copy is left half done.
