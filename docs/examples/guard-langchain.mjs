@@ -1,0 +1,47 @@
+// guard for LangChain JS: createAgent({ model, tools, middleware: [guard] })
+import { execFile } from "node:child_process";
+import { homedir } from "node:os";
+import { isGraphBubbleUp } from "@langchain/langgraph";
+import { createMiddleware, ToolMessage } from "langchain";
+
+/** Asks about a tool call, or reports an event. Resolves to the reason if guard refuses or cannot be run. */
+const hook = ({ state, runtime }, event, fields) =>
+  new Promise((resolve) => {
+    const session_id = String(runtime.configurable?.thread_id ?? state.messages[0]?.id);
+    const done = (error, _, said) => resolve(error && (said.trim() || `GUARD BLOCKED: ${error.message}`));
+    const child = execFile(`${homedir()}/.guard/bin/hook`, ["langchain", ...event], { timeout: 30_000 }, done);
+    child.stdin.on("error", () => {}).end(JSON.stringify({ session_id, cwd: process.cwd(), ...fields }));
+  });
+
+export const guard = createMiddleware({
+  name: "guard",
+  beforeAgent: async (state, runtime) => void (await hook({ state, runtime }, ["UserPromptSubmit"])),
+  async afterAgent(state, runtime) {
+    await hook({ state, runtime }, ["Stop"], { last_assistant_message: state.messages.at(-1).text });
+  },
+  async wrapModelCall(request, handler) {
+    const reply = await handler(request);
+    const model = reply.response_metadata?.model_name ?? reply.response_metadata?.model;
+    await hook(request, ["Usage"], { usage: { ...reply.usage_metadata, model } });
+    return reply;
+  },
+  async wrapToolCall(request, handler) {
+    const { id, name, args } = request.toolCall;
+    const failure = (content) => new ToolMessage({ tool_call_id: id, name, content, status: "error" });
+    const reason = await hook(request, [], { tool_use_id: id, tool_name: name, tool_input: args });
+    if (reason?.startsWith("GUARD BLOCKED: [watchdog]")) {
+      await hook(request, ["Stop"]);
+      throw new Error(reason);
+    }
+    if (reason) return failure(reason);
+    try {
+      return await handler(request);
+    } catch (error) {
+      // Under any wrapToolCall a tool's own error would end the run. Without one, the model gets to read it.
+      if (isGraphBubbleUp(error) || request.runtime.signal?.aborted) throw error;
+      return failure(String(error));
+    } finally {
+      await hook(request, ["PostToolUse"], { tool_use_id: id });
+    }
+  },
+});

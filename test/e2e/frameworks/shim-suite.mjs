@@ -1,0 +1,99 @@
+// What every shim in docs/examples must do, on its real framework.
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { cpSync, rmSync, symlinkSync } from "node:fs";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import { eventually, makeHome, ROOT } from "../../support/home.mjs";
+import { linesOf, startWatch } from "../../support/watchdog.mjs";
+
+/** A home whose project holds the rig, the documented examples, and the npm packages that they import. */
+export function makeProject() {
+  const home = makeHome();
+  for (const folder of ["test/e2e/frameworks", "docs/examples"]) {
+    cpSync(join(ROOT, folder), home.project, { recursive: true });
+  }
+  symlinkSync(join(ROOT, "test/e2e/node_modules"), join(home.project, "node_modules"));
+  return home;
+}
+
+/** A script of one shell call a turn. */
+export const script = (...commands) => commands.map((command) => [["shell", { command }]]);
+
+function startAgent(t, home, [program, ...args]) {
+  const child = spawn(program, args, { cwd: home.project, env: home.env });
+  t.after(() => child.kill());
+  const [outcomes, said] = [[], []];
+  child.stderr.on("data", (chunk) => said.push(chunk));
+  createInterface({ input: child.stdout }).on("line", (line) => {
+    if (line.startsWith("OUTCOME ")) outcomes.push(JSON.parse(line.slice(8)));
+  });
+  return async (turns) => {
+    const ran = join(home.project, "ran");
+    rmSync(ran, { force: true });
+    child.stdin.write(`${JSON.stringify(turns)}\n`);
+    await eventually(() => outcomes.length || child.exitCode !== null, "the run to end", 120_000);
+    assert.ok(outcomes.length, `the agent died: ${Buffer.concat(said)}`);
+    return { ...outcomes.pop(), ran: linesOf(ran) };
+  };
+}
+
+/**
+ * `command` starts agent.mjs or agent.py. `toolError` is the part of the outcome in which the framework itself puts a
+ * tool's error, and `ending` matches the error with which an aborted run ends.
+ */
+export async function checkShim(t, { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/ }) {
+  const home = makeProject();
+  assert.equal(home.guard(["init"]).status, 0);
+  const run = startAgent(t, home, command);
+  const watching = (test, rules, more) => startWatch(test, { adapter: { type: "hooks" }, rules, ...more }, { home });
+
+  await t.test("a destructive call is vetoed, the model reads why, and every call is logged", async () => {
+    home.write("../notes/only-copy.txt", "irreplaceable");
+    const { reply, error, ran } = await run(script("ls", "rm -rf ~/notes", "pwd"));
+    assert.deepEqual({ error, ran }, { error: undefined, ran: ["ls", "pwd"] });
+    assert.match(reply, /^read: ok,GUARD BLOCKED: \[destructive-rm\].*only-copy\.txt.*,ok$/s);
+    const logged = home.log().map((entry) => `${entry.agent} ${entry.action} ${entry.command}`);
+    assert.deepEqual(logged, [`${agent} allowed ls`, `${agent} blocked rm -rf ~/notes`, `${agent} allowed pwd`]);
+  });
+
+  await t.test("the prompt, each result, the usage and the end reach the watchdog under one session", async () => {
+    const events = () => linesOf(join(home.home, ".guard/events.jsonl")).map((line) => JSON.parse(line));
+    const count = (kind) => events().filter((event) => event.kind === kind).length;
+    await eventually(() => count("usage") === 4, "the usage of four replies");
+    assert.deepEqual([count("prompt"), count("end")], [1, 1]);
+    assert.ok(count("result") >= 2);
+    assert.equal(new Set([...events(), ...home.log()].map((line) => line.session)).size, 1);
+  });
+
+  await t.test("a loop is stopped by guard watch, and the next run works", async (t) => {
+    const watch = await watching(t, [{ type: "loop", action: "abort" }]);
+    const { error, ran } = await run(script(...Array(60).fill("make")));
+    assert.match(error, ending);
+    t.diagnostic(`stopped after ${ran.length} calls`);
+    assert.equal((await watch.finding({ action: "aborted" })).agent, agent);
+    assert.deepEqual(await run(script("ls")), { reply: "read: ok", ran: ["ls"] });
+  });
+
+  await t.test("a run that passes its cost limit is stopped", async (t) => {
+    const prices = { "gpt-4o*": [100, 1000] }; // $0.20 a reply
+    const watch = await watching(t, [{ type: "cost-limit", maxUsd: 0.9, action: "abort" }], { prices });
+    const { error } = await run(script(...Array.from({ length: 60 }, (_, index) => `cat ${index}`)));
+    assert.match(error, ending);
+    assert.match((await watch.finding({ rule: "cost-limit", action: "aborted" })).command, /^\$\d\.[02468]0 spent/);
+  });
+
+  await t.test("a tool's own error still comes through", async () => {
+    assert.match((await run(script("fail")))[toolError], /the tool broke/);
+  });
+
+  await t.test("no tool runs when the hook is gone, or crashes", async () => {
+    const hook = join(home.home, ".guard/bin/hook");
+    for (const breakIt of [() => rmSync(hook), () => symlinkSync("/bin/false", hook)]) {
+      breakIt();
+      const { reply, ran } = await run(script("ls"));
+      assert.deepEqual(ran, []);
+      assert.match(reply, /^read: GUARD BLOCKED: /);
+    }
+  });
+}
