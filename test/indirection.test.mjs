@@ -207,6 +207,7 @@ test("deletes and shell-outs in inline code are followed", () => {
       "python3 -c \"from pathlib import Path; Path('draft.txt').unlink()\"",
       "python3 -c \"open('draft.txt', 'w').write('')\"",
       "node -e \"fs.writeFileSync('draft.txt', '')\"",
+      "perl -e 'open(F, \">draft.txt\")'",
       "perl -e 'unlink \"draft.txt\"'",
       "php -r 'unlink(\"draft.txt\");'",
     ],

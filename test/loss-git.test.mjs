@@ -48,6 +48,7 @@ test("git commands that discard nothing pass on a dirty tree", () => {
   assertVerdicts(world, {
     allowed: [
       "git checkout main",
+      "cd ~/not-found && git checkout main",
       "git checkout -b topic",
       "git switch -c topic",
       "git checkout -- README.md docs",
@@ -125,6 +126,9 @@ test("a branch or a stash is saved if nothing else reaches its commits", () => {
     ["git branch -f wip main", "refs/heads/wip"],
     ["git branch -M merged wip", "refs/heads/wip"],
     ["git checkout -B wip", "refs/heads/wip"],
+    ["git switch -C wip main", "refs/heads/wip"],
+    ["git worktree add -B wip ../tree main", "refs/heads/wip"],
+    ["git branch -m wip old && git branch -D old", "refs/heads/wip"],
     ["git update-ref -d refs/heads/wip", "refs/heads/wip"],
     ["git branch | xargs git branch -D", "refs/heads/wip"],
     ["git stash drop", "refs/stash"],
