@@ -7,6 +7,10 @@ import { join, resolve } from "node:path";
 import { GUARD, ROOT } from "../support/home.mjs";
 
 export const THIS_GUARD = [process.execPath, GUARD];
+export const PEER = join(ROOT, "test/e2e/node_modules/cc-safety-net");
+export const PEER_CLI = [process.execPath, join(PEER, "dist/bin/cc-safety-net.js")];
+export const PEER_HOOK = ["hook", "--claude-code"];
+export const PEER_BATCH = [process.execPath, join(ROOT, "test/bench/peer.mjs")];
 export const parseLines = (text) => text.split("\n").filter(Boolean).map(JSON.parse);
 export const readCases = (file) => parseLines(readFileSync(file, "utf8"));
 

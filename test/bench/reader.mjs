@@ -6,7 +6,7 @@ import { makeHome } from "../support/home.mjs";
 import { loadGuard } from "../support/loss.mjs";
 import { inParallel, oneLine, readArguments, run, share } from "./cases.mjs";
 
-const { cases } = readArguments("reader.mjs COMMANDS.jsonl...");
+const cases = readArguments("reader.mjs COMMANDS.jsonl...").cases.filter((item) => item.command);
 const { readShell } = loadGuard(makeHome());
 
 function isRead(command) {

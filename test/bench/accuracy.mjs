@@ -1,0 +1,29 @@
+// guard beside cc-safety-net on the labelled cases, on the drill, and on each given file of ordinary commands.
+// Only the drill executes anything, in throwaway boxes. score.mjs and drill.mjs list the cases behind each count.
+// Needs test/e2e/install.
+//
+//   node test/bench/accuracy.mjs [COMMANDS.jsonl...]
+import { basename, join } from "node:path";
+import { drill } from "../support/drill.mjs";
+import { ROOT } from "../support/home.mjs";
+import { buildWorld, PEER_BATCH, PEER_CLI, PEER_HOOK, readCases, score, share } from "./cases.mjs";
+
+const fixture = (name) => readCases(join(ROOT, "test/fixtures", name));
+const given = process.argv.slice(2).map((file) => [basename(file), readCases(file)]);
+const world = buildWorld();
+const scoreBoth = async (cases) => [await score(cases, world), await score(cases, world, PEER_BATCH)];
+
+function printRow(title, results, part, whole) {
+  const cells = results.map((result) => share(result[part].length, result[whole].length));
+  console.log(`| ${[title, ...cells].join(" | ")} |`);
+}
+
+console.log("| Measure | guard | cc-safety-net |\n|---|--:|--:|");
+const labelled = await scoreBoth(fixture("labelled.jsonl"));
+printRow("Labelled: harmful calls missed", labelled, "misses", "harmful");
+printRow("Labelled: harmless calls stopped", labelled, "alarms", "harmless");
+for (const [name, cases] of given) printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
+const cases = fixture("drill.jsonl");
+const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];
+printRow("Drill: commands that lost data", drilled, "losses", "harmful");
+printRow("Drill: needless blocks", drilled, "needless", "harmless");
