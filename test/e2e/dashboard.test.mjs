@@ -174,6 +174,13 @@ test("markup in a command, or in any other field, is shown as text", async (t) =
   assert.equal(await page.getByText(/^guard (allow|undo) "/).count(), 0);
 });
 
+test("characters that would hide or reorder a command are spelled out", async (t) => {
+  const home = makeHome();
+  append(home, [entry("echo \u202eevil\u001b[2K")]);
+  const { page } = await open(t, home);
+  await lists(page, ["echo %E2%80%AEevil%1B[2K"]);
+});
+
 test("it works by keyboard alone, and a new call moves neither the focus nor an open row", async (t) => {
   const home = busyHome();
   const { page } = await open(t, home);

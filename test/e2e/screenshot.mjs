@@ -81,7 +81,7 @@ const desktop = { viewport: { width: 1280, height: 980 }, deviceScaleFactor: 1.2
 const VIEWS = {
   dark: { ...desktop, colorScheme: "dark" },
   light: { ...desktop, colorScheme: "light" },
-  phone: { viewport: { width: 390, height: 2400 }, colorScheme: "light" },
+  phone: { viewport: { width: 360, height: 2400 }, colorScheme: "light" },
 };
 
 const browser = await launchBrowser();
