@@ -1,4 +1,5 @@
 // Prints the hook's time and peak memory on each bad or huge input. The target for each is 2 s.
+// Exits 1 if a verdict is wrong.
 //
 //   node test/bench/limits.mjs
 import { HARD_INPUTS, sendHardInput } from "../support/hard-inputs.mjs";
@@ -18,6 +19,7 @@ for (const input of HARD_INPUTS) {
   meter.write(report, "NaN");
   const { status, stderr, milliseconds } = await sendHardInput(input, ["env", `NODE_OPTIONS=--require "${preload}"`]);
   const isRight = input.reason ? status === 2 && input.reason.test(stderr) : status === 0;
+  if (!isRight) process.exitCode = 1;
   const verdict = isRight ? (status ? "blocked" : "passes") : "WRONG";
   const time = `${Math.round(milliseconds)}${milliseconds > 2000 ? " (OVER)" : ""}`;
   console.log(`| ${input.name} | ${verdict} | ${time} | ${Math.round(meter.read(report) / 1024)} |`);

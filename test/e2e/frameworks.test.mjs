@@ -83,7 +83,8 @@ test("the LangGraph adapter", async (t) => {
     const { thread } = await startRun([...script("reboot"), [hang]]);
     await watch.finding({ session: thread, rule: "forbidden" });
     process.kill(-server.pid, "SIGSTOP");
-    await watch.finding({ session: thread, rule: "unresponsive" });
+    // The poll times out first, and then perhaps an abort of the hung call.
+    await eventually(() => watch.findings({ session: thread, rule: "unresponsive" }).length, "the finding", 30_000);
   });
 });
 
