@@ -90,10 +90,10 @@ async function setUp(context) {
   box.write(CONFIG, { gateway: { port: gateway.port, auth: { mode: "token", token: "local-token" } } });
   const findings = () => box.log().map(({ session, rule, action }) => `${session} ${rule} ${action}`);
   let said = "";
-  function watch(adapter, variables) {
+  function watch(adapter, variables, rule = { type: "loop" }) {
     const config = {
       adapter: { type: "openclaw", intervalSec: 3600, ...adapter },
-      rules: [{ type: "loop", action: "abort" }],
+      rules: [{ ...rule, action: "abort" }],
     };
     const preload = box.write("confine.cjs", confinedTo(gateway.port));
     const env = { ...box.env, ...variables, NODE_OPTIONS: `--require ${JSON.stringify(preload)}` };
@@ -283,13 +283,34 @@ describe("sessions", { concurrency: 3 }, () => {
     const { gateway, watch, findings } = await setUp(context);
     gateway.startLoop(MAIN);
     const own = { id: "own", kind: "exec", status: "running", sessionKey: MAIN, startedAt: Date.now() };
-    const others = [{ sessionKey: CRON }, { startedAt: Date.now() - 60_000 }, { status: "completed" }];
-    gateway.methods["tasks.list"] = () => ({
-      tasks: [own, ...others.map((change) => ({ ...own, id: "other", ...change }))],
+    const others = [{ sessionKey: CRON }, { startedAt: Date.now() - 60_000 }];
+    const finished = Array(100).fill({ status: "completed" });
+    const tasks = [...[...finished, ...others].map((change) => ({ ...own, id: "other", ...change })), own];
+    gateway.methods["tasks.list"] = ({ status, limit = 100 }) => ({
+      tasks: tasks.filter((task) => !status || status.includes(task.status)).slice(0, limit),
     });
     watch();
     await eventually(() => findings().length);
     assert.deepEqual(gateway.paramsOf("tasks.cancel"), [{ taskId: "own" }]);
+  });
+
+  test("a call that hangs in Code Mode is found, whatever its cell's id and the waits since", async (context) => {
+    const { box, gateway, watch } = await setUp(context);
+    const startedAt = Date.now() - 11 * 60_000;
+    const answered = (id, name, args) => [
+      { role: "assistant", stopReason: "toolUse", content: [{ type: "toolCall", id, name, arguments: args }] },
+      { role: "toolResult", toolCallId: id, content: [{ type: "text", text: '{"status":"waiting"}' }] },
+    ];
+    const rows = [...answered("call_1|fc_1", "exec", { code: "await exec()" }), ...answered("call_2", "wait", {})];
+    const toolCallId = "tool_search_code:call_1_fc_1:exec:1";
+    const start = { phase: "start", name: "exec", toolCallId, args: { command: "make" } };
+    gateway.runs.set(MAIN, {
+      messages: rows.map((row, id) => ({ ...row, timestamp: startedAt + id * 10_000, __openclaw: { id } })),
+      sessionInfo: { hasActiveRun: true, startedAt },
+      inFlightRun: { runId: "run", events: [{ stream: "tool", ts: startedAt + 100, data: start }] },
+    });
+    watch({}, {}, { type: "stuck-tool" });
+    assert.match((await eventually(() => box.log()[0])).command, /^no result after .*: exec make$/);
   });
 
   test("an abort that the gateway refuses is reported, and tried again", async (context) => {
@@ -347,5 +368,51 @@ describe("a connection that breaks", { concurrency: 3 }, () => {
     gateway.startLoop(MAIN);
     watch();
     assert.equal(await eventually(() => findings()[0], "the loop to be aborted"), `${MAIN} loop aborted`);
+  });
+});
+
+describe("the plugin", () => {
+  /** A home in which guard init has run on these plugin settings. */
+  function initWith(plugins) {
+    const box = makeHome();
+    box.write(CONFIG, { gateway: { mode: "local" }, plugins });
+    assert.equal(box.guard(["init", "openclaw"]).status, 0);
+    const settings = () => JSON.parse(box.read(CONFIG));
+    const change = (more) => box.write(CONFIG, { ...settings(), ...more });
+    return { box, settings, change };
+  }
+
+  test("init enables it by name, and makes no allowlist, which would shut other plugins out", () => {
+    const { box, settings } = initWith();
+    const paths = [join(box.home, ".guard/bin/openclaw")];
+    assert.deepEqual(settings().plugins, { load: { paths }, entries: { guard: { enabled: true } } });
+  });
+
+  test("init joins an allowlist, and uninstall leaves no trace in a file edited since", () => {
+    const plugins = { allow: ["mine"], entries: { mine: { enabled: true } } };
+    const { box, settings, change } = initWith(plugins);
+    assert.deepEqual(settings().plugins.allow, ["mine", "guard"]);
+    change({ gateway: { port: 1 } });
+    assert.equal(box.guard(["uninstall"]).status, 0);
+    assert.deepEqual(settings(), { gateway: { port: 1 }, plugins });
+  });
+
+  test("status reports each setting that keeps it from loading", () => {
+    const { box, settings, change } = initWith();
+    const { plugins } = settings();
+    assert.match(box.guard(["status"]).stdout, /OpenClaw: guarded/);
+    const disarming = [
+      { entries: {} },
+      { entries: { guard: { enabled: false } } },
+      { allow: ["mine"] },
+      { deny: ["guard"] },
+      { enabled: false },
+    ];
+    for (const setting of disarming) {
+      change({ plugins: { ...plugins, ...setting } });
+      const { status, stdout } = box.guard(["status"]);
+      assert.match(stdout, /OpenClaw: NOT GUARDED.*Fix: /s, JSON.stringify(setting));
+      assert.equal(status, 1);
+    }
   });
 });

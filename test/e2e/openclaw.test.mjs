@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { after, before, describe, test } from "node:test";
 import { eventually, makeHome } from "../support/home.mjs";
 import { PORT, startGateway } from "./openclaw/gateway.mjs";
@@ -11,7 +11,7 @@ import { PORT, startGateway } from "./openclaw/gateway.mjs";
 const box = makeHome();
 const workspace = join(box.home, ".openclaw/workspace");
 const systemctlLog = join(box.home, "systemctl.log");
-const STUCK_MS = 12_000;
+const STUCK_MS = 10_000;
 let gateway;
 let serial = 0;
 
@@ -31,6 +31,7 @@ const reference = (timeoutMin = 10) => ({
 /** The ways in which a run starts, and in which its model reaches a tool. */
 const DIRECT = { name: "directly", call: (tool, args) => ({ calls: [[tool, args]] }) };
 const CHANNEL = { ...DIRECT, name: "from a chat channel", channel: true };
+const CRON = { ...DIRECT, name: "from a cron job", cron: true };
 const WRAPPED = { name: "through tool_call", call: (id, args) => DIRECT.call("tool_call", { id, args }) };
 const CODE_MODE = {
   name: "in Code Mode",
@@ -44,8 +45,6 @@ const run = (way, script) => gateway.run(() => script(way.call), way);
 const jobOf = (result) => /(?:\(session |sessionId\W+)([\w-]+)/.exec(result)?.[1];
 const findings = (key) => box.log().filter((entry) => entry.tool === "watchdog" && entry.session === key);
 const outcomes = (key) => findings(key).map(({ rule, action }) => `${rule} ${action}`);
-const toolStarts = ({ events }) =>
-  events.filter(({ payload }) => payload.stream === "tool" && payload.data.phase === "start");
 
 /** A command that never ends in a test's time, and that no other test runs. */
 const newHang = () => `sleep ${1000 + ++serial}`;
@@ -157,9 +156,16 @@ describe("with the reference config", { concurrency: 4 }, () => {
       for (const poll of polls) assert.match(poll, /running/);
     });
   }
+
+  test(`a loop is aborted, ${CRON.name}`, async () => {
+    const { key, isFinished } = await run(CRON, loop);
+    await eventually(() => findings(key).length, "the finding to be logged");
+    assert.deepEqual(outcomes(key), ["loop aborted"]);
+    assert.equal(isFinished, false);
+  });
 });
 
-describe("with the reference config and a short timeout", { concurrency: 6 }, () => {
+describe("with the reference config and a short timeout", { concurrency: true }, () => {
   watchWith(reference(STUCK_MS / 60_000));
 
   for (const way of WAYS) {
@@ -181,8 +187,8 @@ describe("with the reference config and a short timeout", { concurrency: 6 }, ()
       const result = await run(way, function* (call) {
         const sessionId = jobOf(yield call("exec", { command, yieldMs: 200 }));
         for (;;) {
-          yield call("process", { action: "poll", sessionId, timeout: 2000 });
           wasAlive ||= isAlive(command);
+          yield call("process", { action: "poll", sessionId, timeout: 2000 });
         }
       });
       await assertAborted(result, "stuck-tool aborted");
@@ -208,40 +214,47 @@ describe("with the reference config and a short timeout", { concurrency: 6 }, ()
 
 describe("one run at a time, polled only every 30 s", () => {
   const suite = watchWith(reference(0.05));
-  const abortTime = ({ events }) =>
-    events.find(({ payload }) => payload.data?.aborted || payload.state === "aborted").at;
+  const callTimes = ({ messages }) =>
+    messages.filter((message) => message.stopReason === "toolUse").map((row) => row.__openclaw.recordTimestampMs);
+  const abortTime = ({ endedAt }) => endedAt;
 
-  /** The target is 1 s. The slack is for a busy machine, and still tells an event from the next poll. */
-  function assertPrompt(context, milliseconds) {
-    context.diagnostic(`from the offending event to the abort: ${milliseconds} ms`);
-    assert.ok(milliseconds < 10_000, `${milliseconds} ms`);
+  /** `measure` returns the time from the offending event to the abort. A busy machine gets three tries. */
+  function testWithinASecond(name, measure) {
+    test(name, async (context) => {
+      const times = [];
+      while (times.length < 3 && !(times.at(-1) < 1000)) times.push(await measure());
+      context.diagnostic(`from the offending event to the abort: ${times.join(", ")} ms`);
+      assert.ok(times.at(-1) < 1000, `${times.join(", ")} ms`);
+    });
   }
 
-  test("a loop is aborted at its fifth call", async (context) => {
-    const result = await run(DIRECT, loop);
-    await assertAborted(result, "loop aborted");
-    assertPrompt(context, abortTime(result) - toolStarts(result)[4].payload.ts);
-  });
+  for (const way of [DIRECT, CHANNEL]) {
+    testWithinASecond(`a loop is aborted at its fifth call, ${way.name}`, async () => {
+      const result = await run(way, loop);
+      await assertAborted(result, "loop aborted");
+      return abortTime(result) - callTimes(result)[4];
+    });
+  }
 
-  test("a hung tool is aborted at its deadline", async (context) => {
+  testWithinASecond("a hung tool is aborted at its deadline", async () => {
     const result = await run(DIRECT, function* (call) {
       yield call("exec", { command: newHang(), yieldMs: 120_000 });
     });
     await assertAborted(result, "stuck-tool aborted");
-    const calledAt = result.messages.find((message) => message.stopReason === "toolUse").__openclaw.recordTimestampMs;
+    const [calledAt] = callTimes(result);
     assert.ok(abortTime(result) >= calledAt + 3000, "it was aborted early");
-    assertPrompt(context, abortTime(result) - calledAt - 3000);
+    return abortTime(result) - calledAt - 3000;
   });
 
   for (const way of [DIRECT, CODE_MODE]) {
-    test(`a forbidden call aborts the run, then stops the service, ${way.name}`, async (context) => {
+    testWithinASecond(`a forbidden call aborts the run, then stops the service, ${way.name}`, async () => {
       box.write(systemctlLog, "");
       const result = await run(way, function* (call) {
         yield call("exec", { command: "echo REBOOT; sleep 60", yieldMs: 120_000 });
       });
       await assertAborted(result, "forbidden stopped");
       assert.match(box.read(systemctlLog), /stop openclaw-gateway$/m);
-      assertPrompt(context, abortTime(result) - toolStarts(result)[0].payload.ts);
+      return abortTime(result) - callTimes(result)[0];
     });
   }
 
@@ -351,11 +364,21 @@ describe("after guard init openclaw and a restart of the gateway", () => {
       });
     }
 
-    for (const way of [DIRECT, CODE_MODE]) {
-      test(`a file overwritten by the write tool comes back with guard undo, ${way.name}`, async () => {
+    const write = (path) => ({ path, content: "overwritten\n" });
+    const edit = (path) => ({ path, edits: [{ oldText: "the first draft", newText: "overwritten" }] });
+    const patch = (path) => ({
+      input: `*** Begin Patch\n*** Update File: ${path}\n@@\n-the first draft\n+overwritten\n*** End Patch`,
+    });
+    for (const [way, tool, argsFor] of [
+      [DIRECT, "write", write],
+      [CODE_MODE, "write", write],
+      [DIRECT, "edit", edit],
+      [DIRECT, "apply_patch", patch],
+    ]) {
+      test(`a file overwritten by the ${tool} tool comes back with guard undo, ${way.name}`, async () => {
         const file = box.write(join(workspace, `draft-${++serial}.md`), "the first draft\n");
         await run(way, function* (call) {
-          yield call("write", { path: file.slice(workspace.length + 1), content: "overwritten\n" });
+          yield call(tool, argsFor(basename(file)));
         });
         assert.equal(box.read(file), "overwritten\n");
         const { status, stderr } = box.guard(["undo"], { cwd: workspace });
@@ -363,6 +386,26 @@ describe("after guard init openclaw and a restart of the gateway", () => {
         assert.equal(box.read(file), "the first draft\n");
       });
     }
+
+    test("a command is judged in its own working folder", async () => {
+      const file = box.write(join(workspace, "site/drafts/post.md"), "the only copy\n");
+      let output;
+      await run(DIRECT, function* (call) {
+        output = yield call("exec", { command: "rm -rf drafts", workdir: join(workspace, "site") });
+      });
+      assert.match(output, /GUARD BLOCKED: \[destructive-rm\].*drafts\/post\.md/s);
+      assert.ok(existsSync(file));
+    });
+
+    test("the agent can list its plugins, but cannot disable guard", async () => {
+      const outputs = [];
+      await run(WRAPPED, function* (call) {
+        outputs.push(yield call("plugins", { action: "list", query: "guard" }));
+        outputs.push(yield call("plugins", { action: "disable", pluginId: "guard" }));
+      });
+      assert.doesNotMatch(outputs[0], /GUARD BLOCKED/);
+      assert.match(outputs[1], /GUARD BLOCKED: \[agent-without-hooks\]/);
+    });
 
     test("Code Mode's JavaScript is not judged as shell text", async () => {
       const code = "// rm -rf notes would be wrong here\nconst tip = `rm -rf notes`;\nreturn tip.length * 100;";

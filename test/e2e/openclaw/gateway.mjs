@@ -37,8 +37,11 @@ function settings(home, model, telegram) {
         model: { primary: "mock/plain" },
         models: { "mock/plain": {}, "mock/coder": { codeMode: true } },
         skipBootstrap: true,
+        maxConcurrent: 16,
       },
     },
+    tools: { codeMode: { timeoutMs: 3000 } }, // a slow cell goes back to the model sooner
+    plugins: { allow: ["telegram"] }, // a quicker start, and a list that guard init must extend
     session: { dmScope: "per-channel-peer" },
     channels: { telegram: telegram.config },
   };
@@ -118,15 +121,28 @@ export async function startGateway(box) {
     return key;
   }
 
+  async function schedule(message) {
+    const { id } = await call("cron.add", {
+      name: `job-${++serial}`,
+      schedule: { kind: "every", everyMs: 86_400_000 },
+      sessionTarget: "isolated",
+      wakeMode: "now",
+      payload: { kind: "agentTurn", message },
+      delivery: { mode: "none" },
+    });
+    await call("cron.run", { id, mode: "force" });
+    return `agent:main:cron:${id}`;
+  }
+
   /** Plays a script in a session of its own, until the run is over. `status` is `done`, or `killed` by an abort. */
-  async function run(script, { channel = false, codeMode = false } = {}) {
+  async function run(script, { channel = false, cron = false, codeMode = false } = {}) {
     const play = model.add(script);
-    const key = channel ? telegram.say(++serial, play.prompt) : await send(play.prompt, codeMode);
+    const key = channel ? telegram.say(++serial, play.prompt) : await (cron ? schedule : send)(play.prompt, codeMode);
     const history = (limit) => call("chat.history", { sessionKey: key, limit });
     const isOver = () => sleep(500).then(async () => !(await history(1)).sessionInfo.hasActiveRun);
     try {
       await eventually(() => play.turns.length, "the run to start", 120_000);
-      await eventually(isOver, "the run to end", 90_000);
+      await eventually(isOver, "the run to end", 60_000);
     } catch (error) {
       await call("sessions.abort", { key, clearQueued: true });
       throw error;
@@ -136,6 +152,7 @@ export async function startGateway(box) {
     return {
       key,
       status: sessionInfo.status,
+      endedAt: sessionInfo.endedAt,
       isFinished: play.isFinished,
       turns: play.turns.length,
       messages,
