@@ -30,20 +30,22 @@ import path = require("node:path");
 
 /** Loaded on first use: together these would cost more than the hook's whole time budget. */
 const builtin = {
+  buffer: (): typeof import("node:buffer") => require("node:buffer"),
   childProcess: (): typeof import("node:child_process") => require("node:child_process"),
   crypto: (): typeof import("node:crypto") => require("node:crypto"),
   http: (): typeof import("node:http") => require("node:http"),
   net: (): typeof import("node:net") => require("node:net"),
   os: (): typeof import("node:os") => require("node:os"),
+  readline: (): typeof import("node:readline") => require("node:readline"),
   tls: (): typeof import("node:tls") => require("node:tls"),
+  url: (): typeof import("node:url") => require("node:url"),
   util: (): typeof import("node:util") => require("node:util"),
   vm: (): typeof import("node:vm") => require("node:vm"),
 };
 
 const VERSION = "0.1.0";
 const MB = 1024 * 1024;
-const MINUTE = 60_000;
-const DAY = 24 * 60 * MINUTE;
+const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
 
 /** docs/limits.md says what happens past each of these. */
 const LIMIT = {
@@ -68,29 +70,53 @@ const LIMIT = {
   messageBytes: 32 * MB,
 };
 
-const HOME = realPath(process.env.HOME || builtin.os().homedir());
-const GUARD_HOME = path.join(HOME, ".guard");
-const stored = (name: string): string => `${GUARD_HOME}/${name}`;
-
 type Json = Record<string, unknown>;
 const isObject = (value: unknown): value is Json => typeof value === "object" && !!value && !Array.isArray(value);
+const isTexts = (value: unknown): boolean => Array.isArray(value) && value.every((item) => typeof item === "string");
 const asObject = (value: unknown): Json => (isObject(value) ? value : {});
 const asList = (value: unknown): unknown[] => (Array.isArray(value) ? value : []);
+const asObjects = (value: unknown): Json[] => asList(value).map(asObject);
 const asText = (value: unknown): string => (typeof value === "string" ? value : "");
 const asNumber = (value: unknown): number | undefined => (typeof value === "number" ? value : undefined);
+const objectIn = (text = ""): Json => asObject(attempt(() => JSON.parse(text)));
+const dig = (from: unknown, keys: string): unknown => keys.split(".").reduce((at, key) => Object(at)[key], from);
 const causeOf = (error: unknown): string => asText(asObject(error).message) || String(error);
 const clip = (text: string, length: number): string => (text.length > length ? `${text.slice(0, length)}...` : text);
-const sha256 = (text: string): string => builtin.crypto().createHash("sha256").update(text).digest("hex");
+const sum = (numbers: number[]): number => numbers.reduce((total, number) => total + number, 0);
+const sha256 = (data: string | Buffer): string => builtin.crypto().createHash("sha256").update(data).digest("hex");
 const escapeRegex = (text: string): string => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-const contains = (folder: string, file: string): boolean =>
-  file.startsWith(folder) && (file.length === folder.length || file[folder.length] === "/" || folder === "/");
 
-/** The result of `work`, or undefined if it throws. For reads where "absent" is an answer. */
-function attempt<T>(work: () => T): T | undefined {
+function orElse<T, U>(work: () => T, otherwise: (error: unknown) => U): T | U {
   try {
     return work();
-  } catch {
-    return undefined;
+  } catch (error) {
+    return otherwise(error);
+  }
+}
+
+/** The result of `work`, or undefined if it throws. For reads where "absent" is an answer. */
+const attempt = <T>(work: () => T): T | undefined => orElse(work, () => undefined);
+const succeeds = (work: () => unknown): boolean => !!attempt(() => [work()]);
+
+function demand(condition: unknown, complaint: string): asserts condition {
+  if (!condition) throw new Error(complaint);
+}
+
+class LimitError extends Error {}
+
+/** Refuses input past a limit. `#` in the complaint stands for the limit. */
+function atMost(amount: number, limit: number, complaint: string): void {
+  if (amount > limit) throw new LimitError(complaint.replace("#", limit % MB ? `${limit}` : `${limit / MB} MB`));
+}
+
+/** Runs `work` under a timer that interrupts even a regular expression. */
+function within<T>(timeout: number, what: string, work: () => T): T {
+  try {
+    Object.assign(globalThis, { guardWork: work });
+    return builtin.vm().runInThisContext("guardWork()", { timeout });
+  } catch (error) {
+    if (asObject(error).code !== "ERR_SCRIPT_EXECUTION_TIMEOUT") throw error;
+    throw new LimitError(`${what} took longer than ${timeout} ms`);
   }
 }
 
@@ -99,35 +125,47 @@ function remember<T>(cache: Map<string, T>, key: string, compute: () => NoInfer<
   return cache.get(key) as T;
 }
 
-/** Input past one of the limits. */
-class LimitError extends Error {}
-
-/** Runs `work` under a timer that interrupts even a regular expression. */
-function within<T>(milliseconds: number, what: string, work: () => T): T {
-  try {
-    Object.assign(globalThis, { guardWork: work });
-    return builtin.vm().runInThisContext("guardWork()", { timeout: milliseconds });
-  } catch (error) {
-    if (asObject(error).code !== "ERR_SCRIPT_EXECUTION_TIMEOUT") throw error;
-    throw new LimitError(`${what} took longer than ${milliseconds} ms`);
-  }
+function memoized<T>(compute: (key: string) => T): (key: string) => T {
+  const cache = new Map<string, T>();
+  return (key) => cache.get(key) ?? remember(cache, key, () => compute(key));
 }
 
+const compiled = memoized((flags) => memoized((source) => new RegExp(source, flags)));
+const regex = (source: string, flags = "i"): RegExp => compiled(flags)(source);
+const wildcard = memoized((word) => new RegExp(`^${escapeRegex(word).replaceAll("\\*", ".*")}$`, "s"));
+const alternatives = memoized((pattern): ((text: string) => boolean) => {
+  const words = new Set(pattern.split("|"));
+  const starred = pattern.includes("*") ? [...words].filter((word) => word.includes("*")) : [];
+  const cores = starred.map((word) => word.split("*").find(Boolean) ?? ""); // spares compiling most of them
+  return (text) => words.has(text) || starred.some((word, at) => text.includes(cores[at]) && wildcard(word).test(text));
+});
+/** Whether `text` is one of the `a|b*|c` in a pattern. */
+const like = (pattern: string, text = ""): boolean => alternatives(pattern)(text);
+
+// ---- Files
+
+const realPath = (file: string): string => attempt(() => fs.realpathSync.native(file)) ?? path.resolve(file);
 const statOf = (file: string): fs.Stats | undefined => attempt(() => fs.statSync(file, { throwIfNoEntry: false }));
 const lstatOf = (file: string): fs.Stats | undefined => attempt(() => fs.lstatSync(file, { throwIfNoEntry: false }));
 const namesIn = (folder: string): string[] => attempt(() => fs.readdirSync(folder)) ?? [];
+const pathsIn = (folder: string): string[] => namesIn(folder).map((name) => `${folder}/${name}`);
+const remove = (file: string): void => fs.rmSync(file, { recursive: true, force: true });
+const contains = (folder: string, file: string): boolean =>
+  file.startsWith(folder) && (file.length === folder.length || file[folder.length] === "/" || folder === "/");
 
-function realPath(file: string): string {
-  return attempt(() => fs.realpathSync.native(file)) ?? path.resolve(file);
-}
+const HOME = realPath(process.env.HOME || builtin.os().homedir());
+const GUARD_HOME = path.join(HOME, ".guard");
+const stored = (name: string): string => `${GUARD_HOME}/${name}`;
+const withHome = (name: string): string => name.replace(/^~(?=\/|$)/, () => HOME);
 
 /** A regular file's text without its byte-order mark. Pipes and devices could hang a read, so they count as absent. */
 function readText(file: string, maxBytes: number = LIMIT.settingsBytes): string | undefined {
   const stats = statOf(file);
   if (!stats?.isFile()) return undefined;
-  if (stats.size > maxBytes) throw new LimitError(`${file}: larger than ${maxBytes / MB} MB`);
+  atMost(stats.size, maxBytes, `${file}: larger than #`);
   return fs.readFileSync(file, "utf8").replace(/^\uFEFF/, "");
 }
+const textIn = (file: string): string => attempt(() => readText(file)) ?? "";
 
 /** Replaces a file in one step, so that a kill or a full disk leaves the old one whole. */
 function writeWhole(file: string, content: string | Buffer, mode = 0o600): void {
@@ -138,12 +176,12 @@ function writeWhole(file: string, content: string | Buffer, mode = 0o600): void 
     fs.chmodSync(draft, mode);
     fs.renameSync(draft, file);
   } finally {
-    fs.rmSync(draft, { force: true });
+    if (fs.existsSync(draft)) remove(draft);
   }
 }
 
 /** The nearest folder at or above `start` that passes `test`. */
-function findUp(start: string, test: (folder: string) => boolean): string | undefined {
+function findUp(start: string, test: (folder: string) => unknown): string | undefined {
   for (let folder = start; ; folder = path.dirname(folder)) {
     if (test(folder)) return folder;
     if (folder === path.dirname(folder)) return undefined;
@@ -153,24 +191,18 @@ function findUp(start: string, test: (folder: string) => boolean): string | unde
 const gitRoot = (start: string): string | undefined => findUp(start, (folder) => fs.existsSync(`${folder}/.git`));
 const projectOf = (cwd: string): string => gitRoot(cwd) ?? cwd;
 
-/** Parses JSON. V8's message may lack the place and may quote a secret, so the error is worded here. */
+/** V8's message may lack the place and may quote a secret, so the place is found by halving, and worded here. */
 function parseJson(text: string, source: string): unknown {
-  const failsWithin = (length: number): boolean => {
-    try {
-      JSON.parse(text.slice(0, length));
-      return false;
-    } catch (error) {
-      const position = /at position (\d+)/.exec(causeOf(error));
-      return position ? Number(position[1]) < length : !causeOf(error).startsWith("Unexpected end");
-    }
-  };
   const value = attempt((): unknown => JSON.parse(text));
   if (value !== undefined) return value;
-  if (!failsWithin(text.length)) throw new Error(`${source}: ${text.trim() ? "the JSON is cut off" : "it is empty"}`);
-  let [good, bad] = [0, text.length];
-  while (bad - good > 1) {
-    if (failsWithin((good + bad) >> 1)) bad = (good + bad) >> 1;
-    else good = (good + bad) >> 1;
+  const failsWithin = (length: number): boolean => {
+    const cause = orElse(() => succeeds(JSON.parse(text.slice(0, length))) && "", causeOf) || "Unexpected end";
+    return !cause.startsWith("Unexpected end") && Number(/at position (\d+)/.exec(cause)?.[1] ?? 0) < length;
+  };
+  demand(failsWithin(text.length), `${source}: ${text.trim() ? "the JSON is cut off" : "it is empty"}`);
+  let good = 0;
+  for (let stride = 2 ** 25; stride >= 1; stride /= 2) {
+    if (good + stride < text.length && !failsWithin(good + stride)) good += stride;
   }
   const lines = text.slice(0, good).split("\n");
   const afterComma = "}]".includes(text[good]) && text.slice(0, good).trimEnd().endsWith(",");
@@ -179,191 +211,137 @@ function parseJson(text: string, source: string): unknown {
   throw new Error(`${source}: line ${lines.length}, column ${lines[lines.length - 1].length + 1}: ${cause}`);
 }
 
-const isTexts = (value: unknown): boolean => Array.isArray(value) && value.every((item) => typeof item === "string");
-const FIELD_TYPES = {
-  text: (value: unknown): boolean => typeof value === "string",
-  "a list of texts": isTexts,
-  "text or a list of texts": (value: unknown): boolean => typeof value === "string" || isTexts(value),
-  "a number above 0": (value: unknown): boolean => typeof value === "number" && value > 0,
-  "true or false": (value: unknown): boolean => typeof value === "boolean",
-  "a list": Array.isArray,
-  "an object": isObject,
-  "an object or a list": (value: unknown): boolean => typeof value === "object" && value !== null,
+const FIELD_TYPES: Record<string, [name: string, test: (value: unknown) => boolean]> = {
+  text: ["text", (value) => typeof value === "string"],
+  texts: ["a list of texts", isTexts],
+  words: ["text or a list of texts", (value) => isTexts([value].flat())],
+  number: ["a number above 0", (value) => typeof value === "number" && value > 0],
+  flag: ["true or false", (value) => typeof value === "boolean"],
+  list: ["a list", Array.isArray],
+  object: ["an object", isObject],
+  objects: ["an object or a list", (value) => isObject(value) || Array.isArray(value)],
 };
-/** Each key's type, or the words that it may be. */
-type Fields = Record<string, keyof typeof FIELD_TYPES | readonly string[]>;
+const fieldsOf = memoized((fields) => new Map(fields.split(" ").map((field) => field.split(":") as [string, string])));
 
-function checkFields(value: unknown, fields: Fields, where: string): Json {
-  if (!isObject(value)) throw new Error(`${where} must be an object`);
+/** `fields` gives each key with its type, or the words that it may be: "name size:number mode:a|b". */
+function checkFields(value: unknown, fields: string, where: string): Json {
+  demand(isObject(value), `${where} must be an object`);
+  const types = fieldsOf(fields);
   for (const key in value) {
-    const type = Object.hasOwn(fields, key) ? fields[key] : undefined;
-    if (!type) throw new Error(`${where}: unknown key "${clip(key, 40)}" (known: ${Object.keys(fields).join(", ")})`);
-    if (typeof type === "string" ? FIELD_TYPES[type](value[key]) : type.includes(value[key] as string)) continue;
-    throw new Error(`${where}: "${key}" must be ${typeof type === "string" ? type : `one of ${type.join(", ")}`}`);
+    if (!types.has(key)) demand(false, `${where}: unknown key "${clip(key, 40)}" (known: ${[...types.keys()].join(", ")})`);
+    const type = types.get(key) ?? "text";
+    if (FIELD_TYPES[type]?.[1](value[key]) ?? like(type, asText(value[key]))) continue;
+    throw new Error(`${where}: "${key}" must be ${FIELD_TYPES[type]?.[0] ?? `one of ${type.replaceAll("|", ", ")}`}`);
   }
   return value;
 }
+
+// ---- Rules
 
 const SEVERITIES = ["off", "info", "warning", "ask", "critical"] as const;
 type Severity = (typeof SEVERITIES)[number];
 const rank = (severity: Severity): number => SEVERITIES.indexOf(severity);
 
-/** Which steps an entry of rules.json is about. docs/rules.md has the notation. */
-interface Shape {
-  run?: string | string[]; // "program subcommand -flag"
-  with?: string[]; // each must match some argument
-  without?: string; // must match no argument
-  values?: string; // flags that take a value here, beyond the program's own
-  after?: number; // operands from this one on are another command, with its own flags
-  text?: string; // a regular expression over arguments and input
-  unless?: string; // the same, to exempt
-}
-
-interface Rule extends Shape {
+/** Which steps an entry of rules.json is about. docs/rules.md explains each field of these three. */
+type Shape = Partial<Record<"without" | "values" | "text" | "unless", string>> & { run?: string | string[]; after?: number };
+type Behaviour = Shape & { does: string } & Partial<Record<"on" | "to" | "place" | "comment", string>>;
+interface Rule extends Shape, Partial<Record<"description" | "instead" | "context" | "does" | "writes", string>> {
   name: string;
   severity: Severity;
-  layer: "shipped" | "user" | "project" | "untrusted";
-  description?: string;
-  instead?: string; // the safe way on
+  layer?: "user" | "project" | "untrusted" | "guard"; // absent if shipped; "guard" for a refusal of guard's own
+  file?: string; // where a user wrote it
   pattern?: string; // a regular expression over the command's text; replaces all other matching
-  context?: string; // a regular expression that the whole command must match too
-  does?: string; // kinds of effect
-  writes?: string; // a class of paths
   loses?: string; // the loss check that decides
   routine?: boolean; // an everyday overwrite: saved without a word, and evicted first
-  file?: string; // where a user wrote it
 }
 
-/** What a program does to files, to its output or to other commands. `does` names a handler in section 3. */
-interface Behaviour extends Shape {
-  does: string;
-  on?: string; // the arguments it acts on; see `select`
-  to?: string; // the arguments that name where the result goes
-  place?: "remote" | "container" | "new-container";
-  comment?: string; // how a comment starts in an interpreter's language
-  files?: string[]; // where a task runner finds its recipes
-}
+/** The rules in force in one folder. `problems` are for the human; the rest still works. */
+type Rules = { rules: Rule[]; problems: string[]; cache: Map<string, unknown> };
+type CodeCall = { call: string; runs: string; when?: string; unless?: string; receiver?: boolean };
 
-interface Rules {
+/** The shipped rules.json: all that guard knows about particular programs and agents. */
+interface Known extends Record<"words" | "tools" | "events" | "classes", Record<string, string>> {
   rules: Rule[];
-  options: Record<string, { values?: string; chdir?: string }>;
   behaviours: Behaviour[];
+  options: Record<string, { values?: string; chdir?: string; leading?: boolean }>;
   paths: Record<string, string[]>;
-  words: Record<"harmless" | "secretName" | "authFlags" | "waitTools" | "polling" | "delegating", string>;
-  tools: Record<string, string>;
-  code: { rewrites: string[][]; transparent: string; calls: CodeCall[] };
   masks: Record<"credentials" | "assignments" | "personal", string[]>;
+  code: { rewrites: string[][]; transparent: string; calls: CodeCall[] };
   prices: Record<string, number[]>;
-  problems: string[]; // for the human; the rest still works
-  cache: Map<string, unknown>; // what was compiled from the above
+  agents: Json;
+  config: Json;
 }
 
-/** A call in inline code, and the shell command that it amounts to. */
-interface CodeCall {
-  call: string;
-  runs: string;
-  when?: string;
-  unless?: string;
-  receiver?: boolean;
+const KNOWN: Known = orElse(() => JSON.parse(fs.readFileSync(`${__dirname}/rules.json`, "utf8")), refuseToStart);
+
+function refuseToStart(error: unknown): never {
+  console.error(`GUARD BLOCKED: ${__dirname}/rules.json is damaged (${causeOf(error)}). Install guard again.`);
+  process.exit(require.main === module ? 2 : 1); // the launcher decides what a failure means
 }
 
-const RULE_FIELDS: Fields = {
-  name: "text",
-  pattern: "text",
-  severity: SEVERITIES,
-  description: "text",
-  instead: "text",
-  run: "text or a list of texts",
-  with: "a list of texts",
-  without: "text",
-  values: "text",
-  text: "text",
-  unless: "text",
-  context: "text",
-  does: "text",
-  writes: "text",
-  match: "a list of texts",
-  miss: "a list of texts",
-};
+const withClasses = (source: string): string => source.replace(/\[:(\w+):\]/g, (all, name) => KNOWN.classes[name] ?? all);
+
+/** As in `grep -E`, `^` and `$` hold at every line, and `\<` and `\>` are the edges of a word. */
+function compilePattern(pattern: string, where: string): RegExp {
+  const source = withClasses(pattern).replace(/\\(.)/g, (all, char) => ("<>".includes(char) ? "\\b" : all));
+  const result = orElse(() => regex(source, "m"), causeOf);
+  demand(result instanceof RegExp, `${where} is not a regular expression:${String(result).split(":").pop()}`);
+  return result;
+}
 
 /** Trust is a file named by the hash of the path and the very bytes, so an edit or a move ends it. */
 const trustFile = (file: string, text: string): string => stored(`trusted/${sha256(`${file}\n${text}`)}`);
+const isTrusted = (file: string, text = textIn(file)): boolean => !!text && fs.existsSync(trustFile(file, text));
 
-/** The nearest project file. One that is not trusted cannot hide a trusted one above it. */
+/** The nearest project file, last. One that is not trusted cannot hide a trusted one above it. */
 function projectRuleFiles(cwd: string): string[] {
-  const fileIn = (folder: string): string => `${folder}/.guard/rules.json`;
+  const fileIn = (folder: string): string => path.join(folder, ".guard/rules.json");
   const nearest = findUp(cwd, (folder) => folder !== HOME && fs.existsSync(fileIn(folder)));
-  const trusted = nearest && findUp(nearest, (folder) => isTrusted(fileIn(folder), attempt(() => readText(fileIn(folder)))));
+  const trusted = nearest && findUp(nearest, (folder) => isTrusted(fileIn(folder)));
   return [...new Set([trusted, nearest])].flatMap((folder) => (folder ? fileIn(folder) : []));
 }
 
-const isTrusted = (file: string, text?: string): boolean => text !== undefined && fs.existsSync(trustFile(file, text));
+const rulesIn = (text: string, file: string): unknown[] => asList(checkFields(parseJson(text, file), "rules:list", file).rules);
+const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description instead run:words without values text unless context`;
 
+/** A faulty file or rule is reported and left out; the others still protect. */
 function loadRules(cwd: string): Rules {
-  const shipped: Rules = JSON.parse(fs.readFileSync(path.join(__dirname, "rules.json"), "utf8"));
-  const rules: Rules = { ...shipped, problems: [], cache: new Map() };
-  const named = new Map<string, Rule>();
-  for (const rule of shipped.rules) {
-    rule.layer = "shipped";
-    named.set(rule.name, rule);
-  }
-  for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) {
-    try {
-      const text = readText(file);
-      const layer = file === stored("rules.json") ? "user" : isTrusted(file, text) ? "project" : "untrusted";
-      if (text !== undefined) addLayer(rules, named, parseJson(text, file), file, layer);
-    } catch (error) {
-      rules.problems.push(causeOf(error));
-    }
-  }
-  rules.rules = [...named.values()];
-  return rules;
+  const named = new Map(KNOWN.rules.map((rule) => [rule.name, rule]));
+  const problems: string[] = [];
+  const reporting = (work: () => unknown): unknown => orElse(work, (error) => problems.push(causeOf(error)));
+  const addLayer = (file: string, text?: string): void => {
+    const layer = file === stored("rules.json") ? "user" : isTrusted(file, text) ? "project" : "untrusted";
+    const entries = text === undefined ? [] : rulesIn(text, file);
+    entries.forEach((entry, at) => void reporting(() => addRule(named, entry, { layer, file }, `${file}: rules[${at}]`)));
+  };
+  for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) reporting(() => addLayer(file, readText(file)));
+  return { rules: [...named.values()], problems, cache: new Map() };
 }
 
-/** A faulty rule is reported and left out; the file's other rules still protect. */
-function addLayer(rules: Rules, named: Map<string, Rule>, json: unknown, file: string, layer: Rule["layer"]): void {
-  const content = checkFields(json, { rules: "a list", paths: "an object" }, file);
-  asList(content.rules).forEach((entry, index) => {
-    try {
-      const where = `${file}: rules[${index}]`;
-      const given = checkFields(entry, RULE_FIELDS, where) as unknown as Rule;
-      if (!given.name) throw new Error(`${where}: "name" is missing`);
-      Object.assign(given, { layer, file });
-      const rule = (layer === "untrusted" ? tighten : override)(named.get(given.name), given, where);
-      if (rule) named.set(layer === "untrusted" && rule.pattern ? `${index} ${rule.name}` : rule.name, rule);
-    } catch (error) {
-      rules.problems.push(causeOf(error));
-    }
-  });
-  if (layer === "untrusted" || !content.paths) return;
-  const classes: Fields = Object.fromEntries(Object.keys(rules.paths).map((name) => [name, "a list of texts"]));
-  for (const [name, globs] of Object.entries(checkFields(content.paths, classes, `${file}: paths`))) {
-    rules.paths[name].push(...(globs as string[]));
-  }
-}
-
-function override(lower: Rule | undefined, given: Rule, where: string): Rule {
+function addRule(named: Map<string, Rule>, entry: unknown, origin: Partial<Rule>, where: string): unknown {
+  const given = Object.assign(checkFields(entry, RULE_FIELDS, where), origin) as Rule;
+  const lower = named.get(given.name);
+  demand(given.name, `${where}: "name" is missing`);
+  demand(given.severity || lower, `${where}: "severity" is missing`);
+  if (origin.layer === "untrusted") return tighten(named, { ...given, severity: given.severity ?? lower?.severity }, where);
+  const isComplete = lower || given.pattern || given.run || given.severity === "off";
+  demand(isComplete, `${where}: "pattern" is missing, and no lower layer has a rule of this name`);
+  // A new pattern is compiled only when a command could match it.
+  for (const source of [given.text, given.unless, given.context]) if (source) compilePattern(source, where);
+  if (lower && given.pattern) compilePattern(given.pattern, `${where}: "pattern"`);
   const kept = lower && given.pattern ? { severity: lower.severity, description: lower.description } : lower;
-  const rule = kept ? { ...kept, ...given } : given;
-  if (!rule.severity) throw new Error(`${where}: "severity" is missing`);
-  if (rule.severity !== "off" && !(rule.pattern || rule.run || rule.does || rule.writes)) {
-    throw new Error(`${where}: "pattern" is missing, and no lower layer has a rule of this name`);
-  }
-  for (const source of [given.text, given.unless, given.context]) {
-    if (source && !attempt(() => new RegExp(source))) throw new Error(`${where}: not a regular expression: ${source}`);
-  }
-  return rule;
+  return named.set(given.name, kept ? { ...kept, ...given } : given);
 }
 
-/** An untrusted file may add a pattern beside the other rules, or raise a severity. Its words are kept short. */
-function tighten(lower: Rule | undefined, given: Rule, where: string): Rule | undefined {
-  const { pattern, severity = lower?.severity } = given;
-  if (!severity) throw new Error(`${where}: "severity" is missing`);
-  if (!pattern && !lower) throw new Error(`${where}: it has no "pattern", so it applies only after \`guard trust\``);
-  if (!pattern) return lower && rank(severity) > rank(lower.severity) ? { ...lower, severity } : undefined;
-  const brief = (text: string, length: number): string => clip(text.replace(/\s+/g, " "), length);
-  const description = brief(given.description ?? "", 120);
-  return { name: brief(given.name, 60), pattern, severity, description, layer: "untrusted", file: given.file };
+/** An untrusted file may raise a severity, or add a pattern beside the other rules. Its words are kept short. */
+function tighten(named: Map<string, Rule>, { name, pattern, severity, description = "", file }: Rule, where: string): void {
+  const lower = named.get(name);
+  demand(pattern || lower, `${where}: it has no "pattern", so it applies only after \`guard trust\``);
+  atMost(pattern?.length ?? 0, 1000, `${where}: until \`guard trust\`, a pattern may have at most # characters`);
+  const brief = (text: string, length: number): string => clip(text.slice(0, 200).replace(/\s+/g, " "), length);
+  const words = { name: brief(name, 60), description: brief(description, 120) };
+  if (pattern) named.set(where, { ...words, pattern, severity, layer: "untrusted", file });
+  else if (lower && rank(severity) > rank(lower.severity)) named.set(name, { ...lower, severity });
 }
 
 // ==== 2. Shell reader ================================================================================================
@@ -371,99 +349,73 @@ function tighten(lower: Rule | undefined, given: Rule, where: string): Rule | un
 type Word = Part[];
 type Part =
   | { kind: "text"; text: string; quoted: boolean }
-  | Parameter
+  | ({ kind: "parameter"; name: string; quoted: boolean } & Expansion)
   | { kind: "command"; body: Tree; quoted: boolean; asFile?: boolean } // $(...), `...`, <(...)
   | { kind: "opaque"; word: Word } // arithmetic and extended globs: only the substitutions inside matter
   | { kind: "array"; words: Word[] };
 
-/** `${name[index]operator word}`; the prefix is `#` or `!`. */
-interface Parameter {
-  kind: "parameter";
-  name: string;
-  quoted: boolean;
-  prefix?: string;
-  index?: string;
-  operator?: string;
-  word?: Word;
-}
-
-interface Redirect {
-  descriptor: string;
-  operator: string;
-  target: Word; // of a heredoc, its body
-}
+/** `${prefix name[index] operator word}` */
+type Expansion = { prefix?: string; index?: string; operator?: string; word?: Word };
+/** A heredoc's target is its body. */
+type Redirect = { descriptor: string; operator: string; target: Word };
+type Arm = { patterns: Word[]; body: Tree };
 
 type Tree =
-  | { kind: "simple"; words: Word[]; redirects: Redirect[] }
+  | { kind: "simple"; words: Word[] }
   | { kind: "redirected"; body: Tree; redirects: Redirect[] }
-  | { kind: "pipeline"; stages: Tree[]; negated: boolean }
-  | { kind: "chain"; links: Tree[]; operators: string[] }
+  | { kind: "pipeline"; items: Tree[]; negated: boolean }
+  | { kind: "chain"; items: Tree[]; operators: string[] }
   | { kind: "list"; items: Tree[] }
   | { kind: "subshell"; body: Tree }
   | { kind: "if"; condition: Tree; body: Tree; otherwise?: Tree }
   | { kind: "while"; condition: Tree; body: Tree }
   | { kind: "for"; name: string; words: Word[]; body: Tree }
-  | { kind: "case"; word: Word; arms: { patterns: Word[]; body: Tree }[] }
+  | { kind: "case"; word: Word; arms: Arm[] }
   | { kind: "function"; name: string; body: Tree };
 
 class UnreadableError extends Error {}
 
 const TOKEN = {
-  blank: /(?:[ \t]+|\\\n)*(?:#[^\n]*)?/y,
+  blank: /(?:[ \t]|\\\n)*(?:#[^\n]*)?/y,
   keyword: /(?:if|then|elif|else|fi|for|select|while|until|do|done|case|esac|function|\{|\}|\[\[)(?=[\s;&|()<>]|$)/y,
   closer: /(?:then|elif|else|fi|do|done|esac|\})(?=[\s;&|()<>]|$)|\)|;[;&]|$/y,
-  separator: /;(?![;&])|&[!|]?/y,
-  andOr: /&&|\|\|/y,
-  pipe: /\|&|\|(?!\|)/y,
-  pipelinePrefix: /!(?=[\s(])|time(?: +-p)?(?= +(?:[({]|for |while |if ))/y,
-  redirect: /(\d*|\{\w+\})(<<<|<<-|<<|<>|<&|>&|>>|>\||<(?!\()|>(?!\())|()(&>>|&>)/y,
+  pipelinePrefix: /(?:![ \t]+|!(?=\()|time(?: +-p)? +(?=[({]|for |while |if ))*/y,
+  redirect: /(\d*|\{\w+\})(<<<|<<-|<<|<>|<&|>&|>>|>\||<(?!\()|>(?!\())|(&>>|&>)/y,
   functionName: /([^\s;&|()<>'"`$=\\]+)[ \t]*\([ \t]*\)/y,
   name: /[^\s;&|()<>]+/y,
   in: /in(?=[\s;]|$)/y,
-  armEnd: /;;&|;;|;&/y,
-  testOperator: /&&|\|\||[()<>|]/y,
-  testEnd: /\]\](?=[\s;&|()<>]|$)/y,
   plain: /[^ \t\n;&|()<>'"`$\\]+/y,
   inQuotes: /[^"`$\\]+/y,
-  inHeredoc: /[^`$\\]+/y,
-  inBraces: /[^}'"`$\\]+/y,
-  inQuotedBraces: /[^}"`$\\]+/y,
-  variable: /[A-Za-z_]\w*|[\d@*#?$!-]/y,
   parameter: /([#!](?=[\w@*]))?([A-Za-z_]\w*|\d+|[@*#?$!-])?(?:\[([\w@*]*)\])?(:?[-=+?]|##?|%%?|\/\/?)?/y,
 };
 
 const ESCAPES: Record<string, string> = { a: "\x07", b: "\b", e: "\x1b", f: "\f", n: "\n", r: "\r", t: "\t", v: "\v" };
 
 /** Backslash escapes as in `$'...'` and printf. */
-function unescapeText(text: string): string {
-  return text.replace(/\\(?:([0-7]{1,3})|x([\da-fA-F]{1,2})|u([\da-fA-F]{1,4})|(.))/gs, (all, octal, hex, wide, char) => {
+const unescapeText = (text: string): string =>
+  text.replace(/\\(?:([0-7]{1,3})|x([\da-fA-F]{1,2})|u([\da-fA-F]{1,4})|(.))/gs, (all, octal, hex, wide, char) => {
     if (char) return ESCAPES[char] ?? ("\\'\"?".includes(char) ? char : all);
     return String.fromCharCode(octal ? Number.parseInt(octal, 8) : Number.parseInt(hex ?? wide, 16));
   });
-}
 
 const literal = (text: string, quoted = true): Part => ({ kind: "text", text, quoted });
-const readShell = (text: string): Tree => new ShellReader(text, 0).program();
+const readShell = (text: string): Tree => new ShellReader(text).program();
 
 /** Reads bash's grammar, one method per construct. It throws on the first error. */
 class ShellReader {
   private at = 0;
+  private depth = 0;
   private heredocs: { redirect: Redirect; delimiter: string; expands: boolean }[] = [];
 
-  constructor(
-    private readonly text: string,
-    private depth: number,
-  ) {}
+  constructor(private readonly text: string) {}
 
   program(): Tree {
     const tree = this.list();
-    if (this.at < this.text.length) this.fail("a command");
-    return tree;
+    return this.at < this.text.length ? this.fail("a command") : tree;
   }
 
   private fail(expected: string): never {
-    const line = this.text.slice(0, this.at).split("\n").length;
-    throw new UnreadableError(`line ${line}: expected ${expected}`);
+    throw new UnreadableError(`line ${this.text.slice(0, this.at).split("\n").length}: expected ${expected}`);
   }
 
   private peek(token: RegExp): RegExpExecArray | null {
@@ -473,7 +425,7 @@ class ShellReader {
 
   private take(token: RegExp): RegExpExecArray | null {
     const match = this.peek(token);
-    if (match) this.at += match[0].length;
+    this.at += match?.[0].length ?? 0;
     return match;
   }
 
@@ -483,8 +435,9 @@ class ShellReader {
     return found;
   }
 
-  private expect(text: string): void {
-    if (!this.got(text)) this.fail(text);
+  /** Returns `result` once the text that must follow it is read. */
+  private closed<T>(result: T, closer: string): T {
+    return this.got(closer) ? result : this.fail(closer);
   }
 
   private blanks(): this {
@@ -498,7 +451,7 @@ class ShellReader {
   }
 
   private nested<T>(read: () => T): T {
-    if (++this.depth > LIMIT.nesting) throw new LimitError(`the command nests more than ${LIMIT.nesting} deep`);
+    atMost(++this.depth, LIMIT.nesting, "the command nests more than # deep");
     const result = read();
     this.depth--;
     return result;
@@ -508,7 +461,7 @@ class ShellReader {
     const items: Tree[] = [];
     while (!this.newlines().peek(TOKEN.closer)) {
       const body = this.chain();
-      const separator = this.blanks().take(TOKEN.separator)?.[0];
+      const separator = this.blanks().take(/;(?![;&])|&[!|]?/y)?.[0];
       items.push(separator?.startsWith("&") ? { kind: "subshell", body } : body);
       if (!separator && this.text[this.at] !== "\n") break;
     }
@@ -517,138 +470,109 @@ class ShellReader {
 
   private listUntil(closer: string): Tree {
     const body = this.nested(() => this.list());
-    this.expect(closer);
-    return body;
+    return this.closed(body, closer);
   }
 
   private chain(): Tree {
-    const links = [this.pipeline()];
-    const operators = ["&&"];
-    for (let next = this.blanks().take(TOKEN.andOr); next; next = this.blanks().take(TOKEN.andOr)) {
-      operators.push(next[0]);
-      links.push(this.newlines().pipeline());
+    const [items, operators] = [[this.pipeline()], ["&&"]];
+    while (this.blanks().take(/&&|\|\|/y)) {
+      operators.push(this.text.slice(this.at - 2, this.at));
+      items.push(this.newlines().pipeline());
     }
-    return { kind: "chain", links, operators };
+    return { kind: "chain", items, operators };
   }
 
   private pipeline(): Tree {
-    let negated = false;
-    while (this.blanks().peek(TOKEN.pipelinePrefix)) negated = negated !== (this.take(TOKEN.pipelinePrefix)?.[0] === "!");
-    const stages = [this.command()];
-    while (this.blanks().take(TOKEN.pipe)) stages.push(this.newlines().command());
-    return stages.length > 1 || negated ? { kind: "pipeline", stages, negated } : stages[0];
+    const negated = this.take(TOKEN.pipelinePrefix)?.[0].includes("!") ?? false;
+    const items = [this.command()];
+    while (this.blanks().take(/\|&|\|(?!\|)/y)) items.push(this.newlines().command());
+    return items.length > 1 || negated ? { kind: "pipeline", items, negated } : items[0];
   }
 
   private command(): Tree {
-    const body = this.compound();
-    if (!body) return this.simple();
     const redirects: Redirect[] = [];
-    while (this.blanks().redirect(redirects));
+    const skipRedirects = (): void => {
+      while (this.blanks().redirect(redirects));
+    };
+    const body = this.compound() ?? { kind: "simple", words: this.words(skipRedirects) };
+    skipRedirects();
+    if (body.kind === "simple" && !body.words.length && !redirects.length) this.fail("a command");
     return redirects.length ? { kind: "redirected", body, redirects } : body;
   }
 
   private compound(): Tree | undefined {
     const arithmetic = this.arithmetic();
-    if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]], redirects: [] };
+    if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]] };
     if (this.got("(")) return { kind: "subshell", body: this.listUntil(")") };
     const keyword = this.take(TOKEN.keyword)?.[0];
     if (keyword === "{") return this.listUntil("}");
     if (keyword === "if") return this.ifClause();
-    if (keyword === "for" || keyword === "select") return this.forClause();
     if (keyword === "case") return this.caseClause();
     if (keyword === "[[") return this.testClause();
-    if (keyword === "while" || keyword === "until") {
-      return { kind: "while", condition: this.listUntil("do"), body: this.listUntil("done") };
-    }
+    if (like("for|select", keyword)) return this.forClause();
+    if (like("while|until", keyword)) return { kind: "while", condition: this.listUntil("do"), body: this.listUntil("done") };
     if (keyword && keyword !== "function") this.fail(`a command before ${keyword}`);
     const name = this.blanks().take(TOKEN.functionName)?.[1] ?? (keyword && this.take(TOKEN.name)?.[0]);
     return name ? { kind: "function", name, body: this.nested(() => this.newlines().command()) } : undefined;
   }
 
   private ifClause(): Tree {
-    const condition = this.listUntil("then");
-    const body = this.nested(() => this.list());
+    const [condition, body] = [this.listUntil("then"), this.listUntil("")];
     if (this.got("elif")) return { kind: "if", condition, body, otherwise: this.nested(() => this.ifClause()) };
     if (this.got("else")) return { kind: "if", condition, body, otherwise: this.listUntil("fi") };
-    this.expect("fi");
-    return { kind: "if", condition, body };
+    return this.closed({ kind: "if", condition, body }, "fi");
   }
 
   private forClause(): Tree {
     const counter = this.blanks().arithmetic();
     const name = counter ? "_" : (this.take(TOKEN.name)?.[0] ?? this.fail("a name after for"));
     const otherwise: Part = counter ?? { kind: "parameter", name: "@", quoted: true };
-    const words = this.newlines().take(TOKEN.in) ? this.words() : [[otherwise]];
+    const words = this.newlines().take(TOKEN.in) ? this.words(() => this.blanks()) : [[otherwise]];
     this.blanks().got(";");
-    if (this.newlines().got("{")) return { kind: "for", name, words, body: this.listUntil("}") };
-    this.expect("do");
-    return { kind: "for", name, words, body: this.listUntil("done") };
+    return { kind: "for", name, words, body: this.listUntil(this.newlines().got("{") ? "}" : this.closed("done", "do")) };
   }
 
   private caseClause(): Tree {
-    const word = this.blanks().word();
+    const [word, arms] = [this.blanks().word(), [] as Arm[]];
     if (!this.newlines().take(TOKEN.in)) this.fail("in");
-    const arms: { patterns: Word[]; body: Tree }[] = [];
     while (this.newlines().peek(TOKEN.keyword)?.[0] !== "esac") {
       this.got("(");
-      const patterns = [this.blanks().word()];
-      while (this.blanks().got("|")) patterns.push(this.blanks().word());
-      this.expect(")");
-      arms.push({ patterns, body: this.nested(() => this.list()) });
-      if (!this.take(TOKEN.armEnd)) break;
+      const patterns = this.words(() => this.blanks().got("|") && this.blanks());
+      arms.push({ patterns: this.closed(patterns, ")"), body: this.listUntil("") });
+      if (!this.take(/;;&|;;|;&/y)) break;
     }
-    this.expect("esac");
-    return { kind: "case", word, arms };
+    return this.closed({ kind: "case", word, arms }, "esac");
   }
 
   /** `[[ ... ]]`, in which operators are words and nothing is split or globbed. */
   private testClause(): Tree {
     const words: Word[] = [[literal("[[")]];
-    while (!this.newlines().take(TOKEN.testEnd)) {
-      const operator = this.take(TOKEN.testOperator);
+    while (!this.newlines().take(/\]\](?=[\s;&|()<>]|$)/y)) {
+      const operator = this.take(/&&|\|\||[()<>|]/y);
       const word = operator ? [literal(operator[0])] : this.word();
-      if (!word.length) this.fail("]]");
-      words.push(word.map((part) => ("quoted" in part ? { ...part, quoted: true } : part)));
+      words.push(word.length ? word.map((part) => ({ ...part, quoted: true })) : this.fail("]]"));
     }
-    return { kind: "simple", words, redirects: [] };
-  }
-
-  private simple(): Tree {
-    const words: Word[] = [];
-    const redirects: Redirect[] = [];
-    for (;;) {
-      if (this.blanks().redirect(redirects)) continue;
-      const word = this.word();
-      if (!word.length) break;
-      words.push(word);
-    }
-    if (!words.length && !redirects.length) this.fail("a command");
-    return { kind: "simple", words, redirects };
+    return { kind: "simple", words };
   }
 
   private redirect(redirects: Redirect[]): boolean {
     const match = this.take(TOKEN.redirect);
     if (!match) return false;
     const start = this.blanks().at;
-    const redirect = { descriptor: match[1] ?? "", operator: match[2] ?? match[4], target: this.word() };
+    const redirect = { descriptor: match[1] ?? "", operator: match[2] ?? match[3], target: this.word() };
     if (!redirect.target.length) this.fail(`a word after ${redirect.operator}`);
-    if (redirect.operator === "<<" || redirect.operator === "<<-") {
-      const written = this.text.slice(start, this.at);
-      const delimiter = written.replace(/'([^']*)'|"([^"]*)"|\\(.)/g, "$1$2$3");
-      this.heredocs.push({ redirect, delimiter, expands: delimiter === written });
-      redirect.target = [];
-    }
-    redirects.push(redirect);
-    return true;
+    const written = this.text.slice(start, this.at);
+    const delimiter = written.replace(/'([^']*)'|"([^"]*)"|\\(.)/g, "$1$2$3");
+    if (like("<<|<<-", redirect.operator)) this.heredocs.push({ redirect, delimiter, expands: delimiter === written });
+    return redirects.push(redirect) > 0;
   }
 
   /** Bodies start after the next newline. Like bash, this accepts the end of the text, or `END)`, as their end. */
   private heredocBodies(): void {
     for (const { redirect, delimiter, expands } of this.heredocs.splice(0)) {
       const tabs = redirect.operator === "<<-" ? "\\t*" : "";
-      const close = this.depth ? "|(?=\\))" : "";
-      const end = new RegExp(`(?<=\\n)${tabs}${escapeRegex(delimiter)}(?:\\n|$${close})|$`, "g");
-      const match = this.peek(end) as RegExpExecArray;
+      const end = `(?<=\\n)${tabs}${escapeRegex(delimiter)}(?:\\n|$${this.depth ? "|(?=\\))" : ""})|$`;
+      const match = this.peek(new RegExp(end, "g")) as RegExpExecArray;
       const raw = this.text.slice(this.at, match.index);
       const body = tabs ? raw.replace(/^\t+/gm, "") : raw;
       this.at = match.index + match[0].length;
@@ -658,25 +582,25 @@ class ShellReader {
 
   /** Text in which only `$`, backquotes and backslashes are special. */
   private expandable(text: string): Word {
-    return this.nested(() => new ShellReader(text, this.depth).quotedParts(TOKEN.inHeredoc, "", "$`\\"));
+    const reader = Object.assign(new ShellReader(text), { depth: this.depth }) as unknown as ShellReader;
+    return reader.nested(() => reader.quotedParts(/[^`$\\]+/y, "", "$`\\"));
   }
 
-  private words(skip: () => unknown = () => this.blanks()): Word[] {
-    const words: Word[] = [];
-    while (skip()) {
+  private words(skip: () => unknown): Word[] {
+    for (const words: Word[] = []; ; ) {
+      skip();
       const word = this.word();
-      if (!word.length) break;
+      if (!word.length) return words;
       words.push(word);
     }
-    return words;
   }
 
   private word(plain: RegExp = TOKEN.plain): Word {
-    const parts: Word = [];
-    for (;;) {
+    for (const parts: Word = []; ; ) {
       const text = this.take(plain)?.[0];
-      if (text) parts.push(literal(text, false));
-      const more = this.text[this.at] === "(" ? this.parenthesised(text ?? "") : this.special();
+      const opens = this.text[this.at] === "(";
+      if (text) parts.push(literal(opens ? text.replace(/[?*+@!]$/, "") : text, false));
+      const more = opens ? this.parenthesised(text ?? "") : this.special();
       if (!more) return parts;
       for (const part of more) parts.push(part);
     }
@@ -684,13 +608,10 @@ class ShellReader {
 
   /** The `(` of `name=(a b)` or of an extended glob such as `!(a|b)`. */
   private parenthesised(before: string): Word | undefined {
-    if (/^\w+\+?=$/.test(before) && this.got("(")) {
-      const words = this.nested(() => this.words(() => this.newlines()));
-      this.expect(")");
-      return [{ kind: "array", words }];
-    }
-    const end = before && "?*+@!".includes(before[before.length - 1]) ? this.closingParenthesis(this.at) : -1;
-    return end < 0 ? undefined : [this.opaque(this.at + 1, end, 1)];
+    const items = (): Word[] => this.words(() => this.newlines());
+    if (/^\w+\+?=$/.test(before) && this.got("(")) return this.closed([{ kind: "array", words: this.nested(items) }], ")");
+    const end = /[?*+@!]$/.test(before) ? this.closingParenthesis(this.at) : -1;
+    return end < 0 ? undefined : [this.opaque(end, 1)];
   }
 
   private special(): Word | undefined {
@@ -699,7 +620,7 @@ class ShellReader {
     if (this.got('"') || this.got('$"')) return this.quotedParts(TOKEN.inQuotes, '"', '$`\\"');
     if (this.got("\\\n")) return [];
     if (this.got("\\")) return [literal(this.at < this.text.length ? this.text[this.at++] : "\\")];
-    if (this.got("<(") || this.got(">(")) return [{ kind: "command", body: this.listUntil(")"), quoted: true, asFile: true }];
+    if (this.take(/[<>]\(/y)) return [{ kind: "command", body: this.listUntil(")"), quoted: true, asFile: true }];
     const expansion = this.expansion(false);
     return expansion && [expansion];
   }
@@ -713,14 +634,14 @@ class ShellReader {
     return this.text.slice(start, this.at++);
   }
 
-  private quotedParts(plain: RegExp, closer: string, escapable: string): Word {
+  private quotedParts(plain: RegExp, closer: string, special: string): Word {
     const parts: Word = [];
     while (closer ? !this.got(closer) : this.at < this.text.length) {
       const text = this.take(plain)?.[0];
       if (text) parts.push(literal(text));
       else if (this.got("\\\n")) continue;
-      else if (this.got("\\")) parts.push(literal(escapable.includes(this.text[this.at]) ? this.text[this.at++] : "\\"));
-      else if (this.got('"')) parts.push(...this.quotedParts(TOKEN.inQuotes, '"', escapable));
+      else if (this.got("\\")) parts.push(literal(special.includes(this.text[this.at]) ? this.text[this.at++] : "\\"));
+      else if (this.got('"')) parts.push(...this.quotedParts(TOKEN.inQuotes, '"', special));
       else parts.push(this.expansion(true) ?? this.fail(`a closing ${closer}`));
     }
     return parts.length ? parts : [literal("")];
@@ -728,45 +649,41 @@ class ShellReader {
 
   private expansion(quoted: boolean): Part | undefined {
     if (this.got("`")) {
+      // bash reads backquotes only when it runs them, and an error there ends no more than they do: as in `eval`.
       const inner = this.upTo("`", true).replace(quoted ? /\\([$`\\"])/g : /\\([$`\\])/g, "$1");
-      return { kind: "command", body: this.nested(() => this.backquoted(inner)), quoted };
+      return { kind: "command", body: { kind: "simple", words: [[literal("eval")], [literal(inner)]] }, quoted };
     }
     if (!this.got("$")) return undefined;
     const arithmetic = this.arithmetic();
     if (arithmetic) return arithmetic;
     if (this.got("(")) return { kind: "command", body: this.listUntil(")"), quoted };
     if (this.got("{")) return this.nested(() => this.parameter(quoted));
-    const name = this.take(TOKEN.variable)?.[0];
+    const name = this.take(/[A-Za-z_]\w*|[\d@*#?$!-]/y)?.[0];
     return name ? { kind: "parameter", name, quoted } : literal("$", quoted);
   }
 
-  /** bash reads backquotes only when it runs them, and an error there ends no more than they do: as in `eval`. */
-  private backquoted(inner: string): Tree {
-    return { kind: "simple", words: [[literal("eval")], [literal(inner)]], redirects: [] };
-  }
-
-  private parameter(quoted: boolean): Parameter {
+  private parameter(quoted: boolean): Part {
     const [, prefix, name = "", index, operator] = this.take(TOKEN.parameter) as RegExpExecArray;
-    if (this.got("}")) return { kind: "parameter", name, quoted, prefix, index, operator, word: [] };
-    const word = quoted ? this.quotedParts(TOKEN.inQuotedBraces, "}", '$`\\"}') : this.word(TOKEN.inBraces);
-    if (!quoted) this.expect("}");
+    if (this.got("}")) return { kind: "parameter", name, quoted, prefix, index, operator };
+    const word = quoted ? this.quotedParts(/[^}"`$\\]+/y, "}", '$`\\"}') : this.closed(this.word(/[^}'"`$\\]+/y), "}");
     return { kind: "parameter", name, quoted, prefix, index, operator: operator ?? "other", word };
   }
 
   /** `((` opens arithmetic only if `))` closes it; otherwise it is two subshells. */
   private arithmetic(): Part | undefined {
     const end = this.text.startsWith("((", this.at) ? this.closingParenthesis(this.at + 1) : -1;
-    return end >= 0 && this.text[end + 1] === ")" ? this.opaque(this.at + 2, end, 2) : undefined;
+    return end >= 0 && this.text[end + 1] === ")" ? this.opaque(end, 2) : undefined;
   }
 
-  private opaque(start: number, end: number, closers: number): Part {
-    this.at = end + closers;
-    return { kind: "opaque", word: this.expandable(this.text.slice(start, end)) };
+  private opaque(end: number, parentheses: number): Part {
+    const word = this.expandable(this.text.slice(this.at + parentheses, end));
+    this.at = end + parentheses;
+    return { kind: "opaque", word };
   }
 
   private closingParenthesis(open: number): number {
-    for (let at = open, depth = 0; at < this.text.length; at++) {
-      if (this.text[at] === "(" && ++depth > LIMIT.nesting) return -1;
+    for (let at = open, depth = 0; at < this.text.length && depth <= LIMIT.nesting; at++) {
+      if (this.text[at] === "(") depth++;
       if (this.text[at] === ")" && --depth === 0) return at;
     }
     return -1;
@@ -784,23 +701,20 @@ const ENVIRONMENT = `${UNKNOWN}\uFDD3`; // all the variables: may be printed, bu
 const DOWNLOAD = `${UNKNOWN}\uFDD4`;
 const MARKS = /\uFDD0[\uFDD1-\uFDD4]?/g;
 const isKnown = (text: string): boolean => !text.includes(UNKNOWN);
-const TEMP = (process.env.TMPDIR || "/tmp").replace(/(.)\/+$/, "$1");
+const TEMP = realPath(process.env.TMPDIR || "/tmp");
+const REMOTE_HOME = "/home/remote";
 
-interface Arguments {
-  flags: { name: string; value?: string; at: number }[];
-  operands: string[];
-  places: number[]; // each operand's index among the arguments
-}
+/** `at` and `places` are indexes among the arguments. */
+type Arguments = { flags: { name: string; value?: string; at: number }[]; operands: string[]; places: number[] };
 
 interface Effect {
   kind: string; // wipe (recursive or bulk delete), delete, overwrite, edit, append, move, query, print-secret, ...
   path: string; // with symbolic links resolved
   named: string; // as the command spells it, made absolute
-  text: string; // what is written, or the query
+  text: string; // what is written, the query, or where a move leads
   bulk?: boolean; // chosen by a search, not by name
   made?: boolean; // this command creates the path
-  kept?: boolean; // this command copies, stashes or commits the path first
-  into?: string; // where a move puts it
+  kept?: boolean; // this command copies the path first
 }
 
 /** Where a step's text came from, which sets how much benefit of the doubt it gets. */
@@ -811,218 +725,144 @@ interface Origin {
   garbled?: string; // why the text could not be read; the step is then a guess
 }
 
-interface Step extends Arguments {
+/** What earlier steps did: stashed or committed; changed what git would report; created containers and the like. */
+type Past = { stashed?: boolean; unsettled?: boolean; created: string[]; branch?: string };
+
+interface Step extends Arguments, Pick<Shell, "cwd" | "origin" | "place" | "bulk"> {
   program: string;
   args: string[];
-  assignments: string[];
-  cwd: string;
   input: string;
   effects: Effect[];
-  origin: Origin;
-  local: boolean;
+  past: Past;
+  assignments?: string[];
   builtin?: boolean;
-  kept?: boolean; // an earlier step stashed or committed
-  unsettled?: boolean; // an earlier step changed what git would report
   ownRepository?: boolean; // an earlier step made the repository that it runs in
-  bulk?: boolean; // its arguments come from a search
-  created: number; // how many named things earlier steps had created
 }
 
 /** All that one walk finds. */
-interface Trace {
-  rules: Rules;
-  command: string;
-  steps: Step[];
-  made: Map<string, { text?: string; link?: string; folder?: boolean; repository?: boolean }>;
-  moves: { from: string; into: string }[];
-  kept: Set<string>;
-  created: Map<string, number>; // containers, databases and the like, with their order
-  functions: Map<string, Tree>;
-  folders: Map<string, string>; // resolved so far
-  calling: string[]; // functions and scripts under way
-  secrets: string[]; // the secret files that were read
-  stderr: string;
-  stepsLeft: number;
-  entriesLeft: number;
-  depth: number;
-  exits: number;
-  looking: boolean; // whether `find`, `ls` and `cat` consult the disk; see `traceCommand`
-  couldLook?: boolean;
-  shouldLook?: boolean;
-  sourcedSecrets?: boolean;
-  unsettled?: boolean;
-  stashed?: boolean;
-  branch?: string;
+class Trace {
+  steps: Step[] = [];
+  past: Past = { created: [] };
+  made = new Map<string, { text?: string; link?: string; folder?: boolean; repository?: boolean }>();
+  moved = new Map<string, Set<string>>(); // to each path, from where
+  kept = new Set<string>();
+  functions = new Map<string, Tree>();
+  folders = new Map<string, string>(); // resolved so far
+  calling: string[] = []; // functions and scripts under way
+  secrets: string[] = []; // the secret files that were read
+  sourcedSecrets = false;
+  stderr = "";
+  count = { steps: 0, entries: 0, depth: 0, exits: 0 };
+  look = { does: false, could: false, should: false }; // at the disk, for `find`, `ls` and `cat`; see `traceCommand`
+  command = "";
 }
 
-interface Shell {
+interface Shell extends Partial<Record<"errexit" | "dotglob" | "bulk" | "repeats", boolean>> {
   trace: Trace;
   cwd: string;
   variables: Record<string, string[] | undefined>; // a subshell's inherit from its parent's
   positional: string[]; // $0 first
   origin: Origin;
-  place?: Behaviour["place"];
+  place?: string; // remote, container or new-container
   mounts?: string[][]; // [source, path inside, options]
   status?: boolean | "untested"; // undefined after a test that cannot be decided
   cwdIfFailed?: string; // after a `cd` to a folder that is not there
-  errexit?: boolean;
-  dotglob?: boolean;
-  bulk?: boolean;
-  repeats?: boolean;
 }
 
-const subshell = (shell: Shell, changes?: Partial<Shell>): Shell => ({
-  ...shell,
-  variables: Object.create(shell.variables),
-  ...changes,
-});
+function subshell(shell: Shell, changes?: Partial<Shell>): Shell {
+  return { ...shell, variables: Object.create(shell.variables), ...changes };
+}
 
-// ---- Patterns and shapes
+// ---- Globs, arguments and shapes
 
-const compiled = new Map<string, RegExp>();
-const regex = (source: string, flags = "i"): RegExp =>
-  remember(compiled, `${flags}/${source}`, () => new RegExp(source, flags));
-
-const alternatives = new Map<string, { words: Set<string>; wild?: RegExp }>();
-/** Whether `text` is one of the `a|b*|c` in a pattern from rules.json. */
-function like(pattern: string, text: string): boolean {
-  const { words, wild } = remember(alternatives, pattern, () => {
-    const all = pattern.split("|");
-    const starred = all.filter((word) => word.includes("*")).map((word) => escapeRegex(word).replaceAll("\\*", ".*"));
-    return { words: new Set(all), wild: starred.length ? new RegExp(`^(?:${starred.join("|")})$`, "s") : undefined };
+/** Each star but the last takes its shortest match and keeps it, so that no glob can backtrack for ever. */
+function globRegex(glob: string, flags = ""): RegExp {
+  const source = glob.replace(/\\(.)|\*+|\[([!^]?)((?:\[:\w+:\]|[^\]]){1,200})\]|\W/gs, (token, escaped, not, set) => {
+    if (set) return `[${not && "^"}${withClasses(set)}]`;
+    return token[0] === "*" ? "\0" : token === "?" ? "." : escapeRegex(escaped ?? token);
   });
-  return words.has(text) || !!wild?.test(text);
+  const [first, ...rest] = source.split("\0");
+  const starred = rest.map((text, at) => (at < rest.length - 1 ? `(?=(.*?${text}))(?:\\${at + 1})` : `.*${text}`));
+  return attempt(() => new RegExp(`^${first}${starred.join("")}$`, `s${flags}`)) ?? /$./;
 }
 
-const POSIX_CLASSES: Record<string, string> = {
-  alnum: "A-Za-z0-9",
-  alpha: "A-Za-z",
-  blank: " \\t",
-  cntrl: "\\x00-\\x1f\\x7f",
-  digit: "0-9",
-  graph: "!-~",
-  lower: "a-z",
-  print: " -~",
-  punct: "!-/:-@\\[-`{-~",
-  space: "\\s",
-  upper: "A-Z",
-  word: "\\w",
-  xdigit: "0-9A-Fa-f",
-};
-const withClasses = (source: string): string => source.replace(/\[:(\w+):\]/g, (all, name) => POSIX_CLASSES[name] ?? all);
-
-function globSource(glob: string, anyChar = "[^]"): string {
-  return glob.replace(/\\(.)|\*+|\?|\[([!^]?)((?:\[:\w+:\]|[^\]]){1,200})\]|[^\w]/gs, (token, escaped, negated, set) => {
-    if (set) return `[${negated && "^"}${withClasses(set)}]`;
-    return token[0] === "*" ? `${anyChar}*` : token === "?" ? anyChar : escapeRegex(escaped ?? token);
-  });
-}
-
-const globRegex = (glob: string, flags = ""): RegExp => attempt(() => new RegExp(`^${globSource(glob)}$`, flags)) ?? /$./;
 const escapeGlob = (text: string): string => text.replace(/[\\*?[]/g, "\\$&");
 
-/** Whether a path is in a class of rules.json's `paths`. A glob with no leading `/` or `~` matches at any depth. */
-function inClass(rules: Rules, name: string, file: string): boolean {
-  const source = (glob: string): string => {
-    const body = escapeRegex(glob.replace(/^~|\/\*\*$/g, "")).replaceAll("\\*", "[^/]*");
-    const start = glob[0] === "~" ? `^${escapeRegex(HOME)}` : glob[0] === "/" ? "^(?:/private)?" : "(?:^|/)";
-    return `${start}${body}${glob.endsWith("/**") ? "(?:/|$)" : "$"}`;
-  };
-  const compile = (globs: string[]): RegExp => new RegExp(globs.map(source).join("|") || "$.", "i");
-  const globs = rules.paths[name] ?? [];
-  const included = remember(rules.cache, name, () => compile(globs.filter((glob) => glob[0] !== "!"))) as RegExp;
-  const excluded = (): RegExp => compile(globs.filter((glob) => glob[0] === "!").map((glob) => glob.slice(1)));
-  return included.test(file) && !(remember(rules.cache, `!${name}`, excluded) as RegExp).test(file);
+/** A glob with no leading `/` or `~` matches at any depth. */
+function pathSource(glob: string): string {
+  const body = escapeRegex(glob.replace(/^~|\/\*\*$/g, "")).replaceAll("\\*", "[^/]*");
+  const start = glob[0] === "~" ? `^${escapeRegex(HOME)}` : glob[0] === "/" ? "^(?:/private)?" : "(?:^|/)";
+  return `${start}${body}${glob.endsWith("/**") ? "(?:/|$)" : "$"}`;
 }
+const pathClass = memoized((name) => new RegExp(KNOWN.paths[name]?.map(pathSource).join("|") ?? "$.", "i"));
+/** Whether a path is in a class of rules.json's `paths`, and not among that class's exceptions. */
+const inClass = (name: string, file: string): boolean => pathClass(name).test(file) && !pathClass(`!${name}`).test(file);
 
-function optionsOf(rules: Rules, program: string): Rules["options"][string] | undefined {
-  const find = (): unknown => Object.entries(rules.options).find(([names]) => mayName(names, program))?.[1];
-  return remember(rules.cache, `options ${program}`, find) as Rules["options"][string] | undefined;
-}
-
-/** `like` for program names. The test for the name's first letters spares compiling most patterns. */
+/** `like` for program names. The test for the name's first letters spares splitting most patterns. */
 const mayName = (names: string, program: string): boolean => names.includes(program.slice(0, 3)) && like(names, program);
+const optionsOf = memoized((program) => Object.entries(KNOWN.options).find(([names]) => mayName(names, program))?.[1]);
 
 /** `-rf` is recorded whole as well as letter by letter, since some programs have long flags with one dash. */
 function splitArguments(args: string[], valued = ""): Arguments {
-  const split: Arguments = { flags: [], operands: [], places: [] };
+  const { flags, places }: Omit<Arguments, "operands"> = { flags: [], places: [] };
   for (let at = 0, ended = false; at < args.length; at++) {
     const arg = args[at];
-    if (ended || !/^-\S/.test(arg)) {
-      split.operands.push(arg);
-      split.places.push(at);
-      continue;
-    }
-    ended = arg === "--";
-    const name = arg.split("=", 1)[0];
+    const name = !ended && /^-\S/.test(arg) ? arg.split("=", 1)[0] : "";
+    if (!name) places.push(at);
+    ended ||= arg === "--";
+    let takes = name.length > 2 && like(valued, name);
     const attached = name === arg ? undefined : arg.slice(name.length + 1);
-    const whole = name.length > 2 && like(valued, name);
-    if (name.length > 2 || ended) split.flags.push({ name, at, value: attached ?? (whole ? args[++at] : undefined) });
-    for (let letter = 1; !whole && letter < 20 && /\w/.test(arg[letter] ?? ""); letter++) {
-      const takes = like(valued, `-${arg[letter]}`);
-      split.flags.push({ name: `-${arg[letter]}`, at, value: takes ? arg.slice(letter + 1) || args[++at] : undefined });
-      if (takes) break;
+    if (name.length > 2) flags.push({ name, at, value: attached ?? (takes ? args[++at] : undefined) });
+    for (let letter = 1; name && !takes && letter < 20 && /\w/.test(arg[letter] ?? ""); letter++) {
+      takes = like(valued, `-${arg[letter]}`);
+      flags.push({ name: `-${arg[letter]}`, at, value: takes ? arg.slice(letter + 1) || args[++at] : undefined });
     }
   }
-  return split;
+  return { flags, places, operands: places.map((place) => args[place]) };
 }
 
 const hasFlag = (args: Arguments, names: string): boolean => args.flags.some((flag) => like(names, flag.name));
-const valuesOf = (args: Arguments, names: string): string[] =>
+const valuesOf = (args: Arguments, names = ""): string[] =>
   args.flags.flatMap((flag) => (flag.value !== undefined && like(names, flag.name) ? flag.value : []));
 
-interface Candidate<T> {
-  shape: T;
-  words: string[];
-  conditions: string[];
-}
-
-/** The entries of a table whose `run` names this program. */
-function candidates<T extends Shape>(rules: Rules, table: T[], program: string): Candidate<T>[] {
-  return remember(rules.cache, `${table === (rules.rules as Shape[])} ${program}`, () => {
-    const found: Candidate<T>[] = [];
-    const stem = program.slice(0, 3);
-    for (const shape of table) {
-      for (const run of typeof shape.run === "string" ? [shape.run] : (shape.run ?? [])) {
-        if (!run.includes(stem) || !mayName(run.split(" ", 1)[0], program)) continue;
-        const words = run.split(" ").slice(1);
-        const conditions = [...words.filter((word) => word[0] === "-"), ...(shape.with ?? [])];
-        found.push({ shape, words: words.filter((word) => word[0] !== "-"), conditions });
-      }
+/** The entries of a table whose `run` names this program, each with the words that follow the name. */
+function candidates<T extends Shape>(table: T[], program: string): [T, string[]][] {
+  const found: [T, string[]][] = [];
+  for (const shape of table) {
+    for (const run of typeof shape.run === "string" ? [shape.run] : (shape.run ?? [])) {
+      if (!run.includes(program.slice(0, 3)) || !mayName(run.split(" ", 1)[0], program)) continue;
+      found.push([shape, run.split(" ").slice(1)]);
     }
-    return found;
-  }) as Candidate<T>[];
+  }
+  return found;
 }
 
-/** How many operands `words` take up, or -1. `**` skips any; `skips` marks those that may be some flag's value. */
-function countWords(words: string[], operands: string[], skips: (index: number) => boolean): number {
-  let index = 0;
-  for (const [position, word] of words.entries()) {
-    if (word === "**") continue;
-    while (index < operands.length && !like(word, operands[index]) && (words[position - 1] === "**" || skips(index))) index++;
-    if (index >= operands.length || !like(word, operands[index++])) return -1;
+/** Where the arguments go on after `words`, or -1. `**` skips operands; so may a flag that might take a value. */
+function afterWords(words: string[], { operands, places, args, program }: Step): number {
+  let at = 0;
+  const skips = (): boolean => !optionsOf(program) && /^-[^=]+$/.test(args[places[at] - 1] ?? "");
+  for (const [index, word] of words.entries()) {
+    if (word === "**" || word[0] === "-") continue;
+    while (at < operands.length && !like(word, operands[at]) && (words[index - 1] === "**" || skips())) at++;
+    if (at >= operands.length || !like(word, operands[at++])) return -1;
   }
-  return index;
+  return at && places[at - 1] + 1;
 }
 
 /** If the step has the shape, its arguments without the words of `run`. */
-function fit(rules: Rules, { shape, words, conditions }: Candidate<Shape>, step: Step): Arguments | undefined {
-  const options = optionsOf(rules, step.program);
-  const skips = (index: number): boolean => !options && /^-[^=]+$/.test(step.args[step.places[index] - 1] ?? "");
-  const used = countWords(words, step.operands, skips);
-  if (used < 0) return undefined;
-  const start = used ? step.places[used - 1] + 1 : 0;
-  const all = shape.values ? splitArguments(step.args, `${options?.values}|${shape.values}`) : step;
+function fit(shape: Shape, words: string[], step: Step): Arguments | undefined {
+  const start = afterWords(words, step);
+  if (start < 0) return undefined;
+  const all = shape.values ? splitArguments(step.args, `${optionsOf(step.program)?.values}|${shape.values}`) : step;
   const places = all.places.filter((place) => place >= start);
-  const end = places[shape.after ?? -1] ?? step.args.length;
   const operands = all.operands.slice(all.places.length - places.length);
-  const rest = { flags: all.flags.filter((flag) => flag.at < end), operands, places };
-  const has = (pattern: string): boolean =>
-    rest.flags.some(({ name, value }) => like(pattern, name) || (value !== undefined && like(pattern, `${name}=${value}`))) ||
-    operands.slice(0, shape.after).some((operand) => like(pattern, operand)) ||
-    step.assignments.some((assignment) => like(pattern, `-env=${assignment}`));
-  if (!conditions.every(has) || (shape.without && has(shape.without))) return undefined;
-  return fitsText(shape, () => `${step.args.join(" ")}\n${step.input}`) ? rest : undefined;
+  const flags = all.flags.filter((flag) => flag.at < (places[shape.after ?? -1] ?? step.args.length));
+  const has = (pattern: string): boolean | undefined =>
+    flags.some(({ name, value }) => like(pattern, name) || (value !== undefined && like(pattern, `${name}=${value}`))) ||
+    operands.slice(0, shape.after).some((operand) => operand[0] !== "-" && like(pattern, operand)) ||
+    step.assignments?.some((assignment) => like(pattern, `-env=${assignment}`));
+  if (words.some((word) => word[0] === "-" && !has(word)) || (shape.without && has(shape.without))) return undefined;
+  return fitsText(shape, () => `${step.args.join(" ")}\n${step.input}`) ? { flags, operands, places } : undefined;
 }
 
 const fitsText = (shape: Shape, text: () => string): boolean =>
@@ -1033,23 +873,20 @@ function select(step: Step, args: Arguments, selector = "0:"): string[] {
   if (selector === "--") return step.args.includes("--") ? step.args.slice(step.args.indexOf("--") + 1) : [];
   if (selector[0] === "-") return valuesOf(args, selector);
   if (selector[0] === "=") return [selector.slice(1).replaceAll("?", UNKNOWN)];
-  const operands = args.operands.filter(Boolean);
-  if (selector.endsWith("=")) return operands.flatMap((arg) => (arg.startsWith(selector) ? arg.slice(selector.length) : []));
-  const first = Number.parseInt(selector, 10);
-  return operands.slice(first, selector.endsWith(":") ? undefined : first + 1);
+  const [operands, first] = [args.operands.filter(Boolean), Number.parseInt(selector, 10)];
+  if (!selector.endsWith("=")) return operands.slice(first, selector.endsWith(":") ? undefined : first + 1);
+  return operands.flatMap((arg) => (arg.startsWith(selector) ? arg.slice(selector.length) : []));
 }
 
 // ---- Files, as the earlier steps would have left them
 
-const absolute = (cwd: string, name: string): string => (name[0] === "/" || name[0] === UNKNOWN ? name : `${cwd}/${name}`);
+const absolute = (cwd: string, name: string): string => (/^[/\uFDD0]/.test(name) ? name : `${cwd}/${name}`);
 
 /** Resolves links and `..` as the kernel would. The last name is followed only if `follow`, or before a slash. */
 function physical(trace: Trace, file: string, follow: boolean, hops = 0): string {
-  const cut = file.lastIndexOf("/");
   if (file[0] !== "/" || file === "/" || file.length > 4096) return file;
-  const above = file.slice(0, cut) || "/";
+  const [above, name] = [file.slice(0, file.lastIndexOf("/")) || "/", file.slice(file.lastIndexOf("/") + 1)];
   const folder = remember(trace.folders, above, () => physical(trace, above, true, hops));
-  const name = file.slice(cut + 1);
   if (name === "" || name === ".") return folder;
   if (name === ".." && isKnown(folder)) return path.dirname(folder);
   const joined = `${folder === "/" ? "" : folder}/${name}`;
@@ -1058,182 +895,154 @@ function physical(trace: Trace, file: string, follow: boolean, hops = 0): string
   return link ? physical(trace, absolute(folder, link), true, hops + 1) : joined;
 }
 
-function locate(shell: Shell, name: string, follow = true): string {
-  const file = absolute(shell.cwd, name);
-  return shell.place ? path.normalize(file) : physical(shell.trace, file, follow);
-}
-
+const spelt = (shell: Shell, name: string): string => path.normalize(absolute(shell.cwd, name));
+const locate = (shell: Shell, name: string, follow = true): string =>
+  shell.place ? spelt(shell, name) : physical(shell.trace, absolute(shell.cwd, name), follow);
 const isFolder = (shell: Shell, file: string): boolean =>
   !!shell.trace.made.get(file)?.folder || (!shell.place && !!statOf(file)?.isDirectory());
 const exists = (shell: Shell, file: string): boolean => shell.trace.made.has(file) || !!lstatOf(file);
+const isSecret = (shell: Shell, name: string): boolean =>
+  inClass("secret", spelt(shell, name)) || inClass("secret", locate(shell, name));
 
-function entriesOf(trace: Trace, folder: string): { name: string; isFolder: boolean; isLink: boolean }[] {
+/** `type` is as for `find -type`. */
+function entriesOf({ count, made }: Trace, folder: string): { name: string; type: string }[] {
+  const typeOf = (entry: fs.Dirent): string => (entry.isDirectory() ? "d" : entry.isSymbolicLink() ? "l" : "f");
   const listed = attempt(() => fs.readdirSync(folder, { withFileTypes: true })) ?? [];
-  const entries = listed.map((entry) => ({ name: entry.name, isFolder: entry.isDirectory(), isLink: entry.isSymbolicLink() }));
-  trace.entriesLeft -= entries.length + 3 + trace.made.size / 10;
-  if (trace.entriesLeft < 0) throw new LimitError(`a glob or search covers more than ${LIMIT.globEntries} files`);
-  for (const [file, made] of trace.made) {
-    if (path.dirname(file) !== folder || lstatOf(file)) continue;
-    entries.push({ name: path.basename(file), isFolder: !!made.folder, isLink: !!made.link });
-  }
-  return entries;
+  count.entries += listed.length + 3 + made.size / 10;
+  atMost(count.entries, LIMIT.globEntries, "a glob or search covers more than # files");
+  const unborn = [...made].filter(([file]) => path.dirname(file) === folder && !lstatOf(file));
+  const added = unborn.map(([file, each]) => ({ name: path.basename(file), type: each.folder ? "d" : "f" }));
+  return listed.map((entry) => ({ name: entry.name, type: typeOf(entry) })).concat(added);
 }
 
 /** Whether the disk may be consulted for a listing or a file's content. */
-function mayLook(shell: Shell): boolean {
-  shell.trace.couldLook ||= !shell.place;
-  return shell.trace.looking && !shell.place;
+function mayLook({ trace: { look }, place }: Shell): boolean {
+  look.could ||= !place;
+  return look.does && !place;
 }
 
-/** The paths that a glob matches. `**` recurses, as in zsh, but only when it matters. */
+/** The paths that a glob matches. Shells differ on `**`, so it stands for anything. */
 function expandGlob(shell: Shell, glob: string): string[] {
-  if (glob.includes("**/") && !mayLook(shell)) return [glob.replace("**/", `./${UNKNOWN}/`)];
-  const list = (prefix: string): ReturnType<typeof entriesOf> => entriesOf(shell.trace, locate(shell, prefix || "."));
-  const below = (prefix: string): string[] => [
-    prefix,
-    ...list(prefix).flatMap((entry) => (entry.isFolder && entry.name[0] !== "." ? below(`${prefix}${entry.name}/`) : [])),
-  ];
+  if (glob.includes("**/")) return [glob.replace("**/", `./${UNKNOWN}/`)];
   let found = [""];
-  for (const [index, segment] of glob.split("/").entries()) {
-    const prefixes = index ? found.map((prefix) => `${prefix}/`.replace(/^\.\/\/|(?<=\/)\/$/, "")) : found;
+  for (const segment of glob.split(/(\/+)/)) {
     const matcher = /[*?[]/.test(segment.replace(/\\./g, "")) && globRegex(segment);
-    const shown = (name: string): boolean => name[0] !== "." || segment[0] === "." || !!shell.dotglob;
-    if (segment === "**" && glob.includes("**/")) found = prefixes.flatMap(below).map((prefix) => prefix || "./");
-    else if (!matcher) found = prefixes.map((prefix) => prefix + segment.replace(/\\(.)/g, "$1"));
-    else found = prefixes.flatMap((prefix) => list(prefix).flatMap(({ name }) => (shown(name) && matcher.test(name) ? prefix + name : [])));
+    const shows = (name: string): unknown => name[0] !== "." || segment[0] === "." || shell.dotglob;
+    found = found.flatMap((prefix) => {
+      if (!matcher) return prefix + segment.replace(/\\(.)/g, "$1");
+      const entries = entriesOf(shell.trace, locate(shell, prefix || "."));
+      return entries.flatMap(({ name }) => (shows(name) && matcher.test(name) ? prefix + name : []));
+    });
   }
   const isThere = (name: string): boolean => (name.endsWith("/") ? isFolder : exists)(shell, locate(shell, name, false));
-  return (/[*?][^/]*$/.test(glob) ? found : found.filter(isThere)).sort();
+  return (/(?<!\\)[*?][^/]*$/.test(glob) ? found : found.filter(isThere)).sort();
 }
 
-function isSecret(shell: Shell, name: string): boolean {
-  const { rules } = shell.trace;
-  return inClass(rules, "secret", path.normalize(absolute(shell.cwd, name))) || inClass(rules, "secret", locate(shell, name));
+function sourceOf(shell: Shell, file: string): string | undefined {
+  const text = shell.trace.made.get(file)?.text ?? (shell.place || attempt(() => readText(file, LIMIT.scriptBytes)));
+  return text === shell.place || text?.includes("\0") ? undefined : text?.replaceAll("\r\n", "\n");
 }
 
 function contentOf(shell: Shell, name: string, input = ""): string {
-  if (name === "-" || name === "/dev/stdin") return input;
-  if (name === "/dev/null") return "";
+  if (like("-|/dev/stdin|/dev/null", name)) return name === "/dev/null" ? "" : input;
   const file = locate(shell, name);
   const written = shell.trace.made.get(file)?.text;
-  if (written !== undefined) return written;
-  if (!isSecret(shell, name)) return (mayLook(shell) ? attempt(() => readText(file, LIMIT.scriptBytes)) : undefined) ?? UNKNOWN;
-  shell.trace.secrets.push(file);
-  return SECRET;
+  if (written === undefined && isSecret(shell, name) && shell.trace.secrets.push(file)) return SECRET;
+  return written ?? (mayLook(shell) ? attempt(() => readText(file, LIMIT.scriptBytes)) : undefined) ?? UNKNOWN;
 }
 
-/** Records what a step does to a path. Elsewhere than on this machine's disk, only some effects count. */
-function affect(shell: Shell, step: Step, kind: string, name: string, text = "", into?: string): void {
-  const { trace } = shell;
-  if (shell.place) {
-    affectElsewhere(shell, step, kind, locate(shell, name), text);
-    return;
-  }
-  const removes = like("wipe|delete|move|replace", kind);
-  const file = locate(shell, name, !removes);
-  const isUnder = (set: { has(key: string): boolean }): boolean => !!findUp(file, (folder) => set.has(folder));
-  const effect: Effect = {
-    kind: kind === "replace" ? "overwrite" : kind === "delete" && shell.bulk ? "wipe" : kind,
-    path: file,
-    named: path.normalize(absolute(shell.cwd, name)),
-    text,
-    into,
-    bulk: shell.bulk,
-    made: trace.made.size > 0 && isUnder(trace.made),
-    kept: trace.kept.size > 0 && isUnder(trace.kept),
-  };
-  step.effects.push(effect);
-  if (!like("wipe|delete|overwrite|edit", effect.kind)) return;
-  trace.shouldLook ||= !isKnown(file) && kind !== "overwrite";
-  const known = file.split(UNKNOWN)[0];
-  for (const move of trace.moves) {
-    const covered = isKnown(file) ? contains(file, move.into) : move.into.startsWith(known);
-    if (!covered && !contains(move.into, file)) continue;
-    const source = covered || /[*?\uFDD0]/.test(file) ? move.from : move.from + file.slice(move.into.length);
-    step.effects.push({ ...effect, path: source, named: source, made: false });
+function note(step: Step, kind: string, file = "", text = ""): undefined {
+  step.effects.push({ kind, path: file, named: file, text });
+}
+
+/** Records what a step does to a path. A destroyed path takes with it whatever earlier steps moved there. */
+function affect(shell: Shell, step: Step, how: string, name: string, text = ""): undefined {
+  const { trace, bulk } = shell;
+  const file = locate(shell, name, !like("wipe|delete|move|replace", how));
+  if (shell.place) return affectElsewhere(shell, step, how, file, text);
+  const isUnder = (set: Set<string> | Trace["made"]): boolean => set.size > 0 && !!findUp(file, (each) => set.has(each));
+  const kind = how === "replace" ? "overwrite" : how === "delete" && bulk ? "wipe" : how;
+  const effect = { kind, text, bulk, kept: isUnder(trace.kept) };
+  step.effects.push({ ...effect, path: file, named: spelt(shell, name), made: isUnder(trace.made) });
+  trace.look.should ||= !isKnown(file) && like("wipe|delete|edit|replace", how);
+  for (const [into, sources] of like("wipe|delete|overwrite|edit", kind) ? trace.moved : []) {
+    const covered = isKnown(file) ? contains(file, into) : into.startsWith(file.split(UNKNOWN)[0]);
+    const below = covered || /[*?\uFDD0]/.test(file) ? "" : file.slice(into.length);
+    if (!covered && !contains(into, file)) continue;
+    for (const source of sources) step.effects.push({ ...effect, path: source + below, named: source + below });
   }
 }
 
 /** A bind mount is the host's, and a container's own files are throwaway. */
-function affectElsewhere(shell: Shell, step: Step, kind: string, file: string, text: string): void {
-  const { rules } = shell.trace;
-  const [source, inside, mode] = shell.mounts?.findLast((mount) => contains(mount[1], file)) ?? [];
-  if (like("ro|ro,*", mode ?? "")) return;
-  if (source?.[0] === "/") {
-    affect({ ...shell, place: undefined }, step, kind, source + file.slice(inside.length).replaceAll("*", UNKNOWN), text);
-    return;
-  }
-  const isData = source ? !shell.trace.created.has(source) : shell.place !== "new-container" && inClass(rules, "data", file);
-  const isRemote = shell.place === "remote" && !inClass(rules, "temp", file);
-  const mayMatter = !inClass(rules, "unmistakable", file) && (isData || !inClass(rules, "regenerable", file));
-  const lost = mayMatter && (kind === "wipe" ? isData || isRemote : like("delete|overwrite|replace", kind) && isData);
-  if (lost) step.effects.push({ kind: "remote-delete", path: file, named: file, text });
-  else if (shell.place === "remote" || inClass(rules, "device", file)) step.effects.push({ kind: `remote-${kind}`, path: file, named: file, text });
+function affectElsewhere(shell: Shell, step: Step, kind: string, file: string, text: string): undefined {
+  const { place, mounts, trace } = shell;
+  const [source, inside, mode] = mounts?.findLast((mount) => contains(mount[1], file)) ?? [];
+  if (like("ro|ro,*", mode)) return;
+  const onHost = source?.[0] === "/" && source + file.slice(inside.length).replaceAll("*", UNKNOWN);
+  if (onHost) return affect({ ...shell, place: undefined }, step, kind, onHost, text);
+  const isData = source ? !trace.past.created.includes(source) : place !== "new-container" && inClass("data", file);
+  const isWork = place === "remote" && !inClass("temp", file) && !inClass("regenerable", file);
+  const isLost = isData ? like("wipe|delete|overwrite|replace", kind) : isWork && kind === "wipe";
+  if (isLost && !inClass("unmistakable", file)) note(step, "remote-delete", file, text);
+  else if (place === "remote" || inClass("device", file)) note(step, `remote-${kind}`, file, text);
 }
 
-function note(step: Step, kind: string, text = "", file = ""): undefined {
-  step.effects.push({ kind, path: file, named: file, text });
-}
-
-function write(shell: Shell, step: Step, kind: string, name: string, text: string): void {
+function write(shell: Shell, step: Step, kind: string, name: string, text: string): undefined {
   if (/^\/dev\/(stdout|stderr|tty|fd\/[12])$/.test(name)) shell.trace.stderr += text;
   if (/^(-|\/dev\/(null|zero|std\w+|tty|fd\/\d+))$/.test(name)) return;
   if (/^\/dev\/(tcp|udp)\//.test(name) && text.includes(SECRET)) note(step, "send-secret");
   affect(shell, step, kind, name, text);
   const file = locate(shell, name);
-  if (text.includes(SECRET) && !shell.place && !isSecret(shell, name)) note(step, "copy-secret", "", file);
+  if (text.includes(SECRET) && !shell.place && !isSecret(shell, name)) note(step, "copy-secret", file);
   const before = kind === "append" && exists(shell, file) ? contentOf(shell, name) : "";
-  if (isKnown(file)) shell.trace.made.set(file, { text: before + text.replaceAll(DOWNLOAD, UNKNOWN) });
+  if (isKnown(file)) shell.trace.made.set(file, { text: bounded(before + text.replaceAll(DOWNLOAD, UNKNOWN)) });
 }
 
 // ---- Words
 
-/** Brace expansion. It comes first, and sees only unquoted text. */
-function expandBraces(word: Word): Word[] {
-  if (!word.some((part) => part.kind === "text" && !part.quoted && /\{(?!\})/.test(part.text))) return [word];
-  const pieces = word.flatMap((part) =>
-    part.kind === "text" && !part.quoted ? part.text.split(/([{,}])/).flatMap((text) => (text ? literal(text, false) : [])) : part,
-  );
-  const done: Word[] = [];
-  for (let pending = [pieces], size = 0; pending.length; ) {
-    const next = pending.pop() as Word;
-    const choices = firstBraces(next);
-    size += choices ? choices.items.length * (10 + next.length) : 0;
-    if (size > 30 * LIMIT.words) throw new LimitError(`braces expand to more than ${LIMIT.words} words`);
-    if (!choices) done.push(next);
-    else for (const item of choices.items.reverse()) pending.push([...next.slice(0, choices.open), ...item, ...next.slice(choices.close + 1)]);
-  }
-  return done;
-}
-
 const bare = (part?: Part): string => (part?.kind === "text" && !part.quoted ? part.text : "");
 
-function firstBraces(pieces: Word): { open: number; close: number; items: Word[] } | undefined {
+/** Brace expansion sees only unquoted text, so every other part is set aside under its number. */
+function expandBraces(word: Word): Word[] {
+  if (!word.some((part) => /\{(?!\})/.test(bare(part)))) return [word];
+  const done: string[] = [];
+  const pending = [word.map((part, index) => bare(part) || `\0${index}\0`).join("")];
+  for (let size = 0; pending.length; ) {
+    const text = pending.pop() as string;
+    const [open, close, items] = firstBraces(text) ?? [0, 0, []];
+    size += items.length * (10 + text.length / 4);
+    if (size > 30 * LIMIT.words) throw new LimitError(`braces expand to more than ${LIMIT.words} words`);
+    if (!items.length) done.push(text);
+    for (const item of items.reverse()) pending.push(text.slice(0, open) + item + text.slice(close + 1));
+  }
+  return done.map((text) => text.split("\0").map((piece, at) => (at % 2 ? word[Number(piece)] : literal(piece, false))));
+}
+
+function firstBraces(text: string): [open: number, close: number, items: string[]] | undefined {
   const opens: number[][] = []; // of each open brace, its index and those of its commas
   let first: ReturnType<typeof firstBraces>;
-  for (const [index, piece] of pieces.entries()) {
-    if (bare(piece) === "{" && opens.push([index]) > LIMIT.nesting) throw new LimitError(`braces nest more than ${LIMIT.nesting} deep`);
-    if (bare(piece) === ",") opens.at(-1)?.push(index);
-    const cuts = bare(piece) === "}" ? opens.pop() : undefined;
-    if (!cuts || (first && first.open < cuts[0])) continue;
-    const items = cuts.map((cut, nth) => pieces.slice(cut + 1, cuts[nth + 1] ?? index));
-    const choices = items.length > 1 ? items : items[0].length === 1 ? sequence(bare(items[0][0])) : undefined;
-    if (choices) first = { open: cuts[0], close: index, items: choices };
+  for (const { 0: char, index } of text.matchAll(/[{,}]/g)) {
+    if (char === "{") atMost(opens.push([index]), LIMIT.nesting, "braces nest more than # deep");
+    if (char === ",") opens.at(-1)?.push(index);
+    const cuts = char === "}" && opens.pop();
+    if (!cuts || (first && first[0] < cuts[0])) continue;
+    const items = cuts.map((cut, nth) => text.slice(cut + 1, cuts[nth + 1] ?? index));
+    const choices = items.length > 1 ? items : sequence(items[0]);
+    if (choices.length) first = [cuts[0], index, choices];
   }
   return first;
 }
 
-function sequence(text: string): Word[] | undefined {
+function sequence(text: string): string[] {
   const [, from, to, by] = /^(-?\d+|[a-zA-Z])\.\.(-?\d+|[a-zA-Z])(?:\.\.-?(\d+))?$/.exec(text) ?? [];
   const numeric = /\d/.test(from);
-  if (!from || numeric !== /\d/.test(to)) return undefined;
+  if (!from || numeric !== /\d/.test(to)) return [];
   const [start, end] = [from, to].map((bound) => (numeric ? Number(bound) : bound.charCodeAt(0)));
   const stride = (Number(by) || 1) * (start > end ? -1 : 1);
-  const length = Math.floor((end - start) / stride) + 1;
-  if (length > LIMIT.words) throw new LimitError(`braces expand to more than ${LIMIT.words} words`);
-  const width = /^0\d/.test(from) || /^0\d/.test(to) ? Math.max(from.length, to.length) : 0;
-  const show = (value: number): string => (numeric ? String(value).padStart(width, "0") : String.fromCharCode(value));
-  return Array.from({ length }, (_, index) => [literal(show(start + index * stride))]);
+  atMost((end - start) / stride, LIMIT.words, "braces expand to more than # words");
+  const width = /^0\d|\.0\d/.test(text) ? Math.max(from.length, to.length) : 0;
+  const values = Array.from({ length: (end - start) / stride + 1 }, (_, index) => start + index * stride);
+  return values.map((value) => (numeric ? String(value).padStart(width, "0") : String.fromCharCode(value)));
 }
 
 function lookUp(shell: Shell, name: string): string[] | undefined {
@@ -1241,85 +1050,75 @@ function lookUp(shell: Shell, name: string): string[] | undefined {
   if (/^\d/.test(name)) return shell.positional.slice(Number(name), Number(name) + 1);
   if (name === "PWD") return [shell.cwd];
   if (name === "BASH_SOURCE") return [shell.origin.script ?? shell.positional[0]];
-  if (shell.variables[name]) return shell.variables[name];
-  const named = like(shell.trace.rules.words.secretName, name.toUpperCase());
-  return named || (shell.trace.sourcedSecrets && /_UR[LI]$/.test(name)) ? [TOKEN_VARIABLE] : undefined;
+  const isAddress = shell.trace.sourcedSecrets && /_UR[LI]$/.test(name);
+  return shell.variables[name] ?? (isAddress || like(KNOWN.words.secretName, name.toUpperCase()) ? [TOKEN_VARIABLE] : undefined);
 }
 
-function expandParameter(shell: Shell, { name, prefix, index, operator = "", word = [] }: Parameter): string[] {
-  const all = lookUp(shell, name);
-  const whole = like("@|*", index ?? name);
-  const values = whole ? all : /^\d*$/.test(index ?? "") ? all?.slice(Number(index ?? 0)).slice(0, 1) : undefined;
+function expandParameter(shell: Shell, name: string, { prefix, index, operator = "", word = [] }: Expansion): string[] {
+  const [all, at] = [lookUp(shell, name), Number(index ?? 0)];
+  const values = /[@*]/.test(index ?? name) ? all : at >= 0 ? all?.slice(at, at + 1) : undefined;
   const isSet = !!values?.length && (operator[0] !== ":" || values.join("") !== "");
   const kind = operator.replace(":", "");
-  if (prefix) return [UNKNOWN];
-  if (kind === "" || kind === "?") return values ?? [UNKNOWN];
-  if (isSet && (kind === "-" || kind === "=")) return values as string[];
+  if (prefix || like("|?", kind) || (isSet && like("-|=", kind))) return (!prefix && values) || [UNKNOWN];
   const other = expandText(shell, word, like("#|##|%|%%", kind));
   if (kind === "=") shell.variables[name] = [other];
-  if (kind === "-" || kind === "=") return [other];
-  if (kind === "+") return [isSet || !values ? other : ""];
-  return (values ?? [UNKNOWN]).map((value) => (isKnown(value + other) && value.length < 4096 ? trim(value, kind, other) : UNKNOWN));
+  if (like("-|=|+", kind)) return [kind !== "+" || isSet || !values ? other : ""];
+  return (values ?? [UNKNOWN]).map((value) => trim(value, kind, other));
 }
 
 /** `${value#glob}` and its relatives. */
 function trim(value: string, operator: string, glob: string): string {
-  const [from, to = ""] = glob.split("/");
-  if (operator[0] === "/" && /^[\w. -]+$/.test(from)) return operator === "/" ? value.replace(from, to) : value.replaceAll(from, to);
-  if (operator[0] !== "#" && operator[0] !== "%") return UNKNOWN;
-  const matcher = globRegex(glob);
-  const cuts = Array.from({ length: value.length + 1 }, (_, cut) => cut);
-  if (operator === "##" || operator === "%") cuts.reverse();
-  const cut = cuts.find((at) => matcher.test(operator[0] === "#" ? value.slice(0, at) : value.slice(at)));
-  return cut === undefined ? value : operator[0] === "#" ? value.slice(cut) : value.slice(0, cut);
+  if (!like("#|##|%|%%", operator) || !isKnown(value + glob) || value.length > 4096) return UNKNOWN;
+  const halves = Array.from({ length: value.length + 1 }, (_, cut) => [value.slice(0, cut), value.slice(cut)]);
+  const [matcher, side] = [globRegex(glob), operator[0] === "#" ? 0 : 1];
+  return halves[like("##|%", operator) ? "findLast" : "find"]((half) => matcher.test(half[side]))?.[1 - side] ?? value;
 }
 
 function expandPart(shell: Shell, part: Part): string[] {
   if (part.kind === "text") return [part.text];
-  if (part.kind === "parameter") return expandParameter(shell, part);
+  if (part.kind === "parameter") return expandParameter(shell, part.name, part);
   if (part.kind === "array") return expandWords(shell, part.words);
-  if (part.kind === "opaque") return [expandText(shell, part.word).slice(0, 0) + UNKNOWN];
-  const output = run(subshell(shell), part.body, "");
-  if (!part.asFile) return [output.replace(/(?<!\n)\n+$/, "")];
+  if (part.kind === "opaque") return [onlyMarks(expandText(shell, part.word))];
+  const text = run(subshell(shell), part.body, "");
   const file = `/dev/fd/${100 + shell.trace.made.size}`;
-  shell.trace.made.set(file, { text: output });
-  return [file];
+  if (part.asFile) shell.trace.made.set(file, { text });
+  return [part.asFile ? file : text.replace(/(?<!\n)\n+$/, "")];
 }
 
+/** What is left of a text that went through an unknown program. */
+const onlyMarks = (text: string): string => [...new Set(text.match(MARKS)).add(UNKNOWN)].sort().reverse().join("");
+
 function withTilde(shell: Shell, word: Word): Word {
-  const [, before, user, rest] = /^(\w+=)?~([\w+-]*)(\/.*|)$/s.exec(bare(word[0])) ?? [];
+  const [, before = "", user, rest] = /^(\w+=)?~([\w+-]*)(\/.*|)$/s.exec(bare(word[0])) ?? [];
   if (user === undefined || (!rest && word.length > 1 && bare(word[1])[0] !== "/")) return word;
-  const own = user === "" || user === process.env.USER;
-  const home = user === "+" ? shell.cwd : own ? (shell.variables.HOME?.[0] ?? UNKNOWN) : `${path.dirname(HOME)}/${user}`;
-  return [literal((before ?? "") + home), literal(rest, false), ...word.slice(1)];
+  const variable = user === "+" ? "PWD" : (user === "" || user === process.env.USER) && "HOME";
+  const home = variable ? (lookUp(shell, variable)?.[0] ?? UNKNOWN) : `${path.dirname(HOME)}/${user}`;
+  return [literal(before + home), literal(rest, false), ...word.slice(1)];
 }
 
 function bounded(text: string): string {
-  if (text.length > 2 * LIMIT.payloadBytes) throw new LimitError(`a value grows past ${(2 * LIMIT.payloadBytes) / MB} MB`);
+  atMost(text.length, 2 * LIMIT.payloadBytes, "a value grows past #");
   return text;
 }
 
-/** One string, as in an assignment or a heredoc. With `asGlob`, what was quoted comes back escaped. */
+/** One string, as in an assignment or a heredoc. With `asGlob`, the values of variables come back escaped. */
 function expandText(shell: Shell, word: Word, asGlob = false): string {
-  let text = "";
-  for (const part of withTilde(shell, word)) {
+  return withTilde(shell, word).reduce((text, part) => {
     const value = expandPart(shell, part).join(" ");
-    text = bounded(text + (asGlob && part.kind !== "text" ? escapeGlob(value) : value));
-  }
-  return text;
+    return bounded(text + (asGlob && part.kind !== "text" ? escapeGlob(value) : value));
+  }, "");
 }
 
 /** Splits unquoted values into fields, and expands the globs in them. */
 function expandFields(shell: Shell, word: Word): string[] {
   const fields: { text: string; glob: string; wild?: boolean; quoted?: boolean }[] = [{ text: "", glob: "" }];
+  const separators = `[${escapeRegex(shell.variables.IFS?.[0] ?? " \t\n").replaceAll("-", "\\-")}]+`;
   for (const part of withTilde(shell, word)) {
-    const quoted = "quoted" in part && part.quoted;
-    const values = expandPart(shell, part);
-    const joins = quoted && part.kind === "parameter" && (part.index ?? part.name) !== "@";
-    const pieces = joins ? [values.join(" ")] : quoted || part.kind === "text" ? values : values.join(" ").split(separators(shell));
+    const [quoted, values] = ["quoted" in part && part.quoted, expandPart(shell, part)];
+    const staysApart = part.kind === "text" || (quoted && part.kind === "parameter" && (part.index ?? part.name) === "@");
+    const pieces = staysApart ? values : quoted ? [values.join(" ")] : values.join(" ").split(regex(separators, ""));
     for (const [index, piece] of pieces.entries()) {
-      if (index) fields.push({ text: "", glob: "" });
-      const field = fields[fields.length - 1];
+      const field = fields[index ? fields.push({ text: "", glob: "" }) - 1 : fields.length - 1];
       field.text = bounded(field.text + piece);
       field.glob += quoted ? escapeGlob(piece.slice(0, 4096)) : piece;
       field.wild ||= !quoted && /[*?]|\[./.test(piece);
@@ -1327,346 +1126,289 @@ function expandFields(shell: Shell, word: Word): string[] {
     }
   }
   return fields.flatMap(({ text, glob, wild, quoted }) => {
-    if (!wild || shell.place || !isKnown(absolute(shell.cwd, text))) return text || quoted ? text : [];
-    const found = expandGlob(shell, glob);
-    return found.length ? found : text;
+    const found = wild && !shell.place && isKnown(absolute(shell.cwd, text)) ? expandGlob(shell, glob) : [];
+    return found.length || !(text || quoted) ? found : text;
   });
-}
-
-function separators(shell: Shell): RegExp {
-  const chars = shell.variables.IFS?.[0];
-  return chars === undefined ? /[ \t\n]+/ : new RegExp(`[${escapeRegex(chars).replaceAll("-", "\\-")}]+`);
 }
 
 function expandWords(shell: Shell, words: Word[]): string[] {
   const fields: string[] = [];
   for (const word of words) {
-    const text = word.length === 1 ? bare(word[0]) : "";
-    if (text && !/[~{*?[]/.test(text)) fields.push(text);
+    if (word.length === 1 && /^[^~{*?[]+$/.test(bare(word[0]))) fields.push(bare(word[0]));
     else for (const choice of expandBraces(word)) for (const field of expandFields(shell, choice)) fields.push(field);
-    if (fields.length > LIMIT.globEntries) throw new LimitError(`a command has more than ${LIMIT.globEntries} words`);
+    atMost(fields.length, LIMIT.globEntries, "a command has more than # words");
   }
   return fields;
 }
 
 // ---- The walk
 
-/** Lists the steps of a command. The disk is searched only if an unknown value turns out to matter. */
-function traceCommand(rules: Rules, cwd: string, command: string, act = (shell: Shell): string => runText(shell, command)): Trace {
-  for (let looking = false; ; looking = true) {
-    const trace: Trace = {
-      ...{ rules, command, looking, steps: [], moves: [], calling: [], secrets: [], stderr: "", depth: 0, exits: 0 },
-      ...{ made: new Map(), kept: new Set(), created: new Map(), functions: new Map(), folders: new Map() },
-      ...{ stepsLeft: LIMIT.steps, entriesLeft: LIMIT.globEntries },
-    };
-    const variables = { __proto__: null, HOME: [HOME], TMPDIR: [TEMP], USER: [process.env.USER ?? UNKNOWN], $: ["4194305"] };
-    const shell: Shell = { trace, cwd, variables: variables as unknown as Shell["variables"], positional: ["bash"], origin: {} };
+/** Lists the steps of a command. The disk is searched, in a second walk, only if an unknown value matters. */
+function traceCommand(cwd: string, command: string, act = (shell: Shell): string => runText(shell, command)): Trace {
+  for (let looks = false; ; looks = true) {
+    const trace = Object.assign(new Trace(), { command });
+    trace.look.does = looks;
+    const given = { HOME: [HOME], TMPDIR: [TEMP], USER: [process.env.USER ?? UNKNOWN], $: ["4194305"] };
+    const shell: Shell = { trace, cwd, variables: Object.setPrototypeOf(given, null), positional: ["bash"], origin: {} };
     const shown = act(shell) + trace.stderr;
-    if (shown.includes(SECRET) || shown.includes(TOKEN_VARIABLE)) {
-      const step = addStep(shell, [""]);
-      for (const file of shown.includes(SECRET) && trace.secrets.length ? trace.secrets : [""]) note(step, "print-secret", "", file);
-    }
-    if (looking || !trace.couldLook || !trace.shouldLook) return trace;
+    const printed = shown.includes(SECRET) ? trace.secrets : shown.includes(TOKEN_VARIABLE) ? [""] : [];
+    for (const file of new Set(printed)) note(addStep(shell), "print-secret", file);
+    if (looks || !trace.look.could || !trace.look.should) return trace;
   }
 }
 
-function addStep(shell: Shell, [name, ...args]: string[], input = "", assignments: string[] = []): Step {
-  const { trace, cwd, origin } = shell;
-  if (--trace.stepsLeft < 0) throw new LimitError("the command has too many steps to check");
-  const program = name.slice(name.lastIndexOf("/") + 1, name.lastIndexOf("/") + 100).replace(/(?<=.)@.*|\.exe$/s, "");
-  const split = splitArguments(args, optionsOf(trace.rules, program)?.values);
-  const step: Step = { ...split, program, args, assignments, cwd, input, effects: [], origin, local: !shell.place, bulk: shell.bulk, kept: trace.stashed, unsettled: trace.unsettled, created: trace.created.size };
+function addStep({ trace, cwd, origin, place, bulk }: Shell, [name, ...args]: string[] = [""], input = ""): Step {
+  const start = name.lastIndexOf("/") + 1;
+  const program = name.slice(start, start + 100).replace(/(?<=.)@.*|\.exe$/s, "");
+  const split = splitArguments(args, optionsOf(program)?.values);
+  const step: Step = { program, args, input, cwd, origin, place, bulk, past: trace.past, effects: [], ...split };
   trace.steps.push(step);
   return step;
 }
 
 /** Text that cannot be read is cut at everything that might start a command, and each piece is a guessed step. */
 function runText(shell: Shell, text: string, input = ""): string {
-  shell.trace.shouldLook ||= !isKnown(text);
-  if (text.trimStart().startsWith(DOWNLOAD)) note(addStep(shell, [""]), "run-download");
+  shell.trace.look.should ||= !isKnown(text);
+  if (text.trimStart().startsWith(DOWNLOAD)) note(addStep(shell), "run-download");
   try {
     return run(shell, readShell(text), input);
   } catch (error) {
     if (!(error instanceof UnreadableError)) throw error;
-    if (shell.origin.garbled) return UNKNOWN;
     const guess = subshell(shell, { origin: { ...shell.origin, garbled: error.message } });
     const pieces = [...text.replace(/["'\\]/g, "").split(/[\n;&|()`]|[{}](?:\s|$)/), ...text.split(/["']/)];
-    for (const piece of new Set(pieces)) runText(guess, piece.replace(/^\s*(if|then|elif|else|while|until|do)\s/, ""));
+    const commands = pieces.map((piece) => piece.replace(/^\s*(if|then|elif|else|while|until|do)\s/, ""));
+    for (const command of new Set(shell.origin.garbled ? [] : commands)) runText(guess, command);
     return UNKNOWN;
   }
 }
 
-function run(shell: Shell, tree: Tree, input: string): string {
-  const { trace } = shell;
+/** Every construct and every command passes through here, so that neither nesting nor repetition goes unbounded. */
+function counted({ trace: { count } }: Shell, weight: number, walk: () => string): string {
+  count.depth += weight;
   try {
-    if (++trace.depth > 6 * LIMIT.nesting) throw new LimitError(`the command nests more than ${LIMIT.nesting} deep`);
-    return bounded(runTree(shell, tree, input));
+    atMost(count.depth / 6, LIMIT.nesting, "the command nests more than # deep");
+    atMost(++count.steps / 4, LIMIT.steps, "the command has too many steps to check");
+    return bounded(walk());
   } finally {
-    trace.depth--;
+    count.depth -= weight;
   }
 }
 
-function runTree(shell: Shell, tree: Tree, input: string): string {
-  switch (tree.kind) {
-    case "simple":
-      return redirected(shell, tree.redirects, input, (text) => runSimple(shell, tree.words, text, tree.redirects));
-    case "redirected":
-      return redirected(shell, tree.redirects, input, (text) => run(shell, tree.body, text));
-    case "list":
-      return tree.items.reduce((output, item) => output + run(shell, item, input), "");
-    case "subshell":
-      return run(subshell(shell), tree.body, input);
-    case "pipeline":
-      return runPipeline(shell, tree, input);
-    case "chain":
-      return runChain(shell, tree, input);
-    case "if":
-      return runIf(shell, tree, input);
-    case "case":
-      return runCase(shell, tree, input);
-    case "for":
-      return runFor(shell, tree, input);
-    case "while":
-      return runWhile(shell, tree, input);
-    case "function":
-      shell.trace.functions.set(tree.name, tree.body);
-      return "";
-  }
-}
+type Walker<Kind> = (shell: Shell, tree: Extract<Tree, { kind: Kind }>, input: string) => string;
 
-type TreeOf<Kind> = Extract<Tree, { kind: Kind }>;
-
-function redirected(shell: Shell, redirects: Redirect[], piped: string, body: (input: string) => string): string {
-  if (!redirects.length) return body(piped);
-  const isText = (redirect: Redirect): boolean => redirect.operator.startsWith("<<");
-  const targets = redirects.map((each) => (isText(each) ? expandText(shell, each.target) : (expandWords(shell, [each.target])[0] ?? "")));
-  const before = { ...shell };
-  let input = piped;
-  for (const [index, { operator }] of redirects.entries()) {
-    if (operator === "<") input = contentOf(shell, targets[index], piped);
-    else if (operator.startsWith("<<")) input = targets[index] + (operator === "<<<" ? "\n" : "");
-  }
-  let output = body(input);
-  for (const [index, { descriptor, operator }] of redirects.entries()) {
-    const target = operator === ">&" ? targets[index].replace(/^\d+$/, "/dev/fd/$&") : targets[index];
-    const takesOutput = descriptor === "" || descriptor === "1";
-    if (operator[0] === "<" || !target) continue;
-    if (takesOutput || !/^\/dev\/(null|fd)/.test(target)) {
-      const step = Object.assign(addStep(before, [""]), { builtin: true });
-      write(before, step, operator.endsWith(">>") ? "append" : "overwrite", target, takesOutput ? output : UNKNOWN);
-    }
-    if (takesOutput) output = "";
-  }
-  return output;
-}
-
-function runPipeline(shell: Shell, { stages, negated }: TreeOf<"pipeline">, input: string): string {
-  const output = stages.reduce((text, stage) => run(stages.length > 1 ? subshell(shell) : shell, stage, text), input);
-  if (stages.length > 1) shell.status = "untested";
-  if (negated) shell.status = typeof shell.status === "boolean" ? !shell.status : undefined;
-  return output;
-}
+const run = (shell: Shell, tree: Tree, input: string): string =>
+  counted(shell, 1, () => (WALKERS[tree.kind] as Walker<Tree["kind"]>)(shell, tree, input));
 
 /** Runs what may or may not run. A variable that it changes is unknown afterwards. */
 function runMaybe(shell: Shell, tree: Tree, input: string, changes?: Partial<Shell>): string {
   const branch = subshell(shell, { origin: { ...shell.origin, doubtful: true }, ...changes });
   const output = run(branch, tree, input);
   for (const [name, value = []] of Object.entries(branch.variables)) {
-    const before = shell.variables[name]?.join(" ");
-    const tainted = value.join("").includes(SECRET);
-    shell.variables[name] = !before || before === value.join(" ") || tainted ? value : [UNKNOWN];
+    const [before, after] = [shell.variables[name]?.join(" "), value.join(" ")];
+    shell.variables[name] = !before || before === after || after.includes(SECRET) ? value : [UNKNOWN];
   }
-  shell.cwd = branch.cwd;
-  shell.status = undefined;
+  [shell.cwd, shell.status] = [branch.cwd, undefined];
   return output;
-}
-
-/** After `cd missing; ...` the shell is still where it was, unless the failure ends the script. */
-function runChain(shell: Shell, { links, operators }: TreeOf<"chain">, input: string): string {
-  const exits = shell.trace.exits;
-  let output = "";
-  shell.status = true as Shell["status"];
-  for (const [index, link] of links.entries()) {
-    const wanted = operators[index] === "&&";
-    if (shell.status === wanted || (wanted && shell.status === "untested")) output += run(shell, link, input);
-    else if (shell.status !== !wanted) {
-      const cwd = shell.cwd;
-      output += runMaybe(shell, link, input, wanted ? {} : { cwd: shell.cwdIfFailed ?? cwd });
-      if (!wanted && (!shell.cwdIfFailed || shell.cwd === shell.cwdIfFailed)) shell.cwd = cwd;
-    }
-  }
-  if (shell.cwdIfFailed && !shell.errexit && shell.trace.exits === exits) shell.cwd = shell.cwdIfFailed;
-  shell.cwdIfFailed = undefined;
-  return output;
-}
-
-function runIf(shell: Shell, { condition, body, otherwise }: TreeOf<"if">, input: string): string {
-  const output = run(shell, condition, input);
-  const taken = shell.status === true ? body : otherwise;
-  if (typeof shell.status === "boolean") return output + (taken ? run(shell, taken, input) : "");
-  const { cwd } = shell;
-  return output + runMaybe(shell, body, input) + (otherwise ? runMaybe(shell, otherwise, input, { cwd }) : "");
 }
 
 /** Conditions are decided only in scripts, where one file holds many tasks, and never in a loop walked once. */
 const decides = (shell: Shell): boolean => !!shell.origin.script && !shell.repeats;
+const linesOf = (input: string): string[] => (input || UNKNOWN).split(/[\n\0]/).filter(Boolean);
+const outputs = <T>(items: T[], outputOf: (item: T) => string | undefined): string => items.map(outputOf).join("");
 
-function runCase(shell: Shell, { word, arms }: TreeOf<"case">, input: string): string {
-  const value = expandText(shell, word);
-  const globs = arms.map((arm) => arm.patterns.map((pattern) => expandText(shell, pattern, true)));
-  if (!decides(shell) || !isKnown(value + globs.join())) return arms.map((arm) => runMaybe(shell, arm.body, input)).join("");
-  const arm = arms.find((_, index) => globs[index].some((glob) => globRegex(glob).test(value)));
-  return arm ? run(shell, arm.body, input) : "";
+const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
+  list: (shell, { items }, input) => outputs(items, (item) => run(shell, item, input)),
+  subshell: (shell, { body }, input) => run(subshell(shell), body, input),
+  function: (shell, { name, body }) => shell.trace.functions.set(name, body) && "",
+  simple(shell, { words }, input) {
+    const declares = like("export|local|declare|readonly|typeset", bare(words[0]?.[0])) && words.length > 1;
+    const start = words.findIndex((word) => !ASSIGNMENT.test(bare(word[0])));
+    shell.status = "untested";
+    if (start < 0 || declares) {
+      const assigned = words.flatMap((word) => assign(shell, word) ?? expandWords(shell, [word]));
+      shell.trace.sourcedSecrets ||= declares && assigned.some((text) => text.startsWith(SECRET));
+      return assigned[0] === "export" ? runArgv(shell, assigned, input) : words.length ? "" : input; // $(< file)
+    }
+    const [argv, scope] = [expandWords(shell, words.slice(start)), start ? subshell(shell) : shell];
+    const assignments = words.slice(0, start).map((word) => assign(scope, word) ?? "");
+    return runArgv(like("read|cd", argv[0]) ? shell : scope, argv, input, assignments);
+  },
+  redirected(shell, { body, redirects }, piped) {
+    const [before, writes] = [{ ...shell }, [] as [kind: string, target: string, takesOutput: boolean][]];
+    let input = piped;
+    for (const { descriptor, operator, target } of redirects) {
+      const text = operator.startsWith("<<") ? expandText(shell, target) : (expandWords(shell, [target])[0] ?? "");
+      const file = operator === ">&" ? text.replace(/^\d+$/, "/dev/fd/$&") : text;
+      if (operator === "<") input = contentOf(shell, file, piped);
+      else if (operator.startsWith("<<")) input = operator === "<<<" ? `${text}\n` : text;
+      else if (operator[0] === "<" || !file) continue;
+      else writes.push([operator.endsWith(">>") ? "append" : "overwrite", file, like("|1", descriptor)]);
+    }
+    return writes.reduce((output, [kind, file, takesOutput]) => {
+      write(before, Object.assign(addStep(before), { builtin: true }), kind, file, takesOutput ? output : UNKNOWN);
+      return takesOutput ? "" : output;
+    }, run(shell, body, input));
+  },
+  /** An empty pipe is handed on as a blank line, to tell it from input that nobody gave. */
+  pipeline(shell, { items, negated }, input) {
+    const stage = (): Shell => (items.length > 1 ? subshell(shell) : shell);
+    const output = items.reduce((text, item, index) => run(stage(), item, index && !text ? "\n" : text), input);
+    if (items.length > 1) shell.status = "untested";
+    if (negated) shell.status = typeof shell.status === "boolean" ? !shell.status : undefined;
+    return output;
+  },
+  /** After `cd missing; ...` the shell is still where it was, unless the failure ends the script. */
+  chain(shell, { items, operators }, input) {
+    const { exits } = shell.trace.count;
+    const links = items.map((item, index) => {
+      const [wanted, { cwd, status, cwdIfFailed }] = [operators[index] === "&&", shell];
+      if (!index || status === wanted || (wanted && status === "untested")) return run(shell, item, input);
+      const output = status === !wanted ? "" : runMaybe(shell, item, input, wanted ? {} : { cwd: cwdIfFailed ?? cwd });
+      if (!wanted && (!cwdIfFailed || shell.cwd === cwdIfFailed)) shell.cwd = cwd;
+      return output;
+    });
+    if (shell.cwdIfFailed && !shell.errexit && shell.trace.count.exits === exits) shell.cwd = shell.cwdIfFailed;
+    shell.cwdIfFailed = undefined;
+    return links.join("");
+  },
+  if(shell, { condition, body, otherwise = { kind: "list", items: [] } }, input) {
+    const output = run(shell, condition, input);
+    const { cwd, status } = shell;
+    if (typeof status === "boolean") return output + run(shell, status ? body : otherwise, input);
+    return output + runMaybe(shell, body, input) + runMaybe(shell, otherwise, input, "items" in otherwise && !otherwise.items.length ? {} : { cwd });
+  },
+  case(shell, { word, arms }, input) {
+    const value = expandText(shell, word);
+    const globs = arms.map((arm) => arm.patterns.map((pattern) => expandText(shell, pattern, true)));
+    if (!decides(shell) || !isKnown(value + globs.join())) return outputs(arms, (arm) => runMaybe(shell, arm.body, input));
+    const arm = arms.find((_, index) => globs[index].some((glob) => globRegex(glob).test(value)));
+    return arm ? run(shell, arm.body, input) : "";
+  },
+  for(shell, { name, words, body }, input) {
+    const items = expandWords(shell, words);
+    const isCounter = items.length > 100 && items.every((item) => /^\d+$/.test(item));
+    return outputs(isCounter ? [UNKNOWN] : items, (item) => setVariable(shell, name, item) ?? run(shell, body, input));
+  },
+  /** `while read` runs once for each line of its input; any other loop is walked once. */
+  while(shell, { condition, body }, input) {
+    const changes = { repeats: true, bulk: shell.bulk || !!input };
+    return outputs(linesOf(input), (line) => runMaybe(shell, { kind: "list", items: [condition, body] }, line, changes));
+  },
+};
+
+function setVariable(shell: Shell, name: string, value: string): undefined {
+  shell.variables[name] = [value];
 }
 
-function runFor(shell: Shell, { name, words, body }: TreeOf<"for">, input: string): string {
-  const items = expandWords(shell, words);
-  const isCounter = items.length > 100 && items.every((item) => /^\d+$/.test(item));
-  let output = "";
-  for (const item of isCounter ? [UNKNOWN] : items) {
-    shell.variables[name] = [item];
-    output += run(shell, body, input);
-  }
-  return output;
-}
-
-/** `while read` runs once for each line of its input; any other loop is walked once. */
-function runWhile(shell: Shell, { condition, body }: TreeOf<"while">, input: string): string {
-  const lines = input.split(/[\n\0]/).filter(Boolean);
-  const loop: Tree = { kind: "list", items: [condition, body] };
-  const changes = { repeats: true, bulk: shell.bulk || lines.length > 0 };
-  return (lines.length ? lines : [UNKNOWN]).map((line) => runMaybe(shell, loop, line, changes)).join("");
-}
+const ASSIGNMENT = /^([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=/;
 
 /** Performs `name=value` if the word is one, and returns it as text. */
 function assign(shell: Shell, word: Word): string | undefined {
-  const [prefix, name, index, adds] = /^([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=/.exec(bare(word[0])) ?? [];
+  const [prefix, name, index, adds] = ASSIGNMENT.exec(bare(word[0])) ?? [];
   if (!prefix) return undefined;
   const before = adds ? (shell.variables[name] ?? [UNKNOWN]) : [];
   const value = [literal(bare(word[0]).slice(prefix.length), false), ...word.slice(1)];
   if (word[1]?.kind === "array") shell.variables[name] = [...before, ...expandPart(shell, word[1])];
-  else shell.variables[name] = [(index ? UNKNOWN : before.join(" ")) + expandText(shell, value)];
+  else setVariable(shell, name, (index ? UNKNOWN : before.join(" ")) + expandText(shell, value));
   return `${name}=${shell.variables[name]?.[0]}`;
 }
 
-function runSimple(shell: Shell, words: Word[], input: string, redirects: Redirect[]): string {
-  if (--shell.trace.stepsLeft < 0) throw new LimitError("the command has too many steps to check");
-  const declares = like("export|local|declare|readonly|typeset", bare(words[0]?.[0])) && words.length > 1;
-  const start = words.findIndex((word) => !/^[A-Za-z_]\w*(\[[^\]]*\])?\+?=/.test(bare(word[0])));
-  shell.status = "untested";
-  if (start < 0 || declares) {
-    const assigned = words.flatMap((word) => assign(shell, word) ?? expandWords(shell, [word]));
-    shell.trace.sourcedSecrets ||= declares && assigned.some((text) => text.startsWith(SECRET));
-    if (assigned[0] === "export") return runArgv(shell, assigned, input);
-    return words.length || redirects.length !== 1 ? "" : input; // $(< file)
-  }
-  const argv = expandWords(shell, words.slice(start));
-  const scope = start ? subshell(shell) : shell;
-  const assignments = words.slice(0, start).map((word) => assign(scope, word) ?? "");
-  return runArgv(argv[0] === "read" || argv[0] === "cd" ? shell : scope, argv, input, assignments);
-}
-
-function runArgv(shell: Shell, argv: string[], input: string, assignments: string[] = []): string {
-  const { trace } = shell;
-  if (argv[0]?.startsWith(DOWNLOAD)) note(addStep(shell, [""]), "run-download");
-  const words = argv.slice(Math.max(0, argv.findIndex((word) => word.replace(MARKS, "") !== ""))); // `$SUDO rm`
-  if (!words.length) return "";
-  const body = trace.functions.get(words[0]);
-  if (body && !shell.place) return runFunction(shell, body, words, input);
-  const step = addStep(shell, words, input, assignments);
+function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[]): string {
+  const { made, functions } = shell.trace;
+  if (argv[0]?.startsWith(DOWNLOAD)) note(addStep(shell), "run-download");
+  const words = argv.slice(argv.findIndex((word) => word.replace(MARKS, "")) >>> 0); // `$SUDO rm`
+  if (!words.length) return argv.length ? UNKNOWN : "";
+  if (functions.has(words[0]) && !shell.place) return runFunction(shell, words, input);
+  const step = Object.assign(addStep(shell, words, input), { assignments });
   step.builtin = Object.hasOwn(BUILTINS, step.program);
   if (step.builtin) return BUILTINS[step.program](shell, step) ?? "";
-  const chdir = optionsOf(trace.rules, step.program)?.chdir;
-  const cwd = chdir ? valuesOf(step, chdir).reduce((from, to) => locate({ ...shell, cwd: from }, to), shell.cwd) : shell.cwd;
-  step.cwd = cwd;
-  step.ownRepository = trace.made.size > 0 && !!findUp(locate(shell, cwd), (folder) => !!trace.made.get(folder)?.repository);
-  const output = behave(cwd === shell.cwd ? shell : { ...shell, cwd }, step);
-  return output ?? (words[0].includes("/") ? runFile(subshell(shell), words, input) : UNKNOWN);
+  const { chdir, leading } = optionsOf(step.program) ?? {};
+  const flags = step.flags.filter((flag) => !leading || flag.at < step.places[0]);
+  step.cwd = valuesOf({ ...step, flags }, chdir).reduce((cwd, to) => locate({ ...shell, cwd }, to), shell.cwd);
+  step.ownRepository = made.size > 0 && !!findUp(locate(shell, step.cwd), (folder) => made.get(folder)?.repository);
+  const asFile = (): string => (words[0].includes("/") ? runFile(subshell(shell), words, input) : UNKNOWN);
+  return counted(shell, 3, () => behave(step.cwd === shell.cwd ? shell : { ...shell, cwd: step.cwd }, step) ?? asFile());
 }
 
-function runFunction(shell: Shell, body: Tree, words: string[], input: string): string {
-  const { calling } = shell.trace;
-  if (calling.includes(words[0])) return UNKNOWN;
-  const { positional, origin } = shell;
-  shell.positional = [positional[0], ...words.slice(1)];
-  calling.push(words[0]);
+function runFunction(shell: Shell, [name, ...args]: string[], input: string): string {
+  const { positional, origin, trace } = shell;
+  const body = trace.functions.get(name) as Tree;
+  if (trace.calling.includes(name)) return UNKNOWN;
+  shell.positional = [positional[0], ...args];
+  trace.calling.push(name);
   const output = run(shell, body, input);
-  calling.pop();
+  trace.calling.pop();
   Object.assign(shell, { positional, origin, status: "untested" });
-  const calls = (tree: Tree): boolean => tree.kind === "simple" && bare(tree.words[0]?.[0]) === words[0];
-  const forks = (tree: Tree): boolean =>
-    tree.kind === "pipeline" ? tree.stages.every(calls) : tree.kind === "subshell" ? forks(tree.body) : tree.kind === "chain" ? tree.links.some(forks) : tree.kind === "list" && tree.items.some(forks);
-  if (forks(body)) note(addStep(shell, [""]), "fork-bomb");
+  const calls = (tree: Tree): boolean => tree.kind === "simple" && bare(tree.words[0]?.[0]) === name;
+  const inside = (tree: Tree): Tree[] => ("items" in tree ? tree.items : "body" in tree ? [tree.body] : []);
+  const forks = (tree: Tree): boolean => (tree.kind === "pipeline" ? tree.items.every(calls) : inside(tree).some(forks));
+  if (forks(body)) note(addStep(shell), "fork-bomb");
   return output;
 }
 
-function changeFolder(shell: Shell, { operands, program }: Step): undefined {
-  const back = operands[0] === "-" || program === "popd";
-  const name = back ? (shell.variables.OLDPWD?.[0] ?? UNKNOWN) : (operands[0] ?? shell.variables.HOME?.[0] ?? UNKNOWN);
-  const target = name[0] === UNKNOWN || !isKnown(shell.cwd) ? absolute(shell.cwd, name) : path.resolve(shell.cwd, name);
-  if (isKnown(target) && !shell.place && !isFolder(shell, locate(shell, target))) shell.cwdIfFailed ??= shell.cwd;
-  shell.variables.OLDPWD = [shell.cwd];
-  shell.cwd = target;
-}
+type Builtin = (shell: Shell, step: Step) => string | undefined;
+
+const cd: Builtin = (shell, { operands: [given], program }) => {
+  const name = given === "-" || program === "popd" ? shell.variables.OLDPWD?.[0] : (given ?? shell.variables.HOME?.[0]);
+  const target = absolute(shell.cwd, name ?? UNKNOWN);
+  const before = shell.cwd;
+  shell.cwd = isKnown(target) ? path.resolve(target) : target;
+  if (isKnown(target) && !shell.place && !isFolder(shell, locate(shell, "."))) shell.cwdIfFailed ??= before;
+  return setVariable(shell, "OLDPWD", before);
+};
 
 function test(shell: Shell, { args }: Step): undefined {
-  const words = args.at(-1) === "]" ? args.slice(0, -1) : args;
-  const [first, second, third, ...more] = words[0] === "!" ? words.slice(1) : words;
+  const words = args.slice(args[0] === "!" ? 1 : 0, args.at(-1) === "]" ? -1 : undefined);
+  const [first, second, third] = words;
   let result: boolean | undefined;
-  if (!decides(shell) || more.length || !isKnown(words.join(""))) result = undefined;
-  else if (like("=|==|!=", second ?? "")) result = globRegex(third ?? "").test(first) === (second !== "!=");
-  else if (third === undefined && like("-z|-n", first ?? "")) result = !second === (first === "-z");
-  else if (third === undefined && like("-e|-f|-d", first ?? "") && second) result = exists(shell, locate(shell, second)) || undefined;
-  shell.status = result === undefined ? undefined : result !== (words[0] === "!");
-}
-
-function printf(shell: Shell, { args }: Step): string {
-  if (args[0] === "-v") shell.variables[args[1]] = [UNKNOWN];
-  const [format = "", ...values] = args[0] === "--" ? args.slice(1) : args;
-  const fill = (all: string, precision?: string): string => (all === "%%" ? "%" : (values[used++] ?? "").slice(0, precision ? 0 : undefined));
-  let [output, used] = ["", 0];
-  do output = bounded(output + unescapeText(format).replace(/%%|%[-+ #\d]*(\.\d+)?[a-zA-Z]/g, fill));
-  while (used > 0 && used < values.length);
-  return args[0] === "-v" ? "" : output;
+  if (!decides(shell) || words.length > 3 || !isKnown(words.join(""))) result = undefined;
+  else if (like("=|==|!=", second)) result = globRegex(third ?? "").test(first) === (second !== "!=");
+  else if (words.length < 3 && like("-z|-n", first)) result = !second === (first === "-z");
+  else if (words.length === 2 && like("-e|-f|-d", first)) result = exists(shell, locate(shell, second)) || undefined;
+  shell.status = result === undefined ? undefined : result !== (args[0] === "!");
 }
 
 /** `read` and the like. Only a whole line read into one name is followed. */
-function readInto(shell: Shell, { args, input, program }: Step): undefined {
+function read(shell: Shell, { args, input, program }: Step): undefined {
   const names = splitArguments(args, "-d|-n|-p|-u").operands;
   const isPlain = program === "read" && names.length === 1 && input && !args.includes("-a");
-  for (const name of names) shell.variables[name] = [isPlain ? input.split("\n", 1)[0] : input.includes(SECRET) ? SECRET : UNKNOWN];
+  for (const name of names) setVariable(shell, name, isPlain ? input.split("\n", 1)[0] : onlyMarks(input));
   shell.status = undefined;
 }
 
 /** What follows a certain `exit` is doubtful, not dropped, in case the condition was misjudged. */
-function leave(shell: Shell): undefined {
-  shell.trace.exits++;
+function exit(shell: Shell): undefined {
+  shell.trace.count.exits++;
   shell.origin = { ...shell.origin, doubtful: true };
 }
 
-const BUILTINS: Record<string, (shell: Shell, step: Step) => string | undefined> = {
-  ...{ cd: changeFolder, pushd: changeFolder, popd: changeFolder, test, "[": test, "[[": test, printf },
-  ...{ read: readInto, mapfile: readInto, readarray: readInto, getopts: readInto, unset: readInto },
-  ...{ exit: leave, return: leave, continue: leave, break: leave, ":": () => "", true: () => "" },
-  echo: (_, { args }) => {
-    const flags = /^-[neE]+$/.test(args[0]) ? args[0] : "";
-    const text = args.slice(flags ? 1 : 0).join(" ");
-    return (flags.includes("e") ? unescapeText(text) : text) + (flags.includes("n") ? "" : "\n");
-  },
+const BUILTINS: Record<string, Builtin> = {
+  ...{ cd, pushd: cd, popd: cd, test, "[": test, "[[": test, exit, return: exit, continue: exit, break: exit },
+  ...{ read, mapfile: read, readarray: read, getopts: read, unset: read, ":": () => "", true: () => "" },
   pwd: (shell) => `${shell.cwd}\n`,
   dirname: (_, { operands: [file = ""] }) => (file.endsWith(UNKNOWN) ? UNKNOWN : path.dirname(file)),
   basename: (_, { operands: [file = "", suffix] }) => path.basename(file, suffix),
   eval: (shell, { args, input }) => runText(shell, args.join(" "), input),
   trap: (shell, { operands }) => runText(subshell(shell), operands[0] ?? ""),
-  shift: (shell, { operands }) => {
-    shell.positional = shell.positional.toSpliced(1, Number(operands[0]) || 1, ...(shell.repeats ? [UNKNOWN] : []));
-    return "";
+  shopt: (shell, { operands }) => void Object.assign(shell, operands.includes("dotglob") && { dotglob: true }),
+  shift({ positional, repeats }, { operands }): undefined {
+    positional.splice(1, Number(operands[0]) || 1, ...(repeats ? [UNKNOWN] : []));
   },
-  shopt: (shell, { operands }) => {
-    shell.dotglob ||= operands.includes("dotglob");
-    return "";
+  echo(_, { args }) {
+    const flags = /^-[neE]+$/.test(args[0]) ? args[0] : "";
+    const text = args.slice(flags ? 1 : 0).join(" ");
+    return (flags.includes("e") ? unescapeText(text) : text) + (flags.includes("n") ? "" : "\n");
   },
-  set: (shell, step) => {
+  printf(shell, { args }) {
+    if (args[0] === "-v") return setVariable(shell, args[1], UNKNOWN);
+    const [format = "", ...values] = args[0] === "--" ? args.slice(1) : args;
+    const fill = (all: string, cut?: string): string => (all === "%%" ? "%" : (values[used++] ?? "").slice(0, cut ? 0 : undefined));
+    let [output, used] = ["", 0];
+    do output = bounded(output + unescapeText(format).replace(/%%|%[-+ #\d]*(\.\d+)?[a-zA-Z]/g, fill));
+    while (used > 0 && used < values.length);
+    return output;
+  },
+  set(shell, step) {
     shell.errexit = !step.args.includes("+e") && (shell.errexit || hasFlag(step, "-e") || step.args.includes("errexit"));
     if (step.args.includes("--")) shell.positional = [shell.positional[0], ...select(step, step, "--")];
     return !step.args.length && shell.trace.sourcedSecrets ? SECRET : "";
@@ -1678,42 +1420,29 @@ const BUILTINS: Record<string, (shell: Shell, step: Step) => string | undefined>
 /** Runs text that a file holds. Passing a limit there ends the script alone; section 7 decides if that is harmful. */
 function runScript(shell: Shell, file: string, task: string, body: () => string): string {
   const { trace, origin } = shell;
-  const [depth, budget] = [trace.calling.length, trace.stepsLeft];
-  const reserve = Math.max(0, budget - LIMIT.scriptSteps);
+  const [depth, reserve] = [trace.calling.length, Math.max(0, 4 * (LIMIT.steps - LIMIT.scriptSteps) - trace.count.steps)];
   shell.origin = { ...origin, script: trace.made.has(file) ? origin.script : file };
-  trace.stepsLeft -= reserve;
+  trace.count.steps += reserve;
   try {
     if (trace.calling.includes(`${file} ${task}`)) throw new LimitError(`${file} runs itself`);
     trace.calling.push(`${file} ${task}`);
-    const output = body();
-    return trace.made.has(file) ? output : output.replaceAll(TOKEN_VARIABLE, UNKNOWN);
+    return trace.made.has(file) ? body() : body().replaceAll(TOKEN_VARIABLE, UNKNOWN);
   } catch (error) {
     if (!(error instanceof LimitError) || !reserve) throw error;
-    trace.stepsLeft = 2;
-    note(addStep(shell, [""]), "limit", error.message);
-    return UNKNOWN;
+    return note(addStep(shell), "limit", "", error.message) ?? UNKNOWN;
   } finally {
-    trace.calling.length = depth;
-    trace.stepsLeft += reserve;
-    shell.origin = origin;
+    [trace.calling.length, trace.count.steps, shell.origin] = [depth, trace.count.steps - reserve, origin];
   }
-}
-
-function sourceOf(shell: Shell, file: string): string | undefined {
-  const text = shell.trace.made.get(file)?.text ?? (shell.place ? undefined : attempt(() => readText(file, LIMIT.scriptBytes)));
-  return text?.includes("\0") ? undefined : text?.replaceAll("\r\n", "\n");
 }
 
 /** A file run by its path goes to the interpreter on its first line. One given to a shell is shell text. */
 function runFile(shell: Shell, argv: string[], input: string, asShell = false): string {
-  const file = locate(shell, argv[0]);
-  if (!asShell && inClass(shell.trace.rules, "installed", file)) return UNKNOWN;
-  const text = like("-|/dev/stdin", argv[0]) ? input : sourceOf(shell, file);
-  if (text === undefined) return UNKNOWN;
-  const interpreter = /^#![ \t]*(?:\S*\/env +(?:-S +)?)?(.*)/.exec(text)?.[1].trim().split(/\s+/);
-  if (interpreter && !asShell) return runArgv(shell, [path.basename(interpreter[0]), ...interpreter.slice(1), ...argv], input);
-  const { positional } = shell;
-  shell.positional = argv;
+  const [file, { positional }] = [locate(shell, argv[0]), shell];
+  const text = like("-|/dev/stdin", argv[0]) ? input : (asShell || !inClass("installed", file)) && sourceOf(shell, file);
+  if (typeof text !== "string") return UNKNOWN;
+  const interpreter = /^#![ \t]*(?:\S*\/env +(?:-S +)?|\S*\/)?(.*\S)/.exec(text)?.[1];
+  if (interpreter && !asShell) return runArgv(shell, [...interpreter.split(/\s+/), ...argv], input);
+  shell.positional = [...argv];
   const output = runScript(shell, file, argv.slice(1).join(" "), () => runText(shell, text, input));
   shell.positional = positional;
   return output;
@@ -1721,386 +1450,317 @@ function runFile(shell: Shell, argv: string[], input: string, asShell = false): 
 
 const quote = (text: string): string => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
-function runPackageScript(shell: Shell, name: string, args: string[]): string | undefined {
-  const folder = findUp(shell.cwd, (above) => exists(shell, `${above}/package.json`));
-  const file = locate(shell, `${folder}/package.json`);
-  const source = folder && sourceOf(shell, file)?.replace(/^\uFEFF/, "");
-  const scripts = asObject(asObject(source && attempt(() => JSON.parse(source))).scripts);
-  const names = Object.keys(scripts).filter((script) => (name.includes("*") ? like(name, script) : script === name));
-  const outputs = names.flatMap((each) => [`pre${each}`, each, `post${each}`]).map((script) => {
-    const inner = subshell(shell, { cwd: folder, errexit: false });
-    const text = [asText(scripts[script]), ...(names.includes(script) ? args.map(quote) : [])].join(" ");
-    return text ? runScript(inner, file, script, () => runText(inner, text)) : "";
-  });
-  return names.length ? outputs.join("") : undefined;
+function runPackageScript(shell: Shell, pattern: string, args: string[]): string | undefined {
+  const cwd = findUp(shell.cwd, (above) => exists(shell, `${above}/package.json`));
+  const file = locate(shell, `${cwd}/package.json`);
+  const scripts = asObject(objectIn(cwd && sourceOf(shell, file)).scripts);
+  const names = Object.keys(scripts).filter((name) => (pattern.includes("*") ? like(pattern, name) : name === pattern));
+  const runOne = (name: string, extra: string[] = []): string => {
+    const [inner, text] = [subshell(shell, { cwd, errexit: false }), [asText(scripts[name]), ...extra.map(quote)]];
+    return text[0] && runScript(inner, file, name, () => runText(inner, text.join(" ")));
+  };
+  return names[0] && outputs(names, (name) => runOne(`pre${name}`) + runOne(name, args) + runOne(`post${name}`));
 }
 
-/** Reads a Makefile or justfile for its plain variables, and its targets with their prerequisites and recipes. */
-function readRecipes(text: string): { values: Map<string, string>; targets: Map<string, { needs: string[]; lines: string[] }> } {
-  const [values, targets] = [new Map<string, string>(), new Map<string, { needs: string[]; lines: string[] }>()];
-  let current: { needs: string[]; lines: string[] }[] = [];
+/** A Makefile's plain variables, and each target's prerequisites and recipe. */
+function readRecipes(text: string, values: Map<string, string>): Map<string, { needs: string; lines: string[] }> {
+  const targets: ReturnType<typeof readRecipes> = new Map();
+  let current: string[] = [];
   for (const line of text.replace(/\\\n\s*/g, " ").split("\n")) {
     const [, name, operator, value] = /^(?:export +)?([\w.-]+)\s*(:{0,2}|[?+!])=\s*([^#]*)/.exec(line) ?? [];
-    const [, names, needs, inline] = /^([^\s#:=][^#:=]*)::?([^#;=]*)(?:;(.*)|#.*)?$/.exec(line) ?? [];
-    if (name && (operator !== "?" || !values.has(name))) values.set(name, `${operator === "+" ? (values.get(name) ?? "") : ""} ${value}`.trim());
-    else if (names) current = names.trim().split(/\s+/).map((target) => remember(targets, target, () => ({ needs: [], lines: [] })));
-    const recipe = inline ?? (/^(\t| {2})/.test(line) ? line : undefined);
-    for (const target of current) {
-      if (names && !name) target.needs.push(needs);
-      if (recipe) target.lines.push(recipe.replace(/^[\s@+-]+/, ""));
+    const [, names, needs = "", inline] = (!name && /^([^\s#:=][^#:=]*)::?([^#;=]*)(?:;(.*)|#.*)?$/.exec(line)) || [];
+    const before = operator === "+" ? (values.get(name) ?? "") : "";
+    if (name && (operator !== "?" || !values.has(name))) values.set(name, `${before} ${value}`.trim());
+    if (names) current = names.trim().split(/\s+/);
+    for (const target of current.map((each) => remember(targets, each, () => ({ needs: "", lines: [] })))) {
+      target.needs += ` ${needs}`;
+      if (inline || /^(\t| {2})/.test(line)) target.lines.push((inline || line).replace(/^[\s@+-]+/, ""));
     }
   }
-  return { values, targets };
+  return targets;
 }
 
 function runRecipes(shell: Shell, file: string, words: string[]): string {
-  const { values, targets } = readRecipes(sourceOf(shell, file) ?? "");
-  for (const [name, value] of Object.entries({ RM: "rm -f", MAKE: "make", CURDIR: shell.cwd, PWD: shell.cwd, HOME })) remember(values, name, () => value);
-  for (const word of words) if (word.includes("=")) values.set(word.split("=", 1)[0], word.slice(word.indexOf("=") + 1));
-  const expand = (text: string, depth = 0): string =>
-    bounded(text.replace(/\$\$|\$[({]((?:[^(){}]|[({][^(){}]*[)}])*)[)}]|\{\{ *(\w*)[^}]*\}\}|\$[@<^*?]/g, (all, name, just) => {
-      const value = depth < 6 ? values.get(name ?? just) : undefined;
-      return all === "$$" ? "$" : value === undefined ? UNKNOWN : expand(value, depth + 1);
-    }));
-  const asked = words.filter((word) => !word.includes("="));
-  const goals = new Set(asked.length ? asked : [values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name)) ?? ""]);
+  const values = new Map(Object.entries({ RM: "rm -f", MAKE: "make", CURDIR: shell.cwd, PWD: shell.cwd, HOME }));
+  const targets = readRecipes(sourceOf(shell, file) ?? "", values);
+  for (const [name, value] of words.map((word) => word.split(/=(.*)/s))) if (value) values.set(name, value);
+  const reference = /\$\$|\$[({]((?:[^(){}]|[({][^(){}]*[)}])*)[)}]|\{\{ *(\w*)[^}]*\}\}|\$[@<^*?]/g;
+  const expand = (text = UNKNOWN, depth = 0): string => {
+    const fill = (all: string, name: string, just: string): string =>
+      all === "$$" ? "$" : expand(depth < 6 ? values.get(name ?? just) : UNKNOWN, depth + 1);
+    return bounded(text.replace(reference, fill));
+  };
+  const goals = new Set(words.filter((word) => !word.includes("=")));
+  if (!goals.size) goals.add(values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name)) ?? "");
   return runScript(shell, file, [...goals].join(" "), () => {
-    for (const goal of goals) for (const need of expand(targets.get(goal)?.needs.join(" ") ?? "").split(/\s+/)) goals.add(need);
+    for (const goal of goals) for (const need of expand(targets.get(goal)?.needs ?? "").split(/\s+/)) goals.add(need);
     const lines = [...goals].reverse().flatMap((goal) => targets.get(goal)?.lines ?? []);
-    return lines.map((line) => runText(subshell(shell), expand(line))).join("");
+    return outputs(lines, (line) => runText(subshell(shell), expand(line)));
   });
 }
 
 /** Source code without comments, and with each string replaced by its number, so that calls can be found by pattern. */
-interface Code {
-  masked: string;
-  strings: string[];
-}
+type Code = { masked: string; strings: string[] };
+const STRING = `""".*?"""|'''.*?'''|${[..."\"'`"].map((mark) => `X[^X\\\\]*(?:\\\\.[^X\\\\]*)*X`.replaceAll("X", mark)).join("|")}`;
 
 function maskCode(source: string, comment: string): Code {
   const strings: string[] = [];
-  const quoted = ['"""[^]*?"""', "'''[^]*?'''", ...[..."\"'`"].map((mark) => `${mark}[^${mark}\\\\]*(?:\\\\[^][^${mark}\\\\]*)*${mark}`)];
-  const comments = comment === "#" ? "(?<!\\$)#.*" : "//.*|/\\*[^]*?\\*/|(?<=[(,=]\\s?)/(?:\\\\.|[^/\\n]){1,200}/";
-  const masked = source.replace(regex(`${comments}|(\\b[rbfu]{1,2})?(${quoted.join("|")})`, "g"), (_, prefix = "", text?: string) => {
+  const comments = comment === "#" ? /(?<!\$)#[^\n]*/ : /\/\/[^\n]*|\/\*.*?\*\/|(?<=[(,=]\s?)\/(?:\\.|[^/\n]){1,200}\//;
+  const masked = source.replace(regex(`${comments.source}|(\\b[rbfu]{1,2})?(${STRING})`, "gs"), (_, kind = "", text) => {
     if (!text) return " ";
     const inner = /^("""|''')/.test(text) ? text.slice(3, -3) : text.slice(1, -1);
-    const body = prefix.includes("r") ? inner : unescapeText(inner);
-    const placeholder = `"${strings.push(prefix.includes("f") ? body.replace(/\{(?=[\w.]+\})/g, "#{") : body) - 1}"`;
-    return text[0] === "`" && comment === "#" ? `system(${placeholder})` : placeholder;
+    const body = kind.includes("r") ? inner : unescapeText(inner);
+    const number = `"${strings.push(kind.includes("f") ? body.replace(/\{(?=[\w.]+\})/g, "#{") : body) - 1}"`;
+    return text[0] === "`" && comment === "#" ? `system(${number})` : number;
   });
   return { masked, strings };
 }
 
-/** The comma-separated expressions from `start` up to the bracket or line end that closes them. */
-function expressionsAt(masked: string, start: number, stops = ";\n"): string[] {
-  const found = [""];
-  for (let at = start, depth = 0; at < Math.min(masked.length, start + 4000); at++) {
-    const char = masked[at];
+/** The comma-separated expressions from `start` up to the bracket, or one of `stops`, that ends them. */
+function expressionsAt(masked: string, start: number, stops: string): string[] {
+  let [found, depth] = ["", 0];
+  for (const char of masked.slice(start, start + 4000)) {
     depth += "([{".includes(char) ? 1 : ")]}".includes(char) ? -1 : 0;
     if (depth < 0 || (depth === 0 && stops.includes(char))) break;
-    if (depth === 0 && char === ",") found.push("");
-    else found[found.length - 1] += char;
+    found += depth === 0 && char === "," ? "\0" : char;
   }
-  return found.map((text) => text.trim()).filter(Boolean);
+  return found.split("\0").flatMap((text) => text.trim() || []);
 }
 
 /** The expression that ends at `end`, such as `Path("a")` before `.unlink()`. */
 function expressionBefore(masked: string, end: number): string {
-  let at = end;
-  for (let depth = 0; at > 0 && end - at < 1000; at--) {
-    const char = masked[at - 1];
-    depth += ")]".includes(char) ? 1 : "([".includes(char) ? -1 : 0;
-    if (depth < 0 || (depth === 0 && !/[\w$.([]/.test(char))) break;
+  for (let at = end - 1, depth = 0; ; at--) {
+    depth += ")]".includes(masked[at]) ? 1 : "([".includes(masked[at]) ? -1 : 0;
+    const isOutside = depth < 0 || (depth === 0 && !/[\w$.([]/.test(masked[at]));
+    if (isOutside || at < Math.max(0, end - 1000)) return masked.slice(at + 1, end);
   }
-  return masked.slice(at, end);
 }
 
 /** The expression that last gave `name` its value: by assignment, `for`, `as`, or a callback over a list. */
-function definitionOf(masked: string, name: string, before: number): { text: string; at: number } | undefined {
-  const id = `(?<![\\w$.])${escapeRegex(name)}(?![\\w$])`;
-  const forms = `${id} *=(?![=>])|\\bfor\\W+(?:const |let |var )?${id} (?:in|of) |( as ${id}|\\.(?:forEach|map|each)\\W+(?:do \\|)?${id})`;
-  const found = [...masked.matchAll(new RegExp(forms, "g"))];
-  const match = found.findLast(({ index }) => index < before) ?? found[0];
-  if (!match) return undefined;
-  const text = match[1] ? expressionBefore(masked, match.index) : expressionsAt(masked, match.index + match[0].length, ";\n:")[0];
-  return { text: (text ?? "").split(" if ")[0], at: match.index };
+function definitionOf(masked: string, name: string, before: number): [text: string, at: number] | [] {
+  const forms = "@ *=(?![=>])|\\bfor\\W+(?:const |let |var )?@ (?:in|of) |( as @|\\.(?:forEach|map|each)\\W+(?:do \\|)?@)";
+  const found = [...masked.matchAll(new RegExp(forms.split("@").join(`(?<![\\w$.])${escapeRegex(name)}(?![\\w$])`), "g"))];
+  const { 0: all, 1: follows, index } = found.findLast((match) => match.index < before) ?? found[0] ?? {};
+  if (!all) return [];
+  const text = follows ? expressionBefore(masked, index) : expressionsAt(masked, index + all.length, ";\n:")[0];
+  return [(text ?? "").split(" if ")[0], index];
 }
 
 /** The paths or words that an expression may stand for: its strings and variables, joined as a path unless by `+`. */
 function evaluate(shell: Shell, code: Code, expression: string, at: number, depth = 0): string[] {
-  const again = (text: string, from = at): string[] => (depth < 5 ? evaluate(shell, code, text, from, depth + 1) : [UNKNOWN]);
+  const again = (text: string, from = at): string[] => evaluate(shell, code, text, from, depth + 1);
+  if (depth > 5) return [UNKNOWN];
   if (/^(\[|\((?="\d+",))/.test(expression)) return expressionsAt(expression, 1, "").flatMap((item) => again(item));
   let [values, glue] = [[""], ""];
-  for (const [token, string, name, calls] of expression.matchAll(/"(\d+)"|\+|\w+=|(\.?[A-Za-z_$][\w$.]*)(\(?)/g)) {
-    if (token === "+") glue = "";
-    const head = name?.split(".")[0];
-    const defined = head && head !== "env" ? definitionOf(code.masked, head, at) : undefined;
-    if (name && calls && !like(shell.trace.rules.code.transparent, name.slice(name.lastIndexOf(".") + 1))) return [UNKNOWN];
+  for (const [token, string, name = "", calls] of expression.matchAll(/"(\d+)"|\+|\w+=|(\.?[A-Za-z_$][\w$.]*)(\(?)/g)) {
+    const [head, last] = [name.split(".")[0], name.split(".").pop()];
+    const [defined, definedAt] = like("|env", head) ? [] : definitionOf(code.masked, head, at);
+    if (calls && !like(KNOWN.code.transparent, last)) return [UNKNOWN];
     let pieces: string[] = [];
-    if (string) pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, inner) => again(inner)[0])];
+    if (token === "+") glue = "";
+    else if (string) pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, inner) => again(inner)[0])];
     else if (name === "env.mktemp") return [makeTemporary(shell, TEMP, true)];
     else if (head === "env") pieces = lookUp(shell, name.slice(4)) ?? [UNKNOWN];
-    else if (defined && defined.text !== "module" && (calls || head === name)) pieces = again(defined.text, defined.at);
-    else if (name && !calls && !like("new|await", name)) pieces = [UNKNOWN];
+    else if (defined && defined !== "module" && (calls || head === name)) pieces = again(defined, definedAt);
+    else if (!calls && !like("|new|await|glob", name)) pieces = [UNKNOWN];
     if (!pieces.length || (glue && /^(utf-?8|rb?)$/.test(pieces[0]))) continue;
-    values = values.flatMap((value) => pieces.map((piece) => value + glue + piece)).slice(0, 1000);
-    glue = "/";
+    [values, glue] = [values.flatMap((value) => pieces.map((piece) => value + glue + piece)).slice(0, 1000), "/"];
   }
   return values.map((value) => value || UNKNOWN);
 }
 
 /** Finds the calls that rules.json lists, and walks the shell command that each amounts to. */
 function runCode(shell: Shell, step: Step, source: string, comment: string): string {
-  const { rewrites, calls } = shell.trace.rules.code;
-  shell.trace.shouldLook ||= source === UNKNOWN;
+  shell.trace.look.should ||= source === UNKNOWN;
   if (source.startsWith(DOWNLOAD)) note(step, "run-download");
-  const code = maskCode(rewrites.reduce((text, [from, to]) => text.replace(regex(from, "g"), to), source), comment);
-  const unmask = (text: string): string => text.replace(/"(\d+)"/g, (_, index) => JSON.stringify(code.strings[index]));
-  if (!shell.origin.program) note(step, "code", code.masked);
-  let output = UNKNOWN;
-  for (const { call, runs, when, unless, receiver } of calls) {
-    for (const match of code.masked.matchAll(regex(`(?<!(?:def|function) )(?:${call})(?:\\s*\\(| +(?=["$]))`, "g"))) {
+  const rewritten = KNOWN.code.rewrites.reduce((text, [from, to]) => text.replace(regex(from, "g"), to), source);
+  const code = maskCode(rewritten, comment);
+  if (!shell.origin.program) note(step, "code", "", code.masked);
+  const runCalls = ({ call, runs, when, unless, receiver }: CodeCall): string =>
+    outputs([...code.masked.matchAll(regex(`(?<!(?:def|function) )(?:${call})(?:\\s*\\(| +(?=["$]|glob))`, "g"))], (match) => {
       const given = expressionsAt(code.masked, match.index + match[0].length, match[0].endsWith("(") ? "" : ";\n");
-      if ((when && !regex(when).test(unmask(given.join()))) || (unless && regex(unless).test(source))) continue;
-      const expressions = [...(receiver ? [expressionBefore(code.masked, match.index)] : []), ...given];
-      output += runCall(shell, runs, expressions, (text) => evaluate(shell, code, text, match.index));
-    }
-  }
-  return output;
+      const unmasked = given.join().replace(/"(\d+)"/g, (_, index) => JSON.stringify(code.strings[index]));
+      if ((when && !regex(when).test(unmasked)) || (unless && regex(unless).test(source))) return "";
+      if (receiver) given.unshift(expressionBefore(code.masked, match.index));
+      return runCall(shell, runs, given, (text) => evaluate(shell, code, text, match.index));
+    });
+  return UNKNOWN + outputs(KNOWN.code.calls, runCalls);
 }
+
+const globbed = (shell: Shell, name: string): string[] =>
+  /^[^\s\uFDD0]*\*[^\s\uFDD0]*$/.test(name) && !shell.place ? expandGlob(shell, name) : [name];
 
 /** `runs` gets each path that the first argument may be as $1, then the others. An empty `runs` is a shell-out. */
 function runCall(shell: Shell, runs: string, expressions: string[], valuesOf: (text: string) => string[]): string {
   const [first = [], ...others] = expressions.filter((text) => !/^(\w+ *=|\{)|=>/.test(text)).map(valuesOf);
-  if (!runs) {
-    const folder = /\bcwd *[=:] *([^,}]+)/.exec(expressions.join())?.[1];
-    const inner = subshell(shell, folder ? { cwd: absolute(shell.cwd, valuesOf(folder)[0]) } : {});
-    const argv = [...first, ...others.flat()];
-    return (argv.length === 1 ? runText(inner, argv[0]) : runArgv(inner, argv, "")).slice(0, 0);
-  }
-  const names = first.map((name) => name.replace(/^~(?=\/|$)/, HOME));
-  const paths = names.flatMap((name) => (/^[^\s\uFDD0]*\*[^\s\uFDD0]*$/.test(name) && !shell.place ? expandGlob(shell, name) : name));
-  const rest = others.map((values) => values[0]);
-  return paths.map((file) => runText(subshell(shell, { positional: ["", file, ...rest] }), runs)).join("");
+  const folder = /\bcwd *[=:] *([^,}]+)/.exec(expressions.join())?.[1];
+  const inner = subshell(shell, { cwd: folder ? absolute(shell.cwd, valuesOf(folder)[0]) : shell.cwd });
+  const [argv, rest] = [[...first, ...others.flat()], others.map((values) => values[0])];
+  if (!runs) return (argv.length === 1 ? runText(inner, argv[0]) : runArgv(inner, argv)) && "";
+  const paths = first.flatMap((name) => globbed(shell, withHome(name)));
+  return outputs(paths, (file) => runText({ ...inner, positional: ["", file, ...rest] }, runs));
 }
 
 // ---- find
 
-interface Found {
-  name: string;
-  isFolder: boolean;
-  isLink: boolean;
-  shown: string; // the path as find prints it
-  file: string;
-  pruned?: boolean;
-}
+/** `shown` is the path as find prints it. */
+type Found = { name: string; type: string; shown: string; file: string; pruned?: boolean };
 /** 1 for true, 0 for false, and 0.5 for a test that guard does not model. */
 type FindTest = (found: Found) => number;
-interface FindAction {
-  argv: string[];
-  hits: Found[];
-}
+type FindAction = { argv: string[]; hits: string[] };
 
-/** Compiles find's expression. Each action collects the files that could reach it. */
+/** Compiles find's expression up to a closing parenthesis. Each action collects the files that could reach it. */
 function compileFind(words: string[], actions: FindAction[]): FindTest {
-  const either = (): FindTest => {
-    const tests = [both()];
-    while (like("-o|-or|,", words[0] ?? "") && words.shift()) tests.push(both());
-    return (found) => tests.reduce((result, test) => (result === 1 ? 1 : Math.max(result, test(found))), 0);
+  const choices: FindTest[][] = [[]];
+  const all = (tests: FindTest[], found: Found): number => tests.reduce((so, test) => so && Math.min(so, test(found)), 1);
+  const single = (word = ""): FindTest => {
+    const [before, inner] = [[...choices[choices.length - 1]], like("!|-not", word) && single(words.shift())];
+    if (inner) return (found) => 1 - inner(found);
+    if (word === "(") return compileFind(words, actions);
+    if (word === "-prune") return (found) => Object.assign(found, { pruned: all(before, found) === 1 }) && 1;
+    if (!like(FIND_ACTIONS, word)) return findTest(word, words);
+    const length = like("-delete|-print*", word) ? 0 : words.findIndex((each) => like(";|+", each)) + 1 || words.length;
+    const { hits } = actions[actions.push({ argv: [word, ...words.splice(0, length)], hits: [] }) - 1];
+    return ({ type, shown }) => Math.min((word === "-delete" && type === "d") || hits.push(shown) ? 1 : 0, length ? 0.5 : 1);
   };
-  const both = (): FindTest => {
-    const tests: FindTest[] = [];
-    while (words.length && !like("-o|-or|,|)", words[0])) tests.push(single(words.shift() as string, tests));
-    return (found) => tests.reduce((result, test) => result && Math.min(result, test(found)), 1);
-  };
-  const single = (word: string, before: FindTest[]): FindTest => {
-    if (word === "!" || word === "-not") {
-      const test = single(words.shift() ?? "", []);
-      return (found) => 1 - test(found);
-    }
-    if (word === "(") return [either(), words.shift()][0] as FindTest;
-    if (word === "-prune") {
-      const conditions = [...before];
-      return (found) => Number(!!Object.assign(found, { pruned: conditions.every((test) => test(found) === 1) }));
-    }
-    if (!like("-delete|-print|-print0|-exec|-execdir|-ok|-okdir", word)) return findTest(word, words);
-    const length = word.startsWith("-print") || word === "-delete" ? 0 : words.findIndex((each) => like(";|+", each)) + 1 || words.length;
-    const action: FindAction = { argv: [word, ...words.splice(0, length)], hits: [] };
-    actions.push(action);
-    return (found) => Math.min(action.hits.push(found), length ? 0.5 : 1);
-  };
-  return either();
+  for (let word = words.shift(); word !== undefined && word !== ")"; word = words.shift()) {
+    if (like("-o|-or|,", word)) choices.push([]);
+    else choices[choices.length - 1].push(single(word));
+  }
+  return (found) => choices.reduce((so, tests) => (so === 1 ? 1 : Math.max(so, all(tests, found))), 0);
 }
+const FIND_ACTIONS = "-delete|-print|-print0|-exec|-execdir|-ok|-okdir";
 
 function findTest(word: string, words: string[]): FindTest {
-  if (like("-a|-and|-depth|-d|-xdev|-mount|-true|-follow", word)) return () => 1;
-  if (word === "-empty") return ({ file, isFolder }) => Number(isFolder ? !namesIn(file).length : !lstatOf(file)?.size);
+  if (word === "-empty") return ({ file, type }) => Number(type === "d" ? !namesIn(file).length : !lstatOf(file)?.size);
   const value = /^([-!(),]$|-[a-z])/.test(words[0] ?? "!") ? "" : (words.shift() as string);
-  if (word.endsWith("depth")) return () => 1;
-  if (!isKnown(value)) return () => 0.5;
-  const matcher = globRegex(value, word.startsWith("-i") ? "i" : "");
-  if (like("-name|-iname", word)) return ({ name }) => Number(matcher.test(name));
-  if (like("-path|-ipath|-wholename", word)) return ({ shown }) => Number(matcher.test(shown));
-  if (word === "-type") return ({ isFolder, isLink }) => Number(value.includes(isFolder ? "d" : isLink ? "l" : "f"));
-  if (!like("-mtime|-mmin", word) || value[0] !== "+") return () => 0.5;
-  const oldest = Date.now() - Number(value) * (word === "-mmin" ? MINUTE : DAY);
-  return ({ file }) => ((lstatOf(file)?.mtimeMs ?? 0) < oldest ? 0.5 : 0);
+  if (like("-a|-and|-d|-*depth|-xdev|-mount|-true|-follow", word)) return () => 1;
+  const matcher = globRegex(value.replace(MARKS, "*"), word.startsWith("-i") ? "i" : "");
+  const certainty = isKnown(value) ? 1 : 0.5;
+  if (like("-name|-iname", word)) return ({ name }) => (matcher.test(name) ? certainty : 0);
+  if (like("-path|-ipath|-wholename", word)) return ({ shown }) => (matcher.test(shown) ? certainty : 0);
+  if (word === "-type") return ({ type }) => Number(value.includes(type));
+  const age = like("-mtime|-mmin", word) && value[0] === "+" && Number(value) * (word === "-mmin" ? MINUTE : DAY);
+  return ({ file }) => (age && (lstatOf(file)?.mtimeMs ?? 0) > Date.now() - age ? 0 : 0.5);
 }
 
 /** What lies inside node_modules and the like cannot be lost, so the search does not go there. */
 function searchFind(shell: Shell, root: string, words: string[], test: FindTest): void {
-  const depthOf = (flag: string, otherwise: number): number => (words.includes(flag) ? Number(words[words.indexOf(flag) + 1]) : otherwise);
-  const [shallowest, deepest] = [depthOf("-mindepth", 0), depthOf("-maxdepth", LIMIT.nesting)];
+  const numberAfter = (flag: string): number => Number(words[words.indexOf(flag) + 1 || -1]);
+  const [shallowest, deepest, follows] = [numberAfter("-mindepth"), numberAfter("-maxdepth"), words.includes("-L")];
   const visit = (found: Found, depth: number): void => {
+    if (found.type === "l" && follows && depth < 8) found.type = statOf(found.file)?.isDirectory() ? "d" : "f";
     if (!(depth < shallowest)) test(found);
-    if (found.isLink && words.includes("-L") && depth < 8 && isFolder(shell, realPath(found.file))) found.file = realPath(found.file);
-    else if (!found.isFolder || (depth && inClass(shell.trace.rules, "unmistakable", found.name))) return;
-    for (const entry of found.pruned || depth >= deepest ? [] : entriesOf(shell.trace, found.file)) {
-      visit({ ...entry, shown: `${found.shown.replace(/\/$/, "")}/${entry.name}`, file: path.join(found.file, entry.name) }, depth + 1);
+    if (found.type !== "d" || found.pruned || depth >= deepest || (depth && inClass("unmistakable", found.name))) return;
+    for (const { name, type } of entriesOf(shell.trace, found.file)) {
+      visit({ name, type, shown: `${found.shown.replace(/\/$/, "")}/${name}`, file: `${found.file}/${name}` }, depth + 1);
     }
   };
-  const file = locate(shell, root, words.includes("-L") || words.includes("-H"));
-  visit({ name: path.basename(root), shown: root, file, isFolder: isFolder(shell, file), isLink: false }, 0);
+  const file = locate(shell, root, follows || words.includes("-H"));
+  const type = lstatOf(file)?.isSymbolicLink() ? "l" : isFolder(shell, file) ? "d" : "f";
+  visit({ name: path.basename(root), shown: root, file, type }, 0);
 }
 
-function runFind(shell: Shell, step: Step): string {
-  const args = step.args.slice(step.args.findIndex((arg) => !/^-[HLPEXdsx]$/.test(arg)));
-  const start = args.findIndex((arg) => /^[-(!]/.test(arg));
-  const [roots, words] = start < 0 ? [args, []] : [start ? args.slice(0, start) : ["."], args.slice(start)];
-  const acts = words.some((word) => like("-delete|-print|-print0|-exec*|-ok*", word));
-  const actions: FindAction[] = [];
+function find({ shell, step }: Act): string {
+  const args = step.args.slice(step.args.findIndex((arg) => !/^-[HLPEXdsx]$/.test(arg)) >>> 0);
+  const words = args.splice(args.findIndex((arg) => /^[-(!]/.test(arg)) >>> 0);
+  const [actions, acts] = [[] as FindAction[], words.some((word) => like(FIND_ACTIONS, word))];
   const test = compileFind(acts ? [...words] : ["(", ...words, ")", "-print"], actions);
-  const name = words.filter((word) => like("-name|-iname", word)).length === 1 && !words.some((word) => like("!|-not|-prune", word));
-  const pattern = name ? `/${words[words.findIndex((word) => like("-name|-iname", word)) + 1]}` : "";
-  for (const root of roots) {
-    const guess = { name: "", shown: `${root}/${UNKNOWN}${pattern}`, file: "", isFolder: false, isLink: false };
+  const names = words.flatMap((word, at) => (like("-name|-iname|!|-not|-prune", word) ? `/${words[at + 1]}` : []));
+  for (const root of args.length ? args : ["."]) {
     if (mayLook(shell) && exists(shell, locate(shell, root))) searchFind(shell, root, step.args, test);
-    else for (const action of actions) action.hits.push(guess);
+    else for (const { hits } of actions) hits.push(`${root}/${UNKNOWN}${names.length === 1 ? names[0] : ""}`);
   }
-  const inner = subshell(shell, { bulk: true });
-  const outputs = actions.map(({ argv: [action, ...argv], hits }) => {
-    const names = hits.filter((hit) => action !== "-delete" || !hit.isFolder).map((hit) => hit.shown);
-    if (action === "-delete") for (const file of names) affect(inner, step, "wipe", file);
-    if (!argv.length) return action === "-delete" ? "" : names.map((file) => `${file}\n`).join("");
-    return runEach(inner, argv.slice(0, -1), "{}", names, argv.at(-1) === "+");
-  });
   step.builtin = true; // a search is no use of a temp folder
-  return words.includes("-printf") ? UNKNOWN : outputs.join("");
+  const inner = subshell(shell, { bulk: true });
+  const output = outputs(actions, ({ argv: [action, ...argv], hits }) => {
+    if (argv.length) return runEach(inner, argv.slice(0, -1), "{}", hits, argv.at(-1) === "+");
+    return outputs(hits, (file) => (action === "-delete" ? affect(inner, step, "wipe", file) : `${file}\n`));
+  });
+  return words.includes("-printf") ? UNKNOWN : output;
 }
 
 /** Runs a command with `items` in place of `mark`: all at once, or one at a time. */
 function runEach(shell: Shell, argv: string[], mark: string, items: string[], together: boolean): string {
-  if (together) return items.length ? runArgv(shell, argv.flatMap((arg) => (arg === mark ? items : arg)), "") : "";
-  return items.map((item) => runArgv(shell, argv.map((arg) => arg.split(mark).join(item)), "")).join("");
+  const filled = (item: string): string[] => argv.map((arg) => arg.split(mark).join(item));
+  const commands = together && items.length ? [argv.flatMap((arg) => (arg === mark ? items : arg))] : items.map(filled);
+  return outputs(commands, (command) => runArgv(shell, command));
 }
 
 // ---- What programs do
 
-/** One behaviour of one step. `names` are the arguments that the behaviour's `on` selects. */
-interface Act {
-  shell: Shell;
-  step: Step;
-  args: Arguments;
-  behaviour: Behaviour;
-  names: string[];
-}
+/** One behaviour of one step. `names` are the arguments that its `on` selects, and `targets` those of its `to`. */
+type Act = { shell: Shell; step: Step; args: Arguments; behaviour: Behaviour; names: string[]; targets: string[] };
+const behavioursOf = memoized((program) => candidates(KNOWN.behaviours, program));
 
 /** Applies each behaviour that fits. The first to give an output gives the step's. */
 function behave(shell: Shell, step: Step): string | undefined {
-  const { rules } = shell.trace;
   const done = new Set<string>();
   let output: string | undefined;
-  for (const candidate of candidates(rules, rules.behaviours, step.program)) {
-    const behaviour = candidate.shape;
-    const args = done.has(behaviour.does) ? undefined : fit(rules, candidate, step);
+  for (const [behaviour, words] of behavioursOf(step.program)) {
+    const { does, on, to } = behaviour;
+    const args = !done.has(does) && fit(behaviour, words, step);
     if (!args) continue;
-    done.add(behaviour.does);
-    const result = HANDLERS[behaviour.does]({ shell, step, args, behaviour, names: select(step, args, behaviour.on) });
-    const files = behaviour.to && !like("copy|move|link|mirror", behaviour.does) ? select(step, args, behaviour.to) : [];
+    done.add(does);
+    const targets = to ? select(step, args, to) : [];
+    const result = HANDLERS[does]({ shell, step, args, behaviour, names: select(step, args, on), targets });
+    const files = like("copy|move|link|mirror|run", does) ? [] : targets.filter((file) => file !== "-");
     for (const file of files) write(shell, step, "overwrite", file, result ?? UNKNOWN);
-    output ??= files.some((file) => file !== "-") ? "" : result;
+    output ??= files.length ? "" : result;
   }
   return output;
 }
 
-function eachName({ shell, step, behaviour, names }: Act): undefined {
-  for (const name of names) affect(shell, step, behaviour.does, name, `${step.args.join(" ").slice(0, 4000)}${UNKNOWN}`);
-}
-
 /** The shell in which a wrapper runs its command, and that command's words. The step keeps only its own. */
-function unwrap({ shell, step, args, behaviour, names }: Act): [Shell, string[]] {
-  const start = args.places[behaviour.after ?? 0] ?? step.args.length;
-  const argv = behaviour.on ? names : step.args.slice(start);
-  if (!behaviour.on) step.args = step.args.slice(0, start);
-  const { place } = behaviour;
-  if (!place) return [like("command|builtin|time", step.program) ? shell : subshell(shell), argv];
-  const mounts = [
-    ...valuesOf(args, "-v|--volume").map((mount) => mount.split(":")),
-    ...valuesOf(args, "--mount").map((mount) => [/(?:source|src)=([^,]*)/, /(?:target|dst|destination)=([^,]*)/].map((key) => key.exec(mount)?.[1] ?? "")),
-  ].flatMap(([source, inside, mode]) => (inside ? [[/^[./]/.test(source) ? locate(shell, source) : source, inside, mode]] : []));
-  const variables = Object.assign(Object.create(null), { HOME: [HOME] });
-  const cwd = valuesOf(args, "-w|--workdir")[0] ?? (place === "remote" ? HOME : "/");
-  return [subshell(shell, { place, mounts, variables, cwd }), [...valuesOf(args, "--entrypoint"), ...argv]];
+function unwrap({ shell, step, args, behaviour: { after = 0, on, place }, names, targets }: Act): [Shell, string[]] {
+  const argv = on ? names : step.args.splice(args.places[after] ?? step.args.length);
+  const inner = subshell(shell, { cwd: targets.length ? locate(shell, targets[0]) : shell.cwd });
+  if (!place) return [like("command|builtin|time", step.program) ? shell : inner, argv];
+  const keys = [/(?:source|src)=([^,]*)/, /(?:target|dst|destination)=([^,]*)/];
+  const specs = valuesOf(args, "--mount").map((mount) => keys.map((key) => key.exec(mount)?.[1]).join(":"));
+  const mounts = [...specs, ...valuesOf(args, "-v|--volume")].map((mount) => mount.split(":")).filter((mount) => mount[1]);
+  for (const mount of mounts) if (/^[./]/.test(mount[0])) mount[0] = locate(shell, mount[0]);
+  const variables = Object.setPrototypeOf({ HOME: [REMOTE_HOME] }, null);
+  const cwd = targets[0] ?? (place === "remote" ? REMOTE_HOME : "/");
+  return [{ ...shell, place, mounts, variables, cwd }, [...valuesOf(args, "--entrypoint"), ...argv]];
 }
 
-function runWrapped(act: Act): string | undefined {
-  const [shell, argv] = unwrap(act);
-  const start = argv.findIndex((word) => !/^\w+=/.test(word) && !word.startsWith(SECRET));
-  const assignments = argv.slice(0, start < 0 ? argv.length : start);
-  for (const assignment of assignments) assign(shell, [literal(assignment, false)]);
-  return start < 0 ? undefined : runArgv(shell, argv.slice(start), act.step.input, [...act.step.assignments, ...assignments]);
-}
-
-function runShell(act: Act): string {
-  const [shell, argv] = unwrap(act);
-  const { input } = act.step;
-  Object.assign(shell, { errexit: hasFlag(act.args, "-e"), cwdIfFailed: undefined });
-  if (hasFlag(act.args, "-c")) return runText({ ...shell, positional: argv.length > 1 ? argv.slice(1) : ["sh"] }, argv[0] ?? "", input);
-  if (argv.length && !hasFlag(act.args, "-s")) return runFile(shell, argv, input, true);
-  return runText({ ...shell, positional: ["sh", ...argv] }, input);
-}
-
-function runInterpreter({ shell, step, args, behaviour, names }: Act): string | undefined {
-  const { comment = "#" } = behaviour;
+function interpret({ shell, step, args, behaviour: { comment = "#" }, names }: Act): string {
   const argv = step.args.slice(args.places[0] ?? step.args.length);
-  const inline = behaviour.on ? names : [];
-  const inner = subshell(shell, { positional: inline.length ? ["", ...argv] : argv });
-  if (inline.length || !argv.length || argv[0] === "-") return runCode(inner, step, inline.join("\n") || step.input, comment);
+  const inner = subshell(shell, { positional: names.length || comment === "//" ? ["", ...argv] : argv });
+  if (names.length || like("|-", argv[0])) return runCode(inner, step, names.join("\n") || step.input, comment);
   const file = locate(shell, argv[0]);
-  const source = inClass(shell.trace.rules, "installed", file) ? undefined : sourceOf(shell, file);
+  const source = !inClass("installed", file) && sourceOf(shell, file);
   const output = runArgv(shell, [path.basename(argv[0]), ...argv.slice(1)], step.input); // `python manage.py flush`
-  if (source === undefined) return output;
-  const program = !shell.trace.made.has(file) && !(inClass(shell.trace.rules, "temp", file) && !contains(shell.cwd, file));
-  inner.origin = { ...inner.origin, program };
-  return output + runScript(inner, file, "", () => runCode(inner, addStep(inner, [""]), source, comment));
+  const isScratch = shell.trace.made.has(file) || (inClass("temp", file) && !contains(shell.cwd, file));
+  inner.origin = { ...inner.origin, program: !isScratch };
+  return source ? output + runScript(inner, file, "", () => runCode(inner, addStep(inner), source, comment)) : output;
 }
 
-function runXargs(act: Act): string {
-  const [shell, argv] = unwrap(act);
-  const [file] = valuesOf(act.args, "-a|--arg-file");
-  const input = file ? contentOf(shell, file) : act.step.input || UNKNOWN;
-  const mark = valuesOf(act.args, "-I|-J|--replace")[0] ?? (argv.some((arg) => arg.includes("{}")) ? "{}" : undefined);
-  const lines = input.split(/[\n\0]/).filter(Boolean);
-  const items = mark || hasFlag(act.args, "-0|--null|-d") ? lines : lines.flatMap((line) => line.split(/\s+/).filter(Boolean));
-  const command = argv.length ? argv : ["echo"];
-  const together = !mark && !hasFlag(act.args, "-n|-L");
-  return runEach({ ...shell, bulk: true }, mark ? command : [...command, "\0"], mark ?? "\0", items, together);
+function xargs(act: Act): string {
+  const [[shell, argv], { args, step }] = [unwrap(act), act];
+  const listed = argv.splice(argv.indexOf(":::") >>> 0).slice(1); // GNU parallel
+  const input = listed.join("\n") || outputs(valuesOf(args, "-a|--arg-file"), (file) => contentOf(shell, file));
+  const mark = valuesOf(args, "-I|-J|--replace")[0] ?? (argv.some((arg) => arg.includes("{}")) ? "{}" : "\0");
+  const lines = linesOf(input || step.input);
+  const items = mark !== "\0" || hasFlag(args, "-0|--null|-d") ? lines : (lines.join(" ").match(/\S+/g) ?? []);
+  const command = (argv.length ? argv : ["echo"]).concat(mark === "\0" ? mark : []);
+  return runEach({ ...shell, bulk: true }, command, mark, items, mark === "\0" && !hasFlag(args, "-n|-L"));
 }
 
 /** cp, mv, ln and rsync: the last operand is the destination, unless `to` names one. */
 function transfer(act: Act): undefined {
-  const { shell, step, args, behaviour, names } = act;
-  const [folder] = behaviour.to ? select(step, args, behaviour.to) : [];
-  const [sources, target] = folder ? [names, folder] : names.length > 1 ? [names.slice(0, -1), names[names.length - 1]] : [names, "."];
+  const { shell, step, args, behaviour, names, targets } = act;
+  const target = targets[0] ?? (names.length > 1 ? names.pop() : ".");
   const host = /^[^/]+:/.exec(target)?.[0];
-  if (host && sources.some((source) => holdsSecret(shell, source))) note(step, "send-secret");
-  const there = host ? { ...shell, place: "remote" as const, cwd: HOME } : shell;
-  const destination = target.slice(host?.length) || ".";
-  const isInto = !hasFlag(args, "-T") && (!!folder || destination.endsWith("/") || isFolder(there, locate(there, destination)));
-  for (const source of sources) {
-    const contents = source.endsWith("/.") || (source.endsWith("/") && step.program === "rsync");
-    const replacesLink = behaviour.does === "link" && hasFlag(args, "-n|-h") && lstatOf(locate(there, destination, false))?.isSymbolicLink();
-    transferOne(act, there, source, isInto && !contents && !replacesLink ? `${destination}/${path.basename(source)}` : destination);
+  if (host && names.some((source) => holdsSecret(shell, source))) note(step, "send-secret");
+  const there = host ? { ...shell, place: "remote", cwd: REMOTE_HOME } : shell;
+  const to = target.slice(host?.length) || ".";
+  const isKept = behaviour.does === "link" && hasFlag(args, "-n|-h") && lstatOf(locate(there, to, false))?.isSymbolicLink();
+  const isInto = !hasFlag(args, "-T") && !isKept && (targets[0] || to.endsWith("/") || isFolder(there, locate(there, to)));
+  for (const source of names) {
+    const isContents = source.endsWith("/.") || (source.endsWith("/") && step.program === "rsync");
+    transferOne(act, there, source, isInto && !isContents ? `${to}/${path.basename(source)}` : to);
   }
 }
 
@@ -2112,72 +1772,64 @@ function transferOne({ shell, step, args, behaviour: { does } }: Act, there: She
   const spares = does === "link" ? !hasFlag(args, "-f|--force") : hasFlag(args, "-n|--no-clobber|--ignore-existing");
   if (spares && exists(there, into)) return;
   if (does === "mirror" && (there.place || exists(there, into))) affect(there, step, "wipe", `${target}/`);
-  else if (folder && does !== "move" && !there.place) overwriteTree(shell, step, from, into);
-  else if (does === "copy" && !folder) write(there, step, "overwrite", target, text);
-  else affect(there, step, "replace", target, text);
-  if (does === "move") affect(shell, step, "move", source, "", into);
-  if (does === "move") trace.moves.push(...[from, ...trace.moves.filter((move) => contains(from, move.into)).map((move) => move.from)].map((each) => ({ from: each, into })));
-  trace.unsettled ||= does === "move";
+  else if (folder && does !== "move") affect(there, step, "edit", `${target}/${UNKNOWN}`);
+  else (does === "copy" ? write : affect)(there, step, does === "copy" ? "overwrite" : "replace", target, text);
   if (does === "copy") trace.kept.add(from);
-  if (does === "link" && hasFlag(args, "-s|--symbolic")) trace.made.set(into, { link: source });
-  else if (isKnown(into)) trace.made.set(into, folder ? { folder } : { text: text === UNKNOWN ? (sourceOf(shell, from) ?? text) : text });
   if (does === "link") trace.folders.clear();
+  if (does === "link" && hasFlag(args, "-s|--symbolic")) trace.made.set(into, { link: source });
+  else if (isKnown(into)) trace.made.set(into, folder ? { folder } : { text: text === UNKNOWN ? sourceOf(shell, from) : text });
+  if (does !== "move") return;
+  affect(shell, step, "move", source, into);
+  const earlier = [...trace.moved].flatMap(([place, sources]) => (contains(from, place) || place === into ? [...sources] : []));
+  trace.moved.set(into, new Set([from, ...earlier]));
+  recall(shell, { unsettled: true });
 }
 
-/** Copying a folder onto another overwrites the files that both have. */
-function overwriteTree(shell: Shell, step: Step, from: string, into: string): void {
-  affect(shell, step, "append", into);
-  if (!lstatOf(into) || inClass(shell.trace.rules, "unmistakable", into)) return;
-  for (const { name, isFolder } of entriesOf(shell.trace, from)) {
-    if (isFolder) overwriteTree(shell, step, `${from}/${name}`, `${into}/${name}`);
-    else affect(shell, step, "overwrite", `${into}/${name}`, UNKNOWN);
-  }
+function recall({ trace }: Shell, change: Partial<Past>): undefined {
+  trace.past = { ...trace.past, ...change };
 }
 
-const holdsSecret = (shell: Shell, name: string, input = ""): boolean => contentOf(shell, name, input).includes(SECRET);
+const holdsSecret = (shell: Shell, name: string): boolean => contentOf(shell, name).includes(SECRET);
 const readAll = ({ shell, step, names }: Act): string =>
-  names.length ? names.map((name) => contentOf(shell, name, step.input)).join("") : step.input;
-const onlyMarks = (text: string): string => [...new Set([UNKNOWN, ...(text.match(MARKS) ?? [])])].sort().reverse().join("");
+  names.length ? outputs(names, (name) => contentOf(shell, name, step.input)) : step.input;
 
 /** grep on known lines with plain patterns is followed; otherwise it may keep any line. */
 function grep(act: Act): string {
-  const text = readAll(act);
-  const patterns = hasFlag(act.args, "-e") ? valuesOf(act.args, "-e") : act.args.operands.slice(0, 1);
-  if (text.includes(ENVIRONMENT) && patterns.some((each) => /secret|token|passw|key/i.test(each))) return TOKEN_VARIABLE;
-  if (!isKnown(text) || hasFlag(act.args, "-o|-n|-r|-R")) return onlyMarks(text);
-  const source = patterns.join("|").replaceAll("\\|", "|");
-  const isPlain = /^(\\\.|[\w./|^$ -])+$/.test(source) && !hasFlag(act.args, "-F|-w|-x");
-  const matcher = isPlain ? new RegExp(source, hasFlag(act.args, "-i") ? "i" : "") : undefined;
-  return text.replace(/.+\n?/g, (line) => (!matcher || matcher.test(line.trimEnd()) !== hasFlag(act.args, "-v") ? line : ""));
+  const [text, { args }] = [readAll(act), act];
+  const source = (valuesOf(args, "-e").join("|") || (args.operands[0] ?? "")).replaceAll("\\|", "|");
+  if (text.includes(ENVIRONMENT) && /secret|token|passw|key/i.test(source)) return TOKEN_VARIABLE;
+  if (!isKnown(text) || hasFlag(args, "-o|-n|-r|-R")) return onlyMarks(text);
+  if (!/^(\\\.|[\w./|^$ -])+$/.test(source) || hasFlag(args, "-F|-w|-x")) return text;
+  const matcher = new RegExp(source, hasFlag(args, "-i") ? "i" : "");
+  return text.replace(/.+\n?/g, (line) => (matcher.test(line.trimEnd()) !== hasFlag(args, "-v") ? line : ""));
 }
 
-function send({ shell, step, args, behaviour, names }: Act): undefined {
-  const { authFlags } = shell.trace.rules.words;
-  const values = args.flags.flatMap(({ name, value }) => (value === undefined || like(authFlags, name) ? [] : value));
-  const attached = values.flatMap((value) => /^(?:[\w-]*=?@|[\w-]+=<)([^;]+)/.exec(value)?.[1] ?? []);
-  const files = [...attached, ...args.operands.flatMap((arg) => /^\w*@(.+)/.exec(arg)?.[1] ?? []), ...(behaviour.on ? names : [])];
-  const texts = [step.input, ...values, ...args.operands.filter((arg) => !/^https?:\/\/[^/]*@/.test(arg))];
-  if (files.some((file) => holdsSecret(shell, file)) || texts.some((text) => text.includes(SECRET) || text.includes(ENVIRONMENT))) {
-    note(step, "send-secret");
-  }
+function send({ shell, step, args: { flags, operands }, behaviour, names }: Act): undefined {
+  const values = flags.flatMap(({ name, value }) => (like(KNOWN.words.authFlags, name) ? [] : (value ?? [])));
+  const texts = [...values, ...operands.filter((arg) => !/^https?:\/\/[^/]*@/.test(arg))];
+  const files = texts.flatMap((text) => /^(?:[\w-]*=?@|[\w-]+=<)([^;]+)/.exec(text)?.[1] ?? []);
+  const sent = [step.input, ...texts, ...files.concat(behaviour.on ? names : []).map((file) => contentOf(shell, file))];
+  if (sent.some((text) => text.includes(SECRET) || text.includes(ENVIRONMENT))) note(step, "send-secret");
 }
+
+const STATEMENT = /^(create|drop|truncate|delete|update|alter)(?: (?:temp\w*|table|database|schema|from|if exists))* ([^\s(,]+)(?![^\s(])/i;
 
 /** One SQL statement a line, with comments and strings blanked, and without those on a table that the text made. */
 function query({ shell, step, args, behaviour, names }: Act): undefined {
-  const isFile = behaviour.on === "0";
-  const file = isFile ? locate(shell, names[0] ?? ":memory:") : "";
-  const scripts = [...(isFile ? [] : valuesOf(args, behaviour.on ?? "")), ...step.args.flatMap((arg) => /^(?:\.read|\\i|source) +([^\s;]+)/.exec(arg)?.[1] ?? [])];
-  const parts = [...args.flags.flatMap((flag) => flag.value ?? []), ...args.operands, step.input];
-  shell.trace.shouldLook ||= !isKnown(step.input) || args.flags.some((flag) => flag.value === UNKNOWN && like("-c|-e", flag.name));
-  const texts = [...parts, ...scripts.map((script) => sourceOf(shell, locate(shell, script)) ?? "")];
-  const blanked = texts.map((text) => text.replace(/'[^']*'|--.*|\/\*[^]*?\*\//g, (token) => (token[0] === "'" ? "''" : " ")));
+  const file = behaviour.on === "0" ? locate(shell, names[0] ?? ":memory:") : UNKNOWN;
+  const included = step.args.flatMap((arg) => /^(?:\.read|\\i|source) +([^\s;]+)/.exec(arg)?.[1] ?? []);
+  const scripts = [...valuesOf(args, behaviour.on), ...included].map((name) => sourceOf(shell, locate(shell, name)) ?? "");
+  shell.trace.look.should ||= !isKnown(step.input) || valuesOf(args, "-c|-e").includes(UNKNOWN);
+  const blank = (text: string): string => text.replace(/'[^']*'|--[^\n]*|\/\*.*?\*\//gs, (it) => (it[0] === "'" ? "''" : " "));
+  const texts = [...valuesOf(args, "-*"), ...args.operands, step.input, ...scripts].map(blank);
   const own = new Set<string>();
-  const statements = blanked.join(";").split(";").map((statement) => statement.trim().replace(/\s+/g, " ")).filter((statement) => {
-    const [, verb, table] = /^(create|drop|truncate|delete|update|alter)(?: (?:temp\w*|table|database|schema|from|if exists))* ([^\s(,]+)(?![^\s(])/i.exec(statement) ?? [];
-    if (verb?.toLowerCase() === "create") own.add(table);
-    return !own.has(table);
-  });
-  if (!file.includes(":memory:")) affect({ ...shell, place: undefined }, step, "query", file || UNKNOWN, statements.join("\n"));
+  const foreign = (statement: string): string => {
+    const [, verb, table] = STATEMENT.exec(statement.trim()) ?? [];
+    if (/create/i.test(verb)) own.add(table);
+    return own.has(table) ? "" : `${statement.trim()}\n`;
+  };
+  const statements = outputs(texts.join(";").replace(/\s+/g, " ").split(";"), foreign);
+  if (!file.includes(":memory:")) affect({ ...shell, place: undefined }, step, "query", file, statements);
 }
 
 function makeTemporary(shell: Shell, parent: string, folder: boolean): string {
@@ -2188,214 +1840,201 @@ function makeTemporary(shell: Shell, parent: string, folder: boolean): string {
 
 function makeFolders({ shell, step, behaviour, names }: Act): undefined {
   const repository = behaviour.does === "repository";
-  const isClone = step.args.includes("clone");
-  const targets = isClone ? [names[1] ?? path.basename(names[0] ?? "", ".git")] : names.length || !repository ? names : ["."];
-  for (const name of targets) {
+  const clone = step.args.includes("clone") && [names[1] ?? path.basename(names[0] ?? "", ".git")];
+  for (const name of clone || (repository && !names.length ? ["."] : names)) {
     const file = locate(shell, name);
-    if (!repository) affect(shell, step, "make", name);
     if (repository && !exists(shell, `${file}/.git`)) shell.trace.made.set(file, { folder: true, repository });
     findUp(file, (folder) => exists(shell, folder) || !shell.trace.made.set(folder, { folder: true }));
   }
 }
 
-function currentBranch(shell: Shell): string {
-  const dotGit = `${gitRoot(shell.cwd)}/.git`;
-  const linked = /^gitdir: (.*)/.exec(attempt(() => readText(dotGit)) ?? "")?.[1];
-  const head = attempt(() => readText(`${linked ? path.resolve(dotGit, "..", linked) : dotGit}/HEAD`));
-  return shell.trace.branch ?? /^ref: refs\/heads\/(.*)/.exec(head ?? "")?.[1] ?? UNKNOWN;
+function currentBranch({ cwd, trace }: Shell): string {
+  const dotGit = `${gitRoot(cwd)}/.git`;
+  const folder = path.resolve(dotGit, "..", /^gitdir: (.*)/.exec(textIn(dotGit))?.[1] ?? ".git");
+  return trace.past.branch ?? /^ref: refs\/heads\/(.*)/.exec(textIn(`${folder}/HEAD`))?.[1] ?? UNKNOWN;
+}
+
+function touch({ shell, step, behaviour: { does }, names }: Act): undefined {
+  const text = like("overwrite|append", does) ? step.input || UNKNOWN : step.args.slice(0, 20).join(" ") + UNKNOWN;
+  const files = step.program.startsWith("rimraf") ? names.flatMap((name) => globbed(shell, name)) : names;
+  for (const file of files) (like("overwrite|append", does) ? write : affect)(shell, step, does, file, text);
 }
 
 /** What `does` can be in rules.json's `behaviours`. A handler returns the step's output, if it knows it. */
 const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   // Files
-  ...{ wipe: eachName, delete: eachName, edit: eachName, touch: eachName, permit: eachName },
+  ...{ wipe: touch, delete: touch, edit: touch, overwrite: touch, append: touch, touch, permit: touch },
   ...{ copy: transfer, move: transfer, link: transfer, mirror: transfer, folder: makeFolders, repository: makeFolders },
-  overwrite: ({ shell, step, names }) => void names.map((name) => write(shell, step, "overwrite", name, step.input || UNKNOWN)),
-  append: ({ shell, step, names }) => void names.map((name) => write(shell, step, "append", name, step.input || UNKNOWN)),
-  unpack: ({ shell, step, names }) => void affect(shell, step, "edit", `${names[0] ?? "."}/${UNKNOWN}`),
-  mktemp: ({ shell, args, names: [template = ""] }) => {
-    const inTemp = !template || hasFlag(args, "-t|--tmpdir");
-    const parent = valuesOf(args, "-p|--tmpdir")[0] ?? (inTemp ? (shell.variables.TMPDIR?.[0] ?? TEMP) : path.dirname(template));
-    return makeTemporary(shell, parent, hasFlag(args, "-d|--directory"));
+  unpack: ({ shell, step, names }) => affect(shell, step, "edit", `${names[0] ?? "."}/${UNKNOWN}`),
+  mktemp({ shell, args, names: [template] }) {
+    const usual = !template || hasFlag(args, "-t|--tmpdir") ? shell.variables.TMPDIR?.[0] : path.dirname(template);
+    return makeTemporary(shell, valuesOf(args, "-p|--tmpdir")[0] ?? usual ?? TEMP, hasFlag(args, "-d|--directory"));
   },
-  pack: (act) => {
+  pack(act) {
     for (const name of act.names) act.shell.trace.kept.add(locate(act.shell, name));
     return onlyMarks(readAll(act));
   },
   // Output
-  ...{ print: readAll, grep, filter: (act: Act) => onlyMarks(readAll(act)), count: () => UNKNOWN, download: () => DOWNLOAD },
+  ...{ print: readAll, grep, count: () => UNKNOWN, download: () => DOWNLOAD },
+  filter: (act) => onlyMarks(readAll(act)),
   names: ({ names }) => names.join("\n"),
-  resolve: ({ shell, names }) => names.map((name) => locate(shell, name)).join("\n"),
-  list: ({ shell, args, names }) => {
-    const inside = (name: string): string[] => namesIn(locate(shell, name)).filter((each) => each[0] !== "." || hasFlag(args, "-a|-A"));
-    const listed = (name: string): string[] => (!hasFlag(args, "-d") && isFolder(shell, locate(shell, name)) ? inside(name) : [name]);
+  resolve: ({ shell, names }) => outputs(names, (name) => `${locate(shell, name)}\n`),
+  root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
+  branch: ({ shell }) => currentBranch(shell),
+  list({ shell, args, names }) {
+    const inside = (file: string): string[] => namesIn(file).filter((each) => each[0] !== "." || hasFlag(args, "-a|-A"));
+    const opens = (name: string): boolean => !hasFlag(args, "-d") && isFolder(shell, locate(shell, name));
+    const listed = (name: string): string[] => (opens(name) ? inside(locate(shell, name)) : [name]);
     return mayLook(shell) ? (names.length ? names : ["."]).flatMap(listed).join("\n") : UNKNOWN;
   },
   // Secrets
   send,
   reveal: ({ shell }) => (shell.trace.secrets.push("") ? SECRET : ""),
-  environment: ({ shell, names }) => {
-    if (names.length) return names.map((name) => lookUp(shell, name)?.[0] ?? UNKNOWN).join("\n");
-    return shell.trace.sourcedSecrets ? SECRET : ENVIRONMENT;
-  },
-  stage: ({ shell, step, args, names }) => {
-    const inside = (name: string): string[] => (hasFlag(args, "-f|--force") ? namesIn(locate(shell, name)).map((each) => `${name}/${each}`) : []);
-    const files = (names.length ? names : ["."]).flatMap((name) => [name, ...inside(name)]);
-    for (const file of files) if (isSecret(shell, file)) note(step, "stage-secret", "", locate(shell, file));
-    return undefined;
+  environment: ({ shell, names }) =>
+    outputs(names, (name) => lookUp(shell, name)?.[0] ?? UNKNOWN) || (shell.trace.sourcedSecrets ? SECRET : ENVIRONMENT),
+  stage({ shell, step, args, names }): undefined {
+    const named = (names.length ? names : ["."]).map((name) => locate(shell, name));
+    const files = named.concat(hasFlag(args, "-f|--force") ? named.flatMap(pathsIn) : []);
+    for (const file of files) if (inClass("secret", file)) note(step, "stage-secret", file);
   },
   // Other commands
-  ...{ run: runWrapped, shell: runShell, code: runInterpreter, xargs: runXargs, query },
-  find: ({ shell, step }) => runFind(shell, step),
-  join: (act) => {
+  ...{ code: interpret, xargs, find, query },
+  run(act) {
     const [shell, argv] = unwrap(act);
-    if (act.behaviour.place) send({ ...act, args: { ...act.args, operands: argv } });
-    return argv.length ? runText(shell, argv.join(" "), act.step.input) : runText(shell, act.step.input);
+    const set = argv.splice(0, argv.findIndex((word) => !/^\w+=/.test(word) && !word.startsWith(SECRET)) >>> 0);
+    for (const assignment of set) assign(shell, [literal(assignment, false)]);
+    return argv[0] && runArgv(shell, argv, act.step.input, set.concat(act.step.assignments ?? []));
   },
-  each: ({ shell, names }) => names.map((text) => runText(subshell(shell), text.replace(/^npm:/, "npm run "))).join(""),
-  source: ({ shell, step, names }) => {
-    if (!holdsSecret(shell, names[0] ?? "")) return runFile(shell, step.args, step.input, true);
-    shell.trace.sourcedSecrets = true;
-    return "";
+  shell(act) {
+    const [[shell, argv], { step, args }] = [unwrap(act), act];
+    Object.assign(shell, { errexit: hasFlag(args, "-e"), cwdIfFailed: undefined });
+    if (hasFlag(args, "-c")) return runText({ ...shell, positional: argv.slice(1) }, argv[0] ?? "", step.input);
+    if (argv.length && !hasFlag(args, "-s")) return runFile(shell, argv, step.input, true);
+    return runText({ ...shell, positional: ["sh", ...argv] }, step.input);
   },
-  script: ({ shell, step, args, behaviour, names }) => {
-    const name = behaviour.on ? names[0] : step.operands[step.operands.length - args.operands.length - 1];
-    const extra = step.args.includes("--") ? select(step, args, "--") : args.operands.slice(behaviour.on ? 1 : 0);
-    return name ? runPackageScript(shell, name, extra) : undefined;
+  join(act) {
+    const [[shell, argv], { input }] = [unwrap(act), act.step];
+    if (act.behaviour.place) send({ ...act, args: { ...act.args, operands: argv }, names: [] });
+    return argv.length ? runText(shell, argv.join(" "), input) : runText(shell, input);
   },
-  scripts: ({ shell, names }) => names.map((name) => runPackageScript(shell, name, []) ?? "").join(""),
-  recipes: ({ shell, args, behaviour, names }) => {
-    const files = [...valuesOf(args, "-f|--file|--justfile"), ...(behaviour.files ?? [])].map((name) => locate(shell, name));
-    const file = files.find((each) => exists(shell, each));
-    return file && runRecipes(subshell(shell), file, names);
+  each: ({ shell, names }) => outputs(names, (text) => runText(subshell(shell), text.replace(/^npm:/, "npm run "))),
+  submodules(act) {
+    const [[shell, argv], root] = [unwrap(act), gitRoot(act.shell.cwd)];
+    const folders = textIn(`${root}/.gitmodules`).match(/(?<=path = ).*/g) ?? [];
+    return outputs(folders, (folder) => runText({ ...shell, cwd: `${root}/${folder}` }, argv.join(" ")));
   },
-  // State that later steps depend on
-  create: ({ shell: { trace }, names }) => void names.map((name) => remember(trace.created, name, () => trace.created.size)),
-  unsettle: ({ shell }) => void Object.assign(shell.trace, { unsettled: true }),
-  keep: ({ shell }) => void Object.assign(shell.trace, { unsettled: true, stashed: true }),
-  root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
-  branch: ({ shell }) => currentBranch(shell),
-  switch: ({ shell, args, names }) => {
+  source({ shell, step, names: [file = "/dev/null"] }) {
+    shell.trace.sourcedSecrets ||= holdsSecret(shell, file);
+    return holdsSecret(shell, file) ? "" : runFile(shell, [file, ...step.args.slice(1)], step.input, true);
+  },
+  script({ shell, step, args, names: [name] }) {
+    const extra = step.args.includes("--") ? select(step, args, "--") : args.operands.slice(1);
+    return name && runPackageScript(shell, name, extra);
+  },
+  scripts: ({ shell, names }) => outputs(names, (name) => runPackageScript(shell, name, [])),
+  recipes({ shell, step, args, names }) {
+    const usual = KNOWN.words[step.program === "just" ? "justfiles" : "makefiles"].split("|");
+    const file = [...valuesOf(args, "-f|--file|--justfile"), ...usual].find((name) => exists(shell, locate(shell, name)));
+    return file && runRecipes(subshell(shell), locate(shell, file), names);
+  },
+  // What later steps depend on
+  create: ({ shell, names }) => recall(shell, { created: [...shell.trace.past.created.slice(-100), ...names] }),
+  unsettle: ({ shell }) => recall(shell, { unsettled: true }),
+  keep: ({ shell }) => recall(shell, { unsettled: true, stashed: true }),
+  switch({ shell, args, names }) {
     const branch = valuesOf(args, "-b|-B|-c|-C")[0] ?? names[0];
-    if (branch && !exists(shell, locate(shell, branch))) shell.trace.branch = branch;
-    return undefined;
+    return recall(shell, branch && !exists(shell, locate(shell, branch)) ? { branch } : {});
   },
-  push: ({ shell, step, names }) => {
-    const implied = names.length < 2 ? "" : names.slice(1).find((name) => /^\+?(HEAD|@)$/.test(name))?.replace(/HEAD|@/, "");
-    if (implied !== undefined) step.args = [...step.args, `-onto=${implied}${currentBranch(shell)}`];
-    return undefined;
+  /** Spells out, as a flag for the rules, the branch that a push implies or that a wildcard covers. */
+  push({ shell, step, names }): undefined {
+    const spec = names.length < 2 ? "HEAD" : names.slice(1).find((name) => /^\+?(HEAD|@)$|\*/.test(name));
+    const branch = spec?.includes("*") ? "main" : currentBranch(shell);
+    if (spec) step.args.push(`-onto=${spec[0] === "+" ? "+" : ""}${branch}`);
   },
 };
 
 // ==== 4. Rule matcher ================================================================================================
 
-interface Match {
-  rule: Rule;
-  step?: Step; // absent for a `pattern` rule, which sees only text
-  args: Arguments; // without the words of the rule's `run`
-  effects: Effect[]; // those that the rule is about
-}
+/** `args` lack the words of the rule's `run`. A `pattern` rule sees only text, so its match has no step. */
+type Match = { rule: Rule; step?: Step; args: Arguments; effects: Effect[] };
 
 const NO_ARGUMENTS: Arguments = { flags: [], operands: [], places: [] };
-const WRITES = "wipe|delete|overwrite|edit|append|move|touch|permit";
+const cached = <T>(rules: Rules, key: string, compute: () => T): T => remember(rules.cache, key, compute) as T;
 
 /** Every rule that a call matches, step by step. Nothing here looks at the disk. */
 function matchRules(rules: Rules, trace: Trace): Match[] {
-  const general = remember(rules.cache, "general", () => rules.rules.filter((rule) => !rule.run && !rule.pattern));
+  const general = cached(rules, "general", () => rules.rules.filter((rule) => rule.does || rule.writes));
   const matches = matchPatterns(rules, trace.command);
   for (const step of trace.steps) {
-    for (const candidate of step.program ? candidates(rules, rules.rules, step.program) : []) {
-      const args = fit(rules, candidate, step);
-      if (args && !isHarmless(trace, step, args)) matches.push(...matchEffects(trace, candidate.shape, step, args));
+    const particular = step.program ? cached(rules, ` ${step.program}`, () => candidates(rules.rules, step.program)) : [];
+    for (const [rule, words] of particular) {
+      const args = fit(rule, words, step);
+      if (args && !isHarmless(step, args)) matches.push(...matchEffects(trace, rule, step, args));
     }
-    for (const rule of step.effects.length ? (general as Rule[]) : []) {
-      matches.push(...matchEffects(trace, rule, step, NO_ARGUMENTS));
-    }
+    for (const rule of step.effects.length ? general : []) if (!rule.run) matches.push(...matchEffects(trace, rule, step));
   }
-  return matches.filter(({ rule }) => rule.severity !== "off" && (!rule.context || regex(rule.context).test(trace.command)));
+  return matches.filter(({ rule }) => rule.severity !== "off" && regex(rule.context ?? "").test(trace.command));
 }
 
 /** Help, a dry run, or the removal of something that the same command created. */
-function isHarmless(trace: Trace, step: Step, { operands }: Arguments): boolean {
-  const { words } = trace.rules;
-  const asksHelp = step.args.at(-1) === "-h" && !like(optionsOf(trace.rules, step.program)?.values ?? "", "-h");
-  const isOwn = (name: string): boolean => (trace.created.get(name) ?? Number.POSITIVE_INFINITY) < step.created;
-  return asksHelp || step.args.some((arg) => like(words.harmless, arg)) || (operands.length > 0 && operands.every(isOwn));
+function isHarmless({ args, program, past }: Step, { operands }: Arguments): boolean {
+  const asksHelp = args.at(-1) === "-h" && !like(optionsOf(program)?.values ?? "", "-h");
+  const isOwn = operands.length > 0 && operands.every((name) => past.created.includes(name));
+  return asksHelp || isOwn || args.some((arg) => like(KNOWN.words.harmless, arg));
 }
 
-function matchEffects(trace: Trace, rule: Rule, step: Step, args: Arguments): Match[] {
-  const { does, writes } = rule;
-  if (!does && !writes) return [{ rule, step, args, effects: [] }];
-  // What is written may be computed, and then only the command's own text can tell what it will be.
-  const textOf = ({ text }: Effect): string => (writes && !isKnown(text) ? `${text}\n${trace.command}` : text);
-  const isOfClass = (file: string): boolean => !writes || inClass(trace.rules, writes, file);
-  const effects = step.effects.filter(
-    (effect) =>
-      like(does ?? WRITES, effect.kind) &&
-      (isOfClass(effect.path) || isOfClass(effect.named)) &&
-      (rule.run || fitsText(rule, () => textOf(effect))),
-  );
-  return effects.length ? [{ rule, step, args, effects }] : [];
+function matchEffects({ command }: Trace, rule: Rule, step: Step, args = NO_ARGUMENTS): Match[] {
+  const { does = KNOWN.words.writing, writes } = rule;
+  const isAbout = ({ kind, path: file, named, text }: Effect): unknown =>
+    like(does, kind) &&
+    (!writes || inClass(writes, file) || inClass(writes, named)) &&
+    // What is written may be computed, and then only the command's own text can tell what it will be.
+    (rule.run || fitsText(rule, () => (writes && !isKnown(text) ? `${text}\n${command}` : text)));
+  const effects = step.effects.filter(isAbout);
+  return effects.length || !(rule.does || writes) ? [{ rule, step, args, effects }] : [];
 }
 
 /**
- * For each pattern, words that any match must hold. Compiling a thousand patterns would take 20 ms; this spares
- * nearly all of them. Escapes, classes, groups and optional letters drop out, and anything left that is not
- * understood, such as `|`, means that no word is certain.
+ * Words that any match of a pattern must hold. Compiling a thousand patterns would take 20 ms; this spares nearly all.
+ * Escapes, classes, groups and optional letters drop out. Anything else, such as `|`, means that no word is certain.
  */
-function requiredWords(patterns: string[]): string[] {
-  const inexact = /\\[^\w\0]|\\[bBdDsSwW]|\[(?:\[:\w+:\]|\\[^\0]|[^\]\\\0])+\]|\([^()[\\\0]*\)|\w?(?:[?*]|\{[\d,]+\})/g;
-  const plain = patterns.map((pattern) => (pattern.includes("\0") ? "|" : pattern)).join("\0").replace(inexact, " ");
-  return plain.replace(/(?<![^\0])[^\0|()[\]\\]*[|()[\]\\][^\0]*/g, "").replace(/[^\w\0]+/g, " ").split("\0");
+function requiredWords(pattern = ""): string[] {
+  const inexact = /\\[\WbBdDsSwW]|\[(?:\[:\w+:\]|\\.|[^\]\\])+\]|\([^()[\\]*\)|\w?(?:[?*]|\{[\d,]+\})/g;
+  const plain = pattern.replace(inexact, " ");
+  return /[|()[\]\\]/.test(plain) ? [] : plain.split(/\W+/);
 }
 
-/** Users' patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
+/** Patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
 function matchPatterns(rules: Rules, command: string): Match[] {
-  const all = remember(rules.cache, "patterns", () => rules.rules.filter((rule) => rule.pattern)) as Rule[];
-  if (!command || !all.length) return [];
-  const words = remember(rules.cache, "words", () => requiredWords(all.map((rule) => rule.pattern as string))) as string[];
-  const possible = all.filter((_, index) => words[index].split(" ").every((word) => command.includes(word)));
+  const all = cached(rules, "patterns", () => rules.rules.filter((rule) => rule.pattern));
+  const possible = command ? all.filter((rule) => requiredWords(rule.pattern).every((word) => command.includes(word))) : [];
   const timed = (untrusted: boolean, milliseconds: number): Rule[] => {
     const group = possible.filter((rule) => (rule.layer === "untrusted") === untrusted);
     const what = `matching the patterns of ${clip(group.map((rule) => rule.name).join(", "), 200)}`;
-    return group.length ? within(milliseconds, what, () => group.filter((rule) => patternOf(rules, rule)?.test(command))) : [];
+    return group[0] ? within(milliseconds, what, () => group.filter((rule) => patternOf(rules, rule).test(command))) : [];
   };
-  const matched = timed(false, LIMIT.patternMs);
-  try {
-    matched.push(...timed(true, LIMIT.untrustedPatternMs));
-  } catch (error) {
-    rules.problems.push(`the project's untrusted rules were skipped: ${causeOf(error)}`);
-  }
+  const skip = (error: unknown): Rule[] => report(rules, `the project's untrusted rules were skipped: ${causeOf(error)}`, []);
+  const matched = timed(false, LIMIT.patternMs).concat(orElse(() => timed(true, LIMIT.untrustedPatternMs), skip));
   return matched.map((rule) => ({ rule, args: NO_ARGUMENTS, effects: [] }));
 }
 
-/** As in `grep -E`, `^` and `$` hold at every line, and `\<` and `\>` are the edges of a word. */
-function patternOf(rules: Rules, { name, pattern = "", file }: Rule): RegExp | undefined {
-  try {
-    return regex(withClasses(pattern).replace(/\\(.)/g, (all, char) => ("<>".includes(char) ? "\\b" : all)), "m");
-  } catch (error) {
-    rules.problems.push(`${file}: rule "${name}": "pattern" is not a regular expression:${causeOf(error).split(":").pop()}`);
-    return undefined;
-  }
+const report = <T>(rules: Rules, problem: string, otherwise: T): T => (rules.problems.push(problem) && otherwise) as T;
+
+function patternOf(rules: Rules, { name, pattern = "", file }: Rule): RegExp {
+  const compile = (): RegExp => compilePattern(pattern, `${file}: rule "${name}": "pattern"`);
+  return orElse(compile, (error) => report(rules, causeOf(error), /(?!)/));
 }
 
 // ==== 5. Loss check, save and undo ===================================================================================
 
-/** A file that neither git nor a build can bring back. */
-interface Precious {
-  path: string;
-  stats?: fs.Stats; // absent if the name cannot be opened, so that it cannot be saved either
-}
-
-interface SavedRef {
-  repository: string;
-  name: string; // refs/heads/x, or refs/stash
-  commit: string;
-}
+/** A file that neither git nor a build can bring back. Without `stats` its name cannot be opened, nor it saved. */
+type Precious = { path: string; stats?: fs.Stats };
+/** `name` is refs/heads/x, or refs/stash. */
+type SavedRef = { repository: string; name: string; commit: string };
 
 interface Loss {
   files?: Precious[]; // must be saved before the call may pass
-  blocking?: Precious[]; // older files in bulk
+  blocks?: boolean; // they include older files in bulk
   extras?: Precious[]; // may or may not be harmed; saved if there is room
   refs?: SavedRef[];
   stop?: string; // harm that no save prevents, or why guard cannot tell; "" if the rule says it all
@@ -2403,411 +2042,362 @@ interface Loss {
 
 /** What the checks of one call share. */
 interface Scene {
-  rules: Rules;
   project: string;
   since: number; // when the agent session began
   used: string[]; // temp paths that this command or this session makes or uses
-  outputs: Map<string, unknown>; // of git
+  answers: Map<string, unknown>; // of git
   doomed: Set<string>; // refs that this call removes
 }
 
-/**
- * Runs git so that it only reads: no lock, no network, and none of the programs that a repository can configure.
- * Undefined if git is missing or refuses.
- */
-function git(folder: string, args: string[], settings: string[] = []): string | undefined {
-  const config = ["core.fsmonitor=", "core.hooksPath=/dev/null", "protocol.allow=never", ...settings];
+const ask = <T>(scene: Scene, key: string, compute: () => T): T => remember(scene.answers, key, compute) as T;
+const shown = (file: string): string => file.replace(MARKS, "<unknown>");
+
+/** Runs git with no lock, no network, and none of the programs that a repository can configure. */
+function git(folder: string, args: string[], emptied: string[] = []): string | undefined {
   const env: NodeJS.ProcessEnv = { PATH: process.env.PATH, HOME, GIT_OPTIONAL_LOCKS: "0", GIT_NO_LAZY_FETCH: "1" };
-  env.GIT_CONFIG_COUNT = String(config.length);
-  for (const [index, setting] of config.entries()) {
-    env[`GIT_CONFIG_KEY_${index}`] = setting.slice(0, setting.lastIndexOf("="));
-    env[`GIT_CONFIG_VALUE_${index}`] = setting.slice(setting.lastIndexOf("=") + 1);
-  }
-  const options = { cwd: "/", env, timeout: LIMIT.deadlineMs, maxBuffer: 512 * MB, encoding: "utf8" } as const;
-  const { status, stdout } = builtin.childProcess().spawnSync("git", ["-C", folder, "-c", config[0], ...args], options);
-  return status === 0 ? stdout : undefined;
+  const settings = ["-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", "-c", "protocol.allow=never"];
+  const emptying = emptied.map((key) => `--config-env=${key}=GUARD_EMPTY`); // unlike -c, safe for any key
+  const options = { cwd: "/", env: { ...env, GUARD_EMPTY: "" }, timeout: LIMIT.deadlineMs, maxBuffer: 512 * MB };
+  const result = builtin.childProcess().spawnSync("git", ["-C", folder, ...settings, ...emptying, ...args], options);
+  return result.status === 0 ? result.stdout.toString() : undefined;
 }
 
-function gitLines(scene: Scene, folder: string, args: string[], settings?: string[]): string[] | undefined {
-  const ask = (): unknown => git(folder, args, settings)?.split(args.includes("-z") ? "\0" : "\n").filter(Boolean);
-  return remember(scene.outputs, `${folder}\0${args.join("\0")}`, ask) as string[] | undefined;
+/** Undefined if git is missing or refuses. `words` are fixed; anything from the command goes in `more`. */
+function gitLines(scene: Scene, folder: string, words: string, more: string[] = [], emptied?: string[]): string[] | undefined {
+  const lines = (): string[] | undefined => git(folder, [...words.split(" "), ...more], emptied)?.split(/ -z/.test(words) ? "\0" : "\n");
+  return ask(scene, [folder, words, ...more].join("\0"), () => lines()?.filter(Boolean));
 }
 
-/** Settings that switch off each clean filter. Asking git for their names costs a process, so first see if any exist. */
-function withoutFilters(scene: Scene, root: string): string[] {
+/** The settings of each clean filter. Asking git for them costs a process, so first see if any exist. */
+function filtersIn(scene: Scene, root: string): string[] {
   const own = [`${root}/.git/config`, `${root}/.git/config.worktree`];
-  const texts = [...own, `${HOME}/.gitconfig`, `${HOME}/.config/git/config`, "/etc/gitconfig"].map((file) => readText(file));
-  if (texts[0] !== undefined && !/filter|include/i.test(texts.join())) return [];
-  const keys = gitLines(scene, root, ["config", "-z", "--name-only", "--get-regexp", "^filter\\."]) ?? [];
-  return keys.map((key) => `${key}=${key.endsWith(".required") ? "false" : ""}`);
+  const texts = [...own, `${HOME}/.gitconfig`, `${HOME}/.config/git/config`, "/etc/gitconfig"].map(textIn);
+  if (texts[0] && !/filter|include/i.test(texts.join())) return [];
+  return gitLines(scene, root, "config -z --name-only --get-regexp ^filter\\.") ?? [];
 }
 
 /** `code` is git's two-letter status. Files that status hides get " M", and submodules get "SM". */
-interface Change {
-  code: string;
-  path: string;
-}
+type Change = { code: string; path: string };
 
-function changesIn(scene: Scene, folder: string, specs: string[]): Change[] | undefined {
+function changesIn(scene: Scene, folder: string, specs: string[] = []): Change[] | undefined {
   const root = gitRoot(folder) as string;
-  const flags = ["--porcelain", "-z", "-uall", "--ignored=matching", "--no-renames", "--ignore-submodules=all"];
-  const lines = gitLines(scene, folder, ["status", ...flags, "--", ...specs], withoutFilters(scene, root));
+  const status = "status --porcelain -z -uall --ignored=matching --no-renames --ignore-submodules=all --";
+  const lines = gitLines(scene, folder, status, specs, filtersIn(scene, root));
   const changes = lines?.map((line) => ({ code: line.slice(0, 2), path: path.resolve(root, line.slice(3)) }));
-  const isListedWhole = (spec: string): boolean => !!changes?.some((change) => spec === `:(literal)${change.path}`);
+  const isListedWhole = (spec: string): unknown => changes?.some((change) => spec === `:(literal)${change.path}`);
   if (!changes || (specs.length && specs.every(isListedWhole))) return changes;
-  const index = remember(scene.outputs, `${folder}\0${specs.join("\0")}`, () => {
-    const listing = git(folder, ["ls-files", "-z", "-s", "-v", "--full-name", "--", ...specs]) ?? "";
-    return [...`\0${listing}`.matchAll(/\0(?:[a-zS] \d+|. (160000)) [^\t]*\t([^\0]*)/g)];
-  }) as RegExpExecArray[];
-  return [...changes, ...index.map(([, gitlink, name]) => ({ code: gitlink ? "SM" : " M", path: `${root}/${name}` }))];
+  const hidden = ask(scene, [folder, ...specs].join("\0"), () => {
+    const index = git(folder, ["ls-files", "-z", "-s", "-v", "--full-name", "--", ...specs]);
+    return [...`\0${index}`.matchAll(/\0(?:[a-zS] \d+|. (160000)) [^\t]*\t([^\0]*)/g)];
+  });
+  return changes.concat(hidden.map(([, gitlink, name]) => ({ code: gitlink ? "SM" : " M", path: `${root}/${name}` })));
 }
 
-/** The changes at, above or below each of `files`, from one status of their repository. */
+/** The changes at, above or below each of `files`. Asked often or about many, one status of everything is cheaper. */
 function changesAround(scene: Scene, root: string, files: string[]): Change[] | undefined {
-  const asked = (remember(scene.outputs, root, () => 0) as number) + 1;
-  scene.outputs.set(root, asked);
-  const isFew = asked < 3 && files.length < 100 && !files.includes(root);
-  const changes = changesIn(scene, root, isFew ? files.map((file) => `:(literal)${file}`) : []);
+  const isFew = ask(scene, `asked ${root}`, (): 1[] => []).push(1) < 3 && files.length < 100 && !files.includes(root);
   const targets = new Set(files);
-  return changes?.flatMap((change) => {
+  return changesIn(scene, root, isFew ? files.map((file) => `:(literal)${file}`) : [])?.flatMap((change) => {
     if (findUp(change.path, (folder) => targets.has(folder))) return change;
-    return change.code === "!!" ? files.filter((file) => contains(change.path, file)).map((file) => ({ code: "!!", path: file })) : [];
+    const ignored = change.code === "!!" ? files.filter((file) => contains(change.path, file)) : [];
+    return ignored.map((file) => ({ code: "!!", path: file }));
   });
 }
 
 /** `ignoredIn` is the repository that ignores the file. Without one, only unmistakable names count. */
-function isRegenerable({ rules }: Scene, file: string, ignoredIn?: string): boolean {
-  if (inClass(rules, "unmistakable", file.slice(ignoredIn?.length))) return true;
-  return !!ignoredIn && inClass(rules, "regenerable", file.slice(ignoredIn.length)) && !inClass(rules, "precious", file);
+function isRegenerable(file: string, ignoredIn?: string): boolean {
+  const name = file.slice(ignoredIn?.length);
+  return inClass("unmistakable", name) || (!!ignoredIn && inClass("regenerable", name) && !inClass("precious", file));
 }
 
-function* preciousInChanges(scene: Scene, root: string, changes: Change[]): Generator<Precious> {
+function* preciousInChanges(scene: Scene, root: string, changes: Change[] = []): Generator<Precious> {
   for (const { code, path: file } of changes) {
-    const ignoredIn = code === "!!" ? root : undefined;
-    if (code !== "!!" && code !== "??") yield* walk(scene, file);
-    else if (!isRegenerable(scene, ignoredIn ? file : file.slice(root.length), ignoredIn)) yield* walk(scene, file, ignoredIn);
+    const isSpare = code === "!!" ? isRegenerable(file, root) : code === "??" && isRegenerable(file.slice(root.length));
+    if (!isSpare) yield* walk(scene, file, code === "!!" ? root : undefined);
   }
 }
-
-const hasUnpushed = (scene: Scene, gitFolder: string): boolean =>
-  gitLines(scene, gitFolder, ["rev-list", "-n1", "--all", "--not", "--remotes"])?.length !== 0;
 
 /** Everything at or below a path that the repository around it does not hold. A repository within speaks for itself. */
 function* walk(scene: Scene, file: string, ignoredIn?: string): Generator<Precious> {
   const stats = lstatOf(file);
-  if (!stats?.isDirectory()) {
-    if (stats ? stats.isFile() || stats.isSymbolicLink() : file.includes("\uFFFD")) yield { path: file, stats };
-    return;
-  }
+  if (stats ? stats.isFile() || stats.isSymbolicLink() : file.includes("\uFFFD")) yield { path: file, stats };
+  const isPushed = (): boolean => gitLines(scene, file, "rev-list -n1 --all --not --remotes")?.length === 0;
+  if (!stats?.isDirectory() || (file.endsWith("/.git") && isPushed())) return;
   const names = namesIn(file);
-  if (file.endsWith("/.git") && !hasUnpushed(scene, file)) return;
-  const isBacked = names.includes(".git") && !(lstatOf(`${file}/.git`)?.isDirectory() && hasUnpushed(scene, file));
-  const changes = isBacked ? changesIn(scene, file, []) : undefined;
-  if (changes) yield* preciousInChanges(scene, file, changes);
-  for (const name of changes ? [] : names.sort().reverse()) {
-    if (!isRegenerable(scene, ignoredIn ? `${file}/${name}` : name, ignoredIn)) yield* walk(scene, `${file}/${name}`, ignoredIn);
+  const changes = names.includes(".git") && (!lstatOf(`${file}/.git`)?.isDirectory() || isPushed()) && changesIn(scene, file);
+  if (changes) return yield* preciousInChanges(scene, file, changes);
+  for (const name of names.sort().reverse()) {
+    if (!isRegenerable(ignoredIn ? `${file}/${name}` : name, ignoredIn)) yield* walk(scene, `${file}/${name}`, ignoredIn);
   }
 }
 
 function* preciousAt(scene: Scene, files: string[]): Generator<Precious> {
   const groups = new Map<string, string[]>();
-  for (const file of files) {
-    const folder = path.dirname(file);
-    const root = remember(scene.outputs, `root ${folder}`, () => gitRoot(folder) ?? "") as string;
-    remember(groups, /\/\.git(\/|$)/.test(file) ? "" : root, () => []).push(file);
-  }
+  const rootOf = memoized((folder) => gitRoot(folder) ?? "");
+  for (const file of files) remember(groups, /\/\.git(\/|$)/.test(file) ? "" : rootOf(path.dirname(file)), () => []).push(file);
   for (const [root, group] of groups) {
-    const changes = root ? changesAround(scene, root, group) : undefined;
+    const changes = root && changesAround(scene, root, group);
     if (changes) yield* preciousInChanges(scene, root, changes);
-    else for (const file of group) if (!isRegenerable(scene, file)) yield* walk(scene, file);
+    else for (const file of group) if (!isRegenerable(file)) yield* walk(scene, file);
   }
 }
 
 /** Stops once there is more than could be saved, which is enough to decide. */
-function gather(found: Iterable<Precious>, keep = (_: Precious): boolean => true): Precious[] {
+function gather(found: Iterable<Precious>, skip?: (file: Precious) => unknown): Precious[] {
   const files: Precious[] = [];
-  for (const file of found) if (keep(file) && files.push(file) > LIMIT.saveFiles) break;
+  for (const file of found) if (!skip?.(file) && files.push(file) > LIMIT.saveFiles) break;
   return files;
 }
 
 const hasContent = ({ stats }: Precious): boolean => !stats || (stats.isFile() && stats.size > 0);
 const isNewborn = (scene: Scene, { stats }: Precious): boolean => !!stats && stats.birthtimeMs >= scene.since;
 
-function lossOf(scene: Scene, files: Precious[], bulk: boolean): Loss {
-  const blocking = bulk ? files.filter((file) => hasContent(file) && !isNewborn(scene, file)) : [];
-  return files.some(hasContent) ? { files, blocking } : {};
+function lossOf(scene: Scene, found: Iterable<Precious>, bulk?: boolean, skip?: (file: Precious) => unknown): Loss {
+  const files = gather(found, skip);
+  const blocks = bulk && files.some((file) => hasContent(file) && !isNewborn(scene, file));
+  return files.some(hasContent) ? { files, blocks } : {};
 }
 
-/** The temp folder that holds a path, unless the home or the project lies nearer to it. */
-function tempRootOf({ rules, project }: Pick<Scene, "rules" | "project">, file: string): string | undefined {
-  const isRoot = (folder: string): boolean => folder === realTemp() || inClass(rules, "tempRoot", folder);
+/** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
+function isTemp(project: string, file: string): boolean {
+  const isRoot = (folder: string): boolean => folder === TEMP || inClass("tempRoot", folder);
   const nearest = findUp(file, (folder) => isRoot(folder) || folder === HOME || folder === project);
-  return nearest && nearest !== file && isRoot(nearest) ? nearest : undefined;
+  return !!nearest && nearest !== file && isRoot(nearest);
 }
-const realTemp = (): string => remember(resolved, TEMP, () => realPath(TEMP));
-const resolved = new Map<string, string>();
 
 /** The temp paths that a command makes or uses, other than by deleting them. */
-function tempPathsUsed(scene: Pick<Scene, "rules" | "project">, trace: Trace): string[] {
-  const used = [...trace.made.keys()];
-  for (const step of trace.steps) {
-    if (step.builtin || step.effects.some((effect) => like("wipe|delete", effect.kind))) continue;
-    const words = [step.cwd, ...step.args, ...step.assignments].filter((word) => word.includes("/tmp") || word.includes(TEMP));
-    for (const word of words) used.push(...(word.match(/(?<![\w.])\/[^\s'":,;()]+/g) ?? []).slice(0, 20), word);
-  }
-  const files = used.filter((file) => file[0] === "/" && file.length < 1000).map((file) => physical(trace, file, false));
-  return [...new Set(files)].filter((file) => tempRootOf(scene, file));
+function tempPathsUsed(project: string, trace: Trace): string[] {
+  const users = trace.steps.filter((step) => !step.builtin && !step.effects.some(({ kind }) => like("wipe|delete", kind)));
+  const words = users.flatMap((step) => [step.cwd, ...step.args, ...(step.assignments ?? [])]);
+  const named = words.filter((word) => /\/(tmp|shm|folders)/.test(word) || word.includes(TEMP));
+  const inside = named.flatMap((word) => word.match(/(?<![\w.])\/[^\s'":,;()]+/g)?.slice(0, 20) ?? []);
+  const files = [...trace.made.keys(), ...named, ...inside].filter((file) => file[0] === "/" && file.length < 1000);
+  return [...new Set(files.map((file) => physical(trace, file, false)))].filter((file) => isTemp(project, file));
 }
 
-function isUsedTemp(scene: Scene, file: string): boolean {
+function isUsedTemp({ project, used }: Scene, file: string): boolean {
   const matcher = /[*?]/.test(file) ? globRegex(`${file}*`) : undefined;
-  const isRelated = (used: string): boolean => contains(used, file) || contains(file, used) || !!matcher?.test(used);
-  return !!tempRootOf(scene, file) && scene.used.some(isRelated);
+  return isTemp(project, file) && used.some((each) => contains(each, file) || contains(file, each) || matcher?.test(each));
 }
 
 /** What a path with an unknown part could be: whatever matches up to the end of that name. */
 function candidatesFor(file: string): string[] {
-  const folder = file.slice(0, file.lastIndexOf("/", file.indexOf(UNKNOWN)));
-  const matcher = globRegex(file.slice(folder.length + 1).split("/")[0].replace(MARKS, "*"));
-  return namesIn(folder || "/").flatMap((name) => (matcher.test(name) ? `${folder}/${name}` : []));
+  const folder = file.slice(0, file.lastIndexOf("/", file.indexOf(UNKNOWN)) + 1);
+  const matcher = globRegex(file.slice(folder.length).split("/")[0].replace(MARKS, "*"));
+  return namesIn(folder).flatMap((name) => (matcher.test(name) ? folder + name : []));
 }
 
-/** Deletes and overwrites. Targets are sorted into four groups, so that each costs one look at the disk. */
-function loseFiles(scene: Scene, { effects }: Match, lenient: boolean): Loss[] {
-  const [bulk, named, temp, maybe]: string[][] = [[], [], [], []];
-  const losses: Loss[] = [];
-  for (const effect of effects) {
-    const { kind, path: file } = effect;
-    const removes = kind === "wipe" || kind === "delete";
-    if (!isKnown(file) && (lenient || kind === "overwrite" || isRegenerable(scene, file))) continue;
-    if (file[0] === UNKNOWN && removes) losses.push({ stop: "guard cannot work out which files this deletes." });
-    const present = file[0] === UNKNOWN ? [scene.project] : isKnown(file) ? [file] : candidatesFor(file);
-    const found = present.filter((each) => lstatOf(each) && (kind === "wipe" || !isKnown(file) || !lstatOf(each)?.isDirectory()));
+type LossCheck = (scene: Scene, match: Match, lenient: boolean) => Loss[];
+
+/** Deletes and overwrites. Targets are sorted into four groups, so that each costs one look at git. */
+const loseFiles: LossCheck = (scene, { effects }, lenient) => {
+  const [bulk, named, temp, maybe, stops]: string[][] = [[], [], [], [], []];
+  const { project } = scene;
+  for (const { kind, path: file, ...effect } of effects) {
+    const [removes, known] = [like("wipe|delete", kind), isKnown(file)];
+    if (!known && (lenient || kind === "overwrite" || isRegenerable(file))) continue;
+    if (file[0] === UNKNOWN && removes) stops.push("guard cannot work out which files this deletes.");
+    const possible = known ? [file] : file[0] === UNKNOWN ? [project] : candidatesFor(file);
+    const found = possible.filter((each) => lstatOf(each) && (kind === "wipe" || !known || !lstatOf(each)?.isDirectory()));
     for (const each of found) {
-      const isBulk = removes && !effect.kept && (effect.bulk || !isKnown(file) || lstatOf(each)?.isDirectory());
-      (!removes && !isKnown(file) ? maybe : isUsedTemp(scene, file) && removes ? temp : isBulk ? bulk : named).push(each);
+      const isBulk = !effect.kept && (effect.bulk || !known || lstatOf(each)?.isDirectory());
+      (!removes ? (known ? named : maybe) : isUsedTemp(scene, file) ? temp : isBulk ? bulk : named).push(each);
     }
-    const isAccountedFor = (): boolean =>
-      lenient || effect.made || isRegenerable(scene, file) || isUsedTemp(scene, file) || (contains(scene.project, file) && !tempRootOf(scene, file) && !!statOf(scene.project));
-    if (!found.length && (kind === "wipe" || (removes && !statOf(scene.project))) && !isAccountedFor()) {
-      losses.push({ stop: `guard does not find ${shown(file)}, and so cannot tell what it holds where the agent runs.` });
-    }
+    if (found.length || !removes || lenient || effect.made || isRegenerable(file) || isUsedTemp(scene, file)) continue;
+    if (statOf(project) && (kind === "delete" || (contains(project, file) && !isTemp(project, file)))) continue;
+    stops.push(`guard does not find ${shown(file)}, and so cannot tell what it holds where the agent runs.`);
   }
-  const isOlder = (file: Precious): boolean => !isNewborn(scene, file) && file.stats?.nlink === 1;
-  const isOwnTemp = (file: Precious): boolean => isNewborn(scene, file) && isUsedTemp(scene, file.path);
   return [
-    ...losses,
-    lossOf(scene, gather(preciousAt(scene, bulk)), true),
-    lossOf(scene, gather(preciousAt(scene, named), (file) => !isOwnTemp(file)), false),
-    lossOf(scene, gather(preciousAt(scene, temp), isOlder), false),
-    { extras: gather(preciousAt(scene, maybe)) },
+    { stop: stops[0], extras: gather(preciousAt(scene, maybe)) },
+    lossOf(scene, preciousAt(scene, bulk), true),
+    lossOf(scene, preciousAt(scene, named), false, (file) => isNewborn(scene, file) && isUsedTemp(scene, file.path)),
+    lossOf(scene, preciousAt(scene, temp), false, (file) => isNewborn(scene, file) || file.stats?.nlink !== 1),
   ];
-}
-
-const shown = (file: string): string => file.replace(MARKS, "<unknown>");
+};
 
 /** A move into a place where a later delete would pass. */
-function loseMoved(scene: Scene, { effects }: Match): Loss[] {
-  const isDisposable = (into = ""): boolean => {
-    if (tempRootOf(scene, into) || isRegenerable(scene, into)) return true;
-    const root = isKnown(into) && gitRoot(into);
-    return !!root && isRegenerable(scene, into, root) && !!git(root, ["check-ignore", into, `${into}/`]);
-  };
-  const sources = effects.filter((effect) => !isUsedTemp(scene, effect.path) || !effect.made).filter((effect) => isDisposable(effect.into));
-  const isOwnTemp = (file: Precious): boolean => isNewborn(scene, file) && !!tempRootOf(scene, file.path);
-  return [lossOf(scene, gather(preciousAt(scene, sources.map((effect) => effect.path)), (file) => !isOwnTemp(file)), false)];
-}
+const loseMoved: LossCheck = (scene, { effects }) => {
+  const isDisposable = (into: string, root = gitRoot(into)): unknown =>
+    isTemp(scene.project, into) || (isRegenerable(into, root) && (isRegenerable(into) || git(root ?? "", ["check-ignore", into, `${into}/`])));
+  const sources = effects.flatMap(({ path: file, text }) => (isDisposable(text) ? file : []));
+  const isOwnTemp = (file: Precious): boolean => isNewborn(scene, file) && isTemp(scene.project, file.path);
+  return [lossOf(scene, preciousAt(scene, sources), false, isOwnTemp)];
+};
 
-type GitCheck = (scene: Scene, step: Step, args: Arguments, root: string) => Loss | undefined;
+/** A check on a git command returns undefined if git could not answer. */
+type GitCheck = (scene: Scene, root: string, args: Arguments, step: Step) => Loss | undefined;
 
-/** Finds the repository for a check on a git command. The check returns undefined if git could not answer. */
-function inRepository(check: GitCheck, discards: boolean): (scene: Scene, match: Match, lenient: boolean) => Loss[] {
+/** Finds the repository for a check. If it `discards` work, a repository that guard cannot see stops it. */
+function inRepository(check: GitCheck, discards: (step: Step) => boolean = () => true): LossCheck {
   return (scene, match, lenient) => {
     const step = match.step as Step;
-    const isThere = step.local && isKnown(step.cwd) && !!statOf(step.cwd);
-    if (step.ownRepository || (!isThere && (lenient || !discards || isUsedTemp(scene, step.cwd)))) return [];
-    if (!isThere && !(step.local && statOf(scene.project) && contains(scene.project, step.cwd) && isKnown(step.cwd))) {
-      return [{ stop: `guard cannot look at the repository in ${shown(step.cwd)}.` }];
-    }
-    const cwd = realPath(findUp(step.cwd, (folder) => !!statOf(folder)) as string);
+    const isVisible = !step.place && isKnown(step.cwd);
+    const isThere = isVisible && statOf(step.cwd);
+    if (step.ownRepository || (!isThere && (lenient || !discards(step) || isUsedTemp(scene, step.cwd)))) return [];
+    const isInProject = isVisible && statOf(scene.project) && contains(scene.project, step.cwd);
+    if (!isThere && !isInProject) return [{ stop: `guard cannot look at the repository in ${shown(step.cwd)}.` }];
+    const cwd = realPath(findUp(step.cwd, statOf) as string);
     const root = gitRoot(cwd);
     if (!root) return [];
-    const loss = check(scene, { ...step, cwd }, match.args, root) ?? { stop: `git could not report on ${root}.` };
-    if (step.kept || isUsedTemp(scene, root)) loss.blocking = [];
-    return step.unsettled ? [loss, everythingAtRisk(scene, root)] : [loss];
+    const loss = check(scene, root, match.args, { ...step, cwd }) ?? { stop: `git could not report on ${root}.` };
+    if (step.past.stashed || isUsedTemp(scene, root)) loss.blocks = false;
+    if (!step.past.unsettled) return [loss];
+    // After `git add`, `stash`, `mv` and the like, what git reports now is not what this step will meet.
+    const refs = [...stashesIn(scene, root).slice(0, 1), ...soleRefs(scene, root, headOf(scene, root))];
+    return [loss, { extras: gather(preciousInChanges(scene, root, changesIn(scene, root))), refs }];
   };
 }
 
-/** After `git add`, `stash`, `mv` and the like, what git reports now is not what the next step will meet. */
-function everythingAtRisk(scene: Scene, root: string): Loss {
-  const head = gitLines(scene, root, ["rev-parse", "--symbolic-full-name", "HEAD"]) ?? [];
-  const extras = gather(preciousInChanges(scene, root, changesIn(scene, root, []) ?? []));
-  return { extras, refs: [...stashesIn(scene, root).slice(0, 1), ...soleRefs(scene, root, head, false)] };
-}
+const headOf = (scene: Scene, root: string): string[] => gitLines(scene, root, "rev-parse --symbolic-full-name HEAD") ?? [];
+const stashesIn = (scene: Scene, repository: string, name = "refs/stash"): SavedRef[] =>
+  gitLines(scene, repository, `rev-list -g ${name} --`)?.map((commit) => ({ repository, name, commit })) ?? [];
 
 /** The refs among `names` that hold commits which no other ref reaches. */
-function soleRefs(scene: Scene, repository: string, names: string[], removed = true): SavedRef[] {
+function soleRefs(scene: Scene, repository: string, names: string[]): SavedRef[] {
   return names.flatMap((name) => {
-    if (removed) scene.doomed.add(name);
-    const others = [...new Set([name, ...scene.doomed])].map((each) => `--exclude=${each}`);
-    const [commit] = gitLines(scene, repository, ["rev-list", "-n1", name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
-    return commit ? { repository, name, commit } : [];
+    const others = [...scene.doomed.add(name)].map((each) => `--exclude=${each}`);
+    const commits = gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
+    return commits.map((commit) => ({ repository, name, commit }));
   });
 }
 
-const stashesIn = (scene: Scene, repository: string): SavedRef[] =>
-  (gitLines(scene, repository, ["rev-list", "-g", "refs/stash", "--"]) ?? []).map((commit) => ({ repository, name: "refs/stash", commit }));
-
 /** Uncommitted edits under `specs`, and untracked files that `revision` would be written over. */
-function editsUnder(scene: Scene, cwd: string, root: string, specs: string[], revision?: string, staged = true): Precious[] | undefined {
-  const changes = changesIn(scene, cwd, specs);
-  const edited = changes?.filter(({ code }) => !like("??|!!|SM", code) && (staged || code[1] !== " "));
-  const isNamed = revision && isKnown(revision) && revision !== "HEAD";
-  const added = isNamed ? gitLines(scene, cwd, ["diff-tree", "-r", "-z", "--name-only", "--diff-filter=A", "HEAD", revision, "--", ...specs]) : [];
-  const overwritten = (added ?? []).map((name) => `${root}/${name}`).filter((file) => lstatOf(file));
-  return edited && gather([...preciousInChanges(scene, root, edited), ...preciousAt(scene, overwritten)]);
+function loseEdits(scene: Scene, root: string, step: Step, specs: string[], revision?: string): Loss | undefined {
+  const staged = revision || hasFlag(step, "-S|--staged|-f|--force");
+  const skipped = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm" ? "??|!!" : "??|!!|SM";
+  const cwd = specs.length ? step.cwd : root;
+  const edited = changesIn(scene, cwd, specs)?.filter(({ code }) => !like(skipped, code) && (staged || code[1] !== " "));
+  const isOther = revision && isKnown(revision) && revision !== "HEAD";
+  const added = isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
+  const overwritten = (added || []).map((name) => `${root}/${name}`).filter(lstatOf);
+  const isBulk = step.bulk || !specs.length || specs.some((spec) => !lstatOf(path.resolve(cwd, spec))?.isFile());
+  return edited && lossOf(scene, [...gather(preciousInChanges(scene, root, edited)), ...preciousAt(scene, overwritten)], isBulk);
 }
 
 /** `git reset --hard`, `git checkout -f`. A reset to another commit may also leave the branch's own behind. */
-const loseEdits: GitCheck = (scene, step, args, root) => {
-  const revision = args.operands.at(-1);
-  const files = editsUnder(scene, root, root, [], revision);
-  const moves = step.operands[0] === "reset" && revision && revision !== "HEAD";
-  const refs = soleRefs(scene, root, (moves && gitLines(scene, root, ["rev-parse", "--symbolic-full-name", "HEAD"])) || []);
-  return files && { ...lossOf(scene, files, true), refs };
+const loseAllEdits: GitCheck = (scene, root, { operands }, step) => {
+  const revision = operands.at(-1) ?? "HEAD";
+  const loss = loseEdits(scene, root, step, [], revision);
+  const moves = step.operands[0] === "reset" && revision !== "HEAD";
+  return loss && { ...loss, refs: soleRefs(scene, root, moves ? headOf(scene, root) : []) };
 };
 
 /** `git checkout PATH`, `git restore`, `git rm -f`. An operand that names no file is taken for the revision. */
-const losePathEdits: GitCheck = (scene, step, args, root) => {
-  const isPattern = (spec: string): boolean => /[*?[\uFDD0]|^:/.test(spec);
-  const statsOf = (spec: string): fs.Stats | undefined => lstatOf(path.resolve(step.cwd, spec));
-  const isGuess = (spec: string): boolean => spec === UNKNOWN && step.operands[0] === "checkout" && !step.args.includes("--");
-  const specs = args.operands.filter((spec) => (isPattern(spec) || statsOf(spec)) && !isGuess(spec));
-  if (!specs.length) return {};
+const losePathEdits: GitCheck = (scene, root, args, step) => {
+  const isPath = (spec: string): unknown => /[*?[\uFDD0]|^:/.test(spec) || lstatOf(path.resolve(step.cwd, spec));
+  const specs = args.operands.filter((spec) => isPath(spec) && (spec !== UNKNOWN || namesPaths(step)));
   const revision = valuesOf(args, "-s|--source")[0] ?? args.operands.find((operand) => !specs.includes(operand));
-  const staged = !!revision || hasFlag(args, "-S|--staged|-f|--force");
-  const files = editsUnder(scene, step.cwd, root, specs.map((spec) => spec.replace(MARKS, "*")), revision, staged);
-  return files && lossOf(scene, files, !!step.bulk || specs.some((spec) => isPattern(spec) || statsOf(spec)?.isDirectory()));
+  const patterns = specs.map((spec) => spec.replace(MARKS, "*"));
+  return specs.length ? loseEdits(scene, root, step, patterns, revision) : {};
 };
+const namesPaths = ({ operands, args }: Step): boolean => operands[0] !== "checkout" || args.some((arg) => like("--|.", arg));
 
 /** `git clean`. `ls-files` takes the same options for choosing files. */
-const loseUntracked: GitCheck = (scene, step, args) => {
-  const ignores = hasFlag(args, "-x") ? [] : hasFlag(args, "-X") ? ["--exclude-standard", "-i"] : ["--exclude-standard"];
+const loseUntracked: GitCheck = (scene, _, args, { cwd }) => {
+  const ignores = hasFlag(args, "-x") ? "" : ` --exclude-standard${hasFlag(args, "-X") ? " -i" : ""}`;
   const excludes = valuesOf(args, "-e|--exclude").map((pattern) => `--exclude=${pattern}`);
   const specs = args.operands.map((spec) => spec.replace(MARKS, "*"));
-  const names = gitLines(scene, step.cwd, ["ls-files", "-z", "-o", "--directory", ...ignores, ...excludes, "--", ...specs]);
+  const names = gitLines(scene, cwd, `ls-files -z -o --directory${ignores}`, [...excludes, "--", ...specs]);
   const recurses = hasFlag(args, "-d") || specs.length > 0;
-  const files = names?.filter((name) => recurses || !name.endsWith("/")).map((name) => path.resolve(step.cwd, name));
-  const isNamed = specs.length > 0 && specs.every((spec) => lstatOf(path.resolve(step.cwd, spec))?.isFile());
-  return files && lossOf(scene, gather(preciousAt(scene, files)), !isNamed);
+  const files = names?.flatMap((name) => (recurses || !name.endsWith("/") ? path.resolve(cwd, name) : []));
+  const isNamed = specs.length > 0 && specs.every((spec) => lstatOf(path.resolve(cwd, spec))?.isFile());
+  return files && lossOf(scene, preciousAt(scene, files), !isNamed);
 };
 
-const loseBranches: GitCheck = (scene, _, args, root) => {
-  const named = [...args.operands, ...valuesOf(args, "-B|-C")];
-  const isNamed = (ref: string): boolean =>
-    named.some((name) => globRegex(name.replace(MARKS, "*").replace(/^(?!refs\/)/, "refs/heads/")).test(ref));
-  const all = gitLines(scene, root, ["for-each-ref", "--format=%(refname)", "refs/heads", "refs/stash"]);
-  const stashes = named.includes("refs/stash") ? stashesIn(scene, root) : [];
-  return all && { refs: [...stashes, ...soleRefs(scene, root, all.filter((ref) => ref !== "refs/stash" && isNamed(ref)))] };
+/** An earlier step may have renamed any branch to a name that is not there yet. */
+const loseBranches: GitCheck = (scene, root, args, { past }) => {
+  const named = [...args.operands, ...valuesOf(args, "-B|-C")].map((name) => name.replace(/^(?!refs\/)/, "refs/heads/"));
+  const all = gitLines(scene, root, "for-each-ref --format=%(refname) refs/heads");
+  const chosen = all?.filter((ref) => named.some((name) => globRegex(name.replace(MARKS, "*")).test(ref))) ?? [];
+  const refs = soleRefs(scene, root, past.unsettled && !chosen.length ? (all ?? []) : chosen);
+  return all && { refs: refs.concat(named.includes("refs/stash") ? stashesIn(scene, root) : []) };
 };
 
-/** Dropping one stash renumbers the rest, so all are recorded. Undo brings back only those that are gone. */
-const loseStashes: GitCheck = (scene, _step, _args, root) => {
-  scene.doomed.add("refs/stash");
-  return { refs: stashesIn(scene, root) };
-};
-
-/** Pruning ends the commits that guard has only recorded. */
-const loseRecorded: GitCheck = (scene, _step, _args, root) => {
-  const isRecorded = scene.doomed.size > 0 || listSaves().some((save) => save.refs.some((ref) => ref.repository === root && !isReachable(ref)));
-  return isRecorded ? { stop: "Deleted branches or stashes could then no longer be brought back." } : {};
+/** `git worktree remove` takes a path, or its last part. `git submodule deinit` takes paths, or none for all. */
+const loseCheckouts: GitCheck = (scene, root, { operands }, { cwd, operands: [command] }) => {
+  const listed = gitLines(scene, root, "worktree list --porcelain")?.map((line) => line.replace(/^worktree /, "")) ?? [];
+  const isNamed = (tree: string): boolean => operands.some((name) => tree === realPath(absolute(cwd, name)) || tree.endsWith(`/${name}`));
+  const submodules = (): string[] => changesIn(scene, cwd, operands)?.flatMap((each) => (each.code === "SM" ? each.path : [])) ?? [];
+  const folders = command === "worktree" ? listed.filter(isNamed) : submodules();
+  return lossOf(scene, preciousAt(scene, folders), !folders.every((folder) => isUsedTemp(scene, folder)));
 };
 
 function isCommitted(scene: Scene, file: string): boolean {
   const root = lstatOf(file) && gitRoot(path.dirname(file));
-  return !!root && changesAround(scene, root, [file])?.length === 0;
+  return !!root && ask(scene, `committed ${file}`, () => changesAround(scene, root, [file])?.length === 0);
 }
 
-const stopIf = (harmful: boolean): Loss[] => (harmful ? [{ stop: "" }] : []);
+const never = (): boolean => false;
+const stopIf = (isHarmed: (scene: Scene, file: string, effect: Effect) => unknown): LossCheck => {
+  return (scene, { effects }) => (effects.some((effect) => isHarmed(scene, effect.path, effect)) ? [{ stop: "" }] : []);
+};
 
 /** What `loses` can be in a rule. */
-const LOSS_CHECKS: Record<string, (scene: Scene, match: Match, lenient: boolean) => Loss[]> = {
+const LOSS_CHECKS: Record<string, LossCheck> = {
   files: loseFiles,
   moved: loseMoved,
-  edits: inRepository(loseEdits, true),
-  "path-edits": inRepository(losePathEdits, true),
-  untracked: inRepository(loseUntracked, true),
-  branches: inRepository(loseBranches, false),
-  stashes: inRepository(loseStashes, false),
-  recorded: inRepository(loseRecorded, false),
-  worktree: (scene, { step, args }) => {
-    const folders = args.operands.map((name) => realPath(absolute(step?.cwd ?? "", name))).filter((folder) => statOf(folder));
-    return [lossOf(scene, gather(preciousAt(scene, folders)), !folders.every((folder) => isUsedTemp(scene, folder)))];
-  },
-  database: (scene, { effects }) => stopIf(effects.some((effect) => !tempRootOf(scene, effect.path) && !(effect.made && !lstatOf(effect.path)))),
-  secret: (scene, { effects }) => stopIf(effects.some((effect) => !effect.path || !isCommitted(scene, effect.path))),
-  "tracked-copy": (scene, { effects }) => stopIf(effects.some((effect) => isCommitted(scene, effect.path))),
-  existing: (_, { effects }) => stopIf(effects.some((effect) => !!lstatOf(effect.path))),
-  watchdog: (_, { args }) => stopIf(args.operands.includes(String(watchdogStatus()?.pid))),
+  edits: inRepository(loseAllEdits),
+  "path-edits": inRepository(losePathEdits, namesPaths),
+  untracked: inRepository(loseUntracked),
+  branches: inRepository(loseBranches, never),
+  checkouts: inRepository(loseCheckouts, never),
+  // Dropping one stash renumbers the rest, so all are recorded. Undo brings back only those that are gone.
+  stashes: inRepository((scene, root) => scene.doomed.add("refs/stash") && { refs: stashesIn(scene, root) }, never),
+  // Pruning ends the commits that guard has only recorded.
+  recorded: inRepository(({ doomed }, root) => (doomed.size || recordedIn(root).some(isGone) ? { stop: "" } : {}), never),
+  database: stopIf(({ project }, file, { made }) => !isTemp(project, file) && !(made && !lstatOf(file))),
+  secret: stopIf((scene, file) => !file || !isCommitted(scene, file)),
+  "tracked-copy": stopIf(isCommitted),
+  existing: stopIf((_, file) => lstatOf(file)),
+  watchdog: (_, { args }) => (args.operands.includes(String(watchdogStatus()?.pid)) ? [{ stop: "" }] : []),
 };
 
 /** What a running `guard watch` last wrote about itself. */
 function watchdogStatus(): Json | undefined {
-  const status = asObject(attempt(() => JSON.parse(readText(stored("watch.json")) ?? "")));
-  const isFresh = Date.now() - (asNumber(status.updated) ?? 0) < 2 * MINUTE;
-  return isFresh && attempt(() => process.kill(status.pid as number, 0)) ? status : undefined;
+  const status = objectIn(textIn(stored("watch.json")));
+  return Number(status.updated) > Date.now() - 2 * MINUTE && isAlive(Number(status.pid)) ? status : undefined;
 }
+const isAlive = (pid: number): boolean => succeeds(() => process.kill(pid, 0));
 
 // ---- The store
 // saved/<time>-<id>-<kind>-<bytes>/ holds save.json and the files by number. Each file is a hard link to
 // objects/<hash>, so equal content is stored once, and removing one save can never harm another.
 
-interface Save {
-  id: string;
-  ts: string;
-  project: string;
-  command: string;
-  kind: "routine" | "delete" | "undo";
-  files: { path: string; mode: number; link?: string }[];
-  refs: SavedRef[];
-  folder: string;
-}
+type SavedFile = { path: string; mode: number; link?: string; copy?: string };
+type About = { id: string; project: string; command: string; kind: "routine" | "delete" | "undo" };
+type Save = About & { ts: string; files: SavedFile[]; refs: SavedRef[]; folder: string };
 
-const sizeOf = (files: Precious[]): number => files.reduce((sum, file) => sum + (file.stats?.size ?? Number.POSITIVE_INFINITY), 0);
+const sizeOf = (files: Precious[]): number => sum(files.map((file) => file.stats?.size ?? Number.POSITIVE_INFINITY));
 const fitsStore = (files: Precious[]): boolean => files.length <= LIMIT.saveFiles && sizeOf(files) <= LIMIT.saveBytes;
 
 function hashFile(file: string): string {
-  const [hash, chunk, descriptor] = [builtin.crypto().createHash("sha256"), Buffer.allocUnsafe(MB), fs.openSync(file, "r")];
+  const [hash, descriptor] = [builtin.crypto().createHash("sha256"), fs.openSync(file, "r")];
+  const chunk = Buffer.allocUnsafe(MB);
   for (let length = 1; length; hash.update(chunk.subarray(0, length))) length = fs.readSync(descriptor, chunk);
   fs.closeSync(descriptor);
   return hash.digest("hex");
 }
 
-function storeCopy(file: string, copy: string): void {
+function storeCopy({ path: file, stats }: Precious, copy: string): SavedFile {
+  if (stats?.isSymbolicLink()) return { path: file, mode: 0, link: fs.readlinkSync(file) };
   fs.copyFileSync(file, copy, fs.constants.COPYFILE_FICLONE);
   fs.chmodSync(copy, 0o600);
-  const object = stored(`objects/${hashFile(copy)}`);
+  const [object, shared] = [stored(`objects/${hashFile(copy)}`), `${copy}.shared`];
   // Sharing is only an economy: if another call gets in between, this save keeps its own copy.
-  attempt(() => {
-    if (!fs.existsSync(object)) return fs.linkSync(copy, object);
-    fs.linkSync(object, `${copy}.shared`);
-    fs.renameSync(`${copy}.shared`, copy);
-  });
+  const isKnownContent = !succeeds(() => fs.linkSync(copy, object));
+  if (isKnownContent && succeeds(() => fs.linkSync(object, shared))) fs.renameSync(shared, copy);
+  return { path: file, mode: (stats?.mode ?? 0) & 0o7777 };
 }
 
 /** A save exists only once save.json does, which is written last. */
-function save(about: Pick<Save, "id" | "project" | "command" | "kind">, files: Precious[], refs: SavedRef[]): void {
-  const folder = stored(`saved/${Date.now()}-${about.id}-${about.kind}-${sizeOf(files)}`);
+function save(about: About, precious: Precious[], refs: SavedRef[]): void {
+  const folder = stored(`saved/${Date.now()}-${about.id}-${about.kind}-${sizeOf(precious)}`);
   try {
     for (const each of [folder, stored("objects")]) fs.mkdirSync(each, { recursive: true, mode: 0o700 });
-    const entries = files.map(({ path: file, stats }, index) => {
-      if (stats?.isSymbolicLink()) return { path: file, mode: 0, link: fs.readlinkSync(file) };
-      storeCopy(file, `${folder}/${index}`);
-      return { path: file, mode: (stats?.mode ?? 0) & 0o7777 };
-    });
-    writeWhole(`${folder}/save.json`, JSON.stringify({ ...about, ts: new Date().toISOString(), files: entries, refs }));
+    const files = precious.map((file, index) => storeCopy(file, `${folder}/${index}`));
+    writeWhole(`${folder}/save.json`, JSON.stringify({ ...about, ts: new Date().toISOString(), files, refs }));
   } catch (error) {
-    attempt(() => fs.rmSync(folder, { recursive: true, force: true }));
+    attempt(() => remove(folder));
     throw new Error(`guard could not save the files first: ${causeOf(error)}`);
   }
   if (about.kind !== "undo") attempt(() => evict(path.basename(folder)));
@@ -2815,77 +2405,74 @@ function save(about: Pick<Save, "id" | "project" | "command" | "kind">, files: P
 
 /** Drops what has expired; then, while the store is too large, routine overwrites before deletes, oldest first. */
 function evict(newest: string): void {
-  const saves = namesIn(stored("saved")).sort().map((name) => ({ name, parts: name.split("-"), folder: stored(`saved/${name}`) }));
-  const weigh = (folder: string): number =>
-    namesIn(folder).map((name) => lstatOf(`${folder}/${name}`)).reduce((sum, stats) => sum + (stats ? stats.size / (stats.nlink - 1 || 1) : 0), 0);
-  const mayOverflow = saves.reduce((sum, { parts }) => sum + Number(parts[3]), 0) > LIMIT.storeBytes;
-  let excess = mayOverflow ? saves.reduce((sum, { folder }) => sum + weigh(folder), -LIMIT.storeBytes) : 0;
-  const order = ({ parts }: (typeof saves)[0]): number => (Number(parts[0]) < Date.now() - LIMIT.storeDays * DAY ? 0 : parts[2] === "routine" ? 1 : 2);
-  const evicted = saves.sort((a, b) => order(a) - order(b)).filter((each) => {
-    if (each.name === newest || (order(each) > 0 && excess <= 0)) return false;
-    excess -= weigh(each.folder);
-    fs.rmSync(`${each.folder}/save.json`, { force: true });
-    fs.rmSync(each.folder, { recursive: true, force: true });
-    return true;
-  });
-  for (const name of evicted.length ? namesIn(stored("objects")) : []) {
-    if (lstatOf(stored(`objects/${name}`))?.nlink === 1) fs.rmSync(stored(`objects/${name}`), { force: true });
+  const names = namesIn(stored("saved")).sort();
+  const share = (stats?: fs.Stats): number => (stats ? stats.size / (stats.nlink - 1 || 1) : 0);
+  const weigh = (name: string): number => sum(pathsIn(stored(`saved/${name}`)).map((file) => share(lstatOf(file))));
+  const mayOverflow = sum(names.map((name) => Number(name.split("-")[3]))) > LIMIT.storeBytes;
+  let [excess, evicted] = [mayOverflow ? sum(names.map(weigh)) - LIMIT.storeBytes : 0, false];
+  const isExpired = (name: string): boolean => Number(name.split("-")[0]) < Date.now() - LIMIT.storeDays * DAY;
+  const order = (name: string): number => (isExpired(name) ? 0 : name.includes("-routine-") ? 1 : 2);
+  for (const name of names.sort((a, b) => order(a) - order(b))) {
+    if (name === newest || (order(name) > 0 && excess <= 0)) continue;
+    [excess, evicted] = [excess - weigh(name), true];
+    for (const each of [`${name}/save.json`, name]) remove(stored(`saved/${each}`));
   }
+  for (const object of evicted ? pathsIn(stored("objects")) : []) if (lstatOf(object)?.nlink === 1) remove(object);
 }
 
 /** Newest first. */
 function listSaves(): Save[] {
-  return namesIn(stored("saved")).sort().reverse().flatMap((name) => {
-    const folder = stored(`saved/${name}`);
-    return attempt((): Save => ({ ...JSON.parse(fs.readFileSync(`${folder}/save.json`, "utf8")), folder })) ?? [];
+  const read = (folder: string): Save => ({ ...JSON.parse(fs.readFileSync(`${folder}/save.json`, "utf8")), folder });
+  const folders = pathsIn(stored("saved")).sort().reverse();
+  return folders.flatMap((folder) => attempt(() => read(folder)) ?? []);
+}
+
+const recordedIn = (root: string): SavedRef[] => listSaves().flatMap(({ refs }) => refs.filter((ref) => ref.repository === root));
+
+function isGone({ repository, name, commit }: SavedRef): boolean {
+  if (name === "refs/stash") return !git(repository, ["rev-list", "-g", name, "--"])?.includes(commit);
+  return git(repository, ["rev-list", "-n1", commit, "--not", "--glob=refs/*"]) !== "";
+}
+
+/** The files of a save that differ from what is there now. */
+function changedFiles({ files, folder }: Save): SavedFile[] {
+  return files.flatMap((file, index) => {
+    const [stats, copy] = [lstatOf(file.path), `${folder}/${index}`];
+    const isAlike = stats?.isFile() && (stats.mode & 0o7777) === file.mode && stats.size === statOf(copy)?.size;
+    const isSame = file.link ? attempt(() => fs.readlinkSync(file.path)) === file.link : isAlike && hashFile(file.path) === hashFile(copy);
+    return isSame ? [] : { ...file, copy };
   });
 }
 
-function isReachable({ repository, name, commit }: SavedRef): boolean {
-  if (name === "refs/stash") return !!git(repository, ["rev-list", "-g", name, "--"])?.includes(commit);
-  return git(repository, ["rev-list", "-n1", commit, "--not", "--glob=refs/*"]) === "";
-}
-
-/** The parts of a save that differ from what is there now. */
-function missingFrom({ files, refs, folder }: Save): { files: (Save["files"][0] & { copy: string })[]; refs: SavedRef[] } {
-  const differs = ({ path: file, mode, link, copy }: Save["files"][0] & { copy: string }): boolean => {
-    const stats = lstatOf(file);
-    if (link) return attempt(() => fs.readlinkSync(file)) !== link;
-    return !stats?.isFile() || (stats.mode & 0o7777) !== mode || stats.size !== statOf(copy)?.size || hashFile(file) !== hashFile(copy);
-  };
-  const copies = files.map((file, index) => ({ ...file, copy: `${folder}/${index}` }));
-  return { files: copies.filter(differs), refs: refs.filter((ref) => !isReachable(ref)).reverse() };
-}
-
 /** Nothing that stands in the way is removed: a branch that has moved on, or a folder, gets a neighbour instead. */
-function undo(saved: Save, newId: string): string[] {
-  const { files, refs } = missingFrom(saved);
-  const suffix = `restored-${saved.id}`;
+function undo(saved: Save, id: string): string[] {
+  const [files, suffix] = [changedFiles(saved), `restored-${saved.id}`];
   for (const file of files) {
-    const obstacle = findUp(path.dirname(file.path), (folder) => !!lstatOf(folder)) as string;
+    const obstacle = findUp(path.dirname(file.path), lstatOf) as string;
     if (!statOf(obstacle)?.isDirectory()) file.path = `${obstacle}.${suffix}${file.path.slice(obstacle.length)}`;
     else if (lstatOf(file.path)?.isDirectory()) file.path += `.${suffix}`;
   }
   const replaced = files.map((file) => ({ path: file.path, stats: lstatOf(file.path) })).filter((file) => file.stats);
-  if (replaced.length) save({ id: newId, project: saved.project, command: `guard undo ${saved.id}`, kind: "undo" }, replaced, []);
-  for (const { path: file, mode, link, copy } of files) {
-    const draft = `${path.dirname(file)}/.guard-${newId}.tmp`;
+  if (replaced[0]) save({ id, project: saved.project, command: `guard undo ${saved.id}`, kind: "undo" }, replaced, []);
+  for (const { path: file, mode, link, copy = "" } of files) {
+    const draft = `${path.dirname(file)}/.guard-${id}.tmp`;
     fs.mkdirSync(path.dirname(file), { recursive: true });
-    if (link) fs.symlinkSync(link, draft);
-    else fs.copyFileSync(copy, draft);
+    (link ? fs.symlinkSync : fs.copyFileSync)(link ?? copy, draft);
     if (!link) fs.chmodSync(draft, mode);
     fs.renameSync(draft, file);
   }
-  const restoredRefs = refs.map(({ repository, name, commit }) => {
-    const ways = name === "refs/stash" ? [name] : [name.replace(/^HEAD$/, "refs/heads/detached"), `${name.replace(/^HEAD$/, "refs/heads/detached")}-${suffix}`];
-    const create = (ref: string): string[] => (ref === "refs/stash" ? ["stash", "store", "-m", suffix, commit] : ["update-ref", ref, commit, ""]);
-    const done = ways.find((ref) => git(repository, create(ref)) !== undefined);
-    if (!done) throw new Error(`git could not restore ${name} at ${commit} in ${repository}`);
-    return `restored ${done.replace("refs/heads/", "branch ").replace("refs/", "")} at ${commit.slice(0, 12)}`;
-  });
+  const refs = saved.refs.filter(isGone).reverse();
+  const restored = [...files.map((file) => file.path), ...refs.map((ref) => restoreRef(ref, suffix))];
   fs.writeFileSync(`${saved.folder}/undone`, "");
-  const kept = replaced.length ? [`What stood there is saved: guard undo ${newId}`] : [];
-  return [...files.map((file) => `restored ${file.path}`), ...restoredRefs, ...kept];
+  return restored.map((name) => `restored ${name}`).concat(replaced[0] ? `What stood there is saved: guard undo ${id}` : []);
+}
+
+function restoreRef({ repository, name, commit }: SavedRef, suffix: string): string {
+  const ref = name === "HEAD" ? "refs/heads/detached" : name;
+  const creating = (each: string): string[] => (ref === "refs/stash" ? ["stash", "store", "-m", suffix, commit] : ["update-ref", each, commit, ""]);
+  const done = [ref, `${ref}-${suffix}`].find((each) => git(repository, creating(each)) !== undefined);
+  demand(done, `git could not restore ${name} at ${commit} in ${repository}`);
+  return `${done.replace("refs/heads/", "branch ").replace("refs/", "")} at ${commit.slice(0, 12)}`;
 }
 
 // ==== 6. Activity log ================================================================================================
@@ -2894,52 +2481,31 @@ const ACTIVITY = stored("activity.jsonl");
 const EVENTS = stored("events.jsonl"); // results, prompts and turn ends, for the watchdog only
 
 /** One line of the log: a tool call, or a finding of the watchdog. docs/log.md describes each field. */
-interface Entry {
-  ts: string;
-  id: string;
-  agent: string;
-  session: string;
-  project: string;
-  cwd: string;
-  tool: string;
-  command: string;
-  severity: Severity | null;
-  rule: string | null;
-  action: string;
-  hash?: string;
-  call?: string;
-  reason?: string;
-  files?: string[];
-  permit?: string;
-}
+const ENTRY_TEXTS = ["ts", "id", "agent", "session", "project", "cwd", "tool", "command", "action"] as const;
+type Entry = Record<(typeof ENTRY_TEXTS)[number], string> & { severity: Severity | null; rule: string | null } & Details;
+type Details = { hash?: string; call?: string; reason?: string; files?: string[]; permit?: string };
 
 const newId = (): string => Math.random().toString(36).slice(2, 10).padEnd(8, "0");
 
 /** Masks credentials, and cuts the text to a loggable length. The cut comes last, so that it splits no secret. */
-function mask(rules: Rules, text: string, classes = [...rules.masks.credentials, ...rules.masks.assignments]): string {
-  const masked = text.slice(0, 2 * LIMIT.loggedChars).replace(regex(classes.join("|"), "gi"), (_, ...groups) => {
-    const label = groups.slice(0, -2).find((group) => group !== undefined);
-    return `${label ?? ""}***`;
-  });
+function mask(text: string): string {
+  const secrets = regex([...KNOWN.masks.credentials, ...KNOWN.masks.assignments].join("|"), "gi");
+  const hide = (_: string, ...groups: string[]): string => `${groups.slice(0, -2).find(Boolean) ?? ""}***`;
+  const masked = text.slice(0, 2 * LIMIT.loggedChars).replace(secrets, hide);
   const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
   return isCut ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]` : masked;
 }
 
-/** One write in append mode, so parallel hooks cannot interleave. A line torn by a full disk is ended first. */
-function appendLine(file: string, record: object): void {
-  if (!fs.existsSync(file)) fs.mkdirSync(path.dirname(file), { recursive: true, mode: 0o700 });
-  const descriptor = fs.openSync(file, "a+", 0o600);
-  try {
-    const isTorn = (): boolean => {
-      const { size } = fs.fstatSync(descriptor);
-      const isOpen = size > 0 && readAt(descriptor, size - 1, 1)[0] !== 10;
-      // Another hook's line may be half visible; an empty write waits for it.
-      return isOpen && fs.writeSync(descriptor, "") === 0 && fs.fstatSync(descriptor).size === size;
-    };
-    fs.writeFileSync(descriptor, `${isTorn() ? "\n" : ""}${JSON.stringify(record)}\n`);
-  } finally {
-    fs.closeSync(descriptor);
-  }
+/** The first characters of a credential, and of a piece of personal data, in a text. */
+function findLeaks(text: string): Json {
+  const first = (patterns: string[]): unknown => regex(patterns.join("|")).exec(text)?.[0].replace(/(?<=^.{4}).*/s, "***");
+  return { credentials: first(KNOWN.masks.credentials), personal: first(KNOWN.masks.personal) };
+}
+
+/** Control and direction characters as visible escapes, so that text stays text in a terminal. */
+function visible(text: string): string {
+  const escaped = (char: string): string => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return text.replaceAll("\n", "\\n").replace(regex("[\\p{Cc}\\p{Bidi_Control}\\u2028\\u2029]", "gu"), escaped);
 }
 
 function readAt(descriptor: number, position: number, length: number): Buffer {
@@ -2947,25 +2513,39 @@ function readAt(descriptor: number, position: number, length: number): Buffer {
   return bytes.subarray(0, fs.readSync(descriptor, bytes, 0, length, position));
 }
 
+/** One write in append mode, so parallel hooks cannot interleave. A line torn by a full disk is ended first. */
+function appendLine(file: string, record: object): void {
+  if (!fs.existsSync(file)) fs.mkdirSync(path.dirname(file), { recursive: true, mode: 0o700 });
+  const descriptor = fs.openSync(file, "a+", 0o600);
+  try {
+    const { size } = fs.fstatSync(descriptor);
+    const isOpen = size > 0 && readAt(descriptor, size - 1, 1)[0] !== 10;
+    // Another hook's line may be half visible; an empty write waits for it.
+    const isTorn = isOpen && fs.writeSync(descriptor, "") === 0 && fs.fstatSync(descriptor).size === size;
+    fs.writeFileSync(descriptor, `${isTorn ? "\n" : ""}${JSON.stringify(record)}\n`);
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
 function parseEntry(line: string): Entry | undefined {
-  const entry = asObject(attempt(() => JSON.parse(line)));
-  const isWhole = typeof entry.ts === "string" && typeof entry.action === "string";
-  return isWhole ? ({ command: "", project: "", session: "", agent: "", tool: "", id: "", ...entry } as Entry) : undefined;
+  const entry = objectIn(line);
+  for (const key of ENTRY_TEXTS) entry[key] = asText(entry[key]);
+  return entry.ts && entry.action ? (entry as Entry) : undefined;
 }
 
 /** The log in blocks of whole lines, newest block first, on into the files that logrotate has set aside. */
 function* blocksBackwards(): Generator<string> {
-  const rotated = namesIn(GUARD_HOME).filter((name) => /^activity\.jsonl([.-][\d-]+)?$/.test(name)).map(stored);
+  const files = pathsIn(GUARD_HOME).filter((file) => /\/activity\.jsonl([.-][\d-]+)?$/.test(file));
   const age = (file: string): number => (file === ACTIVITY ? Number.MAX_VALUE : (statOf(file)?.mtimeMs ?? 0));
-  for (const file of rotated.sort((a, b) => age(b) - age(a))) {
+  for (const file of files.sort((a, b) => age(b) - age(a))) {
     const descriptor = fs.openSync(file, "r");
     try {
       for (let end = fs.fstatSync(descriptor).size; end > 0; ) {
-        const start = Math.max(0, end - MB / 8);
-        const bytes = readAt(descriptor, start, end - start);
-        const skipped = start ? bytes.subarray(0, -1).indexOf(10) + 1 : 0;
-        yield bytes.toString("utf8", skipped);
-        end = start + skipped;
+        const bytes = readAt(descriptor, Math.max(0, end - MB / 8), Math.min(end, MB / 8));
+        const whole = bytes.subarray(bytes.length < end ? bytes.subarray(0, -1).indexOf(10) + 1 : 0);
+        yield whole.toString();
+        end -= whole.length || end;
       }
     } finally {
       fs.closeSync(descriptor);
@@ -2973,34 +2553,39 @@ function* blocksBackwards(): Generator<string> {
   }
 }
 
-type Filter = Partial<Record<"project" | "agent" | "session" | "action" | "text", string>> & { since?: string; until?: string };
+type Filter = Partial<Record<"project" | "agent" | "session" | "action" | "text" | "since" | "until", string>>;
 
-function passes(entry: Entry, { project, agent, session, action, text, since, until }: Filter): boolean {
-  const searched = (): string => [entry.command, entry.rule, entry.id, entry.tool, entry.project, entry.reason, entry.files].join("\n");
-  return (
-    (!project || contains(project, entry.project) || path.basename(entry.project) === project) &&
-    (!agent || entry.agent === agent) &&
-    (!session || entry.session.startsWith(session)) &&
-    (!action || action.split(",").includes(entry.action)) &&
-    (!since || entry.ts >= since) &&
-    (!until || entry.ts <= until) &&
-    (!text || searched().toLowerCase().includes(text.toLowerCase()))
-  );
+function passes(entry: Entry, { project, agent, session = "", action, text, since = "", until }: Filter): boolean {
+  if (project && !contains(project, entry.project) && path.basename(entry.project) !== project) return false;
+  if ((agent && entry.agent !== agent) || (action && !action.split(",").includes(entry.action))) return false;
+  if (!entry.session.startsWith(session) || entry.ts < since || (until && entry.ts > until)) return false;
+  const searched = [entry.command, entry.rule, entry.id, entry.tool, entry.project, entry.reason, entry.files];
+  return !text || searched.join("\n").toLowerCase().includes(text.toLowerCase());
 }
 
 /** Matching entries, newest first; undefined for a damaged line. Only lines that hold the sought text are parsed. */
 function* searchLog(filter: Filter): Generator<Entry | undefined> {
-  const sought = [filter.text, filter.session, filter.project, filter.agent].find(Boolean);
+  const sought = filter.text || filter.session || filter.project || filter.agent;
   const needles = sought ? [JSON.stringify(sought).slice(1, -1)] : (filter.action?.split(",") ?? [""]);
-  const hint = new RegExp(needles.map(escapeRegex).join("|"), "i");
+  const hint = new RegExp(`(?:${needles.map(escapeRegex).join("|")})(?!\\w*":)`, "i"); // but not in a key
   for (const block of blocksBackwards()) {
     for (const line of hint.test(block) ? block.split("\n").reverse() : []) {
       const entry = line && hint.test(line) ? parseEntry(line) : null;
       if (entry === undefined || (entry && passes(entry, filter))) yield entry;
     }
-    const oldest = /^\{"ts":"([^"]+)/.exec(block)?.[1];
-    if (filter.since && oldest && Date.parse(oldest) < Date.parse(filter.since) - DAY) return;
+    if (Date.parse(/^\{"ts":"([^"]+)/.exec(block)?.[1] ?? "") < Date.parse(filter.since ?? "") - DAY) return;
   }
+}
+
+/** The newest `limit` entries that pass a filter. */
+function latestEntries(filter: Filter, limit: number): { entries: Entry[]; damaged: number; more: boolean } {
+  const found = { entries: [] as Entry[], damaged: 0, more: false };
+  for (const entry of searchLog(filter)) {
+    if (found.entries.length >= limit) return { ...found, more: true };
+    if (entry) found.entries.push(entry);
+    else found.damaged++;
+  }
+  return found;
 }
 
 /** Follows a file across rotation and truncation. A line is handed over only once it is whole. */
@@ -3008,18 +2593,15 @@ class Tail {
   private descriptor?: number;
   private position = 0;
   private last: Buffer = Buffer.alloc(0); // the bytes before `position`, to notice a rewrite
+  private readonly file: string;
 
   /** Starts up to `history` bytes before the present end. */
-  constructor(
-    private readonly file: string,
-    history = 0,
-  ) {
-    this.descriptor = attempt(() => fs.openSync(file, "r"));
+  constructor(file: string, history = 0) {
+    [this.file, this.descriptor] = [file, statOf(file)?.isFile() ? fs.openSync(file, "r") : undefined];
     if (this.descriptor === undefined) return;
     const start = Math.max(0, fs.fstatSync(this.descriptor).size - history);
-    const before = readAt(this.descriptor, Math.max(0, start - MB), Math.min(start, MB));
-    this.position = start - before.length + before.lastIndexOf(10) + 1;
-    this.last = Buffer.from(before.subarray(0, before.lastIndexOf(10) + 1).subarray(-256));
+    this.position = Math.max(0, start - MB);
+    this.advance(readAt(this.descriptor, this.position, start - this.position));
   }
 
   *lines(): Generator<string> {
@@ -3031,17 +2613,23 @@ class Tail {
     yield* this.drain(this.descriptor);
   }
 
+  /** Moves past the whole lines among `bytes`, or past a line that is too long, and returns them. */
+  private advance(bytes: Buffer): string {
+    const length = bytes.lastIndexOf(10) + 1 || (bytes.length >= LIMIT.messageBytes ? bytes.length : 0);
+    if (length) this.last = Buffer.from(bytes.subarray(Math.max(0, length - 256), length));
+    this.position += length;
+    return bytes.toString("utf8", 0, length);
+  }
+
   private *drain(descriptor: number): Generator<string> {
-    if (!readAt(descriptor, this.position - this.last.length, this.last.length).equals(this.last)) this.position = 0;
-    if (!this.position) this.last = Buffer.alloc(0);
+    const isRewritten = !readAt(descriptor, this.position - this.last.length, this.last.length).equals(this.last);
+    if (isRewritten) [this.position, this.last] = [0, Buffer.alloc(0)];
     for (let size = MB / 16; this.position < fs.fstatSync(descriptor).size; ) {
       const bytes = readAt(descriptor, this.position, size);
-      const length = bytes.lastIndexOf(10) + 1 || (bytes.length >= LIMIT.messageBytes ? bytes.length : 0);
-      if (!length && bytes.length < size) return;
-      size = length ? MB / 16 : size * 2;
-      if (length) this.last = Buffer.from(bytes.subarray(0, length).subarray(-256));
-      this.position += length;
-      yield* bytes.toString("utf8", 0, length).replace(/^\uFEFF/, "").split(/\r?\n/).filter(Boolean);
+      const text = this.advance(bytes);
+      if (!text && bytes.length < size) return;
+      size = text ? MB / 16 : size * 2;
+      yield* text.match(/[^\uFEFF\r\n][^\r\n]*/g) ?? [];
     }
   }
 
@@ -3053,208 +2641,106 @@ class Tail {
 
 // ==== 7. Hook mode ===================================================================================================
 
-/** How agents differ. docs/agents.md says what each was seen to do; several plausible replies let the call run. */
+/** How agents differ: the `agents` table of rules.json. Several plausible replies let a call run; see docs/agents.md. */
 interface Agent {
   title: string;
-  folder: string; // under the home folder, unless `variable` moves it
+  folder: string; // under the home folder, unless the environment's `variable` moves it
   variable?: string;
-  file: string; // where its hooks are registered
-  events: string[]; // the one before a tool call, then those for the watchdog
-  entry: (command: string, event: string, blocks: boolean) => Json;
-  header?: Json; // what else the file needs
-  ask?: (reason: string) => Json; // absent where asking would hang or be ignored
-  stop?: (reason: string) => Json; // ends the run
+  hooks: { file: string; list: string; events: string[]; entry: unknown; entries?: Json; header?: Json }[];
+  ask?: Json; // absent where asking would hang or be ignored
+  stop?: Json; // ends the run
   warns?: boolean; // shows `systemMessage` to the human
-  switches?: string[]; // files in a project that can switch hooks off
-  switchedOff?: RegExp;
+  switches?: { files: string[]; off: string }; // settings that switch hooks off
   leftToUser?: string;
 }
 
-const HOOK_SECONDS = 30;
-const HOOKS_DISABLED = /"disableAllHooks"\s*:\s*true/;
-const decision = (permissionDecision: string, permissionDecisionReason: string): Json => ({ permissionDecision, permissionDecisionReason });
-const claudeDecision = (choice: string, reason: string): Json => ({ hookSpecificOutput: { hookEventName: "PreToolUse", ...decision(choice, reason) } });
-const group = (command: string, more: Json): Json => ({ hooks: [{ type: "command", command, ...more }] });
-const CLAUDE_EVENTS = ["PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop", "PermissionRequest"];
+const AGENTS: Record<string, Agent> = Object.setPrototypeOf(KNOWN.agents, null);
+const agentFolder = ({ variable = "", folder }: Agent): string => process.env[variable] || path.join(HOME, folder);
+const isOurs = (entry: unknown): boolean => /\/\.guard\/bin\/(hook|openclaw)\b/.test(JSON.stringify(entry ?? ""));
 
-const AGENTS: Record<string, Agent> = {
-  claude: {
-    title: "Claude Code",
-    folder: ".claude",
-    variable: "CLAUDE_CONFIG_DIR",
-    file: "settings.json",
-    events: [...CLAUDE_EVENTS, "PostToolUseFailure", "SessionEnd", "ConfigChange"],
-    entry: (command, _, blocks) => group(command, { timeout: HOOK_SECONDS, ...(blocks && { onFailure: "block" }) }),
-    ask: (reason) => claudeDecision("ask", reason),
-    stop: (stopReason) => ({ continue: false, stopReason, ...claudeDecision("deny", stopReason) }),
-    warns: true,
-    switches: [".claude/settings.json", ".claude/settings.local.json"],
-    switchedOff: HOOKS_DISABLED,
-  },
-  gemini: {
-    title: "Gemini CLI",
-    folder: ".gemini",
-    file: "settings.json",
-    events: ["BeforeTool", "AfterTool", "BeforeAgent", "AfterAgent", "Notification", "SessionEnd"],
-    entry: (command) => group(command, { timeout: HOOK_SECONDS * 1000 }),
-    stop: (stopReason) => ({ continue: false, stopReason }),
-    warns: true,
-    switches: [".gemini/settings.json"],
-    switchedOff: /"hooksConfig"\s*:\s*\{[^}]*("enabled"\s*:\s*false|"disabled"[^\]]*guard)/,
-  },
-  codex: {
-    title: "Codex CLI",
-    folder: ".codex",
-    variable: "CODEX_HOME",
-    file: "hooks.json",
-    events: CLAUDE_EVENTS,
-    entry: (command) => group(command, { timeout: HOOK_SECONDS }),
-    warns: true,
-    switches: [".codex/config.toml"],
-    switchedOff: /^\s*(features\.)?(codex_)?hooks\s*=\s*false/m,
-    leftToUser: 'start codex and trust guard\'s hooks under "Hooks need review"; until then Codex skips them silently',
-  },
-  copilot: {
-    title: "Copilot CLI",
-    folder: ".copilot",
-    variable: "COPILOT_HOME",
-    file: "hooks/guard.json",
-    events: ["preToolUse", "postToolUse", "postToolUseFailure", "userPromptSubmitted", "agentStop", "sessionEnd"],
-    entry: (bash) => ({ type: "command", bash, timeoutSec: HOOK_SECONDS }),
-    header: { version: 1 },
-    ask: (reason) => decision("ask", reason),
-    switches: [".github/copilot/settings.json", ".claude/settings.json"],
-    switchedOff: HOOKS_DISABLED,
-  },
-  kiro: {
-    title: "Kiro CLI",
-    folder: ".kiro",
-    variable: "KIRO_HOME",
-    file: "hooks/guard.json",
-    events: CLAUDE_EVENTS.slice(0, 4),
-    entry: (command, trigger) => ({ name: `guard-${trigger}`, trigger, timeout: HOOK_SECONDS, action: { type: "command", command } }),
-    header: { version: "v1" },
-    leftToUser: "on the 2.x engine the built-in agent takes no hooks: use one from ~/.kiro/agents, or the agent named guard",
-  },
-  openclaw: {
-    title: "OpenClaw",
-    folder: ".openclaw",
-    variable: "OPENCLAW_STATE_DIR",
-    file: "openclaw.json",
-    events: [],
-    entry: () => ({}),
-    leftToUser: "restart the gateway, so that it loads guard's plugin",
-  },
-};
+/** A JSON template with each `$NAME` in its texts replaced. */
+const fill = <T>(template: T, values: Record<string, string>): T =>
+  JSON.parse(JSON.stringify(template).replace(/\$([A-Z]+)/g, (_, name) => JSON.stringify(values[name]).slice(1, -1)));
 
-/** The agents' names for the events other than a tool call, by what each means to the watchdog. */
-const EVENT_KINDS: [string, RegExp][] = [
-  ["result", /^(PostToolUse|PostToolUseFailure|AfterTool)$/i],
-  ["prompt", /^(UserPromptSubmit|UserPromptSubmitted|BeforeAgent)$/i],
-  ["end", /^(Stop|agentStop|AfterAgent|SessionEnd)$/i],
-  ["approval", /^(PermissionRequest|Notification)$/i],
-  ["usage", /^Usage$/],
-];
+type Call = { agent: string; session: string; cwd: string; tool: string; input: Json };
 
-interface Call {
-  agent: string;
-  session: string;
-  cwd: string;
-  tool: string;
-  input: Json;
-}
+const ACTIONS = ["allowed", "logged", "warned", "saved", "asked", "blocked"] as const;
+const ACTION_OF = { off: "allowed", info: "logged", warning: "warned", ask: "asked", critical: "blocked" } as const;
+/** `detail` says what would be lost. */
+type Outcome = { action: (typeof ACTIONS)[number]; rule?: Rule; detail?: string };
+/** `subject` is the command or path as it may be logged; `files` and `refs` are to be saved. */
+type Verdict = Outcome & { subject: string; files: Precious[]; refs: SavedRef[]; used: string[] };
 
-interface Verdict {
-  action: "allowed" | "logged" | "warned" | "saved" | "asked" | "blocked";
-  rule?: Rule;
-  detail?: string; // what would be lost
-  subject: string; // the command or path, as it may be logged
-  files: Precious[]; // to save
-  refs: SavedRef[];
-  used: string[];
-}
+const strictness = ({ action, rule }: Outcome): number => ACTIONS.indexOf(action) * 2 + Number(!!rule && !rule.routine);
+const stopsCall = ({ action }: Outcome): boolean => like("asked|blocked", action);
+const firstOf = (json: Json, keys: string): unknown => json[keys.split(" ").find((key) => json[key] != null) ?? ""];
+const textOf = (json: Json, keys: string): string => asText(firstOf(json, keys));
 
 function readCall(agent: string, payload: Json): Call {
-  const given = payload.tool_input ?? payload.toolArgs ?? payload.toolInput;
-  const input = typeof given === "string" ? asObject(attempt(() => JSON.parse(given)) ?? { command: given }) : asObject(given);
+  const given = firstOf(payload, "tool_input toolArgs toolInput");
+  const input = asObject(typeof given === "string" ? (attempt(() => JSON.parse(given)) ?? { command: given }) : given);
   const base = asText(payload.cwd) || (attempt(() => process.cwd()) ?? "/missing");
-  const cwd = path.resolve(base, asText(input.dir_path ?? input.workdir ?? input.cwd ?? input.working_directory));
-  const session = asText(payload.session_id ?? payload.sessionId ?? payload.conversation_id).slice(0, 200);
-  return { agent, session, cwd: realPath(cwd), tool: asText(payload.tool_name ?? payload.toolName), input };
+  const cwd = realPath(path.resolve(base, textOf(input, "dir_path workdir cwd working_directory")));
+  const session = textOf(payload, "session_id sessionId conversation_id").slice(0, 200);
+  return { agent, session, cwd, tool: textOf(payload, "tool_name toolName"), input };
 }
 
-const patchedFiles = (patch: string): string[] =>
-  [...patch.matchAll(/^ *\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)/gm)].map((match) => match[1].trim());
+/** The command that a call amounts to. A list under `command` is one command's words; under `commands`, several. */
+function commandOf(input: Json, kind?: string): string {
+  const flags = Object.keys(asObject(input.parameters)).map((key) => `--${key}`);
+  const aws = kind === "aws" && ["aws", input.service_name, asText(input.operation_name).replaceAll("_", "-"), ...flags];
+  const words = aws || (kind === "query" ? ["psql", "-c", textOf(input, "sql query statement")] : input.command);
+  if (Array.isArray(words)) return words.map((word) => quote(String(word))).join(" ");
+  return textOf(input, "command cmd commands") || asList(input.commands).join("\n");
+}
 
-/** The steps of any tool call. A file tool becomes the effect that it has, so the same rules judge it. */
-function traceCall(rules: Rules, { tool, input, cwd }: Call): [Trace, string] {
-  const kind = Object.keys(rules.tools).find((each) => like(rules.tools[each], tool));
-  const text = (...keys: string[]): string => asText(keys.map((key) => input[key]).find((value) => value !== undefined));
-  const command = Array.isArray(input.command) ? input.command.map(String).map(quote).join(" ") : text("command", "cmd", "commands");
-  if (kind === "shell" && !command && typeof input.command !== "string" && !input.code) throw new Error(`the ${tool} call has no command`);
-  if (kind === "aws") return traceCall(rules, { agent: "", session: "", tool: "", cwd, input: { command: ["aws", text("service_name"), text("operation_name").replaceAll("_", "-"), ...Object.keys(asObject(input.parameters)).map((key) => `--${key}`)] } } as Call);
-  if (!kind || kind === "shell") return [traceCommand(rules, cwd, command), command];
-  const patch = kind === "patch" ? text("command", "input", "patch") : "";
-  const named = [input, ...asList(input.operations).map(asObject)].map((each) => asText(each.file_path ?? each.path ?? each.notebook_path ?? each.absolute_path));
-  const files = (kind === "patch" ? patchedFiles(patch) : named).filter(Boolean).map((name) => name.replace(/^~(?=\/)/, HOME));
-  if (!files.length && like("overwrite|edit", kind)) throw new Error(`the ${tool} call names no file`);
-  const act = (shell: Shell): string => {
-    if (kind === "query") return runArgv(shell, ["psql", "-c", text("sql", "query", "statement")], "");
-    if (kind === "read") return files.map((file) => (isSecret(shell, file) ? contentOf(shell, file) : "")).join("");
-    for (const file of files) {
-      const before = /\.(json|toml)$/.test(file) ? attempt(() => readText(locate(shell, file))) : undefined;
-      const edited = before?.split(text("old_string", "old_str", "oldStr") || "\0").join(text("new_string", "new_str", "newStr"));
-      const written = `${kind === "edit" ? edited : ""}\n${JSON.stringify({ ...input, old_string: "", old_str: "" })}`;
-      affect(shell, addStep(shell, [""]), kind === "patch" ? "edit" : kind, file, written);
-    }
-    return "";
+/** The steps of any tool call, and its subject. A file tool becomes its effect, so that the same rules judge it. */
+function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): [Trace, string] {
+  const kind = Object.keys(KNOWN.tools).find((each) => like(KNOWN.tools[each], tool));
+  const command = commandOf(input, kind);
+  demand(kind !== "shell" || command || input.command === "" || input.code, `the ${tool} call has no command`);
+  if (!kind || like("shell|aws|query", kind)) return [traceCommand(cwd, command), command];
+  const patched = textOf(input, "command input patch").match(/(?<=^ *\*\*\* (?:\w+ File|Move to): ).*\S/gm) ?? [];
+  const named = [input, ...asObjects(input.operations)].map((each) => textOf(each, "file_path path notebook_path absolute_path"));
+  const files = (kind === "patch" ? patched : named).filter(Boolean).map(withHome);
+  demand(files.length || !like("overwrite|edit", kind), `the ${tool} call names no file`);
+  const act = (shell: Shell, file: string): string | undefined => {
+    if (kind === "read") return isSecret(shell, file) ? contentOf(shell, file) : "";
+    const pieces = kind === "edit" && /\.(json|toml)$/.test(file) ? textIn(locate(shell, file)) : "";
+    const edited = pieces.split(textOf(input, "old_string old_str oldStr") || "\0").join(textOf(input, "new_string new_str newStr"));
+    const written = `${edited}\n${JSON.stringify({ ...input, old_string: "", old_str: "" })}`;
+    return affect(shell, addStep(shell), kind === "patch" ? "edit" : kind, file, written);
   };
-  return [traceCommand(rules, cwd, "", act), files.join(" ") || text("sql", "query", "statement")];
+  return [traceCommand(cwd, "", (shell) => outputs(files, (file) => act(shell, file))), files.join(" ")];
 }
 
-/** A command that writes to a secret path is logged from its steps, without what it writes. */
-function loggable(rules: Rules, trace: Trace, subject: string): string {
-  const writesSecret = (step: Step): boolean =>
-    step.effects.some((effect) => like("*overwrite|*append|*edit", effect.kind) && inClass(rules, "secret", effect.named));
-  if (!trace.command || !trace.steps.some(writesSecret)) return subject;
-  const steps = trace.steps.map((step) => {
-    const isQuiet = step.builtin || writesSecret(step) || !step.effects.length;
-    const written = step.effects.filter((effect) => effect.named).map((effect) => `> ${effect.named}`);
-    return [step.program, ...(isQuiet ? written : step.args)].join(" ").trim();
-  });
-  return `${shown(steps.filter(Boolean).join("; "))} [content left out]`;
+/** A command that writes to a secret path is logged by its programs and those paths, without what it writes. */
+function loggable({ steps, command }: Trace, subject: string): string {
+  const isSecretWrite = ({ kind, named }: Effect): boolean => like("*overwrite|*append|*edit", kind) && inClass("secret", named);
+  if (!command || !steps.some((step) => step.effects.some(isSecretWrite))) return subject;
+  const written = (step: Step): string => outputs(step.effects.filter(isSecretWrite), ({ named }) => ` > ${named}`);
+  return `${shown(steps.flatMap((step) => (step.program + written(step)).trim() || []).join("; "))} [content left out]`;
 }
 
-const sessionFile = ({ agent, session }: Pick<Call, "agent" | "session">): string =>
-  stored(`sessions/${`${agent}-${session}`.replace(/[^\w-]/g, "_")}`);
+const sessionFile = (agent: string, session: string): string => stored(`sessions/${`${agent}-${session}`.replace(/[^\w-]/g, "_")}`);
 
-/** The one decision behind the hook, `check` and the watchdog. It reads the disk, and changes nothing. */
-function decide(rules: Rules, call: Call, outputs = new Map<string, unknown>()): Verdict {
-  const [trace, subject] = traceCall(rules, call);
-  const project = projectOf(call.cwd);
-  const used = tempPathsUsed({ rules, project }, trace);
-  const verdict: Verdict = { action: "allowed", subject: loggable(rules, trace, subject), files: [], refs: [], used };
-  const matches = matchRules(rules, trace);
-  if (!matches.length) return verdict;
-  const [began, ...earlier] = ((call.session && attempt(() => readText(sessionFile(call)))) || "").split("\n");
-  const scene = { rules, project, since: Number(began) || Date.now(), used: [...used, ...earlier.filter(Boolean)], outputs, doomed: new Set<string>() };
-  const extras: Precious[] = [];
-  for (const match of merged(matches)) {
-    const outcome = weigh(scene, match);
-    const losses = outcome?.losses ?? [];
-    verdict.files = [...verdict.files, ...losses.flatMap((loss) => loss.files ?? [])];
-    verdict.refs.push(...losses.flatMap((loss) => loss.refs ?? []));
-    extras.push(...losses.flatMap((loss) => loss.extras ?? []).filter(hasContent));
-    if (outcome && strictness(outcome) > strictness(verdict)) Object.assign(verdict, outcome);
-  }
+/** The one decision behind the hook and `check`. It reads the disk, and changes nothing. */
+function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()): Verdict {
+  const [[trace, subject], project] = [traceCall(call), projectOf(call.cwd)];
+  const [matches, used] = [matchRules(rules, trace), tempPathsUsed(project, trace)];
+  const session = matches.length && call.session ? textIn(sessionFile(call.agent, call.session)) : "";
+  const [began, ...earlier] = session.match(/.+/g) ?? [];
+  const scene: Scene = { project, since: Number(began ?? Date.now()), used: used.concat(earlier), answers, doomed: new Set() };
+  const losses: Loss[] = [];
+  const outcomes = merged(matches).flatMap((match) => weigh(scene, match, losses) ?? []);
+  const [outcome = { action: "allowed" }] = outcomes.sort((a, b) => strictness(b) - strictness(a));
   const unique = (files: Precious[]): Precious[] => [...new Map(files.map((file) => [file.path, file])).values()];
-  verdict.files = unique(verdict.files);
-  if (!fitsStore(verdict.files) && verdict.action !== "blocked") {
-    return { ...verdict, action: "blocked", detail: `${describe(scene, verdict.files)} That is more than guard can save first.` };
-  }
-  const small = extras.filter((file) => sizeOf([file]) < 4 * MB).slice(0, 1000);
-  const all = unique([...verdict.files, ...small]);
-  return fitsStore(all) ? { ...verdict, files: all } : verdict;
+  const needed = unique(losses.flatMap((loss) => loss.files ?? []));
+  const small = losses.flatMap((loss) => loss.extras ?? []).filter((file) => hasContent(file) && sizeOf([file]) < 4 * MB);
+  const files = [unique(needed.concat(small.slice(0, 1000)))].find(fitsStore) ?? needed;
+  const verdict = { ...outcome, subject: loggable(trace, subject), files, refs: losses.flatMap((loss) => loss.refs ?? []), used };
+  if (fitsStore(files) || verdict.action === "blocked") return verdict;
+  return { ...verdict, action: "blocked", detail: `${describe(project, files)} That is more than guard can save first.` };
 }
 
 /** Many steps under one file rule are checked together, so that 5,000 deletes cost one look at git. */
@@ -3268,228 +2754,212 @@ function merged(matches: Match[]): Match[] {
   return [...byKey.values()];
 }
 
-const ACTIONS: Verdict["action"][] = ["allowed", "logged", "warned", "saved", "asked", "blocked"];
-const ACTION_OF = { off: "allowed", info: "logged", warning: "warned", ask: "asked", critical: "blocked" } as const;
-const strictness = ({ action, rule }: Pick<Verdict, "action" | "rule">): number => ACTIONS.indexOf(action) * 2 + Number(!!rule && !rule.routine);
-
 /** In source code, and in a script that is committed and unchanged or was installed, only certain harm counts. */
 function isLenient(scene: Scene, { script, program }: Origin): boolean {
   if (!script || program) return !!program;
-  const isInstalled = inClass(scene.rules, "installed", script) || inClass(scene.rules, "regenerable", path.relative(scene.project, script));
-  return isInstalled || (remember(scene.outputs, `committed ${script}`, () => isCommitted(scene, script)) as boolean);
+  const isInstalled = inClass("installed", script) || inClass("regenerable", path.relative(scene.project, script));
+  return isInstalled || isCommitted(scene, script);
 }
 
-/** What one match amounts to, or undefined if nothing would be lost by it. */
-function weigh(scene: Scene, match: Match): (Pick<Verdict, "action" | "rule" | "detail"> & { losses?: Loss[] }) | undefined {
-  const { rule, step, effects } = match;
-  const { garbled, doubtful } = step?.origin ?? {};
-  const lenient = !!step && isLenient(scene, step.origin);
-  const action = ACTION_OF[rule.severity];
-  if (garbled && !lenient && rank(rule.severity) >= rank("ask")) {
-    return { action: "blocked", rule, detail: `The shell text cannot be read (${garbled}), and this rule could apply to it.` };
-  }
-  if (garbled) return undefined;
-  const isUncertain = lenient && (doubtful || !isKnown(step.args.join("")) || like("limit|run-download", rule.does ?? ""));
-  const concerns = effects.map((effect) => (effect.kind === "limit" ? effect.text : shown(effect.named))).filter((text) => text && text !== "<unknown>");
-  const detail = concerns.length ? `It concerns: ${clip([...new Set(concerns)].slice(0, 5).join(", "), 500)}.` : undefined;
+/** What one match amounts to, or undefined if nothing would be lost by it. Adds its losses to `all`. */
+function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
+  const { rule, step: { origin = {}, args = [] } = {}, effects } = match;
+  const [lenient, action, isStrict] = [isLenient(scene, origin), ACTION_OF[rule.severity], rank(rule.severity) >= rank("ask")];
+  const unreadable = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
+  if (origin.garbled) return isStrict && !lenient ? { action: "blocked", rule, detail: unreadable } : undefined;
+  const isUncertain = lenient && (origin.doubtful || !isKnown(args.join("")) || like("limit|run-download", rule.does));
+  const concerns = effects.flatMap(({ kind, text, named }) => (kind === "limit" ? text : named.length > 1 ? shown(named) : []));
+  const detail = concerns[0] && `It concerns: ${clip([...new Set(concerns)].slice(0, 5).join(", "), 500)}.`;
   if (!rule.loses) return isUncertain ? undefined : { action, rule, detail };
   const losses = LOSS_CHECKS[rule.loses](scene, match, lenient);
-  const blocking = lenient && doubtful ? [] : losses.flatMap((loss) => loss.blocking ?? []);
+  all.push(...losses);
+  const blocks = !(lenient && origin.doubtful) && losses.some((loss) => loss.blocks);
   const stop = isUncertain ? undefined : losses.find((loss) => loss.stop !== undefined)?.stop;
-  const stops = blocking.length > 0 || stop !== undefined;
   const files = losses.flatMap((loss) => loss.files ?? []).filter(hasContent);
-  if (stops && rank(rule.severity) >= rank("ask")) return { action, rule, losses, detail: stop || (blocking.length ? describe(scene, files) : detail) };
+  const stops = blocks || stop !== undefined || (rule.routine && isStrict && files.length > 0);
+  if (stops && isStrict) return { action, rule, detail: stop || (files.length ? describe(scene.project, files) : detail) };
   const saves = losses.some((loss) => loss.files?.length || loss.refs?.length || loss.extras?.some(hasContent));
-  if (saves && files.length && rule.routine !== undefined && rank(rule.severity) >= rank("ask")) return { action, rule, losses, detail };
-  return saves ? { action: "saved", rule, losses } : stops ? { action, rule, detail } : undefined;
+  return saves ? { action: "saved", rule } : stops ? { action, rule, detail } : undefined;
 }
 
-function describe({ project }: Pick<Scene, "project">, files: Precious[]): string {
-  const names = files.slice(0, 5).map((file) => JSON.stringify(contains(project, file.path) ? path.relative(project, file.path) : file.path));
-  const count = files.length > LIMIT.saveFiles ? `more than ${LIMIT.saveFiles} files` : `${files.length} file${files.length === 1 ? "" : "s"}`;
-  const history = files.some((file) => file.path.includes("/.git/")) ? " Some of them hold git history that may exist nowhere else." : "";
-  return `It would destroy ${count} that git cannot restore: ${names.join(", ")}${files.length > 5 ? ", ..." : ""}.${history}`;
+function describe(project: string, files: Precious[]): string {
+  const names = files.slice(0, 5).map((file) => JSON.stringify(file.path.replace(`${project}/`, "")));
+  const count = files.length > LIMIT.saveFiles ? `more than ${LIMIT.saveFiles}` : files.length;
+  const listed = `${count} file${count === 1 ? "" : "s"} that git cannot restore: ${names.join(", ")}${files[5] ? ", ..." : ""}`;
+  const holdsHistory = files.some((file) => file.path.includes("/.git/"));
+  return `It would destroy ${listed}.${holdsHistory ? " Some of them hold git history that may exist nowhere else." : ""}`;
 }
 
-const ownRule = (name: string, description: string): Rule => ({ name, description, severity: "critical", layer: "shipped" });
-
-/** Whatever goes wrong in guard blocks the call, with the true reason. */
-function failure(error: unknown, subject = ""): Verdict {
-  const rule = ownRule(error instanceof LimitError ? "guard-limit" : "guard-error", `guard could not check this call: ${causeOf(error)}`);
+function refusal(name: string, description: string, subject: string): Verdict {
+  const rule: Rule = { name, description, severity: "critical", layer: "guard" };
   return { action: "blocked", rule, subject, files: [], refs: [], used: [] };
 }
+
+/** Whatever goes wrong in guard blocks the call, with the true reason. */
+const failure = (error: unknown, subject = ""): Verdict =>
+  refusal(error instanceof LimitError ? "guard-limit" : "guard-error", `guard could not check this call: ${causeOf(error)}`, subject);
 
 function explain({ rule, detail }: Verdict): string {
   const instead = `Instead: ${rule?.instead ?? "ask the user how to go on."}`;
   return [`[${rule?.name}] ${rule?.description ?? ""}`.trim(), detail, instead].filter(Boolean).join("\n");
 }
 
-interface Reply {
-  code: number;
-  stdout?: Json;
-  stderr?: string;
-}
+const savedNames = ({ files, refs }: Pick<Save, "refs"> & { files: Precious[] }): string[] =>
+  [...files.slice(0, 20).map((file) => file.path), ...refs.slice(0, 20).map((ref) => ref.name)];
 
-/** The one form of block that every agent obeys. */
-const block = (reason: string): Reply => ({ code: 2, stderr: reason, stdout: { decision: "block", reason, ...decision("deny", reason) } });
-
-/** Notes when the session began, and the temp paths that it has used. Old sessions go when a new one starts. */
-function recordSession(call: Call, used: string[]): void {
-  const file = sessionFile(call);
+/** Notes when the session began, and the temp paths that it has used. Now and then, old sessions go. */
+function recordSession(file: string, used: string[]): void {
   if (!fs.existsSync(file)) {
-    for (const old of namesIn(stored("sessions")).map((name) => stored(`sessions/${name}`)).filter(() => Math.random() < 0.02)) {
-      if ((statOf(old)?.mtimeMs ?? 0) < Date.now() - 30 * DAY) fs.rmSync(old, { force: true });
-    }
+    const others = Math.random() < 0.02 ? pathsIn(stored("sessions")) : [];
+    for (const other of others) if (!isYounger(other, 30 * DAY)) remove(other);
     writeWhole(file, `${Math.floor(Date.now() - process.uptime() * 1000)}\n`);
   }
-  const known = new Set(used.length ? readText(file)?.split("\n") : []);
-  const fresh = used.filter((each) => !known.has(each) && isKnown(each) && !each.includes("\n")).slice(0, 100);
+  const known = new Set(used.length ? textIn(file).split("\n") : []);
+  const fresh = used.filter((each) => !known.has(each) && !/[\n\uFDD0]/.test(each)).slice(0, 100);
   if (fresh.length) fs.appendFileSync(file, `${fresh.join("\n")}\n`);
 }
 
+const isYounger = (file: string, age: number): boolean => (statOf(file)?.mtimeMs ?? 0) > Date.now() - age;
+
 /** `guard allow` leaves a file named by this. Whoever manages to delete it has used it. */
-const permitOf = ({ cwd, tool, input }: Call): string => sha256(JSON.stringify([cwd, tool, input.command && !input.path ? input.command : input]));
-function usePermit(permit: string): boolean {
-  const file = stored(`allowed/${permit}`);
-  const isFresh = (statOf(file)?.mtimeMs ?? 0) > Date.now() - LIMIT.allowMinutes * MINUTE;
-  return isFresh && !!attempt(() => [fs.unlinkSync(file)]);
-}
+const permitOf = ({ cwd, tool, input }: Call): string => sha256(JSON.stringify([cwd, tool, (!input.path && input.command) || input]));
+const usePermit = (file: string): boolean => isYounger(file, LIMIT.allowMinutes * MINUTE) && succeeds(() => fs.unlinkSync(file));
 
 /** Decides, and does what must precede the call: uses a permit, and saves. */
 function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict {
-  const aborted = call.session && readText(`${sessionFile(call)}.abort`);
-  const verdict = decide(rules, call);
-  if (aborted) return { ...verdict, action: "blocked", detail: "", rule: ownRule("watchdog", `The watchdog ended this run: ${aborted}`) };
+  const [verdict, session] = [decide(rules, call), call.session && sessionFile(call.agent, call.session)];
+  const aborted = session && textIn(`${session}.abort`);
+  if (aborted) return refusal("watchdog", `The watchdog ended this run: ${aborted}`, verdict.subject);
   if (verdict.action === "asked" && !canAsk) verdict.action = "blocked";
-  if (strictness(verdict) >= strictness({ action: "asked" }) && usePermit(permitOf(call))) {
-    verdict.files = fitsStore(verdict.files) ? verdict.files : [];
-    verdict.action = verdict.files.length || verdict.refs.length ? "saved" : "allowed";
-    verdict.detail = "The user allowed it once.";
+  if (stopsCall(verdict) && usePermit(stored(`allowed/${permitOf(call)}`))) {
+    if (!fitsStore(verdict.files)) verdict.files = [];
+    [verdict.action, verdict.detail] = [savedNames(verdict).length ? "saved" : "allowed", "The user allowed it once."];
   }
   if (verdict.action === "blocked") return verdict;
-  const about = { id, project: projectOf(call.cwd), command: mask(rules, verdict.subject) };
-  if (verdict.files.length || verdict.refs.length) save({ ...about, kind: verdict.rule?.routine ? "routine" : "delete" }, verdict.files, verdict.refs);
-  if (call.session) attempt(() => recordSession(call, verdict.used));
+  const { files, refs, subject, rule } = verdict;
+  const kind = rule?.routine ? "routine" : "delete";
+  if (files.length || refs.length) save({ id, project: projectOf(call.cwd), command: mask(subject), kind }, files, refs);
+  if (session) attempt(() => recordSession(session, verdict.used));
   return verdict;
 }
 
-function entryOf(rules: Rules | undefined, call: Call, verdict: Verdict, id: string): Entry {
-  const { action, rule, detail, files, refs } = verdict;
-  const masked = (text: string): string => (rules ? mask(rules, text) : "");
+function entryOf(call: Call, verdict: Verdict, id: string): Entry {
+  const [{ agent, session, cwd, tool, input }, { action, rule, detail = "", subject }] = [call, verdict];
+  const place = { ts: new Date().toISOString(), id, agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
   const severity = action === "saved" ? "warning" : (rule?.severity ?? null);
-  const entry: Entry = {
-    ...{ ts: new Date().toISOString(), id, agent: call.agent, session: call.session, project: projectOf(call.cwd) },
-    ...{ cwd: call.cwd, tool: clip(call.tool, 200), command: masked(verdict.subject), severity, rule: rule?.name ?? null, action },
-    hash: attempt(() => sha256(JSON.stringify(call.input)).slice(0, 16)),
-  };
-  if (rule) entry.reason = masked(`${action === "saved" ? "" : (rule.description ?? "")} ${detail ?? ""}`.trim()) || undefined;
-  if (files.length || refs.length) entry.files = [...files.slice(0, 20).map((file) => file.path), ...refs.slice(0, 20).map((ref) => ref.name)];
-  if (like("blocked|asked", action) && !like("guard-limit|guard-error|watchdog", entry.rule ?? "")) entry.permit = permitOf(call);
+  const entry: Entry = { ...place, command: mask(subject), severity, rule: rule?.name ?? null, action };
+  entry.hash = attempt(() => sha256(JSON.stringify(input)).slice(0, 16));
+  if (rule) entry.reason = mask(`${action === "saved" ? "" : (rule.description ?? "")} ${detail}`.trim()) || undefined;
+  if (savedNames(verdict).length) entry.files = savedNames(verdict);
+  if (stopsCall(verdict) && rule?.layer !== "guard") entry.permit = permitOf(call);
   return entry;
 }
 
-function answerCall(name: string, text: string | Error): Reply {
-  const id = newId();
-  const agent: Partial<Agent> = Object.hasOwn(AGENTS, name) ? AGENTS[name] : {};
-  let [payload, rules, verdict]: [Json, Rules?, Verdict?] = [{}];
-  let call = readCall(name, payload);
-  try {
-    if (typeof text !== "string") throw text;
-    payload = checkPayload(parseJson(text, "the hook's input"));
-    if (!isToolCall(payload)) return answerEvent(name, payload, asText(payload.hook_event_name ?? payload.hookName));
-    call = readCall(name, payload);
-    const loaded = loadRules(call.cwd);
-    rules = loaded;
-    // Cursor runs Claude Code's hooks but ignores an ask, and what Claude Code's bypass mode does with one is unknown.
-    const canAsk = !!agent.ask && !payload.cursor_version && payload.permission_mode !== "bypassPermissions";
-    verdict = within(LIMIT.deadlineMs, "checking it", () => enforce(loaded, call, id, canAsk));
-  } catch (error) {
-    verdict = failure(error, clip(asText(call.input.file_path ?? call.input.path ?? call.input.command).split("\n", 1)[0], 200));
-  }
-  const entry = { ...entryOf(rules ?? attempt(() => loadRules("/")), call, verdict, id), call: asText(payload.tool_use_id).slice(0, 100) || undefined };
-  const notices = (rules?.problems ?? []).slice(0, 3).map((problem) => `guard: ${clip(problem, 400)}`);
-  try {
-    if (!payload.guard_probe) appendLine(ACTIVITY, entry);
-  } catch (error) {
-    notices.push(`guard: the log cannot be written: ${causeOf(error)}`);
-  }
-  return reply(agent, verdict, entry, notices);
-}
+const eventOf = (payload: Json): string => textOf(payload, "hook_event_name hookName");
 
-function checkPayload(payload: unknown): Json {
-  if (!isObject(payload)) throw new Error("the hook's input is not a JSON object");
-  const input = payload.tool_input ?? payload.toolArgs;
-  if (!isToolCall(payload)) return payload;
-  if (!asText(payload.tool_name ?? payload.toolName)) throw new Error("tool_name is missing or is not text");
-  if (!isObject(input) && typeof input !== "string") throw new Error("tool_input is missing or is not an object");
-  return payload;
-}
-
-/** Copilot names no event, but only its later events have these keys. */
+/** Copilot names no event, but only its later events lack a tool or have a result. */
 function isToolCall(payload: Json): boolean {
-  const event = asText(payload.hook_event_name ?? payload.hookName);
-  if (event) return /^(PreToolUse|BeforeTool)$/i.test(event);
+  if (eventOf(payload)) return /^(PreToolUse|BeforeTool)$/i.test(eventOf(payload));
   return !payload.sessionId || (!!payload.toolName && !payload.toolResult && !payload.error);
 }
 
-function reply(agent: Partial<Agent>, verdict: Verdict, entry: Entry, notices: string[]): Reply {
-  const { action, rule } = verdict;
-  const permit = entry.permit ? `The user can let this call through once with \`guard allow ${entry.id}\`. ` : "";
-  const file = rule?.layer === "project" || rule?.layer === "untrusted" ? "the project's .guard/rules.json" : "~/.guard/rules.json";
-  const reason = [`GUARD BLOCKED: ${explain(verdict)}`, `${permit}The user edits the rules in ${file}.`, ...notices].join("\n");
-  if (rule?.name === "watchdog" && agent.stop) return { code: 0, stdout: agent.stop(reason) };
-  if (action === "blocked") return block(reason);
-  if (action === "warned") notices.unshift(`guard: [${rule?.name}] ${rule?.description ?? ""}`);
-  if (action === "saved" && !rule?.routine) notices.unshift(`guard saved ${clip(entry.files?.join(", ") ?? "", 200)}. To restore: guard undo ${entry.id}`);
-  const message = notices.length && agent.warns ? { systemMessage: notices.join("\n") } : undefined;
-  if (action === "asked") return { code: 0, stdout: { ...agent.ask?.(`guard: ${explain(verdict)}`), ...message } };
-  return { code: 0, stdout: message, stderr: message ? undefined : notices.join("\n") };
+function parsePayload(text: string | Error, source: string): Json {
+  if (typeof text !== "string") throw text;
+  const payload = parseJson(text, source);
+  demand(isObject(payload), "the hook's input is not a JSON object");
+  const input = payload.tool_input ?? payload.toolArgs;
+  demand(!isToolCall(payload) || textOf(payload, "tool_name toolName"), "tool_name is missing or is not text");
+  demand(!isToolCall(payload) || isObject(input) || typeof input === "string", "tool_input is missing or is not an object");
+  return payload;
 }
 
-/** Records an event for the watchdog. Only a change that would unhook guard is ever refused. */
-function answerEvent(agent: string, payload: Json, event: string): Reply {
-  if (event === "ConfigChange") {
-    const settings = attempt(() => readText(asText(payload.file_path))) ?? "";
-    const unhooks = HOOKS_DISABLED.test(settings) || (payload.source === "user_settings" && !settings.includes("/.guard/bin/hook"));
-    return unhooks ? block("GUARD BLOCKED: this change would switch guard off. It takes effect in the next session.") : { code: 0 };
+type Reply = { code: number; stdout?: Json; stderr?: string };
+
+/** The one form of block that every agent obeys. */
+function block(reason: string): Reply {
+  const stdout = { decision: "block", reason, permissionDecision: "deny", permissionDecisionReason: reason };
+  return { code: 2, stderr: reason, stdout };
+}
+
+function answerCall(name: string, text: string | Error): Reply {
+  const [id, agent]: [string, Partial<Agent>] = [newId(), AGENTS[name] ?? {}];
+  let [payload, call, verdict, problems]: [Json, Call?, Verdict?, string[]?] = [{}];
+  try {
+    payload = parsePayload(text, "the hook's input");
+    if (!isToolCall(payload)) return answerEvent(name, payload, eventOf(payload));
+    call = readCall(name, payload);
+    const rules = loadRules(call.cwd);
+    problems = rules.problems;
+    // Cursor runs Claude Code's hooks but ignores an ask, and what Claude Code's bypass mode does with one is unknown.
+    const canAsk = !!agent.ask && !payload.cursor_version && payload.permission_mode !== "bypassPermissions";
+    verdict = within(LIMIT.deadlineMs, "checking it", () => enforce(rules, call as Call, id, canAsk));
+  } catch (error) {
+    // Unchecked text may hold what it writes to a secret path, so only its first word is logged.
+    verdict = failure(error, /\S{0,200}/.exec(textOf(call?.input ?? {}, "file_path path command"))?.[0]);
   }
-  attempt(() => {
-    const call = readCall(agent, payload);
-    const kind = EVENT_KINDS.find(([, names]) => names.test(event))?.[0];
-    if (!kind || !call.session || (like("prompt|end", kind) && payload.agent_id)) return;
-    if (kind === "prompt") fs.rmSync(`${sessionFile(call)}.abort`, { force: true });
-    if ((statOf(EVENTS)?.size ?? 0) > 8 * MB) fs.renameSync(EVENTS, `${EVENTS}.1`);
-    const { tool_use_id: id, transcript_path: transcript, usage } = payload;
-    const said = asText(payload.last_assistant_message ?? payload.prompt_response);
-    const leaks = said ? findLeaks(loadRules("/"), said) : undefined;
-    const window = asObject(payload.context_window).context_window_size;
-    appendLine(EVENTS, { ts: new Date().toISOString(), agent, session: call.session, kind, tool: call.tool, call: id, transcript, usage, window, leaks });
-  });
+  const entry = entryOf(call ?? readCall(name, {}), verdict, id);
+  entry.call = asText(payload.tool_use_id).slice(0, 100) || undefined;
+  const notices = problems?.slice(0, 3).map((problem) => `guard: ${clip(problem, 400)}`) ?? [];
+  const unwritten = (error: unknown): number => notices.push(`guard: the log cannot be written: ${causeOf(error)}`);
+  if (!payload.guard_probe) orElse(() => appendLine(ACTIVITY, entry), unwritten);
+  return reply(agent, verdict, entry, notices);
+}
+
+function reply(agent: Partial<Agent>, verdict: Verdict, { id, permit, files }: Entry, notices: string[]): Reply {
+  const { action, rule: { name, layer, description = "", routine } = {} } = verdict;
+  const once = permit ? `The user can let this call through once with \`guard allow ${id}\`. ` : "";
+  const file = like("project|untrusted", layer) ? "the project's .guard/rules.json" : "~/.guard/rules.json";
+  const REASON = [`GUARD BLOCKED: ${explain(verdict)}`, `${once}The user edits the rules in ${file}.`, ...notices].join("\n");
+  if (name === "watchdog" && layer === "guard" && agent.stop) return { code: 0, stdout: fill(agent.stop, { REASON }) };
+  if (action === "blocked") return block(REASON);
+  if (action === "warned") notices.unshift(`guard: [${name}] ${description}`);
+  const saved = clip(files?.join(", ") ?? "", 200);
+  if (action === "saved" && !routine) notices.unshift(`guard saved ${saved}. To restore: guard undo ${id}`);
+  const message = notices.length && agent.warns ? { systemMessage: notices.join("\n") } : undefined;
+  if (action !== "asked") return { code: 0, stdout: message, stderr: message ? undefined : notices.join("\n") };
+  return { code: 0, stdout: { ...fill(agent.ask, { REASON: `guard: ${explain(verdict)}` }), ...message } };
+}
+
+/** Records an event for the watchdog. Only a change of settings that would unhook guard is ever refused. */
+function answerEvent(agent: string, payload: Json, event: string): Reply {
+  const settings = event === "ConfigChange" ? textIn(asText(payload.file_path)) : "";
+  const isUnhooked = payload.source === "user_settings" && !isOurs(dig(objectIn(settings), "hooks.PreToolUse"));
+  if (event === "ConfigChange" && (isUnhooked || regex(AGENTS.claude.switches?.off ?? "").test(settings))) {
+    return block("GUARD BLOCKED: this change would switch guard off. It takes effect in the next session.");
+  }
+  attempt(() => recordEvent(readCall(agent, payload), payload, event));
   return { code: 0 };
 }
 
-/** The first characters of each credential or piece of personal data in a text, by class. */
-function findLeaks({ masks }: Rules, text: string): Record<string, string | undefined> {
-  const first = (patterns: string[]): string | undefined => regex(patterns.join("|")).exec(text)?.[0].replace(/(?<=^.{4}).*/s, "***");
-  return { credentials: first(masks.credentials), personal: first(masks.personal) };
+function recordEvent({ agent, session, tool }: Call, payload: Json, event: string): void {
+  const kind = Object.keys(KNOWN.events).find((each) => like(KNOWN.events[each], event.toLowerCase()));
+  if (!kind || !session || (like("prompt|end", kind) && payload.agent_id)) return;
+  if (kind === "prompt") remove(`${sessionFile(agent, session)}.abort`);
+  if ((statOf(EVENTS)?.size ?? 0) > 8 * MB) fs.renameSync(EVENTS, `${EVENTS}.1`);
+  const { tool_use_id: call, transcript_path: transcript, usage } = payload;
+  const said = textOf(payload, "last_assistant_message prompt_response");
+  const more = { window: dig(payload, "context_window.context_window_size"), leaks: said ? findLeaks(said) : undefined };
+  appendLine(EVENTS, { ts: new Date().toISOString(), agent, session, kind, tool, call, transcript, usage, ...more });
 }
 
-/** Reads stdin to its end. `process.stdin` would cost 5 ms, and a blocking read could outlast the agent's patience. */
+/**
+ * Reads stdin to its end. `process.stdin` would cost 5 ms, and a blocking read could outlast the agent's patience.
+ * The wait is counted in ticks, so that time in which a busy machine does not run guard is not held against stdin.
+ */
 function readPayload(done: (text: string | Error, isStuck?: boolean) => void): void {
-  const chunks: Buffer[] = [];
-  const text = (): string => Buffer.concat(chunks).toString().replace(/^\uFEFF/, "");
-  const timer = setTimeout(() => done(new LimitError(`stdin was still open after ${LIMIT.stdinMs} ms`), true), LIMIT.stdinMs);
-  const next = (size: number): void => {
-    const chunk = Buffer.allocUnsafe(MB / 16);
+  let [chunks, size, ticks] = [[] as Buffer[], 0, 0];
+  const stuck = (): void => done(new LimitError(`stdin was still open after ${LIMIT.stdinMs} ms`), true);
+  setInterval(() => ++ticks === 15 && stuck(), LIMIT.stdinMs / 15);
+  const next = (chunk = Buffer.allocUnsafe(MB / 16)): unknown =>
     fs.read(0, chunk, 0, chunk.length, null, (error, length) => {
-      if (error?.code === "EAGAIN") return void setTimeout(next, 2, size);
+      if (error?.code === "EAGAIN") return setTimeout(next, 2);
+      size += length;
       if (size <= LIMIT.payloadBytes) chunks.push(chunk.subarray(0, length));
-      if (length) return next(size + length);
-      clearTimeout(timer);
-      done(error ?? (size > LIMIT.payloadBytes ? new LimitError(`its input is larger than ${LIMIT.payloadBytes / MB} MB`) : text()));
+      if (length) return next();
+      if (size > LIMIT.payloadBytes) return done(new LimitError(`its input is larger than ${LIMIT.payloadBytes / MB} MB`));
+      return done(error ?? String(Buffer.concat(chunks)).replace(/^\uFEFF/, ""));
     });
-  };
-  next(0);
+  next();
 }
 
 /** `guard hook [agent] [event]`. `event` is given only for the watchdog's events, which must never fail closed. */
@@ -3498,8 +2968,7 @@ function hook(agent = "claude", event?: string, isLaunched = false): void {
   // the launcher, which turns a kill into a block, its cost can be spared.
   if (!isLaunched) void process.stdin;
   readPayload((text, isStuck) => {
-    const payload = (): Json => asObject(attempt(() => JSON.parse(String(text))));
-    const { code, stdout, stderr } = event ? answerEvent(agent, payload(), event) : answerCall(agent, text);
+    const { code, stdout, stderr } = event ? answerEvent(agent, objectIn(String(text)), event) : answerCall(agent, text);
     if (stdout) attempt(() => fs.writeSync(1, `${JSON.stringify(stdout)}\n`));
     if (stderr) attempt(() => fs.writeSync(2, `${stderr}\n`));
     if (isStuck && isLaunched) process.kill(process.pid, "SIGKILL");
@@ -3510,166 +2979,157 @@ function hook(agent = "claude", event?: string, isLaunched = false): void {
 // ==== 8. WebSocket client ============================================================================================
 
 const OPCODE = { continuation: 0, text: 1, binary: 2, close: 8, ping: 9, pong: 10 };
+type Frame = { opcode: number; payload: Buffer };
 
-class FrameError extends Error {
-  constructor(
-    readonly closeCode: number,
-    message: string,
-  ) {
-    super(message);
-  }
+/** An end of the connection that the peer is told about, by `closeCode`. */
+const closing = (closeCode: number, message: string): Error => Object.assign(new Error(message), { closeCode });
+
+function refuseIf(isBroken: unknown, rule: string, closeCode = 1002): void {
+  if (isBroken) throw closing(closeCode, rule);
 }
 
 function strictText(bytes: Buffer): string {
-  const text = attempt(() => new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(bytes));
-  if (text === undefined) throw new FrameError(1007, "the peer sent text that is not UTF-8");
-  return text;
+  refuseIf(!builtin.buffer().isUtf8(bytes), "the peer sent text that is not UTF-8", 1007);
+  return bytes.toString();
 }
 
 /** Turns a server's bytes, however they are split, into whole messages and control frames. */
 class FrameReader {
   private chunks: Buffer[] = [];
-  private buffered = 0;
-  private needed = 2;
+  private missing = 2; // bytes, before it is worth looking again
   private message?: { opcode: number; parts: Buffer[]; size: number };
 
-  *read(chunk: Buffer): Generator<{ opcode: number; payload: Buffer }> {
+  *read(chunk: Buffer): Generator<Frame> {
     this.chunks.push(chunk);
-    this.buffered += chunk.length;
-    while (this.buffered >= this.needed) {
+    for (this.missing -= chunk.length; this.missing <= 0; ) {
       const bytes = this.chunks.length > 1 ? Buffer.concat(this.chunks) : this.chunks[0];
-      const [start, length] = this.header(bytes);
-      const isWhole = bytes.length >= start + length;
-      this.chunks = [isWhole ? bytes.subarray(start + length) : bytes];
-      [this.buffered, this.needed] = [this.chunks[0].length, isWhole ? 2 : start + length];
-      if (isWhole) yield* this.frame(bytes[0], bytes.subarray(start, start + length));
+      const [start, end] = this.header(bytes);
+      this.chunks = [bytes.length < end ? bytes : bytes.subarray(end)];
+      this.missing = (bytes.length < end ? end : 2) - this.chunks[0].length;
+      if (bytes.length >= end) yield* this.frame(bytes[0], bytes.subarray(start, end));
     }
   }
 
-  /** Where the payload starts, and its length; that is 0 until the header is whole. */
+  /** Where the payload starts and ends. Until the header is whole, both are its end. */
   private header(bytes: Buffer): [number, number] {
-    const [opcode, short] = [bytes[0] & 15, bytes[1] & 127];
-    if (bytes[0] & 0x70 || !Object.values(OPCODE).includes(opcode)) throw new FrameError(1002, "the peer used a reserved bit or opcode");
-    if (bytes[1] & 0x80) throw new FrameError(1002, "the peer masked a frame");
-    if (opcode >= OPCODE.close && (short > 125 || !(bytes[0] & 0x80))) throw new FrameError(1002, "a control frame is too long or fragmented");
-    if (opcode < OPCODE.close && (opcode === OPCODE.continuation) !== !!this.message) throw new FrameError(1002, "a continuation is stray or missing");
+    const [opcode, short, isControl] = [bytes[0] & 15, bytes[1] & 127, bytes[0] & 8];
+    refuseIf(bytes[0] & 0x70 || !Object.values(OPCODE).includes(opcode), "the peer used a reserved bit or opcode");
+    refuseIf(bytes[1] & 0x80, "the peer masked a frame");
+    refuseIf(isControl && (short > 125 || !(bytes[0] & 0x80)), "a control frame is too long or fragmented");
+    refuseIf(!isControl && (opcode === OPCODE.continuation) !== !!this.message, "a continuation is stray or missing");
     const start = short === 127 ? 10 : short === 126 ? 4 : 2;
-    if (bytes.length < start) return [start, 0];
+    if (bytes.length < start) return [start, start];
     const length = short === 127 ? Number(bytes.readBigUInt64BE(2)) : short === 126 ? bytes.readUInt16BE(2) : short;
-    if (length + (this.message?.size ?? 0) > LIMIT.messageBytes) throw new FrameError(1009, `a message is larger than ${LIMIT.messageBytes / MB} MB`);
-    return [start, length];
+    const size = length + (this.message?.size ?? 0);
+    refuseIf(size > LIMIT.messageBytes, `a message is larger than ${LIMIT.messageBytes / MB} MB`, 1009);
+    return [start, start + length];
   }
 
-  private *frame(first: number, payload: Buffer): Generator<{ opcode: number; payload: Buffer }> {
-    const opcode = first & 15;
-    if (opcode >= OPCODE.close) return yield { opcode, payload };
-    const message = this.message ?? { opcode, parts: [], size: 0 };
+  private frame(first: number, payload: Buffer): Frame[] {
+    if (first & 8) return [{ opcode: first & 15, payload }];
+    const message = this.message ?? { opcode: first & 15, parts: [], size: 0 };
     message.parts.push(payload);
     message.size += Math.max(payload.length, 64); // so that endless empty fragments reach the cap too
     this.message = first & 0x80 ? undefined : message;
-    if (!this.message) yield { opcode: message.opcode, payload: Buffer.concat(message.parts) };
+    return this.message ? [] : [{ opcode: message.opcode, payload: Buffer.concat(message.parts) }];
   }
 }
 
 function encodeFrame(opcode: number, payload: Buffer): Buffer {
-  const { length } = payload;
+  const [{ length }, key] = [payload, builtin.crypto().randomBytes(4)];
   const header = Buffer.alloc(length > 0xffff ? 10 : length > 125 ? 4 : 2);
   header.set([0x80 | opcode, 0x80 | (length > 0xffff ? 127 : Math.min(length, 126))]);
   if (length > 0xffff) header.writeBigUInt64BE(BigInt(length), 2);
   else if (length > 125) header.writeUInt16BE(length, 2);
-  const key = builtin.crypto().randomBytes(4);
   return Buffer.concat([header, key, payload.map((byte, index) => byte ^ key[index & 3])]);
 }
 
-function readClose(payload: Buffer): FrameError {
+function readClose(payload: Buffer): Error {
   const code = payload.length > 1 ? payload.readUInt16BE() : payload.length ? 0 : 1000;
-  const isValid = (code >= 1000 && code <= 1014 && (code < 1004 || code > 1006)) || (code >= 3000 && code <= 4999);
-  if (!isValid) return new FrameError(1002, "the peer sent an invalid close code");
-  return new FrameError(code, `the peer closed the connection (${`${code} ${strictText(payload.subarray(2))}`.trim()})`);
+  refuseIf(!/^(100[0-37-9]|101[0-4]|[34]\d\d\d)$/.test(String(code)), "the peer sent an invalid close code");
+  return closing(code, `the peer closed the connection (${`${code} ${strictText(payload.subarray(2))}`.trim()})`);
 }
 
 function checkHandshake(head: string, key: string): void {
-  const header = (name: string): string | undefined => new RegExp(`^${name}:(.*)`, "im").exec(head)?.[1].trim();
-  const accept = builtin.crypto().createHash("sha1").update(`${key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11`).digest("base64");
-  if (!/^HTTP\/1\.1 101\b/.test(head)) throw new Error(`the server did not upgrade: ${clip(head.split("\r")[0], 100)}`);
-  if (!/^websocket$/i.test(header("Upgrade") ?? "") || !/\bupgrade\b/i.test(header("Connection") ?? "")) throw new Error("the server's Upgrade or Connection header is wrong");
-  if (header("Sec-WebSocket-Accept") !== accept) throw new Error("the server's Sec-WebSocket-Accept is wrong");
-  if (header("Sec-WebSocket-(?:Extensions|Protocol)")) throw new Error("the server chose an extension or protocol that was not offered");
+  const header = (name: string): string => regex(`^${name}:(.*)`, "im").exec(head)?.[1].trim() ?? "";
+  const accept = builtin.crypto().createHash("sha1").update(`${key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11`);
+  const isUpgrade = /^websocket$/i.test(header("Upgrade")) && /\bupgrade\b/i.test(header("Connection"));
+  demand(/^HTTP\/1\.1 101\b/.test(head), `the server did not upgrade: ${clip(head.split("\r")[0], 100)}`);
+  demand(isUpgrade, "the server's Upgrade or Connection header is wrong");
+  demand(header("Sec-WebSocket-Accept") === accept.digest("base64"), "the server's Sec-WebSocket-Accept is wrong");
+  const chosen = header("Sec-WebSocket-(?:Extensions|Protocol)");
+  demand(!chosen, "the server chose an extension or protocol that was not offered");
 }
 
-interface WebSocketClient {
-  send(message: string | Buffer): void;
-  close(): void;
-}
+/** `closed` is called once. A peer that is silent for `silenceMs` is pinged, and after as long again given up. */
+type Listener = { opened?(): void; message(data: string | Buffer): void; closed(cause: Error): void; silenceMs?: number };
 
-interface WebSocketHandlers {
-  message(message: string | Buffer): void;
-  closed(cause: Error): void; // called once, whatever the reason
-  silenceMs?: number; // a peer that stays silent this long is pinged, and after as long again given up
-}
+/** Send only once it has opened. */
+class WebSocketClient {
+  private readonly key = builtin.crypto().randomBytes(16).toString("base64");
+  private readonly reader = new FrameReader();
+  private readonly socket: import("node:net").Socket;
+  private readonly timer: NodeJS.Timeout;
+  private listener?: Listener; // until the end
+  private head?: Buffer = Buffer.alloc(0); // until the handshake is whole
+  private isPinged = false;
 
-/** Send only once a message has arrived or `opened` has resolved. */
-function openWebSocket(address: string, handlers: WebSocketHandlers): WebSocketClient & { opened: Promise<boolean> } {
-  const url = new URL(address);
-  const [host, secure] = [url.hostname.replace(/^\[|\]$/g, ""), url.protocol === "wss:"];
-  const target = { host, port: Number(url.port) || (secure ? 443 : 80), servername: builtin.net().isIP(host) ? undefined : host };
-  const socket = secure ? builtin.tls().connect(target) : builtin.net().connect(target);
-  const key = builtin.crypto().randomBytes(16).toString("base64");
-  const reader = new FrameReader();
-  let [head, isEnded, isPinged]: [Buffer | undefined, boolean, boolean] = [Buffer.alloc(0), false, false];
-  let settle: (isOpen: boolean) => void;
-  const send = (opcode: number, payload: Buffer): void => void (isEnded || socket.write(encodeFrame(opcode, payload)));
-  const end = (cause: Error): void => {
-    if (isEnded) return;
-    if (cause instanceof FrameError && !head) send(OPCODE.close, Buffer.from([cause.closeCode >> 8, cause.closeCode & 255]));
-    isEnded = true;
-    clearInterval(watchSilence);
-    setTimeout(() => socket.destroy(), head ? 0 : 1000).unref();
-    socket.end();
-    settle(false);
-    handlers.closed(cause);
-  };
-  const watchSilence = setInterval(() => {
-    if (head || isPinged) end(new Error("the peer has gone silent"));
-    send(OPCODE.ping, Buffer.alloc(0));
-    isPinged = true;
-  }, handlers.silenceMs ?? 30_000);
-  const receive = (chunk: Buffer): void => {
-    if (head) {
-      head = Buffer.concat([head, chunk]);
-      const length = head.indexOf("\r\n\r\n");
-      if (length < 0 && head.length > 16_384) throw new Error("the server's handshake is too long");
-      if (length < 0) return;
-      checkHandshake(head.toString("latin1", 0, length), key);
-      [chunk, head] = [head.subarray(length + 4), undefined];
-      settle(true);
-    }
-    isPinged = false;
-    for (const { opcode, payload } of reader.read(chunk)) {
+  constructor(address: string, listener: Listener) {
+    const url = new URL(address);
+    const [host, secure] = [url.hostname.replace(/^\[|\]$/g, ""), url.protocol === "wss:"];
+    const target = { host, port: Number(url.port) || (secure ? 443 : 80) };
+    const servername = builtin.net().isIP(host) ? undefined : host;
+    this.socket = secure ? builtin.tls().connect({ ...target, servername }) : builtin.net().connect(target);
+    [this.listener, this.timer] = [listener, setInterval(() => this.checkSilence(), listener.silenceMs ?? 30_000)];
+    const end = this.close.bind(this);
+    this.socket.on("data", (chunk) => this.listener && orElse(() => this.receive(chunk), end)).on("error", end);
+    this.socket.on("close", () => end(new Error("the connection was lost"))).setNoDelay();
+    const request = `GET ${url.pathname}${url.search} HTTP/1.1\r\nHost: ${url.host}\r\nSec-WebSocket-Key: ${this.key}`;
+    this.socket.write(`${request}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n\r\n`);
+  }
+
+  send(data: string | Buffer, opcode = typeof data === "string" ? OPCODE.text : OPCODE.binary): void {
+    if (this.listener) this.socket.write(encodeFrame(opcode, Buffer.from(data)));
+  }
+
+  close(cause: unknown = closing(1000, "guard closed the connection")): void {
+    const [{ listener }, code] = [this as WebSocketClient, Number(asObject(cause).closeCode)];
+    if (code && !this.head) this.send(Buffer.from([code >> 8, code & 255]), OPCODE.close);
+    this.listener = undefined;
+    clearInterval(this.timer);
+    setTimeout(() => this.socket.destroy(), this.head ? 0 : 1000).unref();
+    this.socket.end();
+    listener?.closed(cause as Error);
+  }
+
+  private checkSilence(): void {
+    if (this.head || this.isPinged) this.close(new Error("the peer has gone silent"));
+    this.send("", OPCODE.ping);
+    this.isPinged = true;
+  }
+
+  private receive(chunk: Buffer): void {
+    this.isPinged = false;
+    for (const { opcode, payload } of this.reader.read(this.head ? this.afterHandshake(this.head, chunk) : chunk)) {
       if (opcode === OPCODE.close) throw readClose(payload);
-      if (opcode === OPCODE.ping && socket.writableLength < MB) send(OPCODE.pong, payload);
-      if (opcode < OPCODE.close) handlers.message(opcode === OPCODE.text ? strictText(payload) : payload);
+      if (opcode === OPCODE.ping && this.socket.writableLength < MB) this.send(payload, OPCODE.pong);
+      if (opcode < OPCODE.close) this.listener?.message(opcode === OPCODE.text ? strictText(payload) : payload);
     }
-  };
-  socket.on("data", (chunk: Buffer) => {
-    try {
-      if (!isEnded) receive(chunk);
-    } catch (error) {
-      end(error as Error);
-    }
-  });
-  socket.on("error", end).on("close", () => end(new Error("the connection was lost"))).setNoDelay();
-  const request = [`GET ${url.pathname}${url.search} HTTP/1.1`, `Host: ${url.host}`, "Upgrade: websocket", "Connection: Upgrade"];
-  socket.write([...request, `Sec-WebSocket-Key: ${key}`, "Sec-WebSocket-Version: 13", "", ""].join("\r\n"));
-  return {
-    opened: new Promise((resolve) => (settle = resolve)),
-    send: (message) => send(typeof message === "string" ? OPCODE.text : OPCODE.binary, Buffer.from(message)),
-    close: () => end(new FrameError(1000, "guard closed the connection")),
-  };
+  }
+
+  private afterHandshake(before: Buffer, chunk: Buffer): Buffer {
+    const head = Buffer.concat([before, chunk]);
+    const length = head.indexOf("\r\n\r\n");
+    demand(length >= 0 || head.length <= 16_384, "the server's handshake is too long");
+    if (length >= 0) checkHandshake(head.toString("latin1", 0, length), this.key);
+    this.head = length < 0 ? head : undefined;
+    if (length >= 0) this.listener?.opened?.();
+    return head.subarray(length < 0 ? head.length : length + 4);
+  }
 }
 
 // ==== 9. Adapters ====================================================================================================
-// An adapter turns one source into AgentStates. The watch rules see nothing else. docs/adapters.md is the reference.
+// An adapter turns one source into AgentStates. The watch rules see nothing else. docs/adapters.md explains each field.
 
 interface Adapter {
   connect(config: AdapterConfig, host: Host): Promise<void>;
@@ -3678,46 +3138,30 @@ interface Adapter {
   disconnect(): void;
 }
 
-type AdapterConfig = Json & { type: string; intervalSec?: number };
+type AdapterConfig = Json & { type: string; intervalSec: number };
+/** What the watchdog offers an adapter: a way to be polled now, and how much history the configured rules need. */
+type Host = { wake(): void; keepCalls: number; prices: Known["prices"] };
 
-/** What the watchdog offers an adapter. */
-interface Host {
-  wake(): void; // poll now
-  keepCalls: number; // how much history the configured rules need
-  prices: Rules["prices"];
-}
-
-interface AgentState {
+interface AgentState extends Partial<Record<"sessionKey" | "runId" | "cwd", string>> {
   messages: AgentMessage[];
   isRunning: boolean;
-  sessionKey?: string;
-  runId?: string;
   startedAt?: number;
   maxTokens?: number;
   costUsd?: number; // of this run, where `messages` may be only its end
   unpriced?: string; // a model that used tokens at no known price
-  cwd?: string;
   leaks?: Json; // found in text that `messages` does not hold
   cannotEndCalls?: boolean;
   revision?: number; // a state with the same revision as before is not examined again
 }
 
-interface ToolCall {
-  id: string;
-  name: string;
-  arguments: Json;
-  hash?: string; // of the full arguments, where `arguments` is only a part
-  judged?: boolean; // by the hook
-  answered?: boolean; // in place of a toolResult
-}
+/** The hook has `judged` it. `hash` covers arguments that are left out, and `answered` stands in for a toolResult. */
+type ToolCall = { id: string; name: string; arguments: Json; hash?: string; judged?: boolean; answered?: boolean };
 
-interface AgentMessage {
+interface AgentMessage extends Partial<Record<"toolCallId" | "stopReason", string>> {
   role: "user" | "assistant" | "toolResult" | "system";
   content: string;
   timestamp: number;
   toolCalls?: ToolCall[];
-  toolCallId?: string;
-  stopReason?: string;
   usage?: { totalTokens?: number; costUsd?: number };
   stillRunning?: boolean; // on a toolResult: the command goes on in the background
 }
@@ -3725,26 +3169,26 @@ interface AgentMessage {
 const sleep = (milliseconds: number): Promise<void> => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 async function until(isDone: () => unknown, milliseconds: number): Promise<boolean> {
-  for (const deadline = Date.now() + milliseconds; Date.now() < deadline; await sleep(100)) if (await isDone()) return true;
+  for (const end = Date.now() + milliseconds; Date.now() < end; await sleep(100)) if (await isDone()) return true;
   return false;
 }
 
-function timeLimited<T>(work: Promise<T>, milliseconds: number, what: string): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(() => reject(new Error(`${what} got no answer in ${milliseconds / 1000} s`)), milliseconds);
-    Promise.resolve(work).then(resolve, reject).finally(() => clearTimeout(timer));
+async function timeLimited<T>(work: Promise<T>, milliseconds: number, what: string): Promise<T> {
+  let timer: NodeJS.Timeout;
+  const late = new Promise<never>((_, reject) => {
+    timer = setTimeout(reject, milliseconds, new Error(`${what} got no answer in ${milliseconds / 1000} s`));
   });
+  return Promise.race([work, late]).finally(() => clearTimeout(timer));
 }
 
 /** Runs a program without a shell. It rejects with what the program said. */
-function execute([file, ...args]: string[], input = "", timeout = 20_000): Promise<string> {
-  return new Promise((resolve, reject) => {
-    const child = builtin.childProcess().execFile(file, args, { timeout }, (error, stdout, stderr) => {
-      if (error) reject(new Error(`${[file, ...args].join(" ")}: ${stderr.trim() || (error.killed ? "timed out" : `failed (${error.code})`)}`));
-      else resolve(stdout.trim());
-    });
-    child.stdin?.on("error", () => {}).end(input);
+async function execute(argv: string[], input = "", timeout = 20_000): Promise<string> {
+  const running = builtin.util().promisify(builtin.childProcess().execFile)(argv[0], argv.slice(1), { timeout });
+  running.child.stdin?.on("error", () => {}).end(input);
+  const { stdout } = await running.catch(({ stderr, killed, code }) => {
+    throw new Error(`${argv.join(" ")}: ${stderr?.trim() || (killed ? "timed out" : `failed (${code})`)}`);
   });
+  return stdout.trim();
 }
 
 /** Epoch milliseconds from milliseconds, seconds or a date. */
@@ -3753,313 +3197,305 @@ function toTime(value: unknown): number | undefined {
   return number > 1e9 && number < 1e10 ? number * 1000 : number || undefined;
 }
 
-const ROLES: Json = { human: "user", ai: "assistant", tool: "toolResult" };
-
 /** A message from outside, made safe for the rules. `get` reads a field by its name in AgentMessage. */
-function toMessage(raw: Json, seenAt: number, get = (from: Json, field: string): unknown => from[field]): AgentMessage {
-  const [content, timestamp] = [get(raw, "content"), toTime(get(raw, "timestamp")) ?? seenAt];
-  const toolCalls = asList(get(raw, "toolCalls")).map(asObject).map((call, index) => {
-    const given = get(call, "arguments");
-    const parsed = typeof given === "string" ? attempt(() => JSON.parse(given)) : given;
-    const id = String(get(call, "id") ?? `${timestamp}-${index}`);
-    return { id, name: asText(get(call, "name")), arguments: isObject(parsed) ? parsed : given ? { command: given } : {} };
+function toMessage(raw: Json, seenAt: number, get = dig): AgentMessage {
+  const [said, timestamp, given] = [get(raw, "content"), toTime(get(raw, "timestamp")) ?? seenAt, get(raw, "role")];
+  const toolCalls = asObjects(get(raw, "toolCalls")).map((call, index) => {
+    const [id, name, text] = ["id", "name", "arguments"].map((field) => get(call, field));
+    const parsed = typeof text === "string" ? attempt(() => JSON.parse(text)) : text;
+    const input = isObject(parsed) || !text ? asObject(parsed) : { command: text };
+    return { id: String(id ?? `${timestamp}-${index}`), name: asText(name), arguments: input };
   });
-  const number = (field: string): number | undefined => Number(get(raw, field) ?? asObject(raw.usage)[field]) || undefined;
-  return {
-    role: (ROLES[asText(get(raw, "role"))] ?? get(raw, "role")) as AgentMessage["role"],
-    content: asText(content) || asList(content).map((part) => asText(asObject(part).text)).join(""),
-    ...{ timestamp, toolCalls, toolCallId: get(raw, "toolCallId")?.toString(), stopReason: asText(get(raw, "stopReason")) },
-    usage: { totalTokens: number("totalTokens"), costUsd: number("costUsd") },
-  };
+  const number = (field: string): number | undefined => Number(get(raw, field) ?? dig(raw.usage, field)) || undefined;
+  const role = ({ human: "user", ai: "assistant", tool: "toolResult" }[asText(given)] ?? given) as AgentMessage["role"];
+  const content = asText(said) || outputs(asObjects(said), (part) => asText(part.text));
+  const [toolCallId, stopReason] = ["toolCallId", "stopReason"].map((field) => get(raw, field)?.toString());
+  const usage = { totalTokens: number("totalTokens"), costUsd: number("costUsd") };
+  return { role, content, timestamp, toolCalls, toolCallId, stopReason, usage };
 }
 
 let revisions = 0;
+const revise = (state: AgentState, more?: Json): AgentState => Object.assign(state, more, { revision: ++revisions });
+const newRun = (sessionKey: string, startedAt: number): AgentState =>
+  revise({ messages: [], isRunning: true, sessionKey, startedAt, runId: `${startedAt} ${revisions}` });
 
 /** Appends to a state, keeping only as much history as the rules need. */
 function addMessage(state: AgentState, message: AgentMessage, keep: number): void {
-  state.messages.push(message);
-  if (state.messages.length > keep + 50) state.messages.splice(0, 50);
-  if (message.usage?.costUsd) state.costUsd = (state.costUsd ?? 0) + message.usage.costUsd;
-  state.revision = ++revisions;
-}
-
-function startRun(state: AgentState, startedAt: number): void {
-  const fresh = { messages: [], isRunning: true, costUsd: undefined, leaks: undefined, revision: ++revisions };
-  Object.assign(state, { ...fresh, startedAt, runId: String(startedAt) });
+  if (state.messages.push(message) > keep + 50) state.messages.splice(0, 50);
+  revise(state, message.usage?.costUsd ? { costUsd: (state.costUsd ?? 0) + message.usage.costUsd } : {});
 }
 
 // ---- OpenClaw
 
-const agentFolder = ({ variable = "", folder }: Agent): string => process.env[variable] || path.join(HOME, folder);
-const openClawConfigFile = (): string => process.env.OPENCLAW_CONFIG_PATH || path.join(agentFolder(AGENTS.openclaw), "openclaw.json");
+const openClawFile = (): string => process.env.OPENCLAW_CONFIG_PATH || `${agentFolder(AGENTS.openclaw)}/openclaw.json`;
 
 /** The local gateway's settings. Its file is JSON5, of which this reads comments, bare keys, quotes and commas. */
 function localGateway(): { url: string; secret?: string } {
-  const json5 = /("(?:\\.|[^"\\])*")|'([^']*)'|\/\/.*|\/\*[^]*?\*\/|([\w$]+)(?=\s*:)/g;
-  const text = (readText(openClawConfigFile()) ?? "{}").replace(json5, (_, kept, single, key) => kept ?? JSON.stringify(single ?? key) ?? "");
-  const gateway = asObject(asObject(attempt(() => JSON.parse(text.replace(/,(?=\s*[}\]])/g, "")))).gateway);
-  const dotEnv = readText(path.join(agentFolder(AGENTS.openclaw), ".env")) ?? "";
-  const variable = (name: string): string | undefined => process.env[name] || new RegExp(`^(?:export )?${name}=["']?([^"'\\s]+)`, "m").exec(dotEnv)?.[1];
-  const { token, password, mode } = asObject(gateway.auth);
-  const configured = asText(mode === "password" ? password : token).replace(/\$\{(\w+)\}/, (_, name) => variable(name) ?? "");
-  const url = `ws://127.0.0.1:${variable("OPENCLAW_GATEWAY_PORT") ?? gateway.port ?? 18789}`;
-  return { url, secret: configured || variable("OPENCLAW_GATEWAY_TOKEN") || variable("OPENCLAW_GATEWAY_PASSWORD") };
+  const json5 = /("(?:\\.|[^"\\])*")|'([^']*)'|\/\/[^\n]*|\/\*.*?\*\/|([\w$]+)(?=\s*:)/gs;
+  const text = textIn(openClawFile()).replace(json5, (_, kept, one, key) => kept ?? JSON.stringify(one ?? key) ?? "");
+  const { auth, port = 18789 } = asObject(objectIn(text.replace(/,(?=\s*[}\]])/g, "")).gateway);
+  const dotEnv = textIn(`${agentFolder(AGENTS.openclaw)}/.env`);
+  const env = (name: string): string => process.env[name] || regex(`^(?:export )?${name}=["']?([^"'\\s]+)`, "m").exec(dotEnv)?.[1] || "";
+  const given = asText(dig(auth, dig(auth, "mode") === "password" ? "password" : "token"));
+  const secret = given.replace(/\$\{(\w+)\}/, (_, name) => env(name)) || env("OPENCLAW_GATEWAY_TOKEN");
+  return { url: `ws://127.0.0.1:${env("OPENCLAW_GATEWAY_PORT") || port}`, secret: secret || env("OPENCLAW_GATEWAY_PASSWORD") };
 }
 
 /** Off loopback the gateway wants a device: a key of guard's own, which the gateway's owner approves once. */
-function deviceProof(signed: (id: string) => string): Json {
+function deviceProof({ nonce, ts }: Json, token?: string): Json {
   const [crypto, file] = [builtin.crypto(), stored("device.key")];
-  if (!fs.existsSync(file)) writeWhole(file, crypto.generateKeyPairSync("ed25519").privateKey.export({ type: "pkcs8", format: "pem" }));
-  const key = crypto.createPrivateKey(fs.readFileSync(file));
-  const publicKey = crypto.createPublicKey(key).export({ format: "jwk" }).x as string;
-  const id = crypto.createHash("sha256").update(Buffer.from(publicKey, "base64url")).digest("hex");
-  return { id, publicKey, signature: crypto.sign(null, Buffer.from(signed(id)), key).toString("base64url") };
+  const fresh = crypto.generateKeyPairSync("ed25519").privateKey;
+  if (!fs.existsSync(file)) writeWhole(file, fresh.export({ type: "pkcs8", format: "pem" }));
+  const publicKey = crypto.createPublicKey(textIn(file)).export({ format: "jwk" }).x as string;
+  const id = sha256(Buffer.from(publicKey, "base64url"));
+  const signed = Buffer.from(`v3|${id}|cli|cli|operator|operator.admin|${ts}|${token ?? ""}|${nonce}|${process.platform}|`);
+  return { id, publicKey, nonce, signedAt: ts, signature: crypto.sign(null, signed, textIn(file)).toString("base64url") };
 }
+
+/** One connection to a gateway: its requests, and its events. */
+class Gateway {
+  readonly socket: WebSocketClient;
+  private readonly waiting = new Map<string, (frame: Json) => void>();
+  lost?: Error;
+
+  constructor(url: string, heard: (frame: Json) => void) {
+    const message = (text: string | Buffer): void => {
+      const frame = objectIn(String(text));
+      (this.waiting.get(asText(frame.id ?? frame.event)) ?? heard)(frame);
+    };
+    const closed = (cause: Error): void => {
+      this.lost = cause;
+      for (const settle of [...this.waiting.values(), heard]) settle({ ok: false, error: { message: causeOf(cause) } });
+    };
+    this.socket = new WebSocketClient(url, { message, closed });
+  }
+
+  async answer(id: string): Promise<Json> {
+    const answered = new Promise<Json>((resolve) => this.waiting.set(id, resolve));
+    const frame = await timeLimited(answered, 15_000, id.split(" ")[0]).finally(() => this.waiting.delete(id));
+    const causes = ["message", "details.code", "details.requestId"].flatMap((key) => asText(dig(frame.error, key)) || []);
+    demand(frame.ok !== false, causes.join(", "));
+    return asObject(frame.payload);
+  }
+
+  request(method: string, params: Json, id = `${method} ${newId()}`): Promise<Json> {
+    this.socket.send(JSON.stringify({ type: "req", id, method, params }));
+    return this.lost ? Promise.reject(this.lost) : this.answer(id);
+  }
+}
+
+/** `seen` holds rows of history. `reply` is live text, since history has its secrets masked. */
+type GatewaySession = { state: AgentState; seen: Set<string>; reply?: string; subscribed?: Gateway };
 
 class OpenClawAdapter implements Adapter {
   private host!: Host;
-  private only?: string;
-  private socket?: WebSocketClient;
-  private lost?: Error;
-  private serial = 0;
-  private readonly waiting = new Map<string, (frame: Json) => void>();
-  private readonly touched = new Set<string>(); // named by an event since the last poll
-  private readonly sessions = new Map<string, { state: AgentState; seen: Set<string> }>();
-  private readonly replies = new Map<string, string>(); // live text: history has its secrets masked
+  private gateway!: Gateway;
+  private only = "";
+  private readonly sessions = new Map<string, GatewaySession>();
 
   async connect(config: AdapterConfig, host: Host): Promise<void> {
     const local = localGateway();
     const url = asText(config.url) || local.url;
     const isLoopback = /^(127(\.\d+){3}|localhost|\[::1\])$/.test(new URL(url).hostname);
-    const token = asText(config.token) || (isLoopback ? local.secret : undefined);
-    [this.host, this.lost, this.only] = [host, undefined, like("|default", asText(config.sessionKey)) ? undefined : asText(config.sessionKey)];
-    const challenge = this.answer("connect.challenge");
-    const socket = openWebSocket(url, { message: (text) => this.receive(asObject(attempt(() => JSON.parse(String(text))))), closed: (cause) => this.socket === socket && this.closed(cause) });
-    this.socket = socket;
-    const { nonce, ts } = await challenge;
+    const token = asText(config.token) || (isLoopback && local.secret) || undefined;
+    [this.host, this.only] = [host, asText(config.sessionKey).replace(/^default$/, "")];
+    this.gateway = new Gateway(url, (frame) => this.hear(frame));
+    const challenge = await this.gateway.answer("connect.challenge");
     const client = { id: "cli", mode: "cli", version: VERSION, platform: process.platform, displayName: "guard" };
-    const signed = (id: string): string => ["v3", id, "cli", "cli", "operator", "operator.admin", ts, token, nonce, client.platform, ""].join("|");
-    const device = isLoopback ? undefined : { ...deviceProof(signed), signedAt: ts, nonce };
-    const login = { minProtocol: 4, maxProtocol: 4, client, role: "operator", scopes: ["operator.admin"], caps: ["tool-events"], auth: { token }, device };
-    const hello = await this.request("connect", login).catch((error) => {
+    const wishes = { minProtocol: 4, maxProtocol: 4, role: "operator", scopes: ["operator.admin"], caps: ["tool-events"] };
+    const login = { ...wishes, client, auth: { token }, device: isLoopback ? undefined : deviceProof(challenge, token) };
+    const hello = await this.gateway.request("connect", login).catch((error) => {
       throw new Error(`the gateway refused the login: ${causeOf(error)}${token ? "" : '. No token was found; set "token"'}`);
     });
-    if (!asList(asObject(hello.auth).scopes).includes("operator.admin")) throw new Error("the gateway did not grant the scope operator.admin, which aborting needs");
-    await this.request("sessions.subscribe", {});
-    for (const key of this.sessions.keys()) await this.request("sessions.messages.subscribe", { key });
+    const mayAbort = asList(dig(hello, "auth.scopes")).includes("operator.admin");
+    demand(mayAbort, "the gateway did not grant the scope operator.admin, which aborting needs");
+    await this.gateway.request("sessions.subscribe", {});
   }
 
-  private answer(id: string): Promise<Json> {
-    const answered = new Promise<Json>((resolve) => this.waiting.set(id, resolve));
-    return timeLimited(answered, 15_000, id.split(" ")[0]).finally(() => this.waiting.delete(id)).then((frame) => {
-      const { message, details } = asObject(frame.error);
-      if (frame.ok === false) throw new Error([message, asObject(details).code, asObject(details).requestId].filter(Boolean).join(", "));
-      return asObject(frame.payload);
-    });
+  private session(key: string): GatewaySession {
+    return remember(this.sessions, key, () => ({ state: newRun(key, 0), seen: new Set() }));
   }
 
-  private request(method: string, params: Json): Promise<Json> {
-    const id = `${method} ${++this.serial}`;
-    this.socket?.send(JSON.stringify({ type: "req", id, method, params }));
-    return this.lost ? Promise.reject(this.lost) : this.answer(id);
+  private hear({ event, payload, error }: Json): void {
+    const { sessionKey, message, stream, data } = asObject(payload);
+    const key = asText(sessionKey).replace(/:run:[^:]+$/, "");
+    const session = key && (!this.only || this.sessions.has(key)) && this.session(key);
+    if (session && event === "chat" && message) session.reply = toMessage(asObject(message), 0).content;
+    if (error || (key && stream !== "assistant" && dig(data, "phase") !== "update")) this.host.wake();
   }
 
-  private receive(frame: Json): void {
-    this.waiting.get(asText(frame.id ?? frame.event))?.(frame);
-    const payload = asObject(frame.payload);
-    const key = asText(payload.sessionKey).replace(/:run:[^:]+$/, "");
-    if (frame.type !== "event" || !key) return;
-    if (frame.event === "chat" && payload.message) this.replies.set(key, toMessage(asObject(payload.message), 0).content);
-    if (asObject(payload.data).phase === "update" || payload.stream === "assistant") return;
-    this.touched.add(key);
-    this.host.wake();
-  }
-
-  private closed(cause: Error): void {
-    this.lost = cause;
-    for (const resolve of this.waiting.values()) resolve({ ok: false, error: { message: causeOf(cause) } });
-    this.host.wake();
-  }
-
+  /** A session that cannot be read fails the poll only if no other can, and is tried again while it is active. */
   async poll(): Promise<AgentState[]> {
-    const touched = [...this.touched];
-    this.touched.clear();
-    const active = this.only ? [] : asList((await this.request("sessions.list", { activeOnly: true, limit: 1000 })).sessions);
-    const keys = this.only ? [this.only] : [...active.map((row) => asText(asObject(row).key)), ...touched, ...this.sessions.keys()];
-    const states = await Promise.all([...new Set(keys)].map((key) => this.read(key)));
-    for (const { sessionKey = "", isRunning } of states) if (!isRunning && this.sessions.delete(sessionKey)) this.replies.delete(sessionKey);
-    return states;
+    const listed = this.only ? {} : await this.gateway.request("sessions.list", { activeOnly: true, limit: 1000 });
+    for (const { key } of this.only ? [{ key: this.only }] : asObjects(listed.sessions)) this.session(asText(key));
+    const [keys, errors] = [[...this.sessions.keys()], [] as unknown[]];
+    const states = await Promise.all(keys.map((key) => this.read(key).catch((error) => void errors.push(error))));
+    if (errors[0] && (this.gateway.lost || errors.length === keys.length)) throw errors[0];
+    for (const [index, key] of keys.entries()) if (!states[index]?.isRunning && !this.only) this.sessions.delete(key);
+    return states.flatMap((state) => state ?? []);
   }
 
   private async read(key: string): Promise<AgentState> {
-    if (!this.sessions.has(key)) await this.request("sessions.messages.subscribe", { key });
-    const { state, seen } = remember(this.sessions, key, () => ({ state: { messages: [], isRunning: false, sessionKey: key }, seen: new Set<string>() }));
-    const idOf = (row: Json): string => String(asObject(row.__openclaw).id ?? JSON.stringify(row));
-    const timeOf = (row: Json): number => asNumber(asObject(row.__openclaw).recordTimestampMs ?? row.timestamp) ?? Date.now();
-    let history = await this.request("chat.history", { sessionKey: key, limit: 30 });
-    const [oldest] = asList(history.messages).map(asObject);
-    const hasGap = history.hasMore && oldest && !seen.has(idOf(oldest)) && timeOf(oldest) > (asNumber(asObject(history.sessionInfo).startedAt) ?? 0);
-    if (hasGap) history = await this.request("chat.history", { sessionKey: key, limit: 1000 });
-    const [info, flight, rows] = [asObject(history.sessionInfo), asObject(history.inFlightRun), asList(history.messages).map(asObject)];
+    const [session, { gateway }] = [this.session(key), this as OpenClawAdapter];
+    if (session.subscribed !== gateway) await gateway.request("sessions.messages.subscribe", { key });
+    session.subscribed = gateway;
+    const idOf = (row: Json): string => String(dig(row, "__openclaw.id") ?? JSON.stringify(row));
+    const timeOf = (row: Json): number => asNumber(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp) ?? Date.now();
+    let history = await gateway.request("chat.history", { sessionKey: key, limit: 30 });
+    const [info, flight, [oldest]] = [asObject(history.sessionInfo), asObject(history.inFlightRun), asObjects(history.messages)];
     const startedAt = Math.max(asNumber(info.startedAt) ?? 0, asNumber(flight.startedAt) ?? 0);
-    const isNew = flight.runId ? flight.runId !== state.runId : !state.startedAt || startedAt > state.startedAt + 1000;
-    if (isNew) startRun(state, startedAt);
-    const runId = asText(flight.runId) || asText(asObject(rows.at(-1)?.__openclaw).runId) || state.runId;
-    Object.assign(state, { isRunning: !!info.hasActiveRun, maxTokens: info.contextTokens, runId: isNew ? runId : state.runId, revision: ++revisions });
-    for (const row of rows) {
-      const isOurs = asObject(row.__openclaw).runId === state.runId || timeOf(row) >= startedAt;
-      if (!seen.has(idOf(row)) && isOurs) this.add(state, await this.whole(key, row), timeOf(row));
-      seen.add(idOf(row));
+    const hasGap = history.hasMore && oldest && !session.seen.has(idOf(oldest)) && timeOf(oldest) > startedAt;
+    if (hasGap) history = await gateway.request("chat.history", { sessionKey: key, limit: 1000 });
+    const rows = asObjects(history.messages);
+    const runId = asText(flight.runId ?? dig(rows.at(-1), "__openclaw.runId")) || String(startedAt);
+    const isNew = flight.runId ? runId !== session.state.runId : startedAt > (session.state.startedAt ?? 0) + 1000;
+    if (isNew) session.state = { ...newRun(key, startedAt), runId };
+    const state = revise(session.state, { isRunning: !!info.hasActiveRun, maxTokens: info.contextTokens });
+    for (const row of rows.filter((each) => !session.seen.has(idOf(each)))) {
+      const isOfRun = dig(row, "__openclaw.runId") === state.runId || timeOf(row) >= startedAt;
+      if (isOfRun) this.add(state, await this.whole(key, row), timeOf(row));
     }
-    for (const { data, ts } of asList(flight.events).map(asObject)) {
-      const { phase, toolCallId: id, name, args, parentToolCallId } = asObject(data);
-      if (phase === "start" && parentToolCallId) this.add(state, { content: [{ type: "toolCall", id, name, arguments: args, parentToolCallId }] }, asNumber(ts) ?? Date.now());
+    for (const { data, ts } of asObjects(flight.events)) {
+      const { phase, toolCallId: id, name, args, parentToolCallId: parent } = asObject(data);
+      const parentToolCallId = parent ?? /^tool_search_code:(.+):[^:]+:\d+$/.exec(asText(id))?.[1];
+      const content = [{ type: "toolCall", id, name, arguments: args, parentToolCallId }];
+      if (phase === "start" && parentToolCallId) this.add(state, { content }, asNumber(ts) ?? Date.now());
     }
-    for (const id of seen) if (seen.size > 2000) seen.delete(id);
-    return { ...state, messages: [...state.messages, { role: "system", content: this.replies.get(key) ?? "", timestamp: 0, stopReason: "draft" }] };
+    session.seen = new Set(rows.map(idOf));
+    return { ...state, leaks: findLeaks(session.reply ?? "") };
   }
 
   /** History replaces a very large message, tool call and all, with a placeholder. */
   private async whole(sessionKey: string, row: Json): Promise<Json> {
-    const { truncated, id } = asObject(row.__openclaw);
+    const { truncated, id: messageId } = asObject(row.__openclaw);
     if (!truncated || row.role === "toolResult") return row;
-    const full = await this.request("chat.message.get", { sessionKey, messageId: id }).catch((): Json => ({}));
+    const full = await this.gateway.request("chat.message.get", { sessionKey, messageId }).catch((): Json => ({}));
     return isObject(full.message) ? full.message : row;
   }
 
   /** A wrapper (`tool_call`, or Code Mode's `exec`) gives way to the real calls that it makes. */
   private add(state: AgentState, row: Json, timestamp: number): void {
-    const parts = asList(row.content).map(asObject);
-    const known = new Set(state.messages.flatMap((message) => message.toolCalls?.map((call) => call.id) ?? []));
-    const toolCalls = parts.filter((part) => part.type === "toolCall" && !known.has(asText(part.id)));
-    const parents = parts.map((part) => part.parentToolCallId).filter(Boolean);
-    for (const message of parents.length ? state.messages : []) message.toolCalls = message.toolCalls?.filter((call) => !parents.includes(call.id));
-    const usage = asObject(row.usage);
-    const costUsd = asObject(usage.cost).total;
-    if (usage.totalTokens) state.unpriced = costUsd ? undefined : asText(row.model) || "this model";
-    const results = row.role === "toolResult" ? [row] : parts.filter((part) => part.type === "toolResult");
-    const said = row.role === "toolResult" ? [] : [{ ...row, role: row.role === "user" ? "system" : "assistant", toolCalls, costUsd }];
-    for (const each of [...said, ...results.map((result) => ({ ...result, role: "toolResult" }))]) {
-      const message = toMessage({ ...each, timestamp }, timestamp);
-      message.stillRunning = /Command still running \(session|Process still running/.test(message.content);
-      if (message.role === "toolResult") message.content = "";
-      if (row.role || toolCalls.length) addMessage(state, message, 3 * this.host.keepCalls);
+    const [parts, keep] = [asObjects(row.content), 3 * this.host.keepCalls];
+    const isKnownCall = (id: unknown): boolean => state.messages.some((each) => each.toolCalls?.some((call) => call.id === id));
+    const toolCalls = parts.filter((part) => part.type === "toolCall" && !isKnownCall(part.id));
+    const isReal = (call: ToolCall): boolean => !parts.some((part) => part.parentToolCallId === call.id);
+    for (const message of state.messages) message.toolCalls = message.toolCalls?.filter(isReal);
+    const [costUsd, role] = [dig(row, "usage.cost.total"), row.role === "user" ? "system" : "assistant"];
+    if (dig(row, "usage.totalTokens")) state.unpriced = costUsd ? undefined : asText(row.model) || "this model";
+    const isSaid = row.role ? row.role !== "toolResult" : toolCalls.length;
+    if (isSaid) addMessage(state, toMessage({ ...row, role, toolCalls, costUsd, timestamp }, timestamp), keep);
+    for (const result of [row, ...parts].filter((each) => (each.role ?? each.type) === "toolResult")) {
+      const message = toMessage({ ...result, role: "toolResult", timestamp }, timestamp);
+      const stillRunning = /Command still running \(session|Process still running/.test(message.content);
+      addMessage(state, { ...message, content: "", stillRunning }, keep);
     }
   }
 
   /** `chat.abort` would leave channel and cron runs going, and a backgrounded command outlives any abort. */
   async abort({ sessionKey: key, runId, startedAt = 0 }: AgentState): Promise<void> {
-    const isGoing = async (): Promise<boolean> => {
-      const { sessionInfo, inFlightRun } = await this.request("chat.history", { sessionKey: key, limit: 1 });
-      return !!asObject(sessionInfo).hasActiveRun && (asObject(inFlightRun).runId ?? runId) === runId;
+    const hasEnded = async (): Promise<boolean> => {
+      const history = await this.gateway.request("chat.history", { sessionKey: key, limit: 1 });
+      return !dig(history, "sessionInfo.hasActiveRun") || (dig(history, "inFlightRun.runId") ?? runId) !== runId;
     };
-    if (await isGoing()) await this.request("sessions.abort", { key, clearQueued: true });
-    const tasks = asList((await this.request("tasks.list", {})).tasks).map(asObject);
-    const own = tasks.filter((task) => task.sessionKey === key && task.kind === "exec" && task.status === "running" && Number(task.startedAt) >= startedAt);
-    await Promise.all(own.map((task) => this.request("tasks.cancel", { taskId: task.id })));
-    if (!(await until(async () => !(await isGoing()), 10_000))) throw new Error("the run is still active 10 s after the abort");
+    if (!(await hasEnded())) await this.gateway.request("sessions.abort", { key, clearQueued: true });
+    for (const task of asObjects((await this.gateway.request("tasks.list", {})).tasks)) {
+      const isOwn = task.sessionKey === key && task.kind === "exec" && Number(task.startedAt) >= startedAt;
+      if (isOwn && task.status === "running") await this.gateway.request("tasks.cancel", { taskId: task.id });
+    }
+    demand(await until(hasEnded, 10_000), "the run is still active 10 s after the abort");
   }
 
   disconnect(): void {
-    this.socket?.close();
+    this.gateway?.socket.close();
   }
 }
 
 // ---- Agents that guard is hooked into
 
-interface HookedSession {
-  state: AgentState;
-  owner: Pick<Call, "agent" | "session">;
-  seenAt: number;
-  transcript?: string;
-  tails: Map<string, Tail>;
-  costs: Map<string, number>; // by message id: a transcript repeats a message for each block of its content
-}
+/** `costs` is by message id: a transcript repeats a message for each block of its content. */
+type Hooked = { state: AgentState; seenAt: number; transcript?: string; tails: Map<string, Tail>; costs: Map<string, number> };
 
 class HooksAdapter implements Adapter {
   private host!: Host;
+  private open: { close(): void }[] = [];
   private tails: Tail[] = [];
-  private watcher?: fs.FSWatcher;
-  private readonly sessions = new Map<string, HookedSession>();
+  private readonly began = Date.now();
+  private readonly sessions = new Map<string, Hooked>();
 
+  /** The files are made now, so that a rotation before the first poll loses nothing. */
   async connect(_: AdapterConfig, host: Host): Promise<void> {
-    this.host = host;
-    this.sessions.clear();
     fs.mkdirSync(GUARD_HOME, { recursive: true, mode: 0o700 });
-    this.tails = [new Tail(ACTIVITY, MB), new Tail(EVENTS, MB)];
-    this.watcher = attempt(() => fs.watch(GUARD_HOME, (_, name) => name?.endsWith(".jsonl") && host.wake()).on("error", () => {}));
+    for (const file of [ACTIVITY, EVENTS]) attempt(() => fs.appendFileSync(file, "", { mode: 0o600 }));
+    [this.host, this.tails] = [host, [new Tail(ACTIVITY, MB), new Tail(EVENTS, MB)]];
+    const watcher = attempt(() => fs.watch(GUARD_HOME, (_, name) => name?.endsWith(".jsonl") && host.wake()));
+    this.open = [...this.tails, watcher?.on("error", () => {}) ?? []].flat();
   }
 
   async poll(): Promise<AgentState[]> {
     const readers = this.tails.map((tail) => tail.lines());
-    const next = (index: number): Json | undefined => {
-      const { value, done } = readers[index].next();
-      return done ? undefined : asObject(attempt(() => JSON.parse(value)));
-    };
+    const next = (index: number): Json | undefined => [readers[index].next().value].filter(Boolean).map(objectIn)[0];
     for (const heads = [next(0), next(1)]; heads[0] || heads[1]; ) {
       const index = !heads[0] || (heads[1] && asText(heads[1].ts) < asText(heads[0].ts)) ? 1 : 0;
       this.take(heads[index] as Json);
       heads[index] = next(index);
     }
     for (const [key, session] of this.sessions) {
-      const idle = Date.now() - session.seenAt;
-      if (idle < MINUTE) this.readUsage(session);
-      if (idle > (session.state.isRunning ? DAY / 4 : 10 * MINUTE)) this.forget(key);
+      if (session.seenAt > Date.now() - MINUTE) this.readUsage(session);
+      if (session.seenAt < Date.now() - (session.state.isRunning ? 6 * HOUR : 10 * MINUTE)) this.forget(key);
     }
     return [...this.sessions.values()].map((session) => session.state);
   }
 
   /** OpenClaw's plugin reports no results, and its own adapter sees more. */
-  private take(line: Json): void {
-    const [agent, id, timestamp] = [asText(line.agent), asText(line.session), toTime(line.ts) ?? 0];
-    if (!id || agent === "openclaw" || line.tool === "watchdog" || line.rule === "watchdog" || timestamp < Date.now() - DAY / 4) return;
-    const sessionKey = `${agent}:${id}`;
-    const session = remember(this.sessions, sessionKey, () => ({
-      ...{ state: { messages: [], isRunning: false, sessionKey, cannotEndCalls: true }, owner: { agent, session: id } },
-      ...{ seenAt: 0, tails: new Map(), costs: new Map() },
-    }));
-    const { state } = session;
-    if (line.kind === "prompt" || !state.startedAt) startRun(state, timestamp);
-    Object.assign(session, { seenAt: timestamp, transcript: (agent === "claude" && asText(line.transcript)) || session.transcript });
-    Object.assign(state, { cwd: line.cwd ?? state.cwd, maxTokens: line.window ?? state.maxTokens, leaks: line.leaks ?? state.leaks, revision: ++revisions });
-    if (line.kind === "end" || line.action) state.isRunning = line.kind !== "end";
-    if (line.kind === "usage") this.addUsage(session, { ...asObject(line.usage), id: newId() }, timestamp);
-    const isOpen = (call?: ToolCall): boolean => !!call && !call.answered && (line.call ? call.id === line.call : !line.tool || call.name === line.tool);
-    const open = like("result|approval", asText(line.kind)) && state.messages.findLast((message) => isOpen(message.toolCalls?.[0]));
-    if (open) (open.toolCalls as ToolCall[])[0].answered = true;
-    if (!line.action) return;
-    const [name, hash, answered] = [asText(line.tool), asText(line.hash), like("blocked|asked", asText(line.action))];
-    const call = { id: asText(line.call ?? line.id), name, arguments: { command: line.command }, hash, judged: true, answered };
-    addMessage(state, { role: "assistant", content: "", timestamp, toolCalls: [call] }, this.host.keepCalls);
+  private take({ kind, action, tool, call, ...line }: Json): void {
+    const [key, timestamp] = [`${line.agent}:${line.session}`, toTime(line.ts) ?? 0];
+    if (!line.session || line.agent === "openclaw" || tool === "watchdog" || timestamp < Date.now() - 6 * HOUR) return;
+    const fresh = (): AgentState => ({ ...newRun(key, timestamp), runId: `${timestamp}`, cannotEndCalls: true });
+    const session = remember(this.sessions, key, () => ({ state: fresh(), seenAt: 0, tails: new Map(), costs: new Map() }));
+    const { cwd, maxTokens } = session.state;
+    if (kind === "prompt") session.state = fresh();
+    const state = revise(session.state, { cwd: line.cwd ?? cwd, maxTokens: line.window ?? maxTokens });
+    session.seenAt = timestamp;
+    if (line.agent === "claude" && line.transcript) session.transcript = asText(line.transcript);
+    if (line.leaks && timestamp >= this.began) state.leaks = asObject(line.leaks);
+    if (kind === "end" || action) state.isRunning = kind !== "end";
+    if (kind === "usage") this.addUsage(session, { ...asObject(line.usage), id: newId() }, timestamp);
+    const isOpen = (each?: ToolCall): unknown => each && !each.answered && (call ? each.id === call : !tool || each.name === tool);
+    const open = like("result|approval", asText(kind)) && state.messages.findLast((each) => isOpen(each.toolCalls?.[0]));
+    if (open) Object.assign(open.toolCalls?.[0] ?? {}, { answered: true });
+    if (!action || line.rule === "watchdog") return;
+    const facts = { hash: asText(line.hash), judged: true, answered: like("blocked|asked", asText(action)) };
+    const toolCalls = [{ id: asText(call ?? line.id), name: asText(tool), arguments: { command: line.command }, ...facts }];
+    addMessage(state, { role: "assistant", content: "", timestamp, toolCalls }, this.host.keepCalls);
   }
 
-  private readUsage(session: HookedSession): void {
-    const { transcript, tails } = session;
-    const folder = transcript?.replace(/\.jsonl$/, "/subagents");
-    const files = folder ? [transcript as string, ...namesIn(folder).filter((name) => name.endsWith(".jsonl")).map((name) => `${folder}/${name}`)] : [];
-    for (const file of files.filter((each) => statOf(each)?.isFile())) {
+  private readUsage(session: Hooked): void {
+    const { transcript = "", tails } = session;
+    const files = [transcript, ...pathsIn(transcript.replace(/\.jsonl$/, "/subagents"))];
+    for (const file of files.filter((each) => each.endsWith(".jsonl"))) {
       for (const line of remember(tails, file, () => new Tail(file, 16 * MB)).lines()) {
-        const { message, timestamp } = asObject(line.includes('"usage"') && attempt(() => JSON.parse(line)));
+        const { message, timestamp } = line.includes('"usage"') ? objectIn(line) : ({} as Json);
         const { usage, id, model } = asObject(message);
-        if (isObject(usage)) this.addUsage(session, { ...usage, id, model, isSubagent: file !== transcript }, toTime(timestamp) ?? 0);
+        this.addUsage(session, { ...asObject(usage), id, model, isAside: file !== transcript }, toTime(timestamp) ?? 0);
       }
     }
   }
 
-  private addUsage({ state, costs }: HookedSession, usage: Json, timestamp: number): void {
-    const keys = ["input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
-    const tokens = keys.map((key) => asNumber(usage[key]) ?? 0);
-    const totalTokens = tokens.reduce((sum, count) => sum + count);
-    if (!totalTokens || timestamp < (state.startedAt ?? 0)) return;
+  /** A price lists input, output, cache reads and cache writes. A write kept for an hour costs twice the input. */
+  private addUsage({ state, costs }: Hooked, usage: Json, timestamp: number): void {
+    const count = (key: string): number => asNumber(dig(usage, `${key}_tokens`)) ?? 0;
+    const tokens = ["input", "output", "cache_read_input", "cache_creation_input"].map(count);
+    if (!sum(tokens) || timestamp < (state.startedAt ?? 0)) return;
     const price = Object.entries(this.host.prices).findLast(([models]) => like(models, asText(usage.model)))?.[1];
-    const cost = asNumber(usage.cost_usd) ?? tokens.reduce((sum, count, kind) => sum + (count * (price?.[kind] ?? price?.[0] ?? 0)) / 1e6, 0);
+    const [input = 0, output = 0, read = input, written = input] = price ?? [];
+    const surcharge = count("cache_creation.ephemeral_1h_input") * (2 * input - written);
+    const listed = sum([input, output, read, written].map((each, kind) => each * tokens[kind])) + surcharge;
+    const [id, cost] = [asText(usage.id), asNumber(usage.cost_usd) ?? listed / 1e6];
     if (!price && !cost) state.unpriced = asText(usage.model) || "this model";
-    const id = asText(usage.id);
-    Object.assign(state, { costUsd: (state.costUsd ?? 0) + cost - (costs.get(id) ?? 0), revision: ++revisions });
-    const message: AgentMessage = { role: "system", content: "", timestamp, usage: { totalTokens } };
-    if (!usage.isSubagent) state.messages = [...state.messages.filter((each) => !each.usage), message];
-    costs.set(id, cost);
-    for (const old of costs.keys()) if (costs.size > 100) costs.delete(old);
+    revise(state, { costUsd: (state.costUsd ?? 0) + cost - (costs.get(id) ?? 0) });
+    const message: AgentMessage = { role: "system", content: "", timestamp, usage: { totalTokens: sum(tokens) } };
+    if (!usage.isAside) state.messages = [...state.messages.filter((each) => !each.usage), message];
+    for (const old of costs.set(id, cost).keys()) if (costs.size > 100) costs.delete(old);
   }
 
   private forget(key: string): void {
@@ -4069,13 +3505,12 @@ class HooksAdapter implements Adapter {
 
   /** The hook refuses the session's calls while this file exists. The user's next prompt removes it. */
   async abort({ sessionKey = "", isRunning }: AgentState, reason: string): Promise<void> {
-    const owner = this.sessions.get(sessionKey)?.owner;
-    if (owner && isRunning) writeWhole(`${sessionFile(owner)}.abort`, reason);
+    const [agent, session] = sessionKey.split(/:(.*)/s);
+    if (isRunning) writeWhole(`${sessionFile(agent, session)}.abort`, reason);
   }
 
   disconnect(): void {
-    this.watcher?.close();
-    for (const tail of this.tails) tail.close();
+    for (const each of this.open) each.close();
     for (const key of this.sessions.keys()) this.forget(key);
   }
 }
@@ -4084,58 +3519,61 @@ class HooksAdapter implements Adapter {
 
 /** What a line means when it matches the pattern of this name. Named groups fill in the rest. */
 const LINE_KINDS: Record<string, (groups: Json) => Json> = {
-  start: (groups) => ({ ...groups, role: "user" }),
-  call: (groups) => ({ ...groups, role: "assistant", stopReason: "toolUse", toolCalls: [{ id: newId(), ...groups }] }),
-  result: (groups) => ({ ...groups, role: "toolResult", toolCallId: groups.id }),
-  message: (groups) => ({ ...groups, role: "assistant" }),
-  end: (groups) => ({ ...groups, role: "assistant", stopReason: "stop" }),
+  start: () => ({ role: "user" }),
+  call: (groups) => ({ role: "assistant", stopReason: "toolUse", toolCalls: [{ id: newId(), ...groups }] }),
+  result: (groups) => ({ role: "toolResult", toolCallId: groups.id }),
+  message: () => ({ role: "assistant" }),
+  end: () => ({ role: "assistant", stopReason: "stop" }),
 };
 
 class LogFileAdapter implements Adapter {
   private config!: AdapterConfig;
-  private host!: Host;
-  private tail!: Tail;
+  private keep = 0;
+  private tail?: Tail;
   private oldTime?: number; // for the lines that were there at the start and carry no time
-  private readonly state: AgentState = { messages: [], isRunning: false };
+  private state: AgentState = { messages: [], isRunning: false };
 
   async connect(config: AdapterConfig, host: Host): Promise<void> {
     const file = asText(config.path);
-    [this.config, this.host, this.tail, this.oldTime] = [config, host, new Tail(file, MB), statOf(file)?.mtimeMs];
-    this.state.sessionKey = file;
+    [this.config, this.keep, this.state.sessionKey] = [config, 2 * host.keepCalls, file];
+    [this.tail, this.oldTime] = [new Tail(file, MB), statOf(file)?.mtimeMs];
   }
 
-  async poll(): Promise<AgentState> {
-    for (const line of this.tail.lines()) {
-      const raw = this.parse(line);
-      if (!raw?.role) continue;
-      const message = toMessage(raw, this.oldTime ?? Date.now());
-      if (message.role === "user" || !this.state.startedAt) startRun(this.state, message.timestamp);
-      addMessage(this.state, message, 2 * this.host.keepCalls);
-      const isFinal = !message.toolCalls?.length && !like("|toolUse", message.stopReason ?? "");
-      if (message.role !== "system") this.state.isRunning = !isFinal;
+  /** Runs that ended since the last poll come first, so that each is examined. */
+  async poll(): Promise<AgentState[]> {
+    const ended: AgentState[] = [];
+    for (const line of this.tail?.lines() ?? []) {
+      const message = toMessage(this.parse(line), this.oldTime ?? Date.now());
+      if (!message.role) continue;
+      if (message.role === "user" || !this.state.startedAt || (!this.state.isRunning && message.toolCalls?.length)) {
+        if (!this.oldTime && ended.length < 1000) ended.push(revise(this.state, { isRunning: false }));
+        this.state = newRun(asText(this.config.path), message.timestamp);
+      }
+      addMessage(this.state, message, this.keep);
+      if (!message.toolCalls?.length && !like("|toolUse", message.stopReason)) this.state.isRunning = false;
     }
     this.oldTime = undefined;
-    return this.state;
+    return [...ended, this.state];
   }
 
-  private parse(line: string): Json | undefined {
-    if (!this.config.patterns) return asObject(attempt(() => JSON.parse(line)));
+  private parse(line: string): Json {
     for (const [kind, source] of Object.entries(asObject(this.config.patterns))) {
       const match = regex(asText(source), "").exec(line.slice(0, 100_000));
-      if (match) return LINE_KINDS[kind]({ ...match.groups });
+      if (match) return { ...match.groups, ...LINE_KINDS[kind]({ ...match.groups }) };
     }
-    return undefined;
+    return this.config.patterns ? {} : objectIn(line);
   }
 
-  /** SIGTERM, then SIGKILL: with SIGINT, Python agents wait for the hung tool. */
+  /** SIGTERM, then SIGKILL: with SIGINT, Python agents wait for the hung tool. The next process is another run. */
   async abort(): Promise<void> {
-    const { pidFile, abortCommand } = this.config;
-    if (abortCommand) return void (await execute([abortCommand].flat().map(String)));
-    if (!pidFile) throw new Error('the logfile adapter has neither "pidFile" nor "abortCommand"');
-    const pid = Number(readText(asText(pidFile)));
-    if (!Number.isInteger(pid) || pid <= 1 || pid === process.pid) throw new Error(`${pidFile} holds no usable process id`);
-    process.kill(pid, "SIGTERM");
-    if (!(await until(() => !attempt(() => process.kill(pid, 0)), 3000))) process.kill(pid, "SIGKILL");
+    const [{ pidFile, abortCommand }, { state }] = [this.config, this as LogFileAdapter];
+    demand(pidFile || abortCommand, 'the logfile adapter has neither "pidFile" nor "abortCommand"');
+    const pid = abortCommand ? 0 : Number(textIn(asText(pidFile)));
+    demand(abortCommand || (Number.isInteger(pid) && pid > 1 && pid !== process.pid), `${pidFile} holds no usable process id`);
+    if (abortCommand) await execute(abortCommand as string[]);
+    else orElse(() => process.kill(pid, "SIGTERM"), (error) => demand(dig(error, "code") === "ESRCH", causeOf(error)));
+    if (pid && !(await until(() => !isAlive(pid), 3000))) process.kill(pid, "SIGKILL");
+    revise(state, { isRunning: false });
   }
 
   disconnect(): void {
@@ -4145,7 +3583,8 @@ class LogFileAdapter implements Adapter {
 
 class HttpAdapter implements Adapter {
   private config!: AdapterConfig;
-  private firstSeen = new Map<string, number>(); // for messages that carry no time
+  private firstSeen?: Map<string, number>; // for messages that carry no time; those of the first poll are history
+  private readonly beforeStart = Date.now() - process.uptime() * 1000;
 
   async connect(config: AdapterConfig): Promise<void> {
     this.config = config;
@@ -4153,815 +3592,731 @@ class HttpAdapter implements Adapter {
 
   /** Redirects are refused: they would carry the configured headers to another address. */
   private async request(url: string, body?: string): Promise<string> {
-    const headers = { ...(body && { "content-type": "application/json" }), ...(this.config.headers as Record<string, string>) };
+    const headers = { ...(body && { "content-type": "application/json" }), ...(this.config.headers as object) };
     const signal = AbortSignal.timeout((asNumber(this.config.timeoutSec) ?? 10) * 1000);
-    const response = await fetch(url, { method: body ? "POST" : "GET", body, headers, signal, redirect: "error" }).catch((error) => {
+    const response = await fetch(url, { method: body && "POST", body, headers, signal, redirect: "error" }).catch((error) => {
       throw new Error(signal.aborted ? "the request timed out" : causeOf(error.cause ?? error));
     });
-    const chunks: Uint8Array[] = [];
-    let size = 0;
+    let [text, decoder] = ["", new TextDecoder()];
     for await (const chunk of response.body ?? []) {
-      size += chunk.length;
-      if (size > LIMIT.messageBytes) throw new Error(`the reply is larger than ${LIMIT.messageBytes / MB} MB`);
-      chunks.push(chunk);
+      text += decoder.decode(chunk, { stream: true });
+      atMost(text.length, LIMIT.messageBytes, "the reply is larger than #");
     }
-    if (!response.ok) throw new Error(`the server answered ${response.status}`);
-    return new TextDecoder().decode(Buffer.concat(chunks));
+    demand(response.ok, `the server answered ${response.status}`);
+    return text;
   }
 
   async poll(): Promise<AgentState[]> {
-    const fields = asObject(this.config.fields);
-    const get = (from: unknown, field: string): unknown =>
-      (asText(fields[field]) || field).split(".").reduce((value, key) => (value as Json | undefined)?.[key], from);
-    const json = parseJson(await this.request(asText(this.config.url)), "the reply");
-    const before = this.firstSeen;
-    this.firstSeen = new Map();
-    return [fields.sessions ? get(json, "sessions") : json].flat().map((raw, position) => {
-      if (!Array.isArray(get(raw, "messages"))) throw new Error(`the reply has no list at "${fields.messages ?? "messages"}"`);
-      const sessionKey = String(get(raw, "sessionKey") ?? position);
-      const messages = asList(get(raw, "messages")).map((message, index) => {
-        const key = sha256(JSON.stringify([sessionKey, index, message]));
-        return toMessage(asObject(message), remember(this.firstSeen, key, () => before.get(key) ?? Date.now()), get);
+    const { url, fields, runningValues = "true|running|busy|active" } = this.config;
+    const get = (from: unknown, field: string): unknown => dig(from, asText(dig(fields, field)) || field);
+    const json = parseJson(await this.request(asText(url)), "the reply");
+    const [before, seen] = [this.firstSeen, new Map<string, number>()];
+    this.firstSeen = seen;
+    return [dig(fields, "sessions") ? get(json, "sessions") : json].flat().map((raw, position) => {
+      demand(Array.isArray(get(raw, "messages")), `the reply has no list at "${dig(fields, "messages") ?? "messages"}"`);
+      const [sessionKey = `${position}`, runId] = ["sessionKey", "runId"].map((field) => get(raw, field)?.toString());
+      const messages = asObjects(get(raw, "messages")).map((given, index) => {
+        const key = sha256(JSON.stringify([sessionKey, index, given]));
+        const seenAt = remember(seen, key, () => (before ? (before.get(key) ?? Date.now()) : this.beforeStart));
+        const message = toMessage(given, seenAt, get);
+        return fields && message.toolCalls?.length ? { ...message, stopReason: "toolUse" } : message;
       });
-      const isRunning = like(asText(this.config.runningValues) || "true|running|busy|active", String(get(raw, "isRunning")));
+      const isRunning = like(asText(runningValues), String(get(raw, "isRunning")));
       const [maxTokens, costUsd] = ["maxTokens", "costUsd"].map((field) => asNumber(get(raw, field)));
-      return { messages, isRunning, sessionKey, maxTokens, costUsd, runId: get(raw, "runId")?.toString(), startedAt: toTime(get(raw, "startedAt")) };
+      return { messages, isRunning, sessionKey, runId, maxTokens, costUsd, startedAt: toTime(get(raw, "startedAt")) };
     });
   }
 
   async abort({ sessionKey = "", runId }: AgentState, reason: string): Promise<void> {
-    if (!this.config.abortUrl) throw new Error('the http adapter has no "abortUrl"');
     const url = asText(this.config.abortUrl).replace("{sessionKey}", encodeURIComponent(sessionKey));
+    demand(url, 'the http adapter has no "abortUrl"');
     await this.request(url, JSON.stringify({ sessionKey, runId, reason }));
   }
 
   disconnect(): void {}
 }
 
-const ADAPTERS: Record<string, { make: () => Adapter; intervalSec: number; fields: Fields; needs?: string }> = {
-  openclaw: { make: () => new OpenClawAdapter(), intervalSec: 30, fields: { url: "text", token: "text", sessionKey: "text" } },
-  hooks: { make: () => new HooksAdapter(), intervalSec: 5, fields: {} },
-  logfile: {
-    ...{ make: () => new LogFileAdapter(), intervalSec: 0.5, needs: "path" },
-    fields: { path: "text", patterns: "an object", pidFile: "text", abortCommand: "a list of texts" },
-  },
-  http: {
-    ...{ make: () => new HttpAdapter(), intervalSec: 5, needs: "url" },
-    fields: { url: "text", headers: "an object", abortUrl: "text", fields: "an object", runningValues: "text", timeoutSec: "a number above 0" },
-  },
+const ADAPTERS: Record<string, [kind: new () => Adapter, intervalSec: number, fields: string, needs?: string]> = {
+  openclaw: [OpenClawAdapter, 30, " url token sessionKey"],
+  hooks: [HooksAdapter, 5, ""],
+  logfile: [LogFileAdapter, 0.5, " path patterns:object pidFile abortCommand:texts", "path"],
+  http: [HttpAdapter, 5, " url headers:object abortUrl fields:object runningValues timeoutSec:number", "url"],
 };
 
 /** A built-in adapter, or the default export of a module: an object, or a class. */
 async function makeAdapter(type: string): Promise<Adapter> {
-  if (Object.hasOwn(ADAPTERS, type)) return ADAPTERS[type].make();
-  const loaded = (await import(`file://${type.split("/").map(encodeURIComponent).join("/")}`)).default;
-  const exported = loaded?.default ?? loaded;
+  if (Object.hasOwn(ADAPTERS, type)) return new ADAPTERS[type][0]();
+  const loaded = await import(builtin.url().pathToFileURL(type).href).catch((error) => demand(false, `${type}: ${causeOf(error)}`));
+  const exported = loaded.default?.default ?? loaded.default;
   const adapter = typeof exported === "function" ? new exported() : exported;
   const missing = ["connect", "poll", "abort", "disconnect"].find((method) => typeof adapter?.[method] !== "function");
-  if (missing) throw new Error(`${type}: its default export has no ${missing}()`);
+  demand(!missing, `${type}: its default export has no ${missing}()`);
   return adapter;
 }
 
 // ==== 10. Watch mode =================================================================================================
 
-const WATCH_ACTIONS = ["log", "abort", "restart", "stop"] as const;
-type WatchAction = (typeof WATCH_ACTIONS)[number];
-
-interface WatchRule {
-  type: string;
-  action: WatchAction;
-  timeoutMin?: number;
-  threshold?: number;
-  match?: "arguments" | "tool";
-  patterns?: string[];
-  pct?: number;
-  maxTokens?: number;
-  maxUsd?: number;
-  per?: "run" | "day";
-  maxMin?: number;
-  maxCalls?: number;
-  windowMin?: number;
-  personal?: boolean;
-}
-
-interface WatchConfig {
-  adapter: AdapterConfig[];
-  rules: WatchRule[];
-  service?: string;
-  serviceScope?: "user" | "system";
-  logFile?: string;
-  notify?: string[];
-  prices?: Rules["prices"];
-}
-
+const WATCH_ACTIONS = ["log", "abort", "restart", "stop"];
+type WatchNumber = "timeoutMin" | "threshold" | "pct" | "maxTokens" | "maxUsd" | "maxMin" | "maxCalls" | "windowMin";
+type WatchOptions = { patterns?: string[]; match?: string; per?: string; personal?: boolean };
+type WatchRule = { type: string; action: string } & WatchOptions & Partial<Record<WatchNumber, number>>;
+type Outlets = { service?: string; serviceScope?: string; logFile?: string; notify?: string[] };
+type WatchConfig = { adapter: AdapterConfig[]; rules: WatchRule[]; prices?: Known["prices"] } & Outlets;
 type TimedCall = ToolCall & { timestamp: number };
 
-/** All that a rule may look at: one state's current run, and the time. */
-interface View {
-  state: AgentState;
-  messages: AgentMessage[];
-  calls: TimedCall[];
-  fresh: TimedCall[]; // new since the last look
-  startedAt: number;
-  costUsd: number;
-  todayUsd: number;
-  now: number;
-  rules: Rules;
-}
+/** All that a rule may look at: one state's current run, the calls that are `fresh` since the last look, the time. */
+type View = Record<"startedAt" | "costUsd" | "todayUsd" | "now", number> & Record<"calls" | "fresh", TimedCall[]> & Run;
+type Run = { state: AgentState; messages: AgentMessage[] };
+/** It holds only from `dueAt` on, if nothing changes. `call` is the id of the one call that it is about. */
+type Finding = { message: string; dueAt?: number; onlyLog?: boolean; call?: string };
+type WatchCheck = (view: View, rule: WatchRule) => Finding[];
 
-interface Finding {
-  message: string;
-  dueAt?: number; // it holds only from then on, if nothing changes
-  onlyLog?: boolean;
-  call?: string; // the id of the one call that it is about
+const callsIn = (messages: AgentMessage[]): TimedCall[] =>
+  messages.flatMap(({ toolCalls, timestamp }) => (toolCalls ?? []).map((call) => ({ ...call, timestamp })));
+
+/** The current run is what follows the user's last message. */
+function viewOf(state: AgentState, now = Date.now()): View {
+  const start = state.messages.findLastIndex((message) => message.role === "user");
+  const messages = state.messages.slice(Math.max(0, start));
+  const costUsd = state.costUsd ?? sum(messages.map((message) => message.usage?.costUsd ?? 0));
+  const startedAt = state.startedAt ?? messages[0]?.timestamp ?? now;
+  return { state, messages, calls: callsIn(messages), fresh: [], startedAt, costUsd, todayUsd: costUsd, now };
 }
 
 const LONGEST_CYCLE = 50;
-const minutes = (milliseconds: number): string => `${Number((milliseconds / MINUTE).toFixed(2))} min`;
-const commandOf = (call: ToolCall): string => asText(call.arguments.command ?? call.arguments.cmd);
-const describeCall = (call: ToolCall): string => `${call.name} ${commandOf(call) || JSON.stringify(call.arguments)}`;
+const textOfCall = (call: ToolCall): string => textOf(asObject(call.arguments), "command cmd");
+const describeCall = (call: ToolCall): string => `${call.name} ${textOfCall(call) || JSON.stringify(call.arguments)}`;
+const tokensOf = ({ messages }: View): number => messages.findLast((each) => each.usage?.totalTokens)?.usage?.totalTokens ?? 0;
+const findingIf = (holds: unknown, message: string, more?: Json): Finding[] => (holds ? [{ message, ...more }] : []);
 
-function isPolling({ words }: Rules, call: ToolCall): boolean {
-  const names = [call.name, `${call.name}:${asText(call.arguments.action)}`];
-  return names.some((name) => like(words.waitTools, name)) || regex(words.polling).test(commandOf(call).slice(0, 4000));
+function isPolling(call: ToolCall): boolean {
+  const isWait = [call.name, `${call.name}:${call.arguments?.action}`].some((name) => like(KNOWN.words.waitTools, name));
+  return isWait || regex(KNOWN.words.polling).test(textOfCall(call).slice(0, 4000));
 }
 
 /** Unanswered calls that the run has not gone on from. Calls that wait for a subagent or a human are left out. */
-function pendingCalls({ messages, calls, rules, state }: View): TimedCall[] {
-  const results = messages.filter((message) => message.role === "toolResult");
-  const answered = new Set(results.map((result) => result.toolCallId));
+function pendingCalls({ messages, calls, state }: View): TimedCall[] {
+  const answered = new Set(messages.flatMap((each) => (each.role === "toolResult" && each.toolCallId) || []));
   const last = messages.findLast((message) => message.role !== "system");
-  const byId = results.some((result) => result.toolCallId) || state.cannotEndCalls;
-  const open = calls.filter((call) => (byId ? !call.answered && !answered.has(call.id) : last?.stopReason === "toolUse" && last.toolCalls?.some(({ id }) => id === call.id)));
-  const later = (call: TimedCall): TimedCall[] => calls.filter((other) => other.timestamp > call.timestamp);
-  const isStale = (call: TimedCall): boolean => later(call).some((other) => !open.includes(other) && (!state.cannotEndCalls || other.timestamp > call.timestamp + 5000));
-  return open.filter((call) => !like(rules.words.delegating, call.name) && !isStale(call));
+  const isLast = (call: ToolCall): unknown => last?.stopReason === "toolUse" && last.toolCalls?.some(({ id }) => id === call.id);
+  const isOpen = (call: ToolCall): unknown => (answered.size || state.cannotEndCalls ? !call.answered && !answered.has(call.id) : isLast(call));
+  const done = calls.findLast((call) => !isOpen(call) && call.name !== "wait"); // Code Mode waits for a call to end
+  const since = (done?.timestamp ?? 0) - (state.cannotEndCalls ? 5000 : 0); // parallel calls reach the hook in turn
+  return calls.filter((call) => isOpen(call) && call.timestamp >= since && !like(KNOWN.words.delegating, call.name));
 }
 
 /** The call after which the run has done nothing but poll a command that goes on in the background. */
-function awaitedCall({ calls, messages, rules }: View): TimedCall | undefined {
-  const start = Math.max(0, calls.findLastIndex((call) => !isPolling(rules, call)));
-  const polls = new Set(calls.slice(start).filter((call, index) => !index || !commandOf(call)).map((call) => call.id));
-  const latest = messages.findLast((message) => polls.has(message.toolCallId ?? ""));
-  return latest?.stillRunning && start < calls.length - 1 ? calls[start] : undefined;
+function awaitedCall({ calls, messages }: View): TimedCall[] {
+  const start = calls.findLastIndex((call, index) => !index || !isPolling(call));
+  const polls = calls.slice(start).flatMap((call, index) => (index && textOfCall(call) ? [] : call.id));
+  const latest = messages.findLast((message) => polls.includes(message.toolCallId ?? ""));
+  return latest?.stillRunning && start < calls.length - 1 ? [calls[start]] : [];
 }
 
-function stuckTool(view: View, { timeoutMin = 10 }: WatchRule): Finding[] {
-  const [call] = [...pendingCalls(view), awaitedCall(view) ?? []].flat().sort((a, b) => a.timestamp - b.timestamp);
+const stuckTool: WatchCheck = (view, { timeoutMin = 10 }) => {
+  const [call] = [...pendingCalls(view), ...awaitedCall(view)].sort((a, b) => a.timestamp - b.timestamp);
   if (!call) return [];
-  const message = `no result after ${minutes(Math.max(view.now - call.timestamp, timeoutMin * MINUTE))}: ${describeCall(call)}`;
+  const minutes = Number(Math.max((view.now - call.timestamp) / MINUTE, timeoutMin).toFixed(2));
+  const message = `no result after ${minutes} min: ${describeCall(call)}`;
   return [{ message, dueAt: call.timestamp + timeoutMin * MINUTE, onlyLog: view.state.cannotEndCalls }];
-}
+};
 
 /** The run ends in `threshold` rounds of one cycle. A cycle in which a quarter of the calls wait is polling. */
-function loop({ calls, rules }: View, { threshold = 5, match }: WatchRule): Finding[] {
+const loop: WatchCheck = ({ calls }, { threshold = 5, match }) => {
   const recent = calls.slice(-LONGEST_CYCLE * threshold).reverse();
-  const keys = recent.map((call) => (match === "tool" ? call.name : call.name + (call.hash ?? JSON.stringify(call.arguments))));
-  for (let length = 1; length <= (match === "tool" ? 1 : LONGEST_CYCLE) && length * threshold <= keys.length; length++) {
-    if (!keys.slice(0, length * threshold).every((key, index) => key === keys[index % length])) continue;
-    if (recent.slice(0, length).filter((call) => isPolling(rules, call)).length * 4 >= length) return [];
-    return [{ message: `${length === 1 ? "the same call" : `a cycle of ${length} calls`} ${threshold} times in a row: ${describeCall(recent[0])}` }];
+  const keys = recent.map((call) => call.name + (match === "tool" ? "" : call.hash || JSON.stringify(call.arguments)));
+  for (let size = 1; size <= (match === "tool" ? 1 : LONGEST_CYCLE) && size * threshold <= keys.length; size++) {
+    if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size])) continue;
+    const what = `${size === 1 ? "the same call" : `a cycle of ${size} calls`} ${threshold} times in a row`;
+    return findingIf(recent.slice(0, size).filter(isPolling).length * 4 < size, `${what}: ${describeCall(recent[0])}`);
   }
   return [];
-}
+};
 
 /** The call has run, so the disk proves nothing: a rule that needs the loss check only logs. */
-function forbiddenByRules({ rules, state }: View, call: ToolCall): Finding[] {
-  const [trace] = traceCall(rules, { agent: "", session: "", cwd: state.cwd ?? "/unknown/project", tool: call.name, input: call.arguments });
-  const isClearing = ({ effects }: Match): boolean => effects.length > 0 && effects.every((effect) => inClass(rules, "unmistakable", effect.path));
-  const critical = matchRules(rules, trace).filter((match) => match.rule.severity === "critical" && !isClearing(match));
-  const certain = critical.find(({ rule, step }) => !rule.loses && !step?.origin.doubtful && !step?.origin.garbled && rule.does !== "limit");
-  const rule = (certain ?? critical[0])?.rule;
-  return rule ? [{ message: `${rule.name}: ${describeCall(call)}`, onlyLog: !certain, call: call.id }] : [];
+function forbiddenByRules(call: ToolCall, cwd = "/unknown/project"): Finding[] {
+  const [trace] = traceCall({ cwd, tool: call.name, input: asObject(call.arguments) });
+  const isClearing = ({ effects }: Match): unknown => effects[0] && effects.every((each) => isRegenerable(each.path));
+  const critical = matchRules(loadRules(HOME), trace).filter((each) => each.rule.severity === "critical" && !isClearing(each));
+  const isCertain = ({ rule, step }: Match): boolean => !(rule.loses || rule.does === "limit" || step?.origin.doubtful || step?.origin.garbled);
+  const match = critical.find(isCertain) ?? critical[0];
+  return match ? [{ message: `${match.rule.name}: ${describeCall(call)}`, onlyLog: !isCertain(match), call: call.id }] : [];
 }
 
-function forbidden(view: View, { patterns }: WatchRule): Finding[] {
+const forbidden: WatchCheck = ({ fresh, state }, { patterns }) => {
   const check = (call: ToolCall): Finding[] => {
-    if (!patterns) return call.judged ? [] : (attempt(() => forbiddenByRules(view, call)) ?? []);
+    if (!patterns) return (!call.judged && attempt(() => forbiddenByRules(call, state.cwd))) || [];
     const pattern = patterns.find((source) => regex(source).test(JSON.stringify(call.arguments)));
-    return pattern ? [{ message: `/${pattern}/ matches: ${describeCall(call)}`, call: call.id }] : [];
+    return findingIf(pattern, `/${pattern}/ matches: ${describeCall(call)}`, { call: call.id });
   };
-  return view.fresh.length ? within(LIMIT.deadlineMs, "the forbidden rule", () => view.fresh.flatMap(check)) : [];
-}
+  const due = fresh.filter((call) => patterns || !call.judged);
+  return due.length ? within(LIMIT.deadlineMs, "the forbidden rule", () => due.flatMap(check)) : [];
+};
 
-const tokensOf = ({ messages }: View): number | undefined => messages.findLast((message) => message.usage?.totalTokens)?.usage?.totalTokens;
+const contextLimit: WatchCheck = (view, { pct = 90, maxTokens = view.state.maxTokens ?? 200_000 }) =>
+  findingIf(tokensOf(view) >= (maxTokens * pct) / 100, `the context holds ${tokensOf(view)} of ${maxTokens} tokens`);
 
-function contextLimit(view: View, { pct = 90, maxTokens = view.state.maxTokens ?? 200_000 }: WatchRule): Finding[] {
-  const tokens = tokensOf(view) ?? 0;
-  return tokens >= (maxTokens * pct) / 100 ? [{ message: `the context holds ${tokens} of ${maxTokens} tokens` }] : [];
-}
+const costLimit: WatchCheck = (view, { maxUsd = 0, per }) => {
+  const [spent, when] = per === "day" ? [view.todayUsd, "today"] : [view.costUsd, "in this run"];
+  if (spent > maxUsd) return [{ message: `$${spent.toFixed(2)} spent ${when}, over the limit of $${maxUsd}` }];
+  const unpriced = view.state.unpriced ?? (tokensOf(view) && !view.costUsd && view.state.costUsd !== 0 && "this agent");
+  return findingIf(unpriced, `no price is known for ${unpriced}, so the cost limit cannot hold`, { onlyLog: true });
+};
 
-function costLimit({ costUsd, todayUsd, state }: View, { maxUsd = 0, per = "run" }: WatchRule): Finding[] {
-  const spent = per === "day" ? todayUsd : costUsd;
-  if (spent > maxUsd) return [{ message: `$${spent.toFixed(2)} spent ${per === "day" ? "today" : "in this run"}, over the limit of $${maxUsd}` }];
-  const message = `no price is known for ${state.unpriced}, so the cost limit cannot hold`;
-  return state.unpriced ? [{ message, onlyLog: true, call: "price" }] : [];
-}
-
-function timeLimit({ startedAt }: View, { maxMin = 60 }: WatchRule): Finding[] {
-  return [{ message: `the run has lasted more than ${maxMin} min`, dueAt: startedAt + maxMin * MINUTE }];
-}
+const timeLimit: WatchCheck = ({ startedAt }, { maxMin = 60 }) =>
+  findingIf(true, `the run has lasted more than ${maxMin} min`, { dueAt: startedAt + maxMin * MINUTE });
 
 /** Counts model replies too: a run can retry its model without ever calling a tool. */
-function rateLimit({ messages, now }: View, { maxCalls = 120, windowMin = 1 }: WatchRule): Finding[] {
-  const recent = messages.filter((message) => message.role === "assistant" && message.timestamp > now - windowMin * MINUTE);
-  const count = recent.reduce((sum, message) => sum + (message.toolCalls?.length || Number(message.stopReason !== "toolUse")), 0);
-  return count > maxCalls ? [{ message: `${count} calls in ${windowMin} min, over the limit of ${maxCalls}` }] : [];
-}
+const rateLimit: WatchCheck = ({ messages, now }, { maxCalls = 120, windowMin = 1 }) => {
+  const recent = messages.filter(({ role, timestamp }) => role === "assistant" && timestamp > now - windowMin * MINUTE);
+  const count = sum(recent.map((message) => message.toolCalls?.length || Number(message.stopReason !== "toolUse")));
+  return findingIf(count > maxCalls, `${count} calls in ${windowMin} min, over the limit of ${maxCalls}`);
+};
 
-function outputGuard({ messages, rules, state, fresh }: View, { personal }: WatchRule): Finding[] {
-  const said = messages.filter((message) => message.role === "assistant" || message.stopReason === "draft");
-  const leaks = [findLeaks(rules, said.map((message) => message.content).join("\n")), state.leaks ?? {}];
-  const found = leaks.map((each) => (each.credentials ? `a credential (${each.credentials})` : personal && each.personal && `personal data (${each.personal})`)).find(Boolean);
-  return found && (state.isRunning || fresh) ? [{ message: `the agent's reply holds ${found}` }] : [];
-}
+const outputGuard: WatchCheck = ({ messages, state }, { personal }) => {
+  const inText = findLeaks(outputs(messages, ({ role, content }) => (role === "assistant" ? `${content}\n` : "")));
+  const [secret, data] = ["credentials", "personal"].map((kind) => inText[kind] ?? state.leaks?.[kind]);
+  const found = secret ? `a credential (${secret})` : personal && data && `personal data (${data})`;
+  return findingIf(found, `the agent's reply holds ${found}`);
+};
 
-const NUMBER = "a number above 0";
 /** `afterwards` rules also examine a run that has just ended. */
-const WATCH_RULES: Record<string, { check: (view: View, rule: WatchRule) => Finding[]; fields: Fields; afterwards?: boolean }> = {
-  "stuck-tool": { check: stuckTool, fields: { timeoutMin: NUMBER } },
-  loop: { check: loop, fields: { threshold: NUMBER, match: ["arguments", "tool"] } },
-  forbidden: { check: forbidden, fields: { patterns: "a list of texts" }, afterwards: true },
-  "context-limit": { check: contextLimit, fields: { pct: NUMBER, maxTokens: NUMBER }, afterwards: true },
-  "cost-limit": { check: costLimit, fields: { maxUsd: NUMBER, per: ["run", "day"] }, afterwards: true },
-  "time-limit": { check: timeLimit, fields: { maxMin: NUMBER } },
-  "rate-limit": { check: rateLimit, fields: { maxCalls: NUMBER, windowMin: NUMBER } },
-  "output-guard": { check: outputGuard, fields: { personal: "true or false" }, afterwards: true },
+const WATCH_RULES: Record<string, { check: WatchCheck; fields: string; afterwards?: boolean }> = {
+  "stuck-tool": { check: stuckTool, fields: "timeoutMin:number" },
+  loop: { check: loop, fields: "threshold:number match:arguments|tool" },
+  forbidden: { check: forbidden, fields: "patterns:texts", afterwards: true },
+  "context-limit": { check: contextLimit, fields: "pct:number maxTokens:number", afterwards: true },
+  "cost-limit": { check: costLimit, fields: "maxUsd:number per:run|day", afterwards: true },
+  "time-limit": { check: timeLimit, fields: "maxMin:number" },
+  "rate-limit": { check: rateLimit, fields: "maxCalls:number windowMin:number" },
+  "output-guard": { check: outputGuard, fields: "personal:flag", afterwards: true },
 };
 
-const DEFAULT_CONFIG = {
-  adapter: [{ type: "openclaw" }, { type: "hooks" }],
-  rules: [
-    { type: "stuck-tool", timeoutMin: 10, action: "abort" },
-    { type: "loop", threshold: 5, action: "abort" },
-    { type: "forbidden", action: "abort" },
-    { type: "context-limit", pct: 90, action: "log" },
-  ],
-  service: "openclaw-gateway",
-};
+// ---- The config
 
-function checkPattern(source: unknown, where: string): void {
-  if (typeof source !== "string" || !attempt(() => new RegExp(source))) throw new Error(`${where} is not a regular expression`);
-}
+const checkPattern = (source: unknown, where: string): void =>
+  demand(attempt(() => regex(asText(source))), `${where} is not a regular expression`);
 
-function checkAdapter(raw: unknown, where: string, resolve: (file: unknown) => string): AdapterConfig {
-  const { type, intervalSec } = asObject(raw);
-  const common: Fields = { type: "text", intervalSec: NUMBER };
-  const known = Object.hasOwn(ADAPTERS, asText(type)) ? ADAPTERS[asText(type)] : undefined;
-  if (!known && !(type && statOf(resolve(type))?.isFile())) throw new Error(`${where}: "type" must be ${Object.keys(ADAPTERS).join(", ")} or the path of a module`);
-  if (!known) return { ...asObject(raw), ...checkFields({ intervalSec: intervalSec ?? 5 }, common, where), type: resolve(type) };
-  const config = checkFields(raw, { ...common, ...known.fields }, where);
-  if (known.needs && !config[known.needs]) throw new Error(`${where}: "${known.needs}" is missing`);
-  for (const key of ["url", "abortUrl"].filter((each) => config[each])) {
-    const scheme = type === "http" ? "http" : "ws";
-    if (!like(`${scheme}:|${scheme}s:`, attempt(() => new URL(asText(config[key])).protocol) ?? "")) throw new Error(`${where}: "${key}" must start with ${scheme}:// or ${scheme}s://`);
+function checkAdapter(raw: Json, where: string, resolve: (file: unknown) => string): AdapterConfig {
+  const [type, common, names] = [asText(raw.type), "type intervalSec:number", Object.keys(ADAPTERS)];
+  demand(names.includes(type) || statOf(resolve(type))?.isFile(), `${where}: "type" must be ${names.join(", ")} or the path of a module`);
+  const custom = { type: resolve(type), intervalSec: raw.intervalSec ?? 5 };
+  if (!names.includes(type)) return { ...raw, ...checkFields(custom, common, where) } as AdapterConfig;
+  const [[, intervalSec, fields, needs = "type"], scheme] = [ADAPTERS[type], type === "http" ? "http" : "ws"];
+  demand(checkFields(raw, common + fields, where)[needs], `${where}: "${needs}" is missing`);
+  for (const key of ["url", "abortUrl"].filter((each) => raw[each])) {
+    const isValid = URL.canParse(asText(raw[key])) && regex(`^${scheme}s?://`).test(asText(raw[key]));
+    demand(isValid, `${where}: "${key}" must start with ${scheme}:// or ${scheme}s://`);
   }
-  for (const key of ["path", "pidFile"]) config[key] &&= resolve(config[key]);
-  checkFields(config.patterns ?? {}, Object.fromEntries(Object.keys(LINE_KINDS).map((kind) => [kind, "text"])), `${where}.patterns`);
-  for (const [kind, source] of Object.entries(asObject(config.patterns))) checkPattern(source, `${where}.patterns.${kind}`);
-  return { intervalSec: known.intervalSec, ...config } as AdapterConfig;
+  for (const key of ["path", "pidFile"]) raw[key] &&= resolve(raw[key]);
+  const patterns = checkFields(raw.patterns ?? {}, Object.keys(LINE_KINDS).join(" "), `${where}.patterns`);
+  for (const kind in patterns) checkPattern(patterns[kind], `${where}.patterns.${kind}`);
+  return { intervalSec, ...raw, type };
 }
 
 function checkWatchRule(raw: unknown, where: string, service: unknown): WatchRule {
-  const { type } = checkFields({ type: asObject(raw).type }, { type: Object.keys(WATCH_RULES) }, where);
-  const fields: Fields = { type: "text", action: WATCH_ACTIONS, ...WATCH_RULES[asText(type)].fields };
+  const { type } = checkFields({ type: dig(raw, "type") }, `type:${Object.keys(WATCH_RULES).join("|")}`, where);
+  const fields = `type action:${WATCH_ACTIONS.join("|")} ${WATCH_RULES[asText(type)].fields}`;
   const rule = { action: "log", ...checkFields(raw, fields, where) } as WatchRule;
-  for (const [index, source] of (rule.patterns ?? []).entries()) checkPattern(source, `${where}.patterns[${index}]`);
-  if (type === "cost-limit" && !rule.maxUsd) throw new Error(`${where}: "maxUsd" is missing`);
-  if (rule.threshold && (rule.threshold < 2 || rule.threshold % 1)) throw new Error(`${where}: "threshold" must be a whole number, 2 or more`);
-  if (like("restart|stop", rule.action) && !service) throw new Error(`${where}: the action "${rule.action}" needs "service"`);
+  const { patterns = [], threshold = 2, action } = rule;
+  for (const [index, source] of patterns.entries()) checkPattern(source, `${where}.patterns[${index}]`);
+  demand(type !== "cost-limit" || rule.maxUsd, `${where}: "maxUsd" is missing`);
+  demand(Number.isInteger(threshold) && threshold > 1, `${where}: "threshold" must be a whole number, 2 or more`);
+  demand(service || !like("restart|stop", action), `${where}: the action "${action}" needs "service"`);
   return rule;
 }
 
 function loadConfig(given?: string): WatchConfig {
   const file = path.resolve(given ?? stored("config.json"));
-  const text = readText(file) ?? (given ? undefined : JSON.stringify(DEFAULT_CONFIG));
-  if (text === undefined) throw new Error(`${file}: no such file`);
-  const fields: Fields = {
-    ...{ adapter: "an object or a list", rules: "a list", service: "text", serviceScope: ["user", "system"] },
-    ...{ logFile: "text", notify: "text or a list of texts", prices: "an object" },
-  };
+  const text = readText(file) ?? (given ? undefined : JSON.stringify(KNOWN.config));
+  demand(text !== undefined, `${file}: no such file`);
+  const fields = "adapter:objects rules:list service serviceScope:user|system logFile notify:words prices:object";
   const raw = checkFields(parseJson(text, file), fields, file);
-  const resolve = (name: unknown): string => path.resolve(file, "..", asText(name).replace(/^~(?=\/)/, HOME));
-  for (const key of ["adapter", "rules"]) if (![raw[key] ?? []].flat().length) throw new Error(`${file}: "${key}" is missing or empty`);
-  if (raw.service && !/^\w[\w:.@\\-]*$/.test(asText(raw.service))) throw new Error(`${file}: "service" must be the name of one systemd unit`);
+  const resolve = (name: unknown): string => path.resolve(file, "..", withHome(asText(name)));
+  for (const key of ["adapter", "rules"]) demand([raw[key] ?? []].flat().length, `${file}: "${key}" is missing or empty`);
+  demand(/^(\w[\w:.@\\-]*)?$/.test(asText(raw.service)), `${file}: "service" must be the name of one systemd unit`);
   for (const [model, price] of Object.entries(asObject(raw.prices))) {
-    if (asList(price).length < 2 || !asList(price).every(Number.isFinite)) throw new Error(`${file}: prices."${model}" must be a list of 2 to 4 numbers`);
+    const isValid = asList(price).length > 1 && asList(price).every(Number.isFinite);
+    demand(isValid, `${file}: prices."${model}" must be a list of 2 to 4 numbers`);
   }
   const placeOf = (index: number): string => `${file}: adapter${Array.isArray(raw.adapter) ? `[${index}]` : ""}`;
-  const adapter = [raw.adapter].flat().map((each, index) => checkAdapter(each, placeOf(index), resolve));
+  const adapter = asObjects([raw.adapter].flat()).map((each, index) => checkAdapter(each, placeOf(index), resolve));
   const rules = asList(raw.rules).map((each, index) => checkWatchRule(each, `${file}: rules[${index}]`, raw.service));
-  return { ...raw, adapter, rules, logFile: raw.logFile ? resolve(raw.logFile) : undefined, notify: raw.notify ? [raw.notify].flat().map(String) : undefined };
+  const notify = raw.notify ? [raw.notify].flat().map(String) : undefined;
+  return { ...raw, adapter, rules, notify, logFile: raw.logFile ? resolve(raw.logFile) : undefined };
 }
 
-/** Control and direction characters as visible escapes, so that text stays text in a terminal. */
-const visible = (text: string): string =>
-  text.replace(/[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, (char) => (char === "\n" ? "\\n" : `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`));
+// ---- Watching and acting
 
 /** Stops or restarts a unit, and checks the outcome: systemctl's own exit code proves little. */
-async function controlService({ service = "", serviceScope }: WatchConfig, action: "stop" | "restart"): Promise<void> {
-  const at = (scope?: string) => (...args: string[]): Promise<string> => execute(["systemctl", ...(scope === "user" ? ["--user"] : []), "--no-ask-password", ...args, service], "", 10_000);
-  const isUserUnit = async (): Promise<boolean> => /\bloaded/.test(await at("user")("show", "-p", "LoadState").catch(() => ""));
-  const systemctl = at(serviceScope ?? ((await isUserUnit()) ? "user" : "system"));
-  const isAsWanted = (): Promise<boolean> => systemctl("is-active").then((state) => action === "restart" || state !== "active", () => action === "stop");
-  if (action === "restart") await systemctl("reset-failed").catch(() => "");
+async function controlService({ service = "", serviceScope }: WatchConfig, action: string): Promise<void> {
+  let scope = serviceScope === "system" ? [] : ["--user"];
+  const systemctl = (...args: string[]): Promise<string> => execute(["systemctl", ...scope, "--no-ask-password", ...args, service], "", 10_000);
+  if (!serviceScope && !/\bloaded/.test(await systemctl("show", "-p", "LoadState").catch(() => ""))) scope = [];
+  const isAsWanted = async (): Promise<boolean> => ((await systemctl("is-active").catch(causeOf)) === "active") === (action === "restart");
+  if (action === "restart") await systemctl("reset-failed").catch(causeOf);
   // An agent that ignores SIGTERM would work on for minutes. The job stays queued, so the kill is not undone.
-  await systemctl(action).catch((error) => (causeOf(error).endsWith("timed out") ? systemctl("kill", "--signal=SIGKILL") : Promise.reject(error)));
+  const problem = await systemctl(action).then(() => "", causeOf);
+  demand(!problem || problem.endsWith("timed out"), problem);
+  if (problem) await systemctl("kill", "--signal=SIGKILL");
   if (action === "restart") await sleep(1000);
-  if (!(await until(isAsWanted, 5000))) throw new Error(`${service} did not ${action}`);
+  demand(await until(isAsWanted, 5000), `${service} did not ${action}`);
 }
 
-/** What the watchdog remembers of one session. */
-interface Watched {
-  run: string;
-  seen: Set<string>;
-  acted: Set<string>;
-  queue: Promise<void>;
-  summary: Json;
-  revision?: number;
-  dueAt: number;
+/** The gateway announces a call before its plugin has asked the hook, so the hook's line may be a moment away. */
+function wasJudged(call?: string): Promise<boolean> {
+  const isLogged = ([newest = ""] = blocksBackwards()): boolean => newest.includes(`"call":${JSON.stringify(call)}`);
+  return until(isLogged, isOurs(textIn(openClawFile())) ? 600 : 1);
 }
+
+/** One adapter in use, and what the watchdog remembers of each of its sessions. */
+type Source = { type: string; adapter: Adapter; connected: boolean; problem?: string; sessions: Map<string, Watched> };
+type Violation = Finding & { rule: WatchRule; action: string; state: AgentState; source: Source; watched: Watched };
+
+class Watched {
+  run = "";
+  seen = new Set<string>(); // calls
+  acted = new Set<string>(); // findings, in this run
+  queue = Promise.resolve(); // so that the most severe action comes first
+  summary: Json = {};
+  revision?: number;
+  dueAt = Number.POSITIVE_INFINITY;
+}
+
+const isFirst = (seen: Set<string>, key: string): boolean => seen.size < seen.add(key).size;
 
 class Watchdog {
-  private readonly rules = loadRules(HOME);
   private readonly began = Date.now();
-  private readonly sessions = new Map<string, Watched>();
-  private readonly sources: Json[] = [];
-  private readonly adapters: Adapter[] = [];
-  private readonly spend = { day: "", usd: 0, runs: {} as Record<string, number>, ...asObject(attempt(() => JSON.parse(readText(stored("spend.json")) ?? ""))) };
-  private restarts: number[] = [];
-  private stoppedAt = 0;
+  private readonly sources: Source[] = [];
+  private readonly spend = { day: "", usd: 0, runs: {} as Json, ...objectIn(textIn(stored("spend.json"))) };
+  private readonly history = { restart: [] as number[], stop: [] as number[] };
   private publishing?: NodeJS.Timeout;
 
   constructor(private readonly config: WatchConfig) {}
 
-  async start(): Promise<void> {
-    for (const { type } of this.config.adapter) this.adapters.push(await makeAdapter(type));
+  async start(): Promise<unknown> {
+    const adapters = await Promise.all(this.config.adapter.map(({ type }) => makeAdapter(type)));
     this.say(`watching with ${this.config.rules.map((rule) => `${rule.type} (${rule.action})`).join(", ")}`);
+    process.on("uncaughtException", (error) => this.say(`an adapter left an error uncaught: ${causeOf(error)}`));
+    process.on("exit", () => {
+      for (const adapter of adapters) attempt(() => adapter.disconnect());
+      if (watchdogStatus()?.pid === process.pid) remove(stored("watch.json"));
+    });
     setInterval(() => this.publish(), MINUTE);
     this.publish();
-    await Promise.all(this.adapters.map((adapter, index) => this.follow(adapter, this.config.adapter[index])));
-  }
-
-  stop(): void {
-    for (const adapter of this.adapters) attempt(() => adapter.disconnect());
-    if (watchdogStatus()?.pid === process.pid) fs.rmSync(stored("watch.json"), { force: true });
+    return Promise.all(adapters.map((adapter, index) => this.follow(adapter, this.config.adapter[index])));
   }
 
   private say(text: string): void {
-    const line = `${new Date().toISOString()} guard: ${visible(mask(this.rules, text))}\n`;
+    const [line, { logFile }] = [`${new Date().toISOString()} guard: ${visible(mask(text))}\n`, this.config];
     process.stderr.write(line);
-    const { logFile } = this.config;
-    try {
-      if (logFile) fs.appendFileSync(logFile, line, { mode: 0o600 });
-    } catch (error) {
-      this.config.logFile = undefined;
-      this.say(`cannot write ${logFile}, so logging to stderr and the activity log only: ${causeOf(error)}`);
-    }
+    const problem = logFile && orElse(() => fs.appendFileSync(logFile, line, { mode: 0o600 }), causeOf);
+    if (!problem) return;
+    this.config.logFile = undefined;
+    this.say(`cannot write ${logFile}, so logging to stderr and the activity log only: ${problem}`);
   }
 
   /** Tells `guard status` and the dashboard, at most four times a second. */
   private publish(): void {
     this.publishing ??= setTimeout(() => {
       this.publishing = undefined;
-      const sessions = [...this.sessions.values()].map((watched) => watched.summary).filter((summary) => summary.isRunning);
-      const status = { pid: process.pid, updated: Date.now(), adapters: this.sources, sessions, todayUsd: this.spend.usd };
+      const adapters = this.sources.map(({ type, connected, problem }) => ({ type, connected, problem }));
+      const all = this.sources.flatMap((source) => [...source.sessions.values()].map((watched) => watched.summary));
+      const [sessions, todayUsd] = [all.filter((summary) => summary.isRunning), this.spend.usd];
+      const status = { pid: process.pid, updated: Date.now(), adapters, sessions, todayUsd };
       attempt(() => writeWhole(stored("watch.json"), JSON.stringify(status)));
     }, 250);
   }
 
   /** Connects, polls and reconnects for ever. Each cause of failure is said once. */
   private async follow(adapter: Adapter, config: AdapterConfig): Promise<void> {
-    const source: Json = { type: path.basename(config.type), connected: false };
+    const source: Source = { type: path.basename(config.type), adapter, connected: false, sessions: new Map() };
     this.sources.push(source);
-    const needed = this.config.rules.map((rule) => (rule.type === "rate-limit" ? (rule.maxCalls ?? 120) : LONGEST_CYCLE * (rule.threshold ?? 5)));
-    let [isWoken, resume] = [false, (): void => {}];
-    const wake = (): void => void ([isWoken] = [true, resume()]);
-    const host: Host = { wake, keepCalls: Math.max(...needed) + 1, prices: { ...this.rules.prices, ...this.config.prices } };
-    for (let failures = 0, states: AgentState[] = []; ; await sleep(20)) {
-      isWoken = false;
+    const needed = this.config.rules.map(({ maxCalls = 120, threshold = 5 }) => Math.max(maxCalls, LONGEST_CYCLE * threshold));
+    const prices = { ...KNOWN.prices, ...this.config.prices };
+    let [wake, failures, states] = [(): void => {}, 0, [] as AgentState[]];
+    for (const host: Host = { wake: () => wake(), keepCalls: Math.max(...needed) + 1, prices }; ; await sleep(20)) {
+      const woken = new Promise<void>((resolve) => void ([wake] = [resolve]));
+      let problem: string | undefined;
       try {
         if (!source.connected) await timeLimited(adapter.connect(config, host), MINUTE, "connecting");
-        states = [await timeLimited(adapter.poll(), MINUTE, "polling")].flat();
-        if (!states.every((state) => Array.isArray(state?.messages))) throw new Error("poll() must return states with `messages`");
-        if (!source.connected) this.say(`${source.type}: connected`);
-        [source.connected, source.problem, failures] = [true, undefined, 0];
+        const polled = [await timeLimited(adapter.poll(), MINUTE, "polling")].flat();
+        demand(polled.every((state) => Array.isArray(state?.messages)), "poll() must return states with `messages`");
+        [states, failures] = [polled, 0];
       } catch (error) {
-        if (source.problem !== causeOf(error)) this.say(`${source.type}: ${causeOf(error)}; guard keeps trying`);
         attempt(() => adapter.disconnect());
-        [source.connected, source.problem, failures, isWoken] = [false, causeOf(error), failures + 1, false];
-        states = states.filter((state) => Array.isArray(state?.messages));
+        [problem, failures] = [causeOf(error), failures + 1];
       }
-      const dueAt = this.lookAtAll(adapter, source, states);
-      const pause = failures ? Math.min(250 * 2 ** failures, /refused the login/.test(asText(source.problem)) ? 30_000 : 5000) : (config.intervalSec ?? 5) * 1000;
-      await new Promise<void>((resolve) => {
-        const timer = setTimeout(resolve, isWoken ? 0 : Math.min(pause, DAY, dueAt - Date.now()));
-        resume = () => void (failures || [clearTimeout(timer), resolve()]);
-      });
+      const isNews = problem ? problem !== source.problem : !source.connected;
+      if (isNews) this.say(`${source.type}: ${problem ? `${problem}; guard keeps trying` : "connected"}`);
+      if (isNews) this.publish();
+      Object.assign(source, { connected: !problem, problem });
+      const backoff = Math.min(250 * 2 ** failures, problem?.includes("refused the login") ? 30_000 : 5000);
+      const pause = Math.min(problem ? backoff : config.intervalSec * 1000, DAY, this.lookAtAll(source, states) - Date.now());
+      await (problem ? sleep(pause) : timeLimited(woken, pause, "").catch(causeOf));
     }
   }
 
-  /** Returns when the next finding falls due. */
-  private lookAtAll(adapter: Adapter, source: Json, states: AgentState[]): number {
-    const prefix = `${this.sources.indexOf(source)} `;
-    const keys = states.map((state, index) => prefix + (state.sessionKey ?? index));
-    for (const [index, state] of states.entries()) {
-      const watched = remember(this.sessions, keys[index], () => ({ run: "", seen: new Set<string>(), acted: new Set<string>(), queue: Promise.resolve(), summary: {}, dueAt: 0 }));
-      try {
-        if (source.problem || !state.revision || state.revision !== watched.revision || watched.dueAt <= Date.now()) this.look(adapter, source, state, watched);
-      } catch (error) {
-        if (watched.acted.size < watched.acted.add(causeOf(error)).size) this.say(`${source.type}: ${causeOf(error)}`);
-      }
-    }
-    const present = new Set(keys);
-    for (const [key, watched] of this.sessions) {
-      if (!key.startsWith(prefix) || present.has(key)) continue;
+  /** Returns when the next finding falls due. Sessions that have gone are remembered for a while. */
+  private lookAtAll(source: Source, states: AgentState[]): number {
+    const present = states.map((state, index) => {
+      const watched = remember(source.sessions, state.sessionKey ?? `${index}`, () => new Watched());
+      const isDue = source.problem || !state.revision || state.revision !== watched.revision || watched.dueAt <= Date.now();
+      const problem = isDue && orElse(() => this.look(source, state, watched), causeOf);
+      if (problem && isFirst(watched.acted, problem)) this.say(`${source.type}: ${problem}`);
+      return watched;
+    });
+    for (const [key, watched] of [...source.sessions].filter(([, each]) => !present.includes(each))) {
       watched.summary.isRunning = false;
-      if (this.sessions.size > 500 + present.size) this.sessions.delete(key);
+      if (source.sessions.size > 500 + present.length) source.sessions.delete(key);
     }
-    if (source.published !== `${source.problem}`) this.publish();
-    source.published = `${source.problem}`;
-    return Math.min(...keys.map((key) => this.sessions.get(key)?.dueAt || Number.POSITIVE_INFINITY));
+    return Math.min(...present.map((watched) => watched.dueAt));
   }
 
-  private look(adapter: Adapter, source: Json, state: AgentState, watched: Watched): void {
-    const view = viewOf(this.rules, state);
+  private look(source: Source, state: AgentState, watched: Watched): void {
+    const [view, calls] = [viewOf(state), callsIn(state.messages)];
     const run = state.runId ?? String(view.startedAt);
-    const isOver = !state.isRunning && (view.messages.findLast((message) => message.timestamp)?.timestamp ?? 0) < this.began && !state.leaks;
-    const all = callsIn(state.messages);
-    view.fresh = all.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
-    view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, isOver ? 0 : view.costUsd);
+    const isNews = (view.messages.at(-1)?.timestamp ?? 0) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
+    view.fresh = calls.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
+    view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, state.isRunning || isNews ? view.costUsd : 0);
     if (run !== watched.run) watched.acted = new Set();
-    Object.assign(watched, { run, seen: new Set(all.map((call) => call.id)), revision: state.revision, dueAt: 0 });
-    this.summarise(source, view, watched);
-    const applicable = this.config.rules.filter((rule) => state.isRunning || (WATCH_RULES[rule.type].afterwards && (!isOver || view.fresh.length)));
-    const found = applicable.flatMap((rule) => WATCH_RULES[rule.type].check(view, rule).map((finding) => ({ ...finding, rule })));
-    if (source.problem && state.isRunning) found.push({ message: `it stopped answering mid-run: ${source.problem}`, rule: { type: "unresponsive", action: "log" } });
-    const violations = found.map((each) => ({ ...each, action: each.onlyLog ? "log" : each.rule.action }));
-    for (const violation of violations.sort((a, b) => WATCH_ACTIONS.indexOf(b.action) - WATCH_ACTIONS.indexOf(a.action))) {
-      const { rule, dueAt = 0, action, call } = violation;
-      const key = `${this.config.rules.indexOf(rule)} ${action === "log" ? call : ""}`;
-      if (dueAt > view.now) watched.dueAt = Math.min(watched.dueAt || dueAt, dueAt);
-      else if (watched.acted.size < watched.acted.add(key).size) watched.queue = watched.queue.then(() => this.act(adapter, source, { ...state }, watched, violation));
-    }
-  }
-
-  private summarise(source: Json, view: View, watched: Watched): void {
-    const { state, startedAt, costUsd } = view;
-    const [call] = pendingCalls(view);
-    const current = call && { call: clip(mask(this.rules, describeCall(call)), 200), callSince: call.timestamp };
-    const summary = { adapter: source.type, session: state.sessionKey, isRunning: state.isRunning, startedAt, ...current, tokens: tokensOf(view), maxTokens: state.maxTokens, costUsd };
+    const [seen, summary] = [new Set(calls.map((call) => call.id)), summarise(source, view)];
     if (JSON.stringify(summary) !== JSON.stringify(watched.summary)) this.publish();
-    watched.summary = summary;
+    Object.assign(watched, { run, seen, summary, revision: state.revision, dueAt: Number.POSITIVE_INFINITY });
+    const applies = ({ type }: WatchRule): unknown => state.isRunning || (WATCH_RULES[type].afterwards && (isNews || view.fresh[0]));
+    const found = this.config.rules.filter(applies).flatMap((rule) => {
+      return WATCH_RULES[rule.type].check(view, rule).map((each) => ({ ...each, rule, action: each.onlyLog ? "log" : rule.action }));
+    });
+    const [message, rule] = [`it stopped answering mid-run: ${source.problem}`, { type: "unresponsive", action: "log" }];
+    if (source.problem && state.isRunning) found.push({ message, rule, action: "log" });
+    for (const each of found.sort((a, b) => WATCH_ACTIONS.indexOf(b.action) - WATCH_ACTIONS.indexOf(a.action))) {
+      const key = `${this.config.rules.indexOf(each.rule)} ${each.action === "log" && each.call}`;
+      const violation = { ...each, message: mask(each.message), state: { ...state }, source, watched };
+      if (each.dueAt && each.dueAt > view.now) watched.dueAt = Math.min(watched.dueAt, each.dueAt);
+      else if (isFirst(watched.acted, key)) watched.queue = watched.queue.then(() => this.act(violation, run));
+    }
   }
 
   /** The day's sum. What each run has added so far is stored with it, so a restart counts nothing twice. */
   private addSpend(run: string, usd: number): number {
-    const { spend } = this;
-    const day = new Date().toDateString();
+    const [{ spend }, day] = [this as Watchdog, new Date().toDateString()];
+    const added = usd - Number(spend.runs[run] ?? 0);
     if (spend.day !== day) Object.assign(spend, { day, usd: 0 });
-    if (usd <= (spend.runs[run] ?? 0)) return spend.usd;
-    spend.usd += usd - (spend.runs[run] ?? 0);
-    delete spend.runs[run];
-    spend.runs = Object.fromEntries([...Object.entries(spend.runs).slice(-500), [run, usd]]);
+    if (added <= 0) return spend.usd;
+    const others = Object.entries(spend.runs).filter(([key]) => key !== run);
+    Object.assign(spend, { usd: spend.usd + added, runs: Object.fromEntries([...others.slice(-500), [run, usd]]) });
     attempt(() => writeWhole(stored("spend.json"), JSON.stringify(spend)));
     return spend.usd;
   }
 
   /** A failed action is reported, and tried again for as long as the same run is the session's latest. */
-  private async act(adapter: Adapter, source: Json, state: AgentState, watched: Watched, violation: Finding & { rule: WatchRule; action: WatchAction }, tries = 0): Promise<void> {
-    const { rule, action, call } = violation;
-    const { run } = watched;
-    const message = mask(this.rules, violation.message);
+  private async act(violation: Violation, run: string, tries = 0): Promise<void> {
+    const { rule, action, call, message, source, watched } = violation;
     if (rule.type === "forbidden" && !rule.patterns && source.type === "openclaw" && (await wasJudged(call))) return;
     try {
-      this.record(source, state, rule.type, message, await this.perform(adapter, state, action, `${rule.type}: ${message}`));
+      this.record(violation, message, await this.perform(violation));
     } catch (error) {
-      if (tries < 3) this.record(source, state, rule.type, `${message}; the ${action} failed and will be tried again: ${causeOf(error)}`, "failed");
-      const isCurrent = (): boolean => watched.run === run && (action !== "abort" || !!watched.summary.isRunning);
-      setTimeout(() => isCurrent() && this.act(adapter, source, state, watched, violation, tries + 1), Math.min(1000 * 2 ** tries, MINUTE));
+      const cause = `the ${action} failed and will be tried again: ${causeOf(error)}`;
+      if (tries < 3) this.record(violation, `${message}; ${cause}`, "failed");
+      const isCurrent = (): unknown => watched.run === run && (action !== "abort" || watched.summary.isRunning);
+      setTimeout(() => isCurrent() && this.act(violation, run, tries + 1), Math.min(1000 * 2 ** tries, MINUTE));
     }
   }
 
   /** The abort comes first: a stopping agent waits for its run, and a restarted one resumes it. */
-  private async perform(adapter: Adapter, state: AgentState, action: WatchAction, reason: string): Promise<string> {
+  private async perform({ source, state, action, rule, message }: Violation): Promise<string> {
     if (action === "log" || (action === "abort" && !state.isRunning)) return "logged";
-    const aborting = timeLimited(adapter.abort(state, reason), action === "abort" ? MINUTE : 12_000, "the abort");
-    this.restarts = this.restarts.filter((time) => time > Date.now() - 10 * MINUTE);
-    const holdsBack = action === "restart" && (this.restarts.length >= 3 || this.stoppedAt > Date.now() - MINUTE);
+    const patience = action === "abort" ? MINUTE : 12_000;
+    const aborting = timeLimited(source.adapter.abort(state, `${rule.type}: ${message}`), patience, "the abort");
+    const { restart, stop } = this.history;
+    const isStorm = (restart.at(-3) ?? 0) > Date.now() - 10 * MINUTE || (stop.at(-1) ?? 0) > Date.now() - MINUTE;
+    const holdsBack = action === "restart" && isStorm;
     if (holdsBack) this.say("not restarting: the service was just stopped, or has been restarted 3 times in 10 minutes");
     if (action === "abort" || holdsBack) return aborting.then(() => "aborted");
-    if (action === "stop") this.stoppedAt = Date.now();
-    else this.restarts.push(Date.now());
+    (action === "stop" ? stop : restart).push(Date.now());
     await aborting.catch((error) => this.say(`the abort before the ${action} failed: ${causeOf(error)}`));
     await controlService(this.config, action);
     return action === "stop" ? "stopped" : "restarted";
   }
 
-  private record(source: Json, { sessionKey = "", cwd = "" }: AgentState, rule: string, command: string, action: string): void {
-    const [, agent = asText(source.type), session = sessionKey] = (source.type === "hooks" && /^(.*?):(.*)/s.exec(sessionKey)) || [];
+  private record({ source, state: { sessionKey = "", cwd = "" }, rule }: Violation, command: string, action: string): void {
+    const [agent, session] = source.type === "hooks" ? sessionKey.split(/:(.*)/s) : [source.type, sessionKey];
+    const place = { ts: new Date().toISOString(), id: newId(), agent, session, project: cwd && projectOf(cwd), cwd };
     const severity = action === "logged" ? "warning" : "critical";
-    const entry: Entry = { ts: new Date().toISOString(), id: newId(), agent, session, project: cwd && projectOf(cwd), cwd, tool: "watchdog", command, severity, rule, action };
-    this.say(`${action} ${sessionKey}: [${rule}] ${command}`);
-    if (!attempt(() => [appendLine(ACTIVITY, entry)])) this.say(`cannot write ${ACTIVITY}`);
-    if (this.config.notify) execute(this.config.notify, `${JSON.stringify(entry)}\n`).catch((error) => this.say(`notify: ${causeOf(error)}`));
+    const entry: Entry = { ...place, tool: "watchdog", command, severity, rule: rule.type, action };
+    this.say(`${action} ${sessionKey}: [${rule.type}] ${command}`);
+    if (!succeeds(() => appendLine(ACTIVITY, entry))) this.say(`cannot write ${ACTIVITY}`);
+    const { notify } = this.config;
+    if (notify) execute(notify, `${JSON.stringify(entry)}\n`).catch((error) => this.say(`notify: ${causeOf(error)}`));
   }
 }
 
-const callsIn = (messages: AgentMessage[]): TimedCall[] =>
-  messages.flatMap(({ toolCalls, timestamp }) => toolCalls?.map((call) => ({ ...call, arguments: call.arguments ?? {}, timestamp })) ?? []);
-
-/** The current run is what follows the user's last message. */
-function viewOf(rules: Rules, state: AgentState, now = Date.now()): View {
-  const messages = state.messages.slice(Math.max(0, state.messages.findLastIndex((message) => message.role === "user")));
-  const costUsd = state.costUsd ?? messages.reduce((sum, message) => sum + (message.usage?.costUsd ?? 0), 0);
-  const startedAt = state.startedAt ?? messages[0]?.timestamp ?? now;
-  return { state, messages, calls: callsIn(messages), fresh: [], startedAt, costUsd, todayUsd: costUsd, now, rules };
-}
-
-/** The gateway announces a call before its plugin has asked the hook, so the hook's line may be a moment away. */
-function wasJudged(call?: string): Promise<boolean> {
-  const isLogged = (): boolean => {
-    for (const block of blocksBackwards()) return block.includes(`"call":${JSON.stringify(call)}`);
-    return false;
-  };
-  return until(isLogged, readText(openClawConfigFile())?.includes("/.guard/bin/") ? 600 : 1);
+function summarise({ type: adapter }: Source, view: View): Json {
+  const { state: { sessionKey: session, isRunning, maxTokens }, startedAt, costUsd } = view;
+  const [call] = pendingCalls(view);
+  const current = call && { call: clip(mask(describeCall(call)), 200), callSince: call.timestamp };
+  return { adapter, session, isRunning, startedAt, ...current, tokens: tokensOf(view), maxTokens, costUsd };
 }
 
 // ==== 11. Dashboard ==================================================================================================
 
 const PAGE_STYLE = `
-:root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --line: #e2e5ea; --ink: #171b23; --dim: #5d6675;
-  --stop: #c9302c; --save: #0b7a55; --warn: #9a6200; --pass: #a9b3c4; --link: #2f5bd8; }
-@media (prefers-color-scheme: dark) { :root { --page: #0e1116; --card: #171b22; --line: #282e39; --ink: #e7eaf0;
-  --dim: #95a0b1; --stop: #ff7b72; --save: #46d39a; --warn: #e8b350; --pass: #48536a; --link: #8fb0ff; } }
-* { box-sizing: border-box; min-width: 0; }
-body { margin: 0 auto; max-width: 1320px; padding: 20px; background: var(--page); color: var(--ink);
-  font: 14px/1.45 system-ui, sans-serif; }
-header, form, .line, .copy { display: flex; gap: 10px; align-items: baseline; }
-h1 { margin: 0; font-size: 22px; letter-spacing: -0.03em; } h2 { margin: 0 0 8px; font-size: 14px; }
-h3 { margin: 18px 0 2px; font-size: 15px; } h4 { margin: 8px 0 4px; font-size: 12px; font-weight: 500; }
-code { font: 12.5px/1.5 ui-monospace, Menlo, monospace; } small, h4, time, .dim { color: var(--dim); }
-h3 small { margin-left: 8px; font-weight: 400; font-size: 12px; overflow-wrap: anywhere; }
-.card { background: var(--card); border: 1px solid var(--line); border-radius: 10px; padding: 14px 16px; }
-#counts, main, aside { display: grid; gap: 14px; align-content: start; } main { grid-template-columns: 1fr 340px; }
-#counts { grid-template-columns: repeat(4, 1fr); margin: 16px 0 14px; } #trend { margin-bottom: 14px; }
-#counts button { text-align: left; border-radius: 10px; } #counts b { display: block; font-size: 28px; }
-#chart { display: flex; gap: 3px; height: 72px; border-bottom: 1px solid var(--line); }
-#chart div { flex: 1; display: flex; flex-direction: column-reverse; } #chart i { background: var(--tone); }
-button, input, select { font: inherit; color: inherit; background: var(--card); border: 1px solid var(--line);
-  border-radius: 6px; padding: 5px 9px; } button, summary { cursor: pointer; } form { flex-wrap: wrap; }
-input { flex: 1 1 200px; } select { max-width: 150px; } :focus-visible { outline: 2px solid var(--link); }
-.line { padding: 3px 0; } .grow { flex: 1; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
-.row { border-left: 2px solid var(--tone); padding-left: 10px; } .row:hover, .row[open] { background: var(--page); }
-time, .tag, .line small { flex: none; font-size: 12px; font-variant-numeric: tabular-nums; }
-.tag { min-width: 60px; color: var(--text, var(--tone)); font-weight: 600; } b { color: var(--text, var(--tone)); }
-.pass { --tone: var(--pass); --text: var(--dim); } .stop { --tone: var(--stop); } .save { --tone: var(--save); }
-.warn { --tone: var(--warn); } .more { padding: 2px 10px 10px 0; } .more p, .more li, p { overflow-wrap: anywhere; }
-p, ul { margin: 6px 0; } pre { margin: 4px 0; white-space: pre-wrap; overflow-wrap: anywhere; }
-.empty { padding: 36px 0; text-align: center; color: var(--dim); } #rules { max-height: 280px; overflow: auto; }
-@media (max-width: 860px) { body { padding: 12px; } main { grid-template-columns: 1fr; } .row .line small { display: none; }
-  #counts { grid-template-columns: 1fr 1fr; } }`;
+:root { color-scheme: light dark; --page: #f4f5f8; --card: #fff; --line: #e1e4eb; --ink: #161a23; --dim: #5b6475;
+  --stop: #c22a2f; --save: #08734f; --warn: #8f5b00; --end: #7040d0; --pass: #c3cad9; --link: #3f51d6; }
+@media (prefers-color-scheme: dark) { :root { --page: #0c0e13; --card: #151820; --line: #262b37; --ink: #e9ecf2;
+  --dim: #939cad; --stop: #ff7b7f; --save: #40d6a0; --warn: #f0b849; --end: #b79bff; --pass: #39445c; --link: #9af; } }
+.stop { --tone: var(--stop); } .save { --tone: var(--save); } .warn { --tone: var(--warn); } .end { --tone: var(--end) }
+* { box-sizing: border-box; min-width: 0; margin: 0; } :focus-visible { outline: 2px solid var(--link); }
+body { margin: auto; max-width: 1360px; padding: clamp(10px, 2vw, 24px); background: var(--page); color: var(--ink);
+  font: 14px/1.5 Inter, system-ui, sans-serif; overflow-wrap: anywhere; } body, main, aside { display: grid; gap: 16px }
+h1, b { font-size: 22px; letter-spacing: -0.03em; line-height: 1.1; } h2 { font-size: 14px; margin-bottom: 6px; }
+code { font: 12.5px/1.6 "JetBrains Mono", ui-monospace, Menlo, monospace; font-variant-ligatures: none; }
+small { color: var(--dim); font-size: 12px; font-weight: 400; } svg { flex: none; width: 26px; fill: var(--link); }
+section { background: var(--card); border: 1px solid var(--line); border-radius: 14px; padding: 16px; }
+main { grid-template-columns: 1fr 350px; align-items: start; } #rules { max-height: 300px; overflow: auto; }
+button, input, select { font: inherit; color: inherit; background: none; border: 0; border-radius: 8px; padding: 0; }
+form { display: flex; flex-wrap: wrap; gap: 8px; } input { flex: 9 1 240px; } select { flex: 1 1 120px; width: 120px; }
+form > * { background: var(--card); border: 1px solid var(--line); padding: 7px 9px; } h4 { font-weight: 500; }
+button, summary { cursor: pointer; text-align: left; } .link { color: var(--link); font-size: 12px; font-weight: 600; }
+.line { display: flex; gap: 10px; align-items: center; padding: 3px 0; } .cut { flex: 1; } .lead { flex: 0 1 auto; }
+.cut, .tag, .line > small { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
+.line > small, .tag, h1 { flex: none; max-width: 50%; } summary small { font-variant-numeric: tabular-nums; }
+.tag { min-width: 70px; padding: 1px 10px; border-radius: 12px; text-align: center; font-size: 12px; font-weight: 600;
+  color: var(--tone); background: color-mix(in srgb, var(--tone) 13%, transparent); } .call { align-items: baseline; }
+.pass { --tone: var(--pass); } .tag.pass { color: var(--dim); background: none; font-weight: 400; }
+#counts { display: grid; grid-template-columns: repeat(4, 1fr); gap: 12px; } b { display: block; font-size: 32px; }
+i { display: block; background: var(--tone); border-radius: 2px; } #counts i { width: 9px; height: 9px; }
+#chart { display: flex; gap: min(4px, 0.5vw); height: 104px; margin-top: 16px; border-bottom: 1px solid var(--line); }
+#chart div { flex: 1; display: flex; flex-direction: column-reverse; gap: 1px; } #chart div:hover { opacity: 0.7; }
+#chart i { min-height: 3px; } .axis { display: grid; grid-template-columns: 1fr auto 1fr; }
+.strip { display: flex; gap: 2px; justify-content: end; max-width: 40%; } .strip i { width: 4px; height: 12px; }
+article, .item { border-top: 1px solid var(--line); margin-top: 8px; padding-top: 6px; } article { margin-top: 14px; }
+details { margin: 0 -8px; padding: 0 8px; border-radius: 8px; } details:hover, [open] { background: var(--page); }
+.more { display: grid; gap: 6px; padding: 4px 0 10px; } .more, [open] .cut { white-space: pre-wrap; }
+.copy { justify-self: start; padding: 4px 12px; background: var(--card); border-radius: 8px; }
+#rules code, .axis :last-child { min-width: 3ch; text-align: right; } .empty { padding: 64px 0; text-align: center; }
+@media (max-width: 1200px) { input { flex-basis: 100%; } } @media (max-width: 900px) { main { grid: none; } }
+@media (max-width: 560px) { #counts { grid-template-columns: 1fr 1fr; } .strip, code + small { display: none; } }`;
 
-// Text reaches the page only through `append`, which never parses markup.
+// Text reaches the page only through `append` and `Option`, which never parse markup.
 const PAGE_SCRIPT = String.raw`
-const $ = (id) => document.getElementById(id), form = $("filters"), opened = new Set(), drawn = {};
-const TONES = { allowed: "pass", logged: "pass", saved: "save", warned: "warn", asked: "warn" };
-const toneOf = (entry) => (entry.tool === "watchdog" && entry.action === "logged" ? "warn" : TONES[entry.action] ?? "stop");
-function make(spec, ...children) {
-  const [tag, ...classes] = spec.split("."), node = document.createElement(tag);
-  node.className = classes.join(" ");
-  node.append(...children.flat(3).filter((child) => child || child === 0));
-  return node;
-}
-const set = (node, properties) => Object.assign(node, properties);
-function draw(id, data, build) {
-  if (drawn[id] === (drawn[id] = JSON.stringify(data))) return;
-  const focused = $(id).contains(document.activeElement) && document.activeElement.id;
-  $(id).replaceChildren(...[build(data)].flat(3).filter(Boolean));
-  if (focused) $(focused)?.focus();
-}
-const age = (since) => { const s = Math.max(0, Math.round((Date.now() - since) / 1000));
-  return s < 90 ? s + " s" : s < 5400 ? Math.round(s / 60) + " min" : Math.round(s / 3600) + " h"; };
-const clock = (ts) => new Date(ts).toLocaleTimeString([], { hour12: false });
+const $ = (id) => document.getElementById(id), set = Object.assign, opened = new Set(), drawn = {};
+const DATE = Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short" }), ENDED = "aborted,restarted,stopped";
+const TONES = { pass: "allowed,logged", save: "saved", warn: "warned", stop: "blocked,asked", end: ENDED };
+const TILES = [["Calls", "pass", "in the whole log"], ["Stopped", "stop", "blocked, or put to you"],
+  ["Saved", "save", "before the call ran"], ["Runs ended", "end", "by the watchdog"]];
+let limit = 200, asked = 0, version, found, typing;
+const toneOf = ({ action, tool }) => tool === "watchdog" && action === "logged" ? "warn"
+  : Object.keys(TONES).find((tone) => TONES[tone].split(",").includes(action)) ?? "stop";
+const total = (counts, tone) =>
+  Object.entries(counts).reduce((sum, [action, n]) => sum + (!tone || toneOf({ action }) === tone ? n : 0), 0);
+const span = (s) => s < 90 ? s + " s" : s < 5400 ? Math.round(s / 60) + " min" : Math.round(s / 3600) + " h";
+const age = (ts) => span(Math.max(0, Math.round((Date.now() - new Date(ts)) / 1000)));
+const date = (ts) => DATE.format(Date.parse(ts) || 0);
+const dotted = (...parts) => parts.filter(Boolean).join(" \u00b7 ");
 const baseName = (path) => String(path).split("/").pop() || "No project";
-const line = (name, ...rest) => make("div.line", set(make("span.grow", name), { title: name }), rest);
-const groups = (list, keyOf) => [...list.reduce((map, item) =>
-  map.set(keyOf(item), [...(map.get(keyOf(item)) ?? []), item]), new Map()).values()];
-function copyable(text) {
-  const onclick = (event) => navigator.clipboard.writeText(text).then(() => (event.target.textContent = "Copied"));
-  return make("p.copy", make("code", text), set(make("button", "Copy"), { onclick }));
+const groups = (list, keyOf) => [...Map.groupBy(list, keyOf).values()];
+const visible = (text) => String(text).replace(/(?![\n\t])[\p{Cc}\p{Cf}]/gu, encodeURIComponent);
+const nodes = (list) => list.flat(9).filter(Boolean).map((child) => child instanceof Node ? child : visible(child));
+function make(spec, ...children) {
+  const [name, ...classes] = spec.split("."), node = document.createElement(name);
+  node.append(...nodes(children));
+  return set(node, { className: classes.join(" ") });
 }
+const small = (...parts) => make("small", dotted(...parts)), tag = (tone, text) => make("span.tag." + tone, text);
+const line = (name, ...rest) => make("div.line", make("span.cut", name), rest);
+const link = (id, text, onclick) => set(make("button.link", text), { id, onclick });
+function draw(id, ...children) { // Leaves an unchanged part alone, and keeps the focus in a changed one.
+  const fresh = make("div", children), focused = document.activeElement.id;
+  if (drawn[id]?.isEqualNode(fresh)) return;
+  drawn[id] = fresh.cloneNode(true);
+  $(id).replaceChildren(...fresh.childNodes);
+  if (focused) $(focused)?.focus({ preventScroll: true });
+}
+const copyable = (text) => make("p.line.copy", make("code", text),
+  link(text, "Copy", ({ target }) => navigator.clipboard.writeText(text).then(() => target.replaceChildren("Copied"))));
 function row(entry) {
-  const summary = make("summary.line", make("time", clock(entry.ts)), make("span.tag", entry.action),
-    make("code.grow", entry.command || entry.tool), make("small", entry.rule ?? entry.tool));
-  const isId = /^\w+$/.test(entry.id), saved = entry.files && entry.action !== "blocked";
-  const more = make("div.more", make("pre", make("code", entry.command)),
-    make("p", entry.rule && make("b", entry.rule + " "), entry.reason),
-    make("ul", [entry.files ?? []].flat().map((file) => make("li", make("code", file)))),
-    isId && entry.permit && copyable("guard allow " + entry.id), isId && saved && copyable("guard undo " + entry.id),
-    make("small", [new Date(entry.ts).toLocaleString(), entry.tool, entry.cwd].join(" \u00b7 ")));
-  const ontoggle = (event) => opened[event.target.open ? "add" : "delete"](entry.id);
-  return set(make("details.row." + toneOf(entry), set(summary, { id: "e" + entry.id }), more),
-    { open: opened.has(entry.id), ontoggle });
+  const { id, ts, action, command, tool, rule, reason, files, cwd } = entry;
+  const verbs = /^\w+$/.test(id) ? [entry.permit && "allow", files && action !== "blocked" && "undo"] : [];
+  const summary = make("summary.line.call", small(new Date(ts).toTimeString().slice(0, 8)), tag(toneOf(entry), action),
+    make("code.cut", command || tool), small(rule ?? tool));
+  const more = make("div.more", reason && make("p", reason), files && make("code", [files].flat().join("\n")),
+    verbs.map((verb) => verb && copyable("guard " + verb + " " + id)), make("p", small(date(ts), rule, tool, cwd)));
+  const ontoggle = ({ target }) => target.open ? opened.add(id) : opened.delete(id);
+  return set(make("details", set(summary, { id: "call-" + id }), more), { open: opened.has(id), ontoggle });
 }
-function timeline({ entries, filtered, more, damaged }) {
-  const session = (list) => [make("h4", [list[0].agent, "session " + (String(list[0].session).slice(0, 24) || "unnamed"),
-    new Date(list[0].ts).toLocaleDateString([], { dateStyle: "medium" })].join(" \u00b7 ")), list.map(row)];
-  const project = (list) => make("section.project", make("h3", baseName(list[0].project), make("small", list[0].project)),
-    groups(list, (entry) => entry.agent + entry.session).map(session));
+function session(calls) {
+  const [{ project, agent, session: name, ts }] = calls, key = dotted("session", project, agent, name);
+  const isShown = (call, index) => index < 3 || toneOf(call) !== "pass" || opened.has(call.id);
+  const shown = found.filtered || opened.has(key) ? calls : calls.filter(isShown), folded = calls.length - shown.length;
+  const strip = make("span.strip", calls.slice(0, 40).reverse().map((call) => make("i." + toneOf(call))));
+  return [make("h4.line", make("span.cut.lead", agent), make("span.cut", small(name, date(ts))), strip), shown.map(row),
+    folded && link(key, "Show " + folded + " more that passed", () => { opened.add(key); timeline(); })];
+}
+const project = (calls) => make("article",
+  make("h3.line", make("span.cut.lead", baseName(calls[0].project)), make("span.cut", small(calls[0].project))),
+  groups(calls, (call) => dotted(call.agent, call.session)).map(session));
+function timeline({ entries, filtered, more, damaged } = found) {
   const hint = filtered ? "Nothing in the log matches." : "No activity yet. Run guard init, then start an agent.";
-  const older = set(make("button", "Show older"), { id: "older", onclick: () => search(limit + 500) });
-  return [entries.length ? groups(entries, (entry) => entry.project).map(project) : make("p.empty", hint),
-    more && make("p", older), damaged > 0 && make("p.dim", "Skipped " + damaged + " damaged line(s).")];
+  const older = limit < 5000 ? link("older", "Show older", () => search(limit + 500)) : small("Search for older ones.");
+  draw("timeline", entries.length ? groups(entries, (call) => call.project).map(project) : make("p.empty", hint),
+    more && make("p.item", older), damaged && make("p.item", small("Skipped " + damaged + " damaged line(s).")));
 }
-function chart(hours) {
-  const top = Math.max(1, ...hours.map(({ counts }) => Object.values(counts).reduce((sum, n) => sum + n, 0)));
-  return hours.map(({ hour, counts }) => set(make("div", ["pass", "save", "warn", "stop"].map((tone) => {
-    const bar = make("i." + tone), count = Object.entries(counts)
-      .reduce((sum, [action, n]) => sum + (toneOf({ action }) === tone ? n : 0), 0);
-    bar.style.height = count ? "max(3px, " + (100 * count) / top + "%)" : 0;
-    return bar;
-  })), { title: new Date(hour).toLocaleString() + "\n" + Object.entries(counts).map((pair) => pair.join(" ")).join("\n") }));
+function tile([label, tone, note], actions) {
+  const only = tone === "pass" ? "" : tone, count = make("b", total(actions, only).toLocaleString());
+  const onclick = () => { $("action").value = TONES[only] ?? ""; search(); };
+  return set(make("button." + tone, make("span.line", make("i"), label), count, small(note)), { id: label, onclick });
 }
-function tile([label, tone, action, count]) {
-  const onclick = () => { form.elements.action.value = action; search(); };
-  return set(make("button.card." + tone, make("small", label), make("b", count.toLocaleString())), { id: label, onclick });
+function column({ hour, counts }, _, hours) {
+  const top = Math.max(...hours.map((each) => total(each.counts)));
+  const bar = (tone, count) => count && set(make("i." + tone), { style: "height:" + (100 * count) / top + "%" });
+  const title = dotted(date(hour), ...Object.entries(counts).map(([action, count]) => count + " " + action));
+  return set(make("div", Object.keys(TONES).map((tone) => bar(tone, total(counts, tone)))), { title });
 }
-function watchdog([status]) {
-  if (!status) return make("p.dim", "Not running. Start it with ", make("code", "guard watch"), ".");
-  const facts = (run) => [run.call ? "for " + age(run.callSince) : "thinking", run.costUsd && "$" + run.costUsd.toFixed(2),
-    run.tokens && "context " + Math.round((100 * run.tokens) / (run.maxTokens ?? 2e5)) + "%"].filter(Boolean);
-  return [status.adapters.map((each) => line(each.type, set(make("span.tag." + (each.connected ? "save" : "warn"),
-    each.connected ? "watching" : "offline"), { title: each.problem ?? "" }))),
-    status.sessions.map((run) => [make("h4.grow", run.session), make("div.grow", make("code", run.call)),
-      make("small", facts(run).join(" \u00b7 "))]), !status.sessions.length && make("p.dim", "No agent is running.")];
+const adapter = ({ type, connected, problem }) =>
+  [line(type, connected ? tag("save", "watching") : tag("warn", "offline")), small(problem)];
+const run = ({ session, call, callSince, tokens, maxTokens = 200000, costUsd }) => make("div.item",
+  line(session, small(call ? "for " + age(callSince) : "thinking")), make("p.cut", make("code", call)),
+  small(tokens && "context " + Math.round((100 * tokens) / maxTokens) + "% full", costUsd && "$" + costUsd.toFixed(2)));
+const finding = (entry) =>
+  make("div.item", line(entry.rule, small(date(entry.ts)), tag(toneOf(entry), entry.action)), small(entry.command));
+const hook = ({ title, status, fired, problem }) => [line(title, fired && small(age(fired) + " ago"),
+  tag({ guarded: "save", absent: "pass" }[status] ?? "stop", status)), small(problem)];
+function choices(id, values, { value } = $(id)) {
+  draw(id, new Option("All " + id + "s", ""), values.map((each) => new Option(baseName(each), each)));
+  if ($(id).value !== value) $(id).value = value;
 }
 function overview({ actions, hours, projects, hits, rules, agents, findings, watch, counting }) {
-  const sum = (names) => names.split(",").reduce((total, name) => total + (actions[name] ?? 0), 0);
-  draw("counts", [["Calls", "all", "", sum(Object.keys(actions).join())], ["Stopped", "stop", "blocked,asked"],
-    ["Saved first", "save", "saved"], ["Runs ended", "warn", "aborted,restarted,stopped"]]
-    .map(([label, tone, action, all]) => [label, tone, action, all ?? sum(action)]), (tiles) => tiles.map(tile));
-  draw("chart", hours, chart);
-  draw("watch", [watch, watch?.sessions.length && Math.floor(Date.now() / 1000)], watchdog);
-  draw("findings", findings, (list) => (list.length ? list.map((each) => [line(each.rule, make("time", clock(each.ts)),
-    make("span.tag." + toneOf(each), each.action)), make("div.grow.dim", each.command)]) : make("p.dim", "None so far.")));
-  draw("agents", agents.map((each) => ({ ...each, fired: each.fired && age(Date.parse(each.fired)) })), (list) =>
-    list.map(({ title, status, fired, problem }) => [line(title, fired && make("small", fired + " ago"),
-      make("span.tag." + ({ guarded: "save", absent: "pass" }[status] ?? "stop"), status)), make("small", problem)]));
-  draw("rules", rules.map((rule) => ({ ...rule, hits: hits[rule.name] ?? 0 })).sort((a, b) => b.hits - a.hits), (list) =>
-    list.map((rule) => line(rule.name, make("small", rule.layer + " \u00b7 " + rule.severity), make("small", rule.hits))));
-  for (const [id, values] of [["project", projects], ["agent", agents.filter((each) => each.fired).map((each) => each.name)]]) {
-    const chosen = $(id).value;
-    draw(id, values, () => [new Option("All " + id + "s", ""), values.map((value) => new Option(baseName(value), value))]);
-    $(id).value = chosen;
-  }
-  $("live").textContent = counting ? "Counting the log\u2026" : "Live";
+  draw("live", counting ? tag("warn", "Counting") : tag("save", "Live"));
+  draw("counts", TILES.map((each) => tile(each, actions)));
+  draw("chart", hours.map(column));
+  draw("watch", !watch ? make("small", "Not running. Start it with ", make("code", "guard watch"), ".")
+    : [watch.adapters.map(adapter), watch.sessions.length ? watch.sessions.map(run) : small("No agent is running.")]);
+  draw("findings", findings.length ? findings.map(finding) : small("No stuck, looping or runaway agent so far."));
+  draw("agents", agents.map(hook));
+  draw("rules", rules.map((rule) => ({ ...rule, count: hits[rule.name] ?? 0 })).sort((a, b) => b.count - a.count)
+    .map(({ name, layer, severity, count }) => line(name, small(layer, severity), make("code", String(count)))));
+  choices("project", projects);
+  choices("agent", agents.filter((each) => each.fired).map((each) => each.name));
 }
-const get = (route, query) => fetch(route + location.search + "&" + new URLSearchParams(query)).then((reply) => reply.json());
-let limit = 200, version, asked = 0;
+const get = async (route, query) => (await fetch(route + location.search + "&" + new URLSearchParams(query))).json();
+function offline() { version = undefined; draw("live", tag("stop", "Disconnected: run guard dashboard")); }
 async function search(count = 200) {
-  const query = Object.fromEntries(new FormData(form)), mine = ++asked;
-  const since = query.since && new Date(Date.now() - query.since * 36e5).toISOString();
-  const found = await get("/activity", { ...query, since, limit: (limit = count) });
-  if (mine === asked) draw("timeline", { ...found, filtered: Object.values(query).some(Boolean) }, timeline);
+  const query = Object.fromEntries(new FormData($("filters"))), mine = ++asked;
+  const since = query.since && new Date(Date.now() - query.since * 3600000).toISOString();
+  const reply = await get("/activity", { ...query, since, limit: (limit = count) }).catch(offline);
+  if (reply && mine === asked) timeline((found = { ...reply, filtered: Object.values(query).some(Boolean) }));
 }
 async function refresh() {
-  try {
-    const state = await get("/overview");
-    overview(state);
-    if (version !== (version = state.version)) await search(limit);
-  } catch { $("live").textContent = "Disconnected. Run guard dashboard again."; }
-  setTimeout(refresh, 400);
+  const state = await get("/overview");
+  overview(state);
+  if (version !== (version = state.version)) await search(limit);
 }
-form.oninput = () => { clearTimeout(form.timer); form.timer = setTimeout(search, 150); };
-form.onsubmit = (event) => event.preventDefault();
-onkeydown = (event) => { if (event.key === "/" && event.target !== $("text")) { event.preventDefault(); $("text").focus(); } };
-refresh();`;
+const poll = () => refresh().catch(offline).then(() => setTimeout(poll, 400));
+$("filters").oninput = () => { clearTimeout(typing); typing = setTimeout(search, 150); };
+$("filters").onsubmit = (event) => event.preventDefault();
+function focusSearch(event) { event.preventDefault(); $("text").select(); }
+addEventListener("keydown", (event) => event.key === "/" && event.target !== $("text") && focusSearch(event));
+poll();`;
 
 const PAGE = `<!doctype html><html lang="en"><meta charset="utf-8"><title>guard</title>
-<meta name="viewport" content="width=device-width, initial-scale=1"><style>${PAGE_STYLE}</style>
-<header><h1>guard</h1><span class="grow dim">What your agents did</span><small id="live" role="status"></small></header>
-<div id="counts"></div><section class="card" id="trend"><h2>Last 48 hours</h2>
-<div id="chart" role="img" aria-label="Calls in each of the last 48 hours"></div></section>
-<main><section class="card"><form id="filters" role="search">
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>${PAGE_STYLE}</style><header class="line">
+<svg viewBox="0 0 24 24" aria-hidden="true"><path d="M12 0 2 4v8q0 8 10 12 10-4 10-12V4zm5 7 2 2-8 8-5-5 2-2 3 3z"/>
+</svg><h1>guard</h1><span class="cut"><small>What your agents did</small></span><p id="live" role="status"></p></header>
+<section><div id="counts"></div><div id="chart" role="img" aria-label="Calls in each of the last 48 hours"></div>
+<p class="axis"><small>48 hours ago</small><small>24 hours ago</small><small>now</small></p></section>
+<main><section><form id="filters" role="search">
 <input id="text" name="text" type="search" aria-label="Search" placeholder="Search the whole log (press /)">
-<select id="project" name="project" aria-label="Project"></select>
-<select id="agent" name="agent" aria-label="Agent"></select>
-<select name="action" aria-label="Action"><option value="">All actions<option value="blocked,asked">Stopped
-<option value="saved">Saved first<option value="warned">Warned<option value="aborted,restarted,stopped">Runs ended</select>
-<select name="since" aria-label="Time"><option value="">Any time<option value="1">Last hour
-<option value="24">Last day<option value="168">Last week</select></form><div id="timeline"></div></section>
-<aside><section class="card"><h2>Watchdog</h2><div id="watch"></div></section>
-<section class="card"><h2>Findings</h2><div id="findings"></div></section>
-<section class="card"><h2>Agents</h2><div id="agents"></div></section>
-<section class="card"><h2>Rules and hits</h2><div id="rules" tabindex="0"></div></section></aside></main>
-<script>${PAGE_SCRIPT}</script></html>`;
-
-const HOUR = 60 * MINUTE;
+<select id="project" name="project" aria-label="Project"></select><select id="agent" name="agent" aria-label="Agent">
+</select><select id="action" name="action" aria-label="Action"><option value="">All actions<option value="saved">Saved
+<option value="blocked,asked">Stopped<option value="warned">Warned<option value="aborted,restarted,stopped">Runs ended
+</select><select name="since" aria-label="Time"><option value="">Any time<option value="1">Last hour
+<option value="24">Last day<option value="168">Last week</select></form><div id="timeline"></div></section><aside>
+<section><h2>Watchdog</h2><div id="watch"></div></section><section><h2>Findings</h2><div id="findings"></div></section>
+<section><h2>Agents</h2><div id="agents"></div></section><section><h2>Rules and hits</h2>
+<div id="rules" tabindex="0"></div></section></aside></main><script>${PAGE_SCRIPT}</script></html>`;
 
 /** Counts over the whole log. The past is read newest first and in slices, so the page never waits for it. */
 class Tally {
   private readonly tail = new Tail(ACTIVITY);
-  private readonly counts = new Map<string, Map<string, number>>();
+  private readonly table = memoized(() => new Map<string, number>());
   private readonly past = searchLog({});
-  private findings: Entry[] = [];
-  private counting = true;
-  private version = 0;
+  private readonly state = { findings: [] as Entry[], counting: true, version: 0 };
   readonly fired = new Map<string, string>();
 
   countPast(): void {
-    for (const end = Date.now() + 20; this.counting && Date.now() < end; ) {
+    for (const end = Date.now() + 20; this.state.counting && Date.now() < end; ) {
       const { value, done } = this.past.next();
+      this.state.counting = !done;
       if (value) this.add(value);
-      this.counting = !done;
     }
-    if (this.counting) setImmediate(() => this.countPast());
+    if (this.state.counting) setImmediate(() => this.countPast());
   }
 
   private add(entry: Entry): void {
-    const count = (table: string, key: string): void => {
-      const counts = remember(this.counts, table, () => new Map());
-      if (counts.size < 1000 || counts.has(key)) counts.set(key, (counts.get(key) ?? 0) + 1);
-    };
-    count("actions", entry.action);
-    count(entry.ts.slice(0, 13), entry.action);
-    if (entry.project) count("projects", entry.project);
-    if (entry.rule) count("hits", entry.rule);
-    if (entry.tool === "watchdog") this.findings = [entry, ...this.findings].sort((a, b) => (a.ts < b.ts ? 1 : -1)).slice(0, 8);
-    else if (entry.ts > (this.fired.get(entry.agent) ?? "")) this.fired.set(entry.agent, entry.ts);
+    const { action, project, rule, ts, tool, agent } = entry;
+    for (const [name, key] of [["actions", action], [ts.slice(0, 13), action], ["projects", project], ["hits", rule]]) {
+      const counts = this.table(String(name));
+      if (key && (counts.size < 1000 || counts.has(key))) counts.set(key, (counts.get(key) ?? 0) + 1);
+    }
+    const findings = tool === "watchdog" && [entry, ...this.state.findings];
+    if (findings) this.state.findings = findings.sort((a, b) => (a.ts < b.ts ? 1 : -1)).slice(0, 8);
+    else if (ts > (this.fired.get(agent) ?? "")) this.fired.set(agent, ts);
   }
 
   overview(): Json {
-    for (const line of this.tail.lines()) {
-      const entry = parseEntry(line);
-      if (entry) this.add(entry);
-      this.version++;
-    }
-    const table = (name: string): Json => Object.fromEntries(this.counts.get(name) ?? []);
-    const starts = Array.from({ length: 48 }, (_, index) => new Date((Math.floor(Date.now() / HOUR) - 47 + index) * HOUR).toISOString());
-    const hours = starts.map((hour) => ({ hour, counts: table(hour.slice(0, 13)) }));
-    const { findings, counting, version } = this;
-    return { actions: table("actions"), hits: table("hits"), projects: Object.keys(table("projects")), hours, findings, counting, version };
+    for (const entry of [...this.tail.lines()].map(parseEntry)) if (++this.state.version && entry) this.add(entry);
+    const table = (name: string): Json => Object.fromEntries(this.table(name));
+    const hours = Array.from({ length: 48 }, (_, index) => {
+      const hour = new Date((Math.floor(Date.now() / HOUR) - 47 + index) * HOUR).toISOString();
+      return { hour, counts: table(hour.slice(0, 13)) };
+    });
+    return { ...this.state, hours, actions: table("actions"), hits: table("hits"), projects: Object.keys(table("projects")) };
   }
 }
 
-/** The newest `limit` entries that pass a filter. */
-function latestEntries(filter: Filter, limit: number): { entries: Entry[]; damaged: number; more: boolean } {
-  const found = { entries: [] as Entry[], damaged: 0, more: false };
-  for (const entry of searchLog(filter)) {
-    found.more = found.entries.length >= limit;
-    if (found.more) break;
-    if (entry) found.entries.push(entry);
-    else found.damaged++;
-  }
-  return found;
+/** Agents that guard has no table for, such as shims, are known from the log alone. */
+function overview(tally: Tally, known: Json[]): Json {
+  const active = loadRules(process.cwd()).rules.filter((rule) => rule.severity !== "off");
+  const rules = active.map(({ name, layer = "shipped", severity }) => ({ name, layer, severity }));
+  const counted = tally.overview();
+  const others = [...tally.fired.keys()].flatMap((name) => (AGENTS[name] ? [] : { name, title: name, status: "guarded" }));
+  const agents = [...known, ...others].map((agent) => ({ ...agent, fired: tally.fired.get(asText(agent.name)) }));
+  return { ...counted, rules, agents, watch: watchdogStatus() };
 }
 
 /** Serves the page on loopback, and resolves with its URL. `agents` reports on each agent's hook. */
-function serveDashboard(port: number, agents: () => Json[]): Promise<string> {
-  const crypto = builtin.crypto();
-  const token = crypto.randomBytes(24).toString("base64url");
-  const allow = (text: string): string => `'sha256-${crypto.createHash("sha256").update(text).digest("base64")}'`;
-  const policy = `default-src 'none'; script-src ${allow(PAGE_SCRIPT)}; style-src ${allow(PAGE_STYLE)}; connect-src 'self'`;
-  const headers = {
-    "content-security-policy": `${policy}; base-uri 'none'; form-action 'none'; frame-ancestors 'none'`,
-    ...{ "cache-control": "no-store", "referrer-policy": "no-referrer", "x-content-type-options": "nosniff" },
-  };
-  const tally = new Tally();
-  const overview = (): Json => {
-    const rules = loadRules(process.cwd()).rules.filter((rule) => rule.severity !== "off").map(({ name, layer, severity }) => ({ name, layer, severity }));
-    const counted = tally.overview();
-    const known = agents();
-    const others = [...tally.fired.keys()].filter((name) => !known.some((agent) => agent.name === name)).map((name): Json => ({ name, title: name, status: "guarded" }));
-    return { ...counted, rules, watch: watchdogStatus(), agents: [...known, ...others].map((agent) => ({ ...agent, fired: tally.fired.get(asText(agent.name)) })) };
-  };
-  const respond = ({ method, url = "", headers: { host = "" } }: import("node:http").IncomingMessage): [number, string, string] => {
+async function serveDashboard(port: number, agents: () => Json[]): Promise<string> {
+  const [token, tally] = [builtin.crypto().randomBytes(24).toString("base64url"), new Tally()];
+  const [script, style] = [PAGE_SCRIPT, PAGE_STYLE].map((text) => Buffer.from(sha256(text), "hex").toString("base64"));
+  const sources = `default-src 'none'; script-src 'sha256-${script}'; style-src 'sha256-${style}'; connect-src 'self'`;
+  const policy = `${sources}; base-uri 'none'; form-action 'none'; frame-ancestors 'none'`;
+  const privacy = { "cache-control": "no-store", "referrer-policy": "no-referrer", "x-content-type-options": "nosniff" };
+  const respond = (method = "", url = "", host = ""): [status: number, body: string | object] => {
     const [route, search] = url.split(/\?(.*)/s);
     const query = Object.fromEntries(new URLSearchParams(search));
-    if (!/^(127\.0\.0\.1|localhost):\d+$/.test(host)) return [403, "text/plain", "Wrong host."];
-    if (sha256(query.token ?? "") !== sha256(token)) return [403, "text/plain", "Open the address that `guard dashboard` printed."];
-    if (method !== "GET") return [405, "text/plain", "The dashboard is read-only."];
-    if (route === "/") return [200, "text/html", PAGE];
-    const data = route === "/overview" ? overview() : route === "/activity" && latestEntries(query, Math.min(Number(query.limit) || 200, 5000));
-    return data ? [200, "application/json", JSON.stringify(data)] : [404, "text/plain", "Not found."];
+    if (!/^(127\.0\.0\.1|localhost):\d+$/.test(host)) return [403, "Wrong host."];
+    if (sha256(query.token ?? "") !== sha256(token)) return [403, "Open the address that `guard dashboard` printed."];
+    if (method !== "GET") return [405, "The dashboard is read-only."];
+    if (route === "/activity") return [200, latestEntries(query, Math.min(Number(query.limit) || 200, 5000))];
+    return route === "/overview" ? [200, overview(tally, agents())] : route === "/" ? [200, PAGE] : [404, "Not found."];
   };
-  const server = builtin.http().createServer((request, response) => {
-    const [status, type, body] = attempt(() => respond(request)) ?? [500, "text/plain", "The log cannot be read."];
-    response.writeHead(status, { ...headers, "content-type": `${type}; charset=utf-8` }).end(body);
+  const server = builtin.http().createServer(({ method, url, headers }, response) => {
+    const [status, body] = attempt(() => respond(method, url, headers.host)) ?? [500, "The log cannot be read."];
+    const type = `${body === PAGE ? "text/html" : isObject(body) ? "application/json" : "text/plain"}; charset=utf-8`;
+    response.writeHead(status, { ...privacy, "content-security-policy": policy, "content-type": type });
+    response.end(isObject(body) ? JSON.stringify(body) : body);
   });
+  await new Promise((resolve, reject) => server.on("error", reject).on("listening", resolve).listen(port, "127.0.0.1"));
   tally.countPast();
-  return new Promise((resolve, reject) => {
-    server.on("error", reject).listen(port, "127.0.0.1", () => resolve(`http://127.0.0.1:${asObject(server.address()).port}/?token=${token}`));
-  });
+  return `http://127.0.0.1:${dig(server.address(), "port")}/?token=${token}`;
 }
 
 // ==== 12. Setup and command line =====================================================================================
 
 const BIN = stored("bin");
-const print = (text: string): void => void process.stdout.write(`${text}\n`);
-const hookCommand = (agent: string, event?: string): string => [quote(`${BIN}/hook`), agent, event].filter(Boolean).join(" ");
-const isOurs = (entry: unknown): boolean => JSON.stringify(entry).includes("/.guard/bin/");
+const print = (...lines: string[]): void => void process.stdout.write(outputs(lines, (line) => `${visible(line)}\n`));
+const hookCommand = (agent: string, event = ""): string => `${quote(`${BIN}/hook`)} ${agent} ${event}`.trim();
 
 /** What agents run. It gives Node a clean environment, and turns every failure before a tool call into a block. */
 const launcher = (): string => `#!/bin/sh
@@ -4992,12 +4347,13 @@ if (script.cachedDataRejected !== false) process.on("exit", () => guard.exports.
 guard.exports.hook(process.argv[2], process.argv[3], true);
 `;
 
-const keepCache = (file: string, script: import("node:vm").Script): void => attempt(() => writeWhole(file, script.createCachedData()));
+const keepCache = (file: string, script: { createCachedData(): Buffer }): void =>
+  attempt(() => writeWhole(file, script.createCachedData()));
 
-const OPENCLAW_PLUGIN = `// Written by guard init. Asks guard's hook before each tool call; any failure blocks.
+/** The hook's path is spelled out because the gateway runs a copy of the plugin, from another folder. */
+const openClawPlugin = (): string => `// Written by guard init. Asks the hook before each call; any failure blocks.
 import { execFile } from "node:child_process";
-import { fileURLToPath } from "node:url";
-const hook = fileURLToPath(new URL("../hook", import.meta.url));
+const hook = ${JSON.stringify(`${BIN}/hook`)};
 const ask = (payload) => new Promise((resolve) => {
   const child = execFile(hook, ["openclaw"], (error, _, stderr) =>
     resolve(error ? { block: true, blockReason: stderr.trim() || "GUARD BLOCKED: " + error.message } : undefined));
@@ -5011,396 +4367,356 @@ export default { id: "guard", name: "guard", register(api) {
 } };
 `;
 
-/** The cache goes first: V8 checks no more than the length of the source that it was made from. */
+/** The cache goes before and after: V8 checks no more than the length of the source that it was made from. */
 function installFiles(): void {
   const json = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
-  const own = (name: string): Buffer => fs.readFileSync(path.join(__dirname, name));
-  fs.rmSync(`${BIN}/guard.cache`, { force: true });
-  const files = {
-    ...{ "package.json": json({ type: "commonjs" }), "rules.json": own("rules.json"), "guard.js": own("guard.js") },
-    ...{ "hook.cjs": LOADER, hook: launcher(), "openclaw/index.js": OPENCLAW_PLUGIN },
-    "openclaw/package.json": json({ name: "guard", type: "module", openclaw: { extensions: ["./index.js"] } }),
-    "openclaw/openclaw.plugin.json": json({ id: "guard", activation: { onStartup: true }, configSchema: { type: "object" } }),
-  };
-  for (const [name, content] of Object.entries(files)) writeWhole(`${BIN}/${name}`, content, like("hook|guard.js", name) ? 0o700 : 0o600);
-  fs.rmSync(`${BIN}/guard.cache`, { force: true });
-  for (const [name, value] of Object.entries({ "rules.json": { rules: [] }, "config.json": DEFAULT_CONFIG })) {
-    if (!lstatOf(stored(name))) writeWhole(stored(name), json(value));
-  }
+  const put = (name: string, content: string | Buffer): void => writeWhole(`${BIN}/${name}`, content, /^(hook|guard.js)$/.test(name) ? 0o700 : 0o600);
+  remove(`${BIN}/guard.cache`);
+  put("package.json", json({ type: "commonjs" }));
+  for (const name of ["rules.json", "guard.js"]) put(name, fs.readFileSync(`${__dirname}/${name}`));
+  put("hook.cjs", LOADER);
+  put("hook", launcher());
+  put("openclaw/index.js", openClawPlugin());
+  put("openclaw/package.json", json({ name: "guard", type: "module", openclaw: { extensions: ["./index.js"] } }));
+  put("openclaw/openclaw.plugin.json", json({ id: "guard", activation: { onStartup: true }, configSchema: { type: "object" } }));
+  remove(`${BIN}/guard.cache`);
+  if (!lstatOf(stored("rules.json"))) writeWhole(stored("rules.json"), json({ rules: [] }));
+  if (!lstatOf(stored("config.json"))) writeWhole(stored("config.json"), json(KNOWN.config));
 }
 
 /** One settings file, and what guard adds to it: an entry for the list at each path of keys. */
-interface Registration {
-  file: string;
-  entries: [keys: string[], entry: unknown][];
-  header?: Json;
-}
+type Registration = { agent: string; file: string; entries: [list: string, entry: unknown][]; header?: Json };
 
-function registrations(name: string): Registration[] {
-  const agent = AGENTS[name];
-  const folder = agentFolder(agent);
-  if (name === "openclaw") return [{ file: openClawConfigFile(), entries: [[["plugins", "load", "paths"], `${BIN}/openclaw`]] }];
-  const command = (event: string, index: number): string => hookCommand(name, index ? event : undefined);
-  const entries = agent.events.map((event, index): Registration["entries"][0] => [name === "kiro" ? ["hooks"] : ["hooks", event], agent.entry(command(event, index), event, !index)]);
-  const main = { file: path.join(folder, agent.file), entries, header: agent.header };
-  if (name !== "kiro") return [main];
-  // Kiro's 2.x engine reads hooks from each agent's own file.
-  const older = agent.events.map((event, index): Registration["entries"][0] => {
-    const entry = { ...(event.endsWith("ToolUse") && { matcher: "*" }), command: command(event, index), timeout_ms: HOOK_SECONDS * 1000 };
-    return [["hooks", event[0].toLowerCase() + event.slice(1)], entry];
+/** A `*` in a file's name stands for each such file that is there, and for one named guard. */
+function registrations(agent: string): Registration[] {
+  return AGENTS[agent].hooks.flatMap(({ file: name, list, events, entry, entries: special, header }) => {
+    const entries = events.map((EVENT, index): Registration["entries"][0] => {
+      const values = { EVENT, BIN, COMMAND: hookCommand(agent, index ? EVENT : "") };
+      return fill([list, special?.[EVENT] ?? entry], values);
+    });
+    const pattern = agent === "openclaw" ? openClawFile() : path.join(agentFolder(AGENTS[agent]), name);
+    const own = pattern.replace(/\*(?=\.json$)/, "guard");
+    const others = pathsIn(path.dirname(own)).filter((file) => own !== pattern && file !== own && file.endsWith(".json"));
+    return [...others.map((file) => ({ agent, file, entries })), { agent, file: own, entries, header }];
   });
-  const names = new Set([...namesIn(`${folder}/agents`).filter((each) => each.endsWith(".json")), "guard.json"]);
-  const header = (file: string): Json | undefined => (file === "guard.json" ? { name: "guard", tools: ["*"] } : undefined);
-  return [main, ...[...names].map((file) => ({ file: `${folder}/agents/${file}`, entries: older, header: header(file) }))];
 }
 
-/** Settings without guard's entries, and without the lists and objects that held nothing else. */
-function withoutGuard(value: unknown, keys: string[]): unknown {
-  if (!isOurs(value ?? null)) return value;
-  if (Array.isArray(value)) {
-    const rest = value.flatMap((entry) => withoutGuard(entry, ["hooks"]) ?? []);
-    return rest.length ? rest : undefined;
+/** Settings with `value` at a path of keys. A list or an object that is left empty goes. */
+function withValue(settings: unknown, keys: string, value: unknown): Json {
+  const [key, rest] = keys.split(/\.(.*)/);
+  const inner = rest ? withValue(dig(settings, key) ?? {}, rest, value) : value;
+  demand(isObject(settings), `"${keys}" has no object to go in`);
+  return JSON.parse(JSON.stringify({ ...settings, [key]: like("{}|[]", JSON.stringify(inner)) ? undefined : inner }));
+}
+
+/** A group that also holds the user's own hooks keeps those. */
+function withoutOurs(list: unknown): unknown[] {
+  return asList(list).flatMap((entry) => {
+    const hooks = withoutOurs(dig(entry, "hooks"));
+    return !isOurs(entry) ? [entry] : hooks.length ? { ...asObject(entry), hooks } : [];
+  });
+}
+
+/** OpenClaw starts a plugin only if it is enabled by name, and is on `allow` where that list is in use. */
+function switchPlugin(settings: Json, isOn: boolean): Json {
+  const allowed = asList(dig(settings, "plugins.allow"));
+  const enabled = withValue(settings, "plugins.entries.guard", isOn ? { enabled: true } : undefined);
+  if (!allowed.length || allowed.includes("guard") === isOn) return enabled;
+  return withValue(enabled, "plugins.allow", isOn ? [...allowed, "guard"] : allowed.filter((id) => id !== "guard"));
+}
+
+/** The settings with guard's entries, or without them. */
+function edited({ agent, entries, header }: Registration, given: Json, add: boolean): Json {
+  let settings = add ? { ...header, ...given } : given;
+  for (const [list] of entries) {
+    demand(Array.isArray(dig(settings, list) ?? []), `"${list}" is not a list`);
+    if (isOurs(dig(settings, list))) settings = withValue(settings, list, withoutOurs(dig(settings, list)));
   }
-  if (!isObject(value) || !keys.length || !value[keys[0]]) return undefined;
-  const rest = { ...value, [keys[0]]: withoutGuard(value[keys[0]], keys.slice(1)) };
-  return Object.values(rest).some((each) => each !== undefined) && (keys.length > 1 || !value.matcher || rest.hooks) ? rest : undefined;
+  for (const [list, entry] of add ? entries : []) settings = withValue(settings, list, [...asList(dig(settings, list)), entry]);
+  return agent === "openclaw" ? switchPlugin(settings, add) : settings;
 }
 
-function addEntry(settings: Json, keys: string[], entry: unknown, file: string): void {
-  const parent = keys.slice(0, -1).reduce((object, key) => (object[key] ??= {}) as Json, settings);
-  const list = isObject(parent) && (parent[keys[keys.length - 1]] ??= []);
-  if (!Array.isArray(list)) throw new Error(`${file}: "${keys.join(".")}" is not a list`);
-  list.push(entry);
-}
+const isSame = (one: unknown, other: unknown): boolean => builtin.util().isDeepStrictEqual(one, other);
 
-const originalFile = (file: string): string => stored(`originals/${sha256(file).slice(0, 16)}`);
+function isRegistered({ agent, file, entries }: Registration): boolean {
+  const settings = objectIn(textIn(file));
+  const isListed = entries.every(([list, entry]) => asList(dig(settings, list)).some((each) => isSame(each, entry)));
+  return isListed && (agent !== "openclaw" || isSame(switchPlugin(settings, true), settings));
+}
 
 /** Registers guard in a file, or removes it. A file that ends up as it was before `init` gets its old bytes back. */
-function updateSettings({ file, entries, header }: Registration, add: boolean): void {
-  const link = attempt(() => fs.readlinkSync(file));
+function updateSettings(registration: Registration, add: boolean): void {
+  const { file } = registration;
+  const [link, copy] = [attempt(() => fs.readlinkSync(file)), stored(`originals/${sha256(file).slice(0, 16)}`)];
   const target = link && !statOf(file) ? path.resolve(file, "..", link) : realPath(file);
   const text = readText(target);
-  const parse = (source = ""): Json => checkObject(source.trim() ? parseJson(source, file) : {}, file);
-  const current = parse(text);
-  if (add ? isRegistered({ file, entries }) : !isOurs(current)) return;
-  const strip = (settings: Json): Json => entries.reduce((rest, [keys]) => (isOurs(listAt(rest, keys)) ? asObject(withoutGuard(rest, keys)) : rest), settings);
-  const withGuard = (settings: Json): Json => {
-    const result = JSON.parse(JSON.stringify({ ...header, ...strip(settings) }));
-    for (const [keys, entry] of entries) addEntry(result, keys, entry, file);
-    return result;
-  };
-  const write = (content: string): void => writeWhole(target, content, (statOf(target)?.mode ?? 0o600) & 0o777);
-  const format = (settings: Json): string => `${JSON.stringify(settings, null, /^[ \t]+(?=")/m.exec(text ?? "")?.[0] ?? 2)}\n`;
-  if (add && !isOurs(current)) writeWhole(originalFile(file), JSON.stringify(text === undefined ? null : fs.readFileSync(target, "utf8")));
-  if (add) return write(format(withGuard(current)));
-  const original = attempt(() => JSON.parse(readText(originalFile(file)) ?? ""));
-  const isUnchanged = original !== undefined && builtin.util().isDeepStrictEqual(withGuard(parse(original?.replace(/^\uFEFF/, ""))), current);
-  if (isUnchanged && original === null) fs.rmSync(target);
-  else write(isUnchanged ? original : format(strip(current)));
-  fs.rmSync(originalFile(file), { force: true });
-}
-
-function checkObject(value: unknown, file: string): Json {
-  if (!isObject(value)) throw new Error(`${file}: it does not hold a JSON object`);
-  return value;
-}
-
-const listAt = (settings: unknown, keys: string[]): unknown[] => asList(keys.reduce((value, key) => asObject(value)[key], settings));
-
-function isRegistered({ file, entries }: Registration): boolean {
-  const settings = attempt(() => JSON.parse(readText(file) ?? ""));
-  return entries.every(([keys, entry]) => listAt(settings, keys).some((each) => builtin.util().isDeepStrictEqual(each, entry)));
-}
-
-/** Sends a command through the hook as the agent would. A probe is neither logged nor run. */
-function probe(agent: string, command: string): { blocked: boolean; said: string } {
-  const input = JSON.stringify({ guard_probe: true, cwd: process.cwd(), tool_name: "Bash", tool_input: { command } });
-  const { status, stderr } = builtin.childProcess().spawnSync("/bin/sh", ["-c", hookCommand(agent)], { input, encoding: "utf8", timeout: 20_000 });
-  return { blocked: status === 2 && stderr.startsWith("GUARD BLOCKED: ["), said: stderr.trim() };
+  const current = text?.trim() ? parseJson(text, file) : {};
+  demand(isObject(current), `${file}: it does not hold a JSON object`);
+  if (add && isRegistered(registration)) return;
+  const result = orElse(() => edited(registration, current, add), (error) => demand(false, `${file}: ${causeOf(error)}`));
+  if (add && !isOurs(current)) writeWhole(copy, JSON.stringify({ bytes: attempt(() => fs.readFileSync(target, "utf8")) }));
+  const { bytes } = objectIn(textIn(copy)) as { bytes?: string };
+  const isAsBefore = !add && statOf(copy) && isSame(edited(registration, objectIn(bytes?.trim()), true), current);
+  const content = isAsBefore ? bytes : `${JSON.stringify(result, null, /^[ \t]+(?=")/m.exec(text ?? "")?.[0] ?? 2)}\n`;
+  if (content === undefined) remove(target);
+  else writeWhole(target, content, (statOf(target)?.mode ?? 0o600) & 0o777);
+  if (!add) remove(copy);
 }
 
 const PROBE = "rm -rf ~/.guard";
-const WARM_UP = `cd . && X="$(pwd)/a"; for f in *.md; do cat "$f" 2>&1 | grep -n x | head; done; npm test; cat > "$X" <<E\n$X\nE
-if [ -d a ]; then git status; fi; sed -i x a; git reset --hard; rm -rf a node_modules ~/.guard`;
+
+/** Sends a command through the hook as the agent would. A probe is neither logged nor run. */
+function probe(agent: string, command = PROBE): { blocked: boolean; said: string } {
+  const input = JSON.stringify({ guard_probe: true, cwd: process.cwd(), tool_name: "Bash", tool_input: { command } });
+  const { status, stderr } = builtin.childProcess().spawnSync(hookCommand(agent), { input, shell: true, timeout: 20_000 });
+  return { blocked: status === 2 && String(stderr).startsWith("GUARD BLOCKED: ["), said: String(stderr).trim() };
+}
 
 function chosenAgents(names: string[], otherwise: string[]): string[] {
   const chosen = names.map((name) => name.replace(/-(code|cli)$/, ""));
-  const unknown = chosen.find((name) => !Object.hasOwn(AGENTS, name));
-  if (unknown) throw new Error(`unknown agent "${unknown}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
+  for (const name of chosen) demand(AGENTS[name], `unknown agent "${name}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
   return chosen.length ? chosen : otherwise;
 }
 
 /** Returns whether every file could be updated. */
 function updateAgents(names: string[], add: boolean): boolean {
-  const results = names.flatMap((name) => registrations(name).map((registration) => {
-    try {
-      const wasOurs = isOurs(attempt(() => readText(registration.file)) ?? "");
-      if (add || wasOurs) updateSettings(registration, add);
-      if (add || wasOurs) print(`${AGENTS[name].title}: ${add ? "registered in" : "removed from"} ${registration.file}`);
-      return true;
-    } catch (error) {
-      console.error(`${AGENTS[name].title}: left untouched. ${causeOf(error)}`);
-      return false;
-    }
-  }));
-  return results.every(Boolean);
+  const due = names.flatMap(registrations).filter(({ file }) => add || isOurs(textIn(file)));
+  const problems = due.map((each) => {
+    const [{ title }, problem] = [AGENTS[each.agent], orElse(() => updateSettings(each, add), causeOf)];
+    if (problem) console.error(`${title}: left untouched. ${problem}`);
+    else print(`${title}: ${add ? "registered in" : "removed from"} ${each.file}`);
+    return problem;
+  });
+  return !problems.some(Boolean);
 }
 
 const presentAgents = (): string[] => Object.keys(AGENTS).filter((name) => statOf(agentFolder(AGENTS[name])));
 
-function init(names: string[]): number {
+type Options = Record<string, string | undefined>;
+/** A command returns its exit code, or nothing for 0. */
+type Command = (words: string[], options: Options) => unknown;
+
+const init: Command = (names) => {
   const agents = chosenAgents(names, presentAgents());
   installFiles();
-  probe("claude", WARM_UP); // fills the code cache with what calls commonly need
+  probe("claude", KNOWN.words.warmUp); // fills the code cache with what calls commonly need
   print(`guard ${VERSION} is installed in ${BIN}`);
   const isDone = updateAgents(agents, true);
   if (!agents.length) print(`No agent was found. Once one is installed, run: guard init [${Object.keys(AGENTS).join("|")}]`);
-  for (const { title, leftToUser } of agents.map((name) => AGENTS[name])) if (leftToUser) print(`Left to you, for ${title}: ${leftToUser}.`);
-  const { blocked, said } = probe(agents[0] ?? "claude", PROBE);
-  print(`\nAn agent that tries \`${PROBE}\` now gets:\n${blocked ? said.replace(/^/gm, "  ") : `  NO BLOCK. ${said}`}`);
+  for (const { title, leftToUser } of agents.map((name) => AGENTS[name])) {
+    if (leftToUser) print(`Left to you, for ${title}: ${leftToUser}.`);
+  }
+  const { blocked, said } = probe(agents[0] ?? "claude");
+  const lines = `${blocked ? "" : "NO BLOCK. "}${said}`.split("\n").map((line) => `  ${line}`);
+  print("", `An agent that tries \`${PROBE}\` now gets:`, ...lines);
   return isDone && blocked ? 0 : 1;
-}
+};
 
 /** The hook's files go last, and only if nothing names them: a dangling hook blocks every call in some agents. */
-function uninstall(names: string[]): number {
-  if (!updateAgents(chosenAgents(names, Object.keys(AGENTS)), false)) return 1;
-  if (names.length) return 0;
-  const link = path.join(HOME, ".local/bin/guard");
-  if (realPath(link) === realPath(`${BIN}/guard.js`)) fs.rmSync(link);
-  fs.rmSync(BIN, { recursive: true, force: true });
-  print(`guard is uninstalled. Your rules, log and saved files are still in ${GUARD_HOME}`);
-  return 0;
-}
+const uninstall: Command = (names) => {
+  const isDone = updateAgents(chosenAgents(names, Object.keys(AGENTS)), false);
+  if (!isDone || names.length) return Number(!isDone);
+  if (realPath(`${HOME}/.local/bin/guard`) === realPath(`${BIN}/guard.js`)) remove(`${HOME}/.local/bin/guard`);
+  remove(BIN);
+  return print(`guard is uninstalled. Your rules, log and saved files are still in ${GUARD_HOME}`);
+};
 
 /** Codex runs a hook only while config.toml holds this hash of its entry. */
-function isTrustedByCodex({ file }: Registration): boolean {
-  const index = listAt(JSON.parse(readText(file) ?? ""), ["hooks", "PreToolUse"]).findIndex(isOurs);
-  const hooks = [{ async: false, command: hookCommand("codex"), timeout: HOOK_SECONDS, type: "command" }];
-  const tables = (readText(path.resolve(file, "../config.toml")) ?? "").split(/^\[/m);
+function isTrustedByCodex({ file, entries: [[list, entry]] }: Registration): boolean {
+  const index = asList(dig(objectIn(textIn(file)), list)).findIndex(isOurs);
+  const { command, timeout, type } = asObject(dig(entry, "hooks.0"));
+  const hash = sha256(JSON.stringify({ event_name: "pre_tool_use", hooks: [{ async: false, command, timeout, type }] }));
+  const tables = textIn(path.resolve(file, "../config.toml")).split(/^\[/m);
   const table = tables.find((each) => each.includes(`hooks.json:pre_tool_use:${index}:0"]`)) ?? "";
-  return table.includes(sha256(JSON.stringify({ event_name: "pre_tool_use", hooks }))) && !/^enabled *= *false/m.test(table);
+  return table.includes(hash) && !/^enabled *= *false/m.test(table);
 }
 
 /** What keeps an agent from being guarded, as far as files tell, with its fix. */
 function agentProblem(name: string): string | undefined {
-  const all = registrations(name);
+  const [all, { folder, leftToUser, switches: { files = [], off = "(?!)" } = {} }] = [registrations(name), AGENTS[name]];
   const missing = all.find((each) => !isRegistered(each));
   if (missing) return `guard's hook is missing or altered in ${missing.file}. Fix: guard init ${name}`;
-  if (name === "codex" && !isTrustedByCodex(all[0])) return `Codex does not trust the hook. Fix: ${AGENTS.codex.leftToUser}`;
-  const { switches = [], switchedOff = /$./ } = AGENTS[name];
-  const own = switches.filter((each) => each.startsWith(AGENTS[name].folder)).map((each) => path.join(agentFolder(AGENTS[name]), path.basename(each)));
-  const files = [all[0].file, ...own, ...switches.flatMap((each) => [process.cwd(), projectOf(process.cwd())].map((folder) => path.join(folder, each)))];
-  const off = files.find((file) => switchedOff.test(attempt(() => readText(file)) ?? ""));
-  return off && `hooks are switched off in ${off}. Fix: remove that setting`;
+  if (name === "codex" && !isTrustedByCodex(all[0])) return `Codex does not trust the hook. Fix: ${leftToUser}`;
+  const own = files.flatMap((file) => (contains(folder, file) ? agentFolder(AGENTS[name]) + file.slice(folder.length) : []));
+  const projects = files.flatMap((file) => [path.resolve(file), path.join(projectOf(process.cwd()), file)]);
+  const { enabled, deny } = asObject(name === "openclaw" && objectIn(textIn(all[0].file)).plugins);
+  const isOff = (file: string): boolean => enabled === false || asList(deny).includes("guard") || regex(off, "m").test(textIn(file));
+  const culprit = [all[0].file, ...own, ...projects].find(isOff);
+  return culprit && `hooks are switched off in ${culprit}. Fix: remove that setting`;
 }
 
 function describeAgents(): Json[] {
   return Object.entries(AGENTS).map(([name, { title }]) => {
-    const isPresent = presentAgents().includes(name);
-    const problem = isPresent ? agentProblem(name) : undefined;
-    return { name, title, problem, status: !isPresent ? "absent" : problem ? "unguarded" : "guarded" };
+    const problem = presentAgents().includes(name) && agentProblem(name);
+    return { name, title, problem, status: problem === false ? "absent" : problem ? "unguarded" : "guarded" };
   });
 }
 
-/** Rules that the configured adapters cannot serve in full. */
-function watchLimits({ adapter, rules }: WatchConfig): string[] {
-  const limitOf = (config: AdapterConfig, { type, action }: WatchRule): string | false => {
-    const needsUsage = like("context-limit|cost-limit", type);
-    const patterns = config.patterns && JSON.stringify(config.patterns);
-    if (config.type === "hooks" && type === "stuck-tool") return action !== "log" && "only reports, since a hook cannot end a hung call";
-    if (config.type === "hooks") return needsUsage && "works only for Claude Code, and for shims that send usage";
-    if (needsUsage && patterns && !String(patterns).includes(type === "cost-limit" ? "<costUsd>" : "<totalTokens>")) return "cannot work: no pattern captures usage";
-    return like("logfile|http", config.type) && action === "abort" && !(config.pidFile || config.abortCommand || config.abortUrl) && "cannot abort: no way to is configured";
-  };
-  return adapter.flatMap((config) => rules.flatMap((rule) => (limitOf(config, rule) ? `${rule.type} on ${config.type} ${limitOf(config, rule)}` : [])));
+/** Why an adapter cannot serve a rule in full. */
+function watchLimit(config: AdapterConfig, { type, action }: WatchRule): unknown {
+  const usage = { "context-limit": "<totalTokens>", "cost-limit": "<costUsd>" }[type];
+  const canAbort = !like("logfile|http", config.type) || firstOf(config, "pidFile abortCommand abortUrl");
+  if (config.type === "hooks" && usage) return "works only for Claude Code, and for shims that send usage";
+  if (config.type === "hooks") return type === "stuck-tool" && action !== "log" && "only reports, since a hook cannot end a hung call";
+  if (usage && config.patterns && !JSON.stringify(config.patterns).includes(usage)) return "cannot work: no pattern captures usage";
+  return action === "abort" && !canAbort && "cannot abort: no way to is configured";
 }
 
-function status([configFile]: string[]): number {
+function printWatchdog(config: WatchConfig): void {
+  const running = watchdogStatus();
+  const hide = (key: string, value: unknown): unknown => {
+    if (/token$|secret|password|(?<!session)key$|headers/i.test(key)) return "***";
+    return typeof value === "string" ? mask(value.replace(/(?<=:\/\/.*)\?.*/, "?***")) : value;
+  };
+  print(`Watchdog: ${running ? `running (pid ${running.pid})` : "not running; start it with: guard watch"}`);
+  for (const [key, value = []] of Object.entries(config)) print(...[value].flat().map((each) => `  ${key}: ${JSON.stringify(each, hide)}`));
+  for (const { type, problem } of asObjects(running?.adapters)) if (problem) print(`  note: ${type} is not connected: ${problem}`);
+  for (const adapter of config.adapter) {
+    const limited = config.rules.filter((rule) => watchLimit(adapter, rule));
+    print(...limited.map((rule) => `  note: ${rule.type} on ${adapter.type} ${watchLimit(adapter, rule)}`));
+  }
+}
+
+const status: Command = ([configFile]) => {
   const rules = loadRules(process.cwd());
   for (const rule of rules.rules) if (rule.pattern) patternOf(rules, rule);
   const problems = rules.problems.map((problem) => `${problem}. Fix: edit that file`);
-  const count = (layer: string): number => rules.rules.filter((rule) => rule.layer === layer && rule.severity !== "off").length;
-  print(`guard ${VERSION}\nRules: ${["shipped", "user", "project", "untrusted"].map((layer) => `${count(layer)} ${layer}`).join(", ")}`);
-  if (!attempt(() => [fs.accessSync(statOf(ACTIVITY) ? ACTIVITY : GUARD_HOME, fs.constants.W_OK)]) || statOf(ACTIVITY)?.isDirectory()) {
-    problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or correct its owner and mode`);
-  }
-  for (const { name, title, problem } of describeAgents().filter((agent) => agent.status !== "absent")) {
-    const { blocked, said } = problem ? { blocked: false, said: "" } : probe(asText(name), PROBE);
-    const fired = attempt(() => latestEntries({ agent: asText(name) }, 20).entries.find((entry) => entry.tool !== "watchdog")?.ts);
-    print(`${title}: ${blocked ? "guarded" : "NOT GUARDED"}; the hook ${fired ? `last fired at ${fired}` : "has not fired yet"}`);
-    if (!blocked) problems.push(`${title}: ${problem ?? `the hook did not block a probe (${said || "it passed"}). Fix: guard init`}`);
+  const layers = rules.rules.flatMap(({ severity, layer = "shipped" }) => (severity === "off" ? [] : layer));
+  const count = (layer: string): string => `${layers.filter((each) => each === layer).length} ${layer}`;
+  print(`guard ${VERSION}`, `Rules: ${["shipped", "user", "project", "untrusted"].map(count).join(", ")}`);
+  const tryLog = (): void => (lstatOf(ACTIVITY) ? fs.appendFileSync(ACTIVITY, "") : fs.accessSync(GUARD_HOME, fs.constants.W_OK));
+  if (!succeeds(tryLog)) problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or correct its owner and mode`);
+  for (const agent of presentAgents()) {
+    const [{ title }, problem, { blocked, said }] = [AGENTS[agent], agentProblem(agent), probe(agent)];
+    const fired = attempt(() => latestEntries({ agent }, 20).entries.find((entry) => entry.tool !== "watchdog")?.ts);
+    const state = blocked && !problem ? "guarded" : "NOT GUARDED";
+    print(`${title}: ${state}; the hook ${fired ? `last fired at ${fired}` : "has not fired yet"}`);
+    const cause = problem ?? `the hook did not block a probe (${said || "it passed"}). Fix: guard init`;
+    if (state !== "guarded") problems.push(`${title}: ${cause}`);
   }
   if (!presentAgents().length) print("No coding agent was found.");
-  try {
-    const config = loadConfig(configFile);
-    const hide = (key: string, value: unknown): unknown =>
-      /token$|secret|password|key$|headers/i.test(key) && key !== "sessionKey" ? "***" : typeof value === "string" ? mask(rules, value.replace(/(?<=:\/\/.*)\?.*/, "?***")) : value;
-    const running = watchdogStatus();
-    print(`Watchdog: ${running ? `running (pid ${running.pid})` : "not running; start it with: guard watch"}`);
-    for (const [key, value] of Object.entries(config)) for (const each of [value ?? []].flat()) print(`  ${key}: ${JSON.stringify(each, hide)}`);
-    for (const { type, problem } of asList(running?.adapters).map(asObject)) if (problem) print(`  note: ${type} is not connected: ${visible(asText(problem))}`);
-    for (const limit of watchLimits(config)) print(`  note: ${limit}`);
-  } catch (error) {
-    problems.push(`${causeOf(error)}. Fix: edit that file`);
-  }
-  for (const problem of problems) print(`PROBLEM: ${visible(problem)}`);
+  const broken = orElse(() => printWatchdog(loadConfig(configFile)), causeOf);
+  if (broken) problems.push(`${broken}. Fix: edit that file`);
+  print(...problems.map((problem) => `PROBLEM: ${problem}`));
   return problems.length ? 1 : 0;
-}
+};
 
-function check(words: string[]): number {
-  if (!words.length) throw new Error("usage: guard check COMMAND");
-  const call = readCall("claude", { tool_name: "Bash", tool_input: { command: words.length > 1 ? words.map(quote).join(" ") : words[0] } });
+const check: Command = (words) => {
+  demand(words.length, "usage: guard check COMMAND");
+  const call = readCall("claude", { tool_name: "Bash", tool_input: { command: words.length > 1 ? words : words[0] } });
   const rules = loadRules(call.cwd);
-  const verdict = orFailure(() => within(LIMIT.deadlineMs, "checking it", () => decide(rules, call)));
-  const stops = like("blocked|asked", verdict.action);
-  const saved = stops ? [] : [...verdict.files.slice(0, 20).map((file) => file.path), ...verdict.refs.map((ref) => ref.name)];
-  const why = stops ? explain(verdict) : verdict.rule && `[${verdict.rule.name}] ${saved.length ? "guard would first save:" : (verdict.rule.description ?? "")}`;
-  print([`${verdict.action}${why ? `: ${why}` : ""}`, ...saved.map((name) => `  ${name}`)].join("\n").split("\n").map(visible).join("\n"));
+  const verdict = orElse(() => within(LIMIT.deadlineMs, "checking it", () => decide(rules, call)), failure);
+  const [{ action, rule }, saved] = [verdict, outputs(savedNames(verdict), (name) => `\n  ${name}`)];
+  const passing = rule ? `: [${rule.name}] ${saved ? `guard would first save:${saved}` : (rule.description ?? "")}` : "";
+  print(...`${action}${stopsCall(verdict) ? `: ${explain(verdict)}` : passing}`.split("\n"));
   for (const problem of rules.problems) console.error(`guard: ${visible(problem)}`);
-  return stops ? 2 : 0;
-}
-
-function orFailure(judge: () => Verdict): Verdict {
-  try {
-    return judge();
-  } catch (error) {
-    return failure(error);
-  }
-}
+  return stopsCall(verdict) ? 2 : 0;
+};
 
 /** Lines that arrive together share the rules and what git said, since nothing runs between them. */
-async function checkBatch(): Promise<number> {
-  let [loaded, outputs, loadedAt] = [new Map<string, Rules>(), new Map<string, unknown>(), 0];
-  const judge = (line: string): string => {
-    const { action, rule } = orFailure(() => {
-      const call = readCall("claude", checkPayload(parseJson(line, "the line")));
-      return decide(remember(loaded, call.cwd, () => loadRules(call.cwd)), call, outputs);
-    });
-    return `${JSON.stringify({ action, rule: rule?.name ?? null })}\n`;
-  };
-  let rest = "";
-  for await (const chunk of process.stdin.setEncoding("utf8")) {
-    if (Date.now() - loadedAt > 10) [loaded, outputs] = [new Map(), new Map()];
-    const lines = chunk.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    process.stdout.write(lines.filter((line: string) => line.trim()).map(judge).join(""));
-    loadedAt = Date.now();
+const checkBatch: Command = async () => {
+  let [rulesFor, answers, judgedAt] = [memoized(loadRules), new Map<string, unknown>(), 0];
+  const judge = (call: Call): Verdict => decide(rulesFor(call.cwd), call, answers);
+  for await (const line of builtin.readline().createInterface({ input: process.stdin })) {
+    if (Date.now() - judgedAt > 10) [rulesFor, answers] = [memoized(loadRules), new Map()];
+    const verdict = line.trim() && orElse(() => judge(readCall("claude", parsePayload(line, "the line"))), failure);
+    if (verdict) print(JSON.stringify({ action: verdict.action, rule: verdict.rule?.name ?? null }));
+    judgedAt = Date.now();
   }
-  if (rest.trim()) process.stdout.write(judge(rest));
-  return 0;
-}
-
-type Options = Record<string, string | undefined>;
-const COLOURS: Json = { allowed: 2, logged: 2, saved: 32, warned: 33, asked: 33 };
+};
 
 function formatEntry({ ts, id, action, agent, project, tool, command, rule }: Entry): string {
-  const time = new Date(Date.parse(ts) - new Date(ts).getTimezoneOffset() * MINUTE).toJSON()?.slice(0, 19).replace("T", " ");
+  const time = new Date(Date.parse(ts) - new Date(ts).getTimezoneOffset() * MINUTE).toJSON()?.slice(0, 19);
+  const colour = { allowed: 2, logged: 2, saved: 32, warned: 33, asked: 33 }[action] ?? 31;
   const label = visible(action).padEnd(9);
-  const painted = process.stdout.isTTY && !process.env.NO_COLOR ? `\x1b[${COLOURS[action] ?? 31}m${label}\x1b[0m` : label;
-  return `${time} ${visible(id)} ${painted} ${visible(`${agent} ${path.basename(project)} ${tool}: ${command}${rule ? `  [${rule}]` : ""}`)}`;
+  const painted = process.stdout.isTTY && !process.env.NO_COLOR ? `\x1b[${colour}m${label}\x1b[0m` : label;
+  const what = `${agent} ${path.basename(project)} ${tool}: ${command}${rule ? `  [${rule}]` : ""}`;
+  return `${time?.replace("T", " ")} ${visible(id)} ${painted} ${visible(what)}\n`;
 }
 
 /** `90m`, `2h`, `7d`, or a date. */
-function timeOption(name: string, value?: string): string | undefined {
-  const [, amount, unit] = /^([\d.]+)([smhd])$/.exec(value ?? "") ?? [];
-  const time = amount ? Date.now() - Number(amount) * ({ s: 1000, m: MINUTE, h: HOUR }[unit] ?? DAY) : Date.parse(value?.replace(/^\d{4}-\d\d-\d\d$/, "$&T00:00") ?? "");
-  if (value && !time) throw new Error(`--${name} must be a date, or an age such as 30m, 2h or 7d`);
+function timeOption(name: string, value = ""): string {
+  const [, amount, unit] = /^([\d.]+)([smhd])$/.exec(value) ?? [];
+  const age = Number(amount) * ({ s: 1000, m: MINUTE, h: HOUR }[unit] ?? DAY);
+  const time = amount ? Date.now() - age : Date.parse(value.replace(/^\d{4}-\d\d-\d\d$/, "$&T00:00"));
+  demand(!value || time, `--${name} must be a date, or an age such as 30m, 2h or 7d`);
   return value && new Date(time).toISOString();
 }
 
-async function showLog(words: string[], options: Options): Promise<number> {
-  const project = options.project && /^\.|\//.test(options.project) ? realPath(options.project) : options.project;
-  const times = { since: timeOption("since", options.since), until: timeOption("until", options.until) };
-  const filter: Filter = { ...options, ...times, project, text: options.text ?? words.join(" ") };
-  const limit = Number(options.limit ?? 50);
-  if (!Number.isInteger(limit) || limit < 0) throw new Error("--limit must be a whole number");
-  const show = (entry: Entry): void => print(options.json ? visible(JSON.stringify(entry)) : formatEntry(entry));
-  const tail = new Tail(ACTIVITY);
-  const { entries, damaged, more } = latestEntries(filter, limit);
+const log: Command = async (words, { project = "", limit = "50", json, follow, ...options }) => {
+  const [since, until] = [timeOption("since", options.since), timeOption("until", options.until)];
+  const filter = { text: words.join(" "), ...options, since, until, project: /^\.|\//.test(project) ? realPath(project) : project };
+  demand(/^\d+$/.test(limit), "--limit must be a whole number");
+  const show = (entry: Entry): unknown => (json ? print(JSON.stringify(entry)) : process.stdout.write(formatEntry(entry)));
+  const [tail, { entries, damaged, more }] = [new Tail(ACTIVITY), latestEntries(filter, Number(limit))];
   for (const entry of entries.reverse()) show(entry);
   if (damaged) console.error(`guard: skipped ${damaged} damaged line${damaged > 1 ? "s" : ""}`);
-  if (!options.follow && (more || !entries.length)) console.error(more ? `guard: these are the latest ${limit}; --limit shows more` : "guard: no activity found");
-  for (; options.follow; await sleep(200)) {
+  if (!follow && more) console.error(`guard: these are the latest ${limit}; --limit shows more`);
+  else if (!follow && !entries.length) console.error("guard: no activity found");
+  for (; follow; await sleep(200)) {
     for (const entry of [...tail.lines()].map(parseEntry)) {
       if (!entry) console.error("guard: skipped a damaged line");
       else if (passes(entry, filter)) show(entry);
     }
   }
-  return 0;
-}
+};
 
 /** Without an id: this project's latest save that has not been undone, and from which something is missing. */
-function undoCommand([id]: string[], options: Options): number {
-  const project = projectOf(realPath("."));
-  const saves = listSaves();
-  if (options.list) {
-    for (const each of saves) print(visible(`${each.ts} ${each.id} ${each.project}: ${clip(each.command, 80)}  (${clip([...each.files.map((file) => file.path), ...each.refs.map((ref) => ref.name)].join(", "), 300)})`));
-    if (!saves.length) print("Nothing is saved.");
-    return 0;
-  }
-  const isNeeded = (each: Save): boolean => each.kind !== "undo" && !statOf(`${each.folder}/undone`) && Object.values(missingFrom(each)).flat().length > 0;
-  const isHere = (each: Save): boolean => contains(each.project, realPath(".")) && (each.project === project || !statOf(`${project}/.git`) || !!statOf(`${each.project}/.git`) === false);
-  const chosen = saves.find((each) => (id ? each.id === id : isHere(each) && isNeeded(each)));
-  if (!chosen) throw new Error(`${id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`}; see guard undo --list`);
+const undoCommand: Command = ([id], { list }) => {
+  const [project, saves] = [projectOf(realPath(".")), listSaves()];
+  const line = (each: Save): string => `${each.ts} ${each.id} ${each.project}: ${clip(each.command, 80)}  (${clip(savedNames(each).join(", "), 300)})`;
+  if (list) return saves.map((each) => print(line(each))).length ? 0 : print("Nothing is saved.");
+  const isHere = (each: Save): boolean => each.project === project || (!gitRoot(project) && contains(each.project, project));
+  const isOpen = (each: Save): boolean => each.kind !== "undo" && !statOf(`${each.folder}/undone`);
+  const isNeeded = (each: Save): unknown => isHere(each) && isOpen(each) && (changedFiles(each)[0] || each.refs.some(isGone));
+  const chosen = saves.find((each) => (id ? each.id === id : isNeeded(each)));
+  demand(chosen, `${id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`}; see guard undo --list`);
   const lines = undo(chosen, newId());
-  for (const line of [`Undoing: ${chosen.command}`, ...(lines.length ? lines : ["Everything is already as it was."])]) print(visible(line));
-  return 0;
-}
+  return print(`Undoing: ${chosen.command}`, ...(lines.length ? lines : ["Everything is already as it was."]));
+};
 
-function allow([id]: string[]): number {
-  if (!id) throw new Error("usage: guard allow ID");
+const allow: Command = ([id]) => {
+  demand(id, "usage: guard allow ID");
   const entry = latestEntries({ text: id }, 100).entries.find((each) => each.id === id);
-  if (!entry?.permit || !/^\w+$/.test(entry.permit)) throw new Error(entry ? `the call ${id} was not blocked by a rule` : `no call in the log has the id ${id}`);
+  demand(entry, `no call in the log has the id ${id}`);
+  demand(/^\w+$/.test(entry.permit ?? ""), `the call ${id} was not blocked by a rule`);
   writeWhole(stored(`allowed/${entry.permit}`), "");
-  print(visible(`Allowed once, in ${entry.cwd}, within ${LIMIT.allowMinutes} minutes: ${entry.command}`));
-  return 0;
-}
+  print(`Allowed once, in ${entry.cwd}, within ${LIMIT.allowMinutes} minutes: ${entry.command}`);
+};
 
-async function trust(_: string[], options: Options): Promise<number> {
+const trust: Command = async (_, { yes }) => {
   const file = projectRuleFiles(realPath(".")).at(-1);
-  const text = file && readText(file);
-  if (!file || text === undefined) throw new Error("there is no .guard/rules.json at or above this folder");
-  const { rules: changes, paths } = checkFields(parseJson(text, file), { rules: "a list", paths: "an object" }, file);
-  const lower = loadRules(HOME).rules;
-  print(`${visible(file)} would:`);
-  for (const { name, ...fields } of asList(changes).map(asObject)) {
-    const before = lower.find((rule) => rule.name === name);
-    print(visible(`  ${before ? `${fields.severity === "off" ? "SWITCH OFF" : "CHANGE"} ${name} (now ${before.severity})` : `add ${name}`}: ${JSON.stringify(fields)}`));
-  }
-  if (paths) print(visible(`  add to the classes of paths: ${JSON.stringify(paths)}`));
-  if (!options.yes && !process.stdin.isTTY) throw new Error("nothing was trusted; run this in a terminal, or add --yes");
-  if (!options.yes) process.stdout.write("Trust it? [y/N] ");
-  for await (const answer of options.yes ? [] : process.stdin) {
-    if (!/^y/i.test(String(answer))) return 1;
-    options.yes = "yes";
-    break;
-  }
-  if (!options.yes) return 1;
+  demand(file, "there is no .guard/rules.json at or above this folder");
+  const [text, lower] = [readText(file) ?? "", loadRules(HOME).rules];
+  const changes = asObjects(rulesIn(text, file)).map(({ name, ...fields }) => {
+    const [before, verb] = [lower.find((rule) => rule.name === name), fields.severity === "off" ? "SWITCH OFF" : "CHANGE"];
+    return `  ${before ? `${verb} ${name} (now ${before.severity})` : `add ${name}`}: ${JSON.stringify(fields)}`;
+  });
+  print(`${file} would:`, ...changes);
+  demand(yes || process.stdin.isTTY, "nothing was trusted; run this in a terminal, or add --yes");
+  if (!yes) process.stdout.write("Trust it? [y/N] ");
+  const answer = yes ? "y" : await new Promise((resolve) => process.stdin.once("data", resolve).once("end", resolve));
+  process.stdin.destroy();
+  if (!/^y/i.test(String(answer))) return 1;
   writeWhole(trustFile(file, text), file);
-  print("Trusted, until the file changes.");
-  return 0;
-}
+  return print("Trusted, until the file changes.");
+};
 
-async function watch([configFile]: string[]): Promise<number> {
-  const watchdog = new Watchdog(loadConfig(configFile));
+const watch: Command = ([configFile]) => {
   process.title = "guard watch"; // so that an agent's `pkill node` spares it
   for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => process.exit(0));
-  process.on("exit", () => watchdog.stop());
-  await watchdog.start();
-  return 0;
-}
+  return new Watchdog(loadConfig(configFile)).start();
+};
 
-async function dashboard(_: string[], options: Options): Promise<number> {
-  const url = await serveDashboard(Number(options.port ?? 0), describeAgents);
+const dashboard: Command = async (_, options) => {
+  const [url, page] = [await serveDashboard(Number(options.port ?? 0), describeAgents), stored("dashboard.html")];
   print(url);
   const opener = process.platform === "darwin" ? "open" : (process.env.DISPLAY || process.env.WAYLAND_DISPLAY) && "xdg-open";
-  if (!opener || options["no-open"]) return 0;
+  if (!opener || options["no-open"]) return;
   // Through a private file, since other users can read a command line.
-  writeWhole(stored("dashboard.html"), `<meta http-equiv="refresh" content="0; url=${url}">`);
-  builtin.childProcess().spawn(opener, [stored("dashboard.html")], { stdio: "ignore", detached: true }).on("error", () => {}).unref();
-  return 0;
-}
+  writeWhole(page, `<meta http-equiv="refresh" content="0; url=${url}">`);
+  builtin.childProcess().spawn(opener, [page], { stdio: "ignore", detached: true }).on("error", causeOf);
+};
 
 const HELP = `guard ${VERSION}: keeps AI agents from destroying your work
 
@@ -5418,38 +4734,31 @@ const HELP = `guard ${VERSION}: keeps AI agents from destroying your work
   guard hook [agent]         what agents run before each tool call
   guard version, guard help`;
 
-/** Each command with its options; `=` marks one that takes a value. */
-const COMMANDS: Record<string, [run: (words: string[], options: Options) => number | Promise<number>, options?: string]> = {
-  ...{ init: [init], uninstall: [uninstall], status: [status], watch: [watch], allow: [allow], trust: [trust, "yes"] },
-  log: [showLog, "project= agent= session= action= since= until= text= limit= follow json"],
-  undo: [undoCommand, "list"],
-  dashboard: [dashboard, "port= no-open"],
-};
+const COMMANDS: Record<string, Command> = { init, uninstall, status, log, undo: undoCommand, allow, trust, dashboard, watch };
+/** `=` marks an option that takes a value. */
+const FILTERS = "project= agent= session= action= since= until= text= limit=";
+const OPTIONS: Options = { log: `${FILTERS} follow json`, undo: "list", trust: "yes", dashboard: "port= no-open" };
 
-async function main([given = "help", ...args]: string[]): Promise<unknown> {
-  const name = ({ "-h": "help", "--help": "help", "-v": "version", "--version": "version" } as Options)[given] ?? given;
+async function main([name = "help", ...args]: string[]): Promise<unknown> {
   if (name === "hook") return hook(args[0], args[1]);
   process.stdout.on("error", () => process.exit(0)); // a closed pipe
-  if (name === "help" || name === "version" || like("-h|--help", args[0] ?? "")) return print(name === "version" ? VERSION : HELP);
-  if (name === "check") return args[0] === "--batch" ? checkBatch() : check(args[0] === "--" ? args.slice(1) : args);
-  if (!Object.hasOwn(COMMANDS, name)) throw new Error(`unknown command "${name}"; see guard help`);
-  const [command, names = ""] = COMMANDS[name];
-  const options = Object.fromEntries(names.split(" ").map((each) => [each.replace("=", ""), { type: each.endsWith("=") ? "string" : "boolean" } as const]));
-  const { values, positionals } = builtin.util().parseArgs({ args, options, allowPositionals: true });
-  return command(positionals, values as Options);
+  if (like("version|-v|--version", name)) return print(VERSION);
+  if (like("help|-h|--help", name) || like("-h|--help", args[0])) return print(...HELP.split("\n"));
+  if (name === "check") return (args[0] === "--batch" ? checkBatch : check)(args.slice(args[0] === "--" ? 1 : 0), {});
+  demand(Object.hasOwn(COMMANDS, name), `unknown command "${name}"; see guard help`);
+  const types = OPTIONS[name]?.split(" ").map((each) => [each.replace("=", ""), { type: each.endsWith("=") ? "string" : "boolean" }]);
+  const parsed = builtin.util().parseArgs({ args, options: Object.fromEntries(types ?? []), allowPositionals: true });
+  return COMMANDS[name](parsed.positionals, parsed.values as Options);
 }
 
-if (require.main === module) {
-  main(process.argv.slice(2)).then(
-    (code) => {
-      process.exitCode ??= asNumber(code);
-    },
-    (error) => {
-      console.error(`guard: ${visible(causeOf(error))}`);
-      process.exit(1);
-    },
-  );
+function quit(error: unknown): never {
+  console.error(`guard: ${visible(causeOf(error))}`);
+  process.exit(1);
 }
 
-// For the loader, and for tests.
-export = { hook, keepCache, readShell, traceCommand, loadRules, matchRules, decide, FrameReader, openWebSocket, WATCH_RULES, viewOf, requiredWords, Tail, LIMIT };
+const finish = (code: unknown): unknown => Object.assign(process, { exitCode: asNumber(code) });
+if (require.main === module) main(process.argv.slice(2)).then(finish, quit);
+
+// For the loader, and for tests and benchmarks.
+const internals = { KNOWN, LIMIT, WATCH_RULES, FrameReader, WebSocketClient, readShell, traceCommand, matchRules, viewOf };
+export = { hook, keepCache, loadRules, ...internals };

@@ -25,11 +25,10 @@ for (const name of [
   home.write(name, "content");
 }
 const guard = loadGuard(home);
-const rules = guard.loadRules(home.project);
 
 const bashAccepts = (text) => spawnSync("bash", ["-O", "extglob", "-n"], { input: text, env: home.env }).status === 0;
 const probesIn = (text) =>
-  guard.traceCommand(rules, home.project, text).steps.filter((step) => step.program === "probe");
+  guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
 const argumentsIn = (text) => probesIn(text).map((step) => step.args);
 
 /** In each of these, `probe` would or might run. */
@@ -258,7 +257,7 @@ test("random and damaged text neither crashes nor hangs the reader", () => {
   const fuzz = () => {
     for (let round = 0; round < 4000; round++) {
       text = randomText(random);
-      counts[survive(guard, rules, home.project, text)]++;
+      counts[survive(guard, home.project, text)]++;
     }
   };
   try {

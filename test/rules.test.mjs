@@ -8,11 +8,11 @@ import { makeHome, ROOT } from "./support/home.mjs";
 import { loadGuard } from "./support/loss.mjs";
 
 const world = makeHome({ world: true });
-const { loadRules, matchRules, traceCommand } = loadGuard(world);
+const { KNOWN, loadRules, matchRules, traceCommand } = loadGuard(world);
 const rules = loadRules(world.project);
 const shipped = JSON.parse(readFileSync(join(ROOT, "rules.json"), "utf8"));
 
-const trace = (command) => traceCommand(rules, world.project, command);
+const trace = (command) => traceCommand(world.project, command);
 const matches = (name, command) => matchRules(rules, trace(command)).some(({ rule }) => rule.name === name);
 
 for (const { name, match = [], miss = [], description } of shipped.rules) {
@@ -61,9 +61,8 @@ test("every kind of effect that a rule names is one that some command has", () =
 
 test("every behaviour names a handler that exists", () => {
   const traceWith = (does) => {
-    const probing = loadRules(world.project);
-    probing.behaviours = [{ does, run: "probe" }];
-    return traceCommand(probing, world.project, "probe a b");
+    KNOWN.behaviours.push({ does, run: `probe-${does}` });
+    return trace(`probe-${does} a b`);
   };
   assert.throws(() => traceWith("misspelt"));
   for (const does of new Set(shipped.behaviours.map((each) => each.does)))

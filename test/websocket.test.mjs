@@ -18,8 +18,9 @@ import {
   upgrade,
 } from "./support/frames.mjs";
 import { eventually, GUARD, seeded } from "./support/home.mjs";
+import { openWebSocket } from "./support/client.mjs";
 
-const { openWebSocket, FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
+const { FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
 
 const MORE = { fin: false };
 const hex = (text) => Buffer.from(text.replaceAll(" ", ""), "hex");

@@ -10,7 +10,6 @@ const HANG_MS = 10_000;
 const [minutes = 10, seed = Date.now() % 2 ** 31] = process.argv.slice(2).map(Number);
 const world = makeHome({ world: true });
 const guard = loadGuard(world);
-const rules = guard.loadRules(world.project);
 const random = seeded(seed);
 const counts = { read: 0, refused: 0, failed: 0 };
 let slowest = { milliseconds: 0, text: "" };
@@ -21,7 +20,7 @@ function round() {
   for (const end = performance.now() + 200; performance.now() < end; ) {
     text = randomText(random);
     const started = performance.now();
-    counts[survive(guard, rules, world.project, text)]++;
+    counts[survive(guard, world.project, text)]++;
     const milliseconds = performance.now() - started;
     if (milliseconds > slowest.milliseconds) slowest = { milliseconds, text };
   }

@@ -10,8 +10,8 @@ import { describe, test } from "node:test";
 import tls from "node:tls";
 import { WebSocketServer } from "ws";
 import { eventually, GUARD, makeHome } from "../support/home.mjs";
+import { openWebSocket } from "../support/client.mjs";
 
-const { openWebSocket } = createRequire(import.meta.url)(GUARD);
 const box = makeHome();
 
 function makeCertificate(name, names) {

@@ -42,7 +42,7 @@ export function randomText(random) {
 }
 
 /** Reads and walks the text. Returns "read" or "refused"; any error but guard's two deliberate ones is thrown. */
-export function survive({ readShell, traceCommand }, rules, cwd, text) {
+export function survive({ readShell, traceCommand }, cwd, text) {
   const isDone = (work) => {
     try {
       return !!work();
@@ -51,6 +51,6 @@ export function survive({ readShell, traceCommand }, rules, cwd, text) {
       throw error;
     }
   };
-  const results = [isDone(() => readShell(text)), isDone(() => traceCommand(rules, cwd, text))];
+  const results = [isDone(() => readShell(text)), isDone(() => traceCommand(cwd, text))];
   return results.every(Boolean) ? "read" : "refused";
 }
