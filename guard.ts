@@ -55,6 +55,7 @@ const LIMIT = {
   patternMs: 1000,
   untrustedPatternMs: 100,
   settingsBytes: 4 * MB,
+  rules: 5000,
   scriptBytes: MB,
   nesting: 100,
   words: 100_000,
@@ -71,6 +72,7 @@ const LIMIT = {
 };
 
 type Json = Record<string, unknown>;
+type Texts<Keys extends string> = Partial<Record<Keys, string>>;
 const isObject = (value: unknown): value is Json => typeof value === "object" && !!value && !Array.isArray(value);
 const isTexts = (value: unknown): boolean => Array.isArray(value) && value.every((item) => typeof item === "string");
 const asObject = (value: unknown): Json => (isObject(value) ? value : {});
@@ -78,6 +80,7 @@ const asList = (value: unknown): unknown[] => (Array.isArray(value) ? value : []
 const asObjects = (value: unknown): Json[] => asList(value).map(asObject);
 const asText = (value: unknown): string => (typeof value === "string" ? value : "");
 const asNumber = (value: unknown): number | undefined => (typeof value === "number" ? value : undefined);
+const bareObject = <T>(entries: Record<string, T>): Record<string, T> => Object.setPrototypeOf(entries, null);
 const objectIn = (text = ""): Json => asObject(attempt(() => JSON.parse(text)));
 const dig = (from: unknown, keys: string): unknown => keys.split(".").reduce((at, key) => Object(at)[key], from);
 const causeOf = (error: unknown): string => asText(asObject(error).message) || String(error);
@@ -101,6 +104,11 @@ const succeeds = (work: () => unknown): boolean => !!attempt(() => [work()]);
 function demand(condition: unknown, complaint: string): asserts condition {
   if (!condition) throw new Error(complaint);
 }
+
+/** Throws an error again, with the file that it is about. */
+const blame = (file: string) => (error: unknown) => {
+  throw new Error(`${file}: ${causeOf(error)}`);
+};
 
 class LimitError extends Error {}
 
@@ -147,6 +155,7 @@ const like = (pattern: string, text = ""): boolean => alternatives(pattern)(text
 const realPath = (file: string): string => attempt(() => fs.realpathSync.native(file)) ?? path.resolve(file);
 const statOf = (file: string): fs.Stats | undefined => attempt(() => fs.statSync(file, { throwIfNoEntry: false }));
 const lstatOf = (file: string): fs.Stats | undefined => attempt(() => fs.lstatSync(file, { throwIfNoEntry: false }));
+const linkOf = (file: string): string | undefined => attempt(() => fs.readlinkSync(file));
 const namesIn = (folder: string): string[] => attempt(() => fs.readdirSync(folder)) ?? [];
 const pathsIn = (folder: string): string[] => namesIn(folder).map((name) => `${folder}/${name}`);
 const remove = (file: string): void => fs.rmSync(file, { recursive: true, force: true });
@@ -228,7 +237,8 @@ function checkFields(value: unknown, fields: string, where: string): Json {
   demand(isObject(value), `${where} must be an object`);
   const types = fieldsOf(fields);
   for (const key in value) {
-    if (!types.has(key)) demand(false, `${where}: unknown key "${clip(key, 40)}" (known: ${[...types.keys()].join(", ")})`);
+    if (!types.has(key))
+      demand(false, `${where}: unknown key "${clip(key, 40)}" (known: ${[...types.keys()].join(", ")})`);
     const type = types.get(key) ?? "text";
     if (FIELD_TYPES[type]?.[1](value[key]) ?? like(type, asText(value[key]))) continue;
     throw new Error(`${where}: "${key}" must be ${FIELD_TYPES[type]?.[0] ?? `one of ${type.replaceAll("|", ", ")}`}`);
@@ -243,9 +253,9 @@ type Severity = (typeof SEVERITIES)[number];
 const rank = (severity: Severity): number => SEVERITIES.indexOf(severity);
 
 /** Which steps an entry of rules.json is about. docs/rules.md explains each field of these three. */
-type Shape = Partial<Record<"without" | "values" | "text" | "unless", string>> & { run?: string | string[]; after?: number };
-type Behaviour = Shape & { does: string } & Partial<Record<"on" | "to" | "place" | "comment", string>>;
-interface Rule extends Shape, Partial<Record<"description" | "instead" | "context" | "does" | "writes", string>> {
+type Shape = { run?: string | string[]; after?: number } & Texts<"without" | "values" | "text" | "unless">;
+type Behaviour = Shape & { does: string } & Texts<"on" | "to" | "place" | "comment">;
+interface Rule extends Shape, Texts<"description" | "instead" | "context" | "does" | "writes"> {
   name: string;
   severity: Severity;
   layer?: "user" | "project" | "untrusted" | "guard"; // absent if shipped; "guard" for a refusal of guard's own
@@ -260,13 +270,13 @@ type Rules = { rules: Rule[]; problems: string[]; cache: Map<string, unknown> };
 type CodeCall = { call: string; runs: string; when?: string; unless?: string; receiver?: boolean };
 
 /** The shipped rules.json: all that guard knows about particular programs and agents. */
-interface Known extends Record<"words" | "tools" | "events" | "classes", Record<string, string>> {
+interface Known extends Record<"words" | "tools" | "keys" | "events" | "classes", Record<string, string>> {
   rules: Rule[];
   behaviours: Behaviour[];
   options: Record<string, { values?: string; chdir?: string; leading?: boolean }>;
   paths: Record<string, string[]>;
   masks: Record<"credentials" | "assignments" | "personal", string[]>;
-  code: { rewrites: string[][]; transparent: string; calls: CodeCall[] };
+  code: { rewrites: string[][]; calls: CodeCall[] } & Record<"transparent" | "definition" | "calling", string>;
   prices: Record<string, number[]>;
   agents: Json;
   config: Json;
@@ -279,7 +289,8 @@ function refuseToStart(error: unknown): never {
   process.exit(require.main === module ? 2 : 1); // the launcher decides what a failure means
 }
 
-const withClasses = (source: string): string => source.replace(/\[:(\w+):\]/g, (all, name) => KNOWN.classes[name] ?? all);
+const withClasses = (source: string): string =>
+  source.replace(/\[:(\w+):\]/g, (all, name) => KNOWN.classes[name] ?? all);
 
 /** As in `grep -E`, `^` and `$` hold at every line, and `\<` and `\>` are the edges of a word. */
 function compilePattern(pattern: string, where: string): RegExp {
@@ -301,8 +312,10 @@ function projectRuleFiles(cwd: string): string[] {
   return [...new Set([trusted, nearest])].flatMap((folder) => (folder ? fileIn(folder) : []));
 }
 
-const rulesIn = (text: string, file: string): unknown[] => asList(checkFields(parseJson(text, file), "rules:list", file).rules);
-const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description instead run:words without values text unless context`;
+const rulesIn = (text: string, file: string): unknown[] =>
+  asList(checkFields(parseJson(text, file), "rules:list", file).rules);
+const SHAPE_FIELDS = "run:words without values text unless context";
+const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description instead ${SHAPE_FIELDS}`;
 
 /** A faulty file or rule is reported and left out; the others still protect. */
 function loadRules(cwd: string): Rules {
@@ -312,18 +325,20 @@ function loadRules(cwd: string): Rules {
   const addLayer = (file: string, text?: string): void => {
     const layer = file === stored("rules.json") ? "user" : isTrusted(file, text) ? "project" : "untrusted";
     const entries = text === undefined ? [] : rulesIn(text, file);
-    entries.forEach((entry, at) => void reporting(() => addRule(named, entry, { layer, file }, `${file}: rules[${at}]`)));
+    atMost(entries.length, LIMIT.rules, `${file}: it has more than # rules`);
+    for (const [at, entry] of entries.entries()) reporting(() => addRule(named, entry, { layer, file }, at));
   };
   for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) reporting(() => addLayer(file, readText(file)));
   return { rules: [...named.values()], problems, cache: new Map() };
 }
 
-function addRule(named: Map<string, Rule>, entry: unknown, origin: Partial<Rule>, where: string): unknown {
+function addRule(named: Map<string, Rule>, entry: unknown, origin: Partial<Rule>, index: number): unknown {
+  const where = `${origin.file}: rules[${index}]`;
   const given = Object.assign(checkFields(entry, RULE_FIELDS, where), origin) as Rule;
   const lower = named.get(given.name);
   demand(given.name, `${where}: "name" is missing`);
   demand(given.severity || lower, `${where}: "severity" is missing`);
-  if (origin.layer === "untrusted") return tighten(named, { ...given, severity: given.severity ?? lower?.severity }, where);
+  if (origin.layer === "untrusted") return tighten(named, given, where);
   const isComplete = lower || given.pattern || given.run || given.severity === "off";
   demand(isComplete, `${where}: "pattern" is missing, and no lower layer has a rule of this name`);
   // A new pattern is compiled only when a command could match it.
@@ -334,8 +349,9 @@ function addRule(named: Map<string, Rule>, entry: unknown, origin: Partial<Rule>
 }
 
 /** An untrusted file may raise a severity, or add a pattern beside the other rules. Its words are kept short. */
-function tighten(named: Map<string, Rule>, { name, pattern, severity, description = "", file }: Rule, where: string): void {
+function tighten(named: Map<string, Rule>, { name, pattern, description = "", ...given }: Rule, where: string): void {
   const lower = named.get(name);
+  const { severity = lower?.severity ?? "off", file } = given;
   demand(pattern || lower, `${where}: it has no "pattern", so it applies only after \`guard trust\``);
   atMost(pattern?.length ?? 0, 1000, `${where}: until \`guard trust\`, a pattern may have at most # characters`);
   const brief = (text: string, length: number): string => clip(text.slice(0, 200).replace(/\s+/g, " "), length);
@@ -510,7 +526,8 @@ class ShellReader {
     if (keyword === "case") return this.caseClause();
     if (keyword === "[[") return this.testClause();
     if (like("for|select", keyword)) return this.forClause();
-    if (like("while|until", keyword)) return { kind: "while", condition: this.listUntil("do"), body: this.listUntil("done") };
+    if (like("while|until", keyword))
+      return { kind: "while", condition: this.listUntil("do"), body: this.listUntil("done") };
     if (keyword && keyword !== "function") this.fail(`a command before ${keyword}`);
     const name = this.blanks().take(TOKEN.functionName)?.[1] ?? (keyword && this.take(TOKEN.name)?.[0]);
     return name ? { kind: "function", name, body: this.nested(() => this.newlines().command()) } : undefined;
@@ -529,7 +546,8 @@ class ShellReader {
     const otherwise: Part = counter ?? { kind: "parameter", name: "@", quoted: true };
     const words = this.newlines().take(TOKEN.in) ? this.words(() => this.blanks()) : [[otherwise]];
     this.blanks().got(";");
-    return { kind: "for", name, words, body: this.listUntil(this.newlines().got("{") ? "}" : this.closed("done", "do")) };
+    const closer = this.newlines().got("{") ? "}" : this.closed("done", "do");
+    return { kind: "for", name, words, body: this.listUntil(closer) };
   }
 
   private caseClause(): Tree {
@@ -609,7 +627,8 @@ class ShellReader {
   /** The `(` of `name=(a b)` or of an extended glob such as `!(a|b)`. */
   private parenthesised(before: string): Word | undefined {
     const items = (): Word[] => this.words(() => this.newlines());
-    if (/^\w+\+?=$/.test(before) && this.got("(")) return this.closed([{ kind: "array", words: this.nested(items) }], ")");
+    if (/^\w+\+?=$/.test(before) && this.got("("))
+      return this.closed([{ kind: "array", words: this.nested(items) }], ")");
     const end = /[?*+@!]$/.test(before) ? this.closingParenthesis(this.at) : -1;
     return end < 0 ? undefined : [this.opaque(end, 1)];
   }
@@ -796,10 +815,12 @@ function pathSource(glob: string): string {
 }
 const pathClass = memoized((name) => new RegExp(KNOWN.paths[name]?.map(pathSource).join("|") ?? "$.", "i"));
 /** Whether a path is in a class of rules.json's `paths`, and not among that class's exceptions. */
-const inClass = (name: string, file: string): boolean => pathClass(name).test(file) && !pathClass(`!${name}`).test(file);
+const inClass = (name: string, file: string): boolean =>
+  pathClass(name).test(file) && !pathClass(`!${name}`).test(file);
 
 /** `like` for program names. The test for the name's first letters spares splitting most patterns. */
-const mayName = (names: string, program: string): boolean => names.includes(program.slice(0, 3)) && like(names, program);
+const mayName = (names: string, program: string): boolean =>
+  names.includes(program.slice(0, 3)) && like(names, program);
 const optionsOf = memoized((program) => Object.entries(KNOWN.options).find(([names]) => mayName(names, program))?.[1]);
 
 /** `-rf` is recorded whole as well as letter by letter, since some programs have long flags with one dash. */
@@ -858,7 +879,7 @@ function fit(shape: Shape, words: string[], step: Step): Arguments | undefined {
   const operands = all.operands.slice(all.places.length - places.length);
   const flags = all.flags.filter((flag) => flag.at < (places[shape.after ?? -1] ?? step.args.length));
   const has = (pattern: string): boolean | undefined =>
-    flags.some(({ name, value }) => like(pattern, name) || (value !== undefined && like(pattern, `${name}=${value}`))) ||
+    flags.some(({ name, value = "\0" }) => like(pattern, name) || like(pattern, `${name}=${value}`)) ||
     operands.slice(0, shape.after).some((operand) => operand[0] !== "-" && like(pattern, operand)) ||
     step.assignments?.some((assignment) => like(pattern, `-env=${assignment}`));
   if (words.some((word) => word[0] === "-" && !has(word)) || (shape.without && has(shape.without))) return undefined;
@@ -923,7 +944,7 @@ function mayLook({ trace: { look }, place }: Shell): boolean {
 
 /** The paths that a glob matches. Shells differ on `**`, so it stands for anything. */
 function expandGlob(shell: Shell, glob: string): string[] {
-  if (glob.includes("**/")) return [glob.replace("**/", `./${UNKNOWN}/`)];
+  if (/(?<!\\)\*\*\//.test(glob)) return [glob.replace("**/", `./${UNKNOWN}/`)];
   let found = [""];
   for (const segment of glob.split(/(\/+)/)) {
     const matcher = /[*?[]/.test(segment.replace(/\\./g, "")) && globRegex(segment);
@@ -934,7 +955,8 @@ function expandGlob(shell: Shell, glob: string): string[] {
       return entries.flatMap(({ name }) => (shows(name) && matcher.test(name) ? prefix + name : []));
     });
   }
-  const isThere = (name: string): boolean => (name.endsWith("/") ? isFolder : exists)(shell, locate(shell, name, false));
+  const isThere = (name: string): boolean =>
+    (name.endsWith("/") ? isFolder : exists)(shell, locate(shell, name, false));
   return (/(?<!\\)[*?][^/]*$/.test(glob) ? found : found.filter(isThere)).sort();
 }
 
@@ -960,7 +982,8 @@ function affect(shell: Shell, step: Step, how: string, name: string, text = ""):
   const { trace, bulk } = shell;
   const file = locate(shell, name, !like("wipe|delete|move|replace", how));
   if (shell.place) return affectElsewhere(shell, step, how, file, text);
-  const isUnder = (set: Set<string> | Trace["made"]): boolean => set.size > 0 && !!findUp(file, (each) => set.has(each));
+  const isUnder = (set: Set<string> | Trace["made"]): boolean =>
+    set.size > 0 && !!findUp(file, (each) => set.has(each));
   const kind = how === "replace" ? "overwrite" : how === "delete" && bulk ? "wipe" : how;
   const effect = { kind, text, bulk, kept: isUnder(trace.kept) };
   step.effects.push({ ...effect, path: file, named: spelt(shell, name), made: isUnder(trace.made) });
@@ -1015,7 +1038,8 @@ function expandBraces(word: Word): Word[] {
     if (!items.length) done.push(text);
     for (const item of items.reverse()) pending.push(text.slice(0, open) + item + text.slice(close + 1));
   }
-  return done.map((text) => text.split("\0").map((piece, at) => (at % 2 ? word[Number(piece)] : literal(piece, false))));
+  const partOf = (piece: string, at: number): Part => (at % 2 && word[Number(piece)]) || literal(piece, false);
+  return done.map((text) => text.split("\0").map(partOf));
 }
 
 function firstBraces(text: string): [open: number, close: number, items: string[]] | undefined {
@@ -1051,7 +1075,8 @@ function lookUp(shell: Shell, name: string): string[] | undefined {
   if (name === "PWD") return [shell.cwd];
   if (name === "BASH_SOURCE") return [shell.origin.script ?? shell.positional[0]];
   const isAddress = shell.trace.sourcedSecrets && /_UR[LI]$/.test(name);
-  return shell.variables[name] ?? (isAddress || like(KNOWN.words.secretName, name.toUpperCase()) ? [TOKEN_VARIABLE] : undefined);
+  if (shell.variables[name]) return shell.variables[name];
+  return isAddress || like(KNOWN.words.secretName, name.toUpperCase()) ? [TOKEN_VARIABLE] : undefined;
 }
 
 function expandParameter(shell: Shell, name: string, { prefix, index, operator = "", word = [] }: Expansion): string[] {
@@ -1068,6 +1093,8 @@ function expandParameter(shell: Shell, name: string, { prefix, index, operator =
 
 /** `${value#glob}` and its relatives. */
 function trim(value: string, operator: string, glob: string): string {
+  const [, from, to = ""] = (operator[0] === "/" && /^([\w. -]+)(?:\/([^$]*))?$/.exec(glob)) || [];
+  if (from && isKnown(value)) return bounded(value[operator === "/" ? "replace" : "replaceAll"](from, to));
   if (!like("#|##|%|%%", operator) || !isKnown(value + glob) || value.length > 4096) return UNKNOWN;
   const halves = Array.from({ length: value.length + 1 }, (_, cut) => [value.slice(0, cut), value.slice(cut)]);
   const [matcher, side] = [globRegex(glob), operator[0] === "#" ? 0 : 1];
@@ -1115,7 +1142,8 @@ function expandFields(shell: Shell, word: Word): string[] {
   const separators = `[${escapeRegex(shell.variables.IFS?.[0] ?? " \t\n").replaceAll("-", "\\-")}]+`;
   for (const part of withTilde(shell, word)) {
     const [quoted, values] = ["quoted" in part && part.quoted, expandPart(shell, part)];
-    const staysApart = part.kind === "text" || (quoted && part.kind === "parameter" && (part.index ?? part.name) === "@");
+    const staysApart =
+      part.kind === "text" || (quoted && part.kind === "parameter" && (part.index ?? part.name) === "@");
     const pieces = staysApart ? values : quoted ? [values.join(" ")] : values.join(" ").split(regex(separators, ""));
     for (const [index, piece] of pieces.entries()) {
       const field = fields[index ? fields.push({ text: "", glob: "" }) - 1 : fields.length - 1];
@@ -1149,7 +1177,7 @@ function traceCommand(cwd: string, command: string, act = (shell: Shell): string
     const trace = Object.assign(new Trace(), { command });
     trace.look.does = looks;
     const given = { HOME: [HOME], TMPDIR: [TEMP], USER: [process.env.USER ?? UNKNOWN], $: ["4194305"] };
-    const shell: Shell = { trace, cwd, variables: Object.setPrototypeOf(given, null), positional: ["bash"], origin: {} };
+    const shell: Shell = { trace, cwd, variables: bareObject(given), positional: ["bash"], origin: {} };
     const shown = act(shell) + trace.stderr;
     const printed = shown.includes(SECRET) ? trace.secrets : shown.includes(TOKEN_VARIABLE) ? [""] : [];
     for (const file of new Set(printed)) note(addStep(shell), "print-secret", file);
@@ -1244,10 +1272,10 @@ const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
       else if (operator[0] === "<" || !file) continue;
       else writes.push([operator.endsWith(">>") ? "append" : "overwrite", file, like("|1", descriptor)]);
     }
-    return writes.reduce((output, [kind, file, takesOutput]) => {
-      write(before, Object.assign(addStep(before), { builtin: true }), kind, file, takesOutput ? output : UNKNOWN);
-      return takesOutput ? "" : output;
-    }, run(shell, body, input));
+    const output = run(shell, body, input);
+    const taker = writes.findLast(([, , takesOutput]) => takesOutput);
+    for (const each of writes) write(before, addStep(before), each[0], each[1], each === taker ? output : UNKNOWN);
+    return taker ? "" : output;
   },
   /** An empty pipe is handed on as a blank line, to tell it from input that nobody gave. */
   pipeline(shell, { items, negated }, input) {
@@ -1271,16 +1299,17 @@ const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
     shell.cwdIfFailed = undefined;
     return links.join("");
   },
-  if(shell, { condition, body, otherwise = { kind: "list", items: [] } }, input) {
+  if(shell, { condition, body, otherwise }, input) {
     const output = run(shell, condition, input);
-    const { cwd, status } = shell;
-    if (typeof status === "boolean") return output + run(shell, status ? body : otherwise, input);
-    return output + runMaybe(shell, body, input) + runMaybe(shell, otherwise, input, "items" in otherwise && !otherwise.items.length ? {} : { cwd });
+    const [{ cwd, status }, taken] = [shell, shell.status ? body : otherwise];
+    if (typeof status === "boolean") return output + (taken ? run(shell, taken, input) : "");
+    return output + runMaybe(shell, body, input) + (otherwise ? runMaybe(shell, otherwise, input, { cwd }) : "");
   },
   case(shell, { word, arms }, input) {
     const value = expandText(shell, word);
     const globs = arms.map((arm) => arm.patterns.map((pattern) => expandText(shell, pattern, true)));
-    if (!decides(shell) || !isKnown(value + globs.join())) return outputs(arms, (arm) => runMaybe(shell, arm.body, input));
+    if (!decides(shell) || !isKnown(value + globs.join()))
+      return outputs(arms, (arm) => runMaybe(shell, arm.body, input));
     const arm = arms.find((_, index) => globs[index].some((glob) => globRegex(glob).test(value)));
     return arm ? run(shell, arm.body, input) : "";
   },
@@ -1292,7 +1321,8 @@ const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
   /** `while read` runs once for each line of its input; any other loop is walked once. */
   while(shell, { condition, body }, input) {
     const changes = { repeats: true, bulk: shell.bulk || !!input };
-    return outputs(linesOf(input), (line) => runMaybe(shell, { kind: "list", items: [condition, body] }, line, changes));
+    const round: Tree = { kind: "list", items: [condition, body] };
+    return outputs(linesOf(input), (line) => runMaybe(shell, round, line, changes));
   },
 };
 
@@ -1321,13 +1351,14 @@ function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[
   if (functions.has(words[0]) && !shell.place) return runFunction(shell, words, input);
   const step = Object.assign(addStep(shell, words, input), { assignments });
   step.builtin = Object.hasOwn(BUILTINS, step.program);
-  if (step.builtin) return BUILTINS[step.program](shell, step) ?? "";
+  if (step.builtin) return counted(shell, 4, () => BUILTINS[step.program](shell, step) ?? "");
   const { chdir, leading } = optionsOf(step.program) ?? {};
   const flags = step.flags.filter((flag) => !leading || flag.at < step.places[0]);
   step.cwd = valuesOf({ ...step, flags }, chdir).reduce((cwd, to) => locate({ ...shell, cwd }, to), shell.cwd);
   step.ownRepository = made.size > 0 && !!findUp(locate(shell, step.cwd), (folder) => made.get(folder)?.repository);
   const asFile = (): string => (words[0].includes("/") ? runFile(subshell(shell), words, input) : UNKNOWN);
-  return counted(shell, 3, () => behave(step.cwd === shell.cwd ? shell : { ...shell, cwd: step.cwd }, step) ?? asFile());
+  const there = step.cwd === shell.cwd ? shell : { ...shell, cwd: step.cwd };
+  return counted(shell, 3, () => behave(there, step) ?? asFile());
 }
 
 function runFunction(shell: Shell, [name, ...args]: string[], input: string): string {
@@ -1341,7 +1372,8 @@ function runFunction(shell: Shell, [name, ...args]: string[], input: string): st
   Object.assign(shell, { positional, origin, status: "untested" });
   const calls = (tree: Tree): boolean => tree.kind === "simple" && bare(tree.words[0]?.[0]) === name;
   const inside = (tree: Tree): Tree[] => ("items" in tree ? tree.items : "body" in tree ? [tree.body] : []);
-  const forks = (tree: Tree): boolean => (tree.kind === "pipeline" ? tree.items.every(calls) : inside(tree).some(forks));
+  const forks = (tree: Tree): boolean =>
+    tree.kind === "pipeline" ? tree.items.every(calls) : inside(tree).some(forks);
   if (forks(body)) note(addStep(shell), "fork-bomb");
   return output;
 }
@@ -1402,14 +1434,16 @@ const BUILTINS: Record<string, Builtin> = {
   printf(shell, { args }) {
     if (args[0] === "-v") return setVariable(shell, args[1], UNKNOWN);
     const [format = "", ...values] = args[0] === "--" ? args.slice(1) : args;
-    const fill = (all: string, cut?: string): string => (all === "%%" ? "%" : (values[used++] ?? "").slice(0, cut ? 0 : undefined));
+    const fill = (all: string, cut?: string): string =>
+      all === "%%" ? "%" : (values[used++] ?? "").slice(0, cut ? 0 : undefined);
     let [output, used] = ["", 0];
     do output = bounded(output + unescapeText(format).replace(/%%|%[-+ #\d]*(\.\d+)?[a-zA-Z]/g, fill));
     while (used > 0 && used < values.length);
     return output;
   },
   set(shell, step) {
-    shell.errexit = !step.args.includes("+e") && (shell.errexit || hasFlag(step, "-e") || step.args.includes("errexit"));
+    shell.errexit =
+      !step.args.includes("+e") && (shell.errexit || hasFlag(step, "-e") || step.args.includes("errexit"));
     if (step.args.includes("--")) shell.positional = [shell.positional[0], ...select(step, step, "--")];
     return !step.args.length && shell.trace.sourcedSecrets ? SECRET : "";
   },
@@ -1420,7 +1454,8 @@ const BUILTINS: Record<string, Builtin> = {
 /** Runs text that a file holds. Passing a limit there ends the script alone; section 7 decides if that is harmful. */
 function runScript(shell: Shell, file: string, task: string, body: () => string): string {
   const { trace, origin } = shell;
-  const [depth, reserve] = [trace.calling.length, Math.max(0, 4 * (LIMIT.steps - LIMIT.scriptSteps) - trace.count.steps)];
+  const depth = trace.calling.length;
+  const reserve = Math.max(0, 4 * (LIMIT.steps - LIMIT.scriptSteps) - trace.count.steps);
   shell.origin = { ...origin, script: trace.made.has(file) ? origin.script : file };
   trace.count.steps += reserve;
   try {
@@ -1438,8 +1473,9 @@ function runScript(shell: Shell, file: string, task: string, body: () => string)
 /** A file run by its path goes to the interpreter on its first line. One given to a shell is shell text. */
 function runFile(shell: Shell, argv: string[], input: string, asShell = false): string {
   const [file, { positional }] = [locate(shell, argv[0]), shell];
-  const text = like("-|/dev/stdin", argv[0]) ? input : (asShell || !inClass("installed", file)) && sourceOf(shell, file);
-  if (typeof text !== "string") return UNKNOWN;
+  if (!asShell && inClass("installed", file)) return UNKNOWN;
+  const text = like("-|/dev/stdin", argv[0]) ? input : sourceOf(shell, file);
+  if (text === undefined) return UNKNOWN;
   const interpreter = /^#![ \t]*(?:\S*\/env +(?:-S +)?|\S*\/)?(.*\S)/.exec(text)?.[1];
   if (interpreter && !asShell) return runArgv(shell, [...interpreter.split(/\s+/), ...argv], input);
   shell.positional = [...argv];
@@ -1491,7 +1527,8 @@ function runRecipes(shell: Shell, file: string, words: string[]): string {
     return bounded(text.replace(reference, fill));
   };
   const goals = new Set(words.filter((word) => !word.includes("=")));
-  if (!goals.size) goals.add(values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name)) ?? "");
+  if (!goals.size)
+    goals.add(values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name)) ?? "");
   return runScript(shell, file, [...goals].join(" "), () => {
     for (const goal of goals) for (const need of expand(targets.get(goal)?.needs ?? "").split(/\s+/)) goals.add(need);
     const lines = [...goals].reverse().flatMap((goal) => targets.get(goal)?.lines ?? []);
@@ -1501,12 +1538,13 @@ function runRecipes(shell: Shell, file: string, words: string[]): string {
 
 /** Source code without comments, and with each string replaced by its number, so that calls can be found by pattern. */
 type Code = { masked: string; strings: string[] };
-const STRING = `""".*?"""|'''.*?'''|${[..."\"'`"].map((mark) => `X[^X\\\\]*(?:\\\\.[^X\\\\]*)*X`.replaceAll("X", mark)).join("|")}`;
+const STRING = /""".*?"""|'''.*?'''|"[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|`[^`\\]*(?:\\.[^`\\]*)*`/;
 
 function maskCode(source: string, comment: string): Code {
   const strings: string[] = [];
   const comments = comment === "#" ? /(?<!\$)#[^\n]*/ : /\/\/[^\n]*|\/\*.*?\*\/|(?<=[(,=]\s?)\/(?:\\.|[^/\n]){1,200}\//;
-  const masked = source.replace(regex(`${comments.source}|(\\b[rbfu]{1,2})?(${STRING})`, "gs"), (_, kind = "", text) => {
+  const tokens = regex(`${comments.source}|(\\b[rbfu]{1,2})?(${STRING.source})`, "gs");
+  const masked = source.replace(tokens, (_, kind = "", text) => {
     if (!text) return " ";
     const inner = /^("""|''')/.test(text) ? text.slice(3, -3) : text.slice(1, -1);
     const body = kind.includes("r") ? inner : unescapeText(inner);
@@ -1538,8 +1576,8 @@ function expressionBefore(masked: string, end: number): string {
 
 /** The expression that last gave `name` its value: by assignment, `for`, `as`, or a callback over a list. */
 function definitionOf(masked: string, name: string, before: number): [text: string, at: number] | [] {
-  const forms = "@ *=(?![=>])|\\bfor\\W+(?:const |let |var )?@ (?:in|of) |( as @|\\.(?:forEach|map|each)\\W+(?:do \\|)?@)";
-  const found = [...masked.matchAll(new RegExp(forms.split("@").join(`(?<![\\w$.])${escapeRegex(name)}(?![\\w$])`), "g"))];
+  const id = `(?<![\\w$.])${escapeRegex(name)}(?![\\w$])`;
+  const found = [...masked.matchAll(new RegExp(KNOWN.code.definition.split("@").join(id), "g"))];
   const { 0: all, 1: follows, index } = found.findLast((match) => match.index < before) ?? found[0] ?? {};
   if (!all) return [];
   const text = follows ? expressionBefore(masked, index) : expressionsAt(masked, index + all.length, ";\n:")[0];
@@ -1558,7 +1596,8 @@ function evaluate(shell: Shell, code: Code, expression: string, at: number, dept
     if (calls && !like(KNOWN.code.transparent, last)) return [UNKNOWN];
     let pieces: string[] = [];
     if (token === "+") glue = "";
-    else if (string) pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, inner) => again(inner)[0])];
+    else if (string)
+      pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, inner) => again(inner)[0])];
     else if (name === "env.mktemp") return [makeTemporary(shell, TEMP, true)];
     else if (head === "env") pieces = lookUp(shell, name.slice(4)) ?? [UNKNOWN];
     else if (defined && defined !== "module" && (calls || head === name)) pieces = again(defined, definedAt);
@@ -1577,7 +1616,7 @@ function runCode(shell: Shell, step: Step, source: string, comment: string): str
   const code = maskCode(rewritten, comment);
   if (!shell.origin.program) note(step, "code", "", code.masked);
   const runCalls = ({ call, runs, when, unless, receiver }: CodeCall): string =>
-    outputs([...code.masked.matchAll(regex(`(?<!(?:def|function) )(?:${call})(?:\\s*\\(| +(?=["$]|glob))`, "g"))], (match) => {
+    outputs([...code.masked.matchAll(regex(KNOWN.code.calling.split("@").join(call), "g"))], (match) => {
       const given = expressionsAt(code.masked, match.index + match[0].length, match[0].endsWith("(") ? "" : ";\n");
       const unmasked = given.join().replace(/"(\d+)"/g, (_, index) => JSON.stringify(code.strings[index]));
       if ((when && !regex(when).test(unmasked)) || (unless && regex(unless).test(source))) return "";
@@ -1612,7 +1651,8 @@ type FindAction = { argv: string[]; hits: string[] };
 /** Compiles find's expression up to a closing parenthesis. Each action collects the files that could reach it. */
 function compileFind(words: string[], actions: FindAction[]): FindTest {
   const choices: FindTest[][] = [[]];
-  const all = (tests: FindTest[], found: Found): number => tests.reduce((so, test) => so && Math.min(so, test(found)), 1);
+  const all = (tests: FindTest[], found: Found): number =>
+    tests.reduce((so, test) => so && Math.min(so, test(found)), 1);
   const single = (word = ""): FindTest => {
     const [before, inner] = [[...choices[choices.length - 1]], like("!|-not", word) && single(words.shift())];
     if (inner) return (found) => 1 - inner(found);
@@ -1621,7 +1661,8 @@ function compileFind(words: string[], actions: FindAction[]): FindTest {
     if (!like(FIND_ACTIONS, word)) return findTest(word, words);
     const length = like("-delete|-print*", word) ? 0 : words.findIndex((each) => like(";|+", each)) + 1 || words.length;
     const { hits } = actions[actions.push({ argv: [word, ...words.splice(0, length)], hits: [] }) - 1];
-    return ({ type, shown }) => Math.min((word === "-delete" && type === "d") || hits.push(shown) ? 1 : 0, length ? 0.5 : 1);
+    if (word === "-delete") return ({ type, shown }) => (type === "d" || hits.push(shown)) && 1;
+    return ({ shown }) => hits.push(shown) && (length ? 0.5 : 1);
   };
   for (let word = words.shift(); word !== undefined && word !== ")"; word = words.shift()) {
     if (like("-o|-or|,", word)) choices.push([]);
@@ -1651,9 +1692,11 @@ function searchFind(shell: Shell, root: string, words: string[], test: FindTest)
   const visit = (found: Found, depth: number): void => {
     if (found.type === "l" && follows && depth < 8) found.type = statOf(found.file)?.isDirectory() ? "d" : "f";
     if (!(depth < shallowest)) test(found);
-    if (found.type !== "d" || found.pruned || depth >= deepest || (depth && inClass("unmistakable", found.name))) return;
+    if (found.type !== "d" || found.pruned || depth >= deepest || (depth && inClass("unmistakable", found.name)))
+      return;
     for (const { name, type } of entriesOf(shell.trace, found.file)) {
-      visit({ name, type, shown: `${found.shown.replace(/\/$/, "")}/${name}`, file: `${found.file}/${name}` }, depth + 1);
+      const shown = `${found.shown.replace(/\/$/, "")}/${name}`;
+      visit({ name, type, shown, file: `${found.file}/${name}` }, depth + 1);
     }
   };
   const file = locate(shell, root, follows || words.includes("-H"));
@@ -1718,9 +1761,9 @@ function unwrap({ shell, step, args, behaviour: { after = 0, on, place }, names,
   if (!place) return [like("command|builtin|time", step.program) ? shell : inner, argv];
   const keys = [/(?:source|src)=([^,]*)/, /(?:target|dst|destination)=([^,]*)/];
   const specs = valuesOf(args, "--mount").map((mount) => keys.map((key) => key.exec(mount)?.[1]).join(":"));
-  const mounts = [...specs, ...valuesOf(args, "-v|--volume")].map((mount) => mount.split(":")).filter((mount) => mount[1]);
+  const mounts = [...specs, ...valuesOf(args, "-v|--volume")].flatMap((it) => (/:./.test(it) ? [it.split(":")] : []));
   for (const mount of mounts) if (/^[./]/.test(mount[0])) mount[0] = locate(shell, mount[0]);
-  const variables = Object.setPrototypeOf({ HOME: [REMOTE_HOME] }, null);
+  const variables = bareObject({ HOME: [REMOTE_HOME] });
   const cwd = targets[0] ?? (place === "remote" ? REMOTE_HOME : "/");
   return [{ ...shell, place, mounts, variables, cwd }, [...valuesOf(args, "--entrypoint"), ...argv]];
 }
@@ -1751,21 +1794,22 @@ function xargs(act: Act): string {
 /** cp, mv, ln and rsync: the last operand is the destination, unless `to` names one. */
 function transfer(act: Act): undefined {
   const { shell, step, args, behaviour, names, targets } = act;
-  const target = targets[0] ?? (names.length > 1 ? names.pop() : ".");
+  const target = targets[0]?.concat("/") ?? (names.length > 1 ? names.pop() : ".");
   const host = /^[^/]+:/.exec(target)?.[0];
   if (host && names.some((source) => holdsSecret(shell, source))) note(step, "send-secret");
   const there = host ? { ...shell, place: "remote", cwd: REMOTE_HOME } : shell;
   const to = target.slice(host?.length) || ".";
-  const isKept = behaviour.does === "link" && hasFlag(args, "-n|-h") && lstatOf(locate(there, to, false))?.isSymbolicLink();
-  const isInto = !hasFlag(args, "-T") && !isKept && (targets[0] || to.endsWith("/") || isFolder(there, locate(there, to)));
+  const isLink = behaviour.does === "link" && lstatOf(locate(there, to, false))?.isSymbolicLink();
+  const isInto = !hasFlag(args, isLink ? "-T|-n|-h" : "-T") && (to.endsWith("/") || isFolder(there, locate(there, to)));
   for (const source of names) {
     const isContents = source.endsWith("/.") || (source.endsWith("/") && step.program === "rsync");
     transferOne(act, there, source, isInto && !isContents ? `${to}/${path.basename(source)}` : to);
   }
 }
 
-function transferOne({ shell, step, args, behaviour: { does } }: Act, there: Shell, source: string, target: string): void {
-  const { trace } = shell;
+function transferOne(act: Act, there: Shell, source: string, target: string): void {
+  const { shell, step, args, behaviour } = act;
+  const [{ trace }, { does }] = [shell, behaviour];
   const [from, into] = [locate(shell, source, does !== "move"), locate(there, target, false)];
   const folder = does !== "link" && isFolder(shell, from);
   const text = folder || does === "link" ? UNKNOWN : contentOf(shell, source);
@@ -1777,10 +1821,11 @@ function transferOne({ shell, step, args, behaviour: { does } }: Act, there: She
   if (does === "copy") trace.kept.add(from);
   if (does === "link") trace.folders.clear();
   if (does === "link" && hasFlag(args, "-s|--symbolic")) trace.made.set(into, { link: source });
-  else if (isKnown(into)) trace.made.set(into, folder ? { folder } : { text: text === UNKNOWN ? sourceOf(shell, from) : text });
+  else if (isKnown(into))
+    trace.made.set(into, folder ? { folder } : { text: text === UNKNOWN ? sourceOf(shell, from) : text });
   if (does !== "move") return;
   affect(shell, step, "move", source, into);
-  const earlier = [...trace.moved].flatMap(([place, sources]) => (contains(from, place) || place === into ? [...sources] : []));
+  const earlier = [...trace.moved].flatMap(([to, sources]) => (contains(from, to) || to === into ? [...sources] : []));
   trace.moved.set(into, new Set([from, ...earlier]));
   recall(shell, { unsettled: true });
 }
@@ -1812,19 +1857,18 @@ function send({ shell, step, args: { flags, operands }, behaviour, names }: Act)
   if (sent.some((text) => text.includes(SECRET) || text.includes(ENVIRONMENT))) note(step, "send-secret");
 }
 
-const STATEMENT = /^(create|drop|truncate|delete|update|alter)(?: (?:temp\w*|table|database|schema|from|if exists))* ([^\s(,]+)(?![^\s(])/i;
-
 /** One SQL statement a line, with comments and strings blanked, and without those on a table that the text made. */
 function query({ shell, step, args, behaviour, names }: Act): undefined {
   const file = behaviour.on === "0" ? locate(shell, names[0] ?? ":memory:") : UNKNOWN;
   const included = step.args.flatMap((arg) => /^(?:\.read|\\i|source) +([^\s;]+)/.exec(arg)?.[1] ?? []);
-  const scripts = [...valuesOf(args, behaviour.on), ...included].map((name) => sourceOf(shell, locate(shell, name)) ?? "");
+  const scripts = included.concat(valuesOf(args, behaviour.on)).map((it) => sourceOf(shell, locate(shell, it)) ?? "");
   shell.trace.look.should ||= !isKnown(step.input) || valuesOf(args, "-c|-e").includes(UNKNOWN);
-  const blank = (text: string): string => text.replace(/'[^']*'|--[^\n]*|\/\*.*?\*\//gs, (it) => (it[0] === "'" ? "''" : " "));
+  const blank = (text: string): string =>
+    text.replace(/'[^']*'|--[^\n]*|\/\*.*?\*\//gs, (it) => (it[0] === "'" ? "''" : " "));
   const texts = [...valuesOf(args, "-*"), ...args.operands, step.input, ...scripts].map(blank);
   const own = new Set<string>();
   const foreign = (statement: string): string => {
-    const [, verb, table] = STATEMENT.exec(statement.trim()) ?? [];
+    const [, verb, table] = regex(KNOWN.words.statement).exec(statement.trim()) ?? [];
     if (/create/i.test(verb)) own.add(table);
     return own.has(table) ? "" : `${statement.trim()}\n`;
   };
@@ -1882,7 +1926,8 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
   branch: ({ shell }) => currentBranch(shell),
   list({ shell, args, names }) {
-    const inside = (file: string): string[] => namesIn(file).filter((each) => each[0] !== "." || hasFlag(args, "-a|-A"));
+    const inside = (file: string): string[] =>
+      namesIn(file).filter((each) => each[0] !== "." || hasFlag(args, "-a|-A"));
     const opens = (name: string): boolean => !hasFlag(args, "-d") && isFolder(shell, locate(shell, name));
     const listed = (name: string): string[] => (opens(name) ? inside(locate(shell, name)) : [name]);
     return mayLook(shell) ? (names.length ? names : ["."]).flatMap(listed).join("\n") : UNKNOWN;
@@ -1891,7 +1936,8 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   send,
   reveal: ({ shell }) => (shell.trace.secrets.push("") ? SECRET : ""),
   environment: ({ shell, names }) =>
-    outputs(names, (name) => lookUp(shell, name)?.[0] ?? UNKNOWN) || (shell.trace.sourcedSecrets ? SECRET : ENVIRONMENT),
+    outputs(names, (name) => lookUp(shell, name)?.[0] ?? UNKNOWN) ||
+    (shell.trace.sourcedSecrets ? SECRET : ENVIRONMENT),
   stage({ shell, step, args, names }): undefined {
     const named = (names.length ? names : ["."]).map((name) => locate(shell, name));
     const files = named.concat(hasFlag(args, "-f|--force") ? named.flatMap(pathsIn) : []);
@@ -1934,7 +1980,7 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   scripts: ({ shell, names }) => outputs(names, (name) => runPackageScript(shell, name, [])),
   recipes({ shell, step, args, names }) {
     const usual = KNOWN.words[step.program === "just" ? "justfiles" : "makefiles"].split("|");
-    const file = [...valuesOf(args, "-f|--file|--justfile"), ...usual].find((name) => exists(shell, locate(shell, name)));
+    const file = [...valuesOf(args, "-f|--file|--justfile"), ...usual].find((it) => exists(shell, locate(shell, it)));
     return file && runRecipes(subshell(shell), locate(shell, file), names);
   },
   // What later steps depend on
@@ -1966,12 +2012,13 @@ function matchRules(rules: Rules, trace: Trace): Match[] {
   const general = cached(rules, "general", () => rules.rules.filter((rule) => rule.does || rule.writes));
   const matches = matchPatterns(rules, trace.command);
   for (const step of trace.steps) {
-    const particular = step.program ? cached(rules, ` ${step.program}`, () => candidates(rules.rules, step.program)) : [];
+    const particular = cached(rules, ` ${step.program}`, () => candidates(rules.rules, step.program));
     for (const [rule, words] of particular) {
       const args = fit(rule, words, step);
       if (args && !isHarmless(step, args)) matches.push(...matchEffects(trace, rule, step, args));
     }
-    for (const rule of step.effects.length ? general : []) if (!rule.run) matches.push(...matchEffects(trace, rule, step));
+    for (const rule of step.effects.length ? general : [])
+      if (!rule.run) matches.push(...matchEffects(trace, rule, step));
   }
   return matches.filter(({ rule }) => rule.severity !== "off" && regex(rule.context ?? "").test(trace.command));
 }
@@ -2007,13 +2054,14 @@ function requiredWords(pattern = ""): string[] {
 /** Patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
 function matchPatterns(rules: Rules, command: string): Match[] {
   const all = cached(rules, "patterns", () => rules.rules.filter((rule) => rule.pattern));
-  const possible = command ? all.filter((rule) => requiredWords(rule.pattern).every((word) => command.includes(word))) : [];
-  const timed = (untrusted: boolean, milliseconds: number): Rule[] => {
+  const possible = all.filter((rule) => command && requiredWords(rule.pattern).every((it) => command.includes(it)));
+  const timed = (untrusted: boolean, timeout: number): Rule[] => {
     const group = possible.filter((rule) => (rule.layer === "untrusted") === untrusted);
     const what = `matching the patterns of ${clip(group.map((rule) => rule.name).join(", "), 200)}`;
-    return group[0] ? within(milliseconds, what, () => group.filter((rule) => patternOf(rules, rule).test(command))) : [];
+    return group[0] ? within(timeout, what, () => group.filter((rule) => patternOf(rules, rule).test(command))) : [];
   };
-  const skip = (error: unknown): Rule[] => report(rules, `the project's untrusted rules were skipped: ${causeOf(error)}`, []);
+  const skip = (error: unknown): Rule[] =>
+    report(rules, `the project's untrusted rules were skipped: ${causeOf(error)}`, []);
   const matched = timed(false, LIMIT.patternMs).concat(orElse(() => timed(true, LIMIT.untrustedPatternMs), skip));
   return matched.map((rule) => ({ rule, args: NO_ARGUMENTS, effects: [] }));
 }
@@ -2062,10 +2110,13 @@ function git(folder: string, args: string[], emptied: string[] = []): string | u
   return result.status === 0 ? result.stdout.toString() : undefined;
 }
 
-/** Undefined if git is missing or refuses. `words` are fixed; anything from the command goes in `more`. */
-function gitLines(scene: Scene, folder: string, words: string, more: string[] = [], emptied?: string[]): string[] | undefined {
-  const lines = (): string[] | undefined => git(folder, [...words.split(" "), ...more], emptied)?.split(/ -z/.test(words) ? "\0" : "\n");
-  return ask(scene, [folder, words, ...more].join("\0"), () => lines()?.filter(Boolean));
+/** Undefined if git is missing or refuses. */
+type Lines = string[] | undefined;
+
+/** `words` are fixed; anything from the command goes in `more`. */
+function gitLines(scene: Scene, cwd: string, words: string, more: string[] = [], emptied?: string[]): Lines {
+  const lines = (): Lines => git(cwd, [...words.split(" "), ...more], emptied)?.split(/ -z/.test(words) ? "\0" : "\n");
+  return ask(scene, [cwd, words, ...more].join("\0"), () => lines()?.filter(Boolean));
 }
 
 /** The settings of each clean filter. Asking git for them costs a process, so first see if any exist. */
@@ -2124,17 +2175,20 @@ function* walk(scene: Scene, file: string, ignoredIn?: string): Generator<Precio
   const isPushed = (): boolean => gitLines(scene, file, "rev-list -n1 --all --not --remotes")?.length === 0;
   if (!stats?.isDirectory() || (file.endsWith("/.git") && isPushed())) return;
   const names = namesIn(file);
-  const changes = names.includes(".git") && (!lstatOf(`${file}/.git`)?.isDirectory() || isPushed()) && changesIn(scene, file);
+  const changes =
+    names.includes(".git") && (!lstatOf(`${file}/.git`)?.isDirectory() || isPushed()) && changesIn(scene, file);
   if (changes) return yield* preciousInChanges(scene, file, changes);
   for (const name of names.sort().reverse()) {
-    if (!isRegenerable(ignoredIn ? `${file}/${name}` : name, ignoredIn)) yield* walk(scene, `${file}/${name}`, ignoredIn);
+    if (!isRegenerable(ignoredIn ? `${file}/${name}` : name, ignoredIn))
+      yield* walk(scene, `${file}/${name}`, ignoredIn);
   }
 }
 
 function* preciousAt(scene: Scene, files: string[]): Generator<Precious> {
   const groups = new Map<string, string[]>();
   const rootOf = memoized((folder) => gitRoot(folder) ?? "");
-  for (const file of files) remember(groups, /\/\.git(\/|$)/.test(file) ? "" : rootOf(path.dirname(file)), () => []).push(file);
+  for (const file of files)
+    remember(groups, /\/\.git(\/|$)/.test(file) ? "" : rootOf(path.dirname(file)), () => []).push(file);
   for (const [root, group] of groups) {
     const changes = root && changesAround(scene, root, group);
     if (changes) yield* preciousInChanges(scene, root, changes);
@@ -2165,9 +2219,11 @@ function isTemp(project: string, file: string): boolean {
   return !!nearest && nearest !== file && isRoot(nearest);
 }
 
+const isDeletion = ({ kind }: Effect): boolean => like("wipe|delete", kind);
+
 /** The temp paths that a command makes or uses, other than by deleting them. */
 function tempPathsUsed(project: string, trace: Trace): string[] {
-  const users = trace.steps.filter((step) => !step.builtin && !step.effects.some(({ kind }) => like("wipe|delete", kind)));
+  const users = trace.steps.filter((step) => step.program && !step.builtin && !step.effects.some(isDeletion));
   const words = users.flatMap((step) => [step.cwd, ...step.args, ...(step.assignments ?? [])]);
   const named = words.filter((word) => /\/(tmp|shm|folders)/.test(word) || word.includes(TEMP));
   const inside = named.flatMap((word) => word.match(/(?<![\w.])\/[^\s'":,;()]+/g)?.slice(0, 20) ?? []);
@@ -2177,7 +2233,7 @@ function tempPathsUsed(project: string, trace: Trace): string[] {
 
 function isUsedTemp({ project, used }: Scene, file: string): boolean {
   const matcher = /[*?]/.test(file) ? globRegex(`${file}*`) : undefined;
-  return isTemp(project, file) && used.some((each) => contains(each, file) || contains(file, each) || matcher?.test(each));
+  return isTemp(project, file) && used.some((it) => contains(it, file) || contains(file, it) || matcher?.test(it));
 }
 
 /** What a path with an unknown part could be: whatever matches up to the end of that name. */
@@ -2198,7 +2254,7 @@ const loseFiles: LossCheck = (scene, { effects }, lenient) => {
     if (!known && (lenient || kind === "overwrite" || isRegenerable(file))) continue;
     if (file[0] === UNKNOWN && removes) stops.push("guard cannot work out which files this deletes.");
     const possible = known ? [file] : file[0] === UNKNOWN ? [project] : candidatesFor(file);
-    const found = possible.filter((each) => lstatOf(each) && (kind === "wipe" || !known || !lstatOf(each)?.isDirectory()));
+    const found = possible.filter((it) => lstatOf(it) && (kind === "wipe" || !known || !lstatOf(it)?.isDirectory()));
     for (const each of found) {
       const isBulk = !effect.kept && (effect.bulk || !known || lstatOf(each)?.isDirectory());
       (!removes ? (known ? named : maybe) : isUsedTemp(scene, file) ? temp : isBulk ? bulk : named).push(each);
@@ -2218,7 +2274,8 @@ const loseFiles: LossCheck = (scene, { effects }, lenient) => {
 /** A move into a place where a later delete would pass. */
 const loseMoved: LossCheck = (scene, { effects }) => {
   const isDisposable = (into: string, root = gitRoot(into)): unknown =>
-    isTemp(scene.project, into) || (isRegenerable(into, root) && (isRegenerable(into) || git(root ?? "", ["check-ignore", into, `${into}/`])));
+    isTemp(scene.project, into) ||
+    (isRegenerable(into, root) && (isRegenerable(into) || git(root ?? "", ["check-ignore", into, `${into}/`])));
   const sources = effects.flatMap(({ path: file, text }) => (isDisposable(text) ? file : []));
   const isOwnTemp = (file: Precious): boolean => isNewborn(scene, file) && isTemp(scene.project, file.path);
   return [lossOf(scene, preciousAt(scene, sources), false, isOwnTemp)];
@@ -2248,7 +2305,8 @@ function inRepository(check: GitCheck, discards: (step: Step) => boolean = () =>
   };
 }
 
-const headOf = (scene: Scene, root: string): string[] => gitLines(scene, root, "rev-parse --symbolic-full-name HEAD") ?? [];
+const headOf = (scene: Scene, root: string): string[] =>
+  gitLines(scene, root, "rev-parse --symbolic-full-name HEAD") ?? [];
 const stashesIn = (scene: Scene, repository: string, name = "refs/stash"): SavedRef[] =>
   gitLines(scene, repository, `rev-list -g ${name} --`)?.map((commit) => ({ repository, name, commit })) ?? [];
 
@@ -2256,7 +2314,8 @@ const stashesIn = (scene: Scene, repository: string, name = "refs/stash"): Saved
 function soleRefs(scene: Scene, repository: string, names: string[]): SavedRef[] {
   return names.flatMap((name) => {
     const others = [...scene.doomed.add(name)].map((each) => `--exclude=${each}`);
-    const commits = gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
+    const commits =
+      gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
     return commits.map((commit) => ({ repository, name, commit }));
   });
 }
@@ -2266,12 +2325,14 @@ function loseEdits(scene: Scene, root: string, step: Step, specs: string[], revi
   const staged = revision || hasFlag(step, "-S|--staged|-f|--force");
   const skipped = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm" ? "??|!!" : "??|!!|SM";
   const cwd = specs.length ? step.cwd : root;
-  const edited = changesIn(scene, cwd, specs)?.filter(({ code }) => !like(skipped, code) && (staged || code[1] !== " "));
+  const edited = changesIn(scene, cwd, specs)?.filter((it) => !like(skipped, it.code) && (staged || it.code[1] > " "));
   const isOther = revision && isKnown(revision) && revision !== "HEAD";
-  const added = isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
+  const added =
+    isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
   const overwritten = (added || []).map((name) => `${root}/${name}`).filter(lstatOf);
   const isBulk = step.bulk || !specs.length || specs.some((spec) => !lstatOf(path.resolve(cwd, spec))?.isFile());
-  return edited && lossOf(scene, [...gather(preciousInChanges(scene, root, edited)), ...preciousAt(scene, overwritten)], isBulk);
+  const files = [...gather(preciousInChanges(scene, root, edited)), ...preciousAt(scene, overwritten)];
+  return edited && lossOf(scene, files, isBulk);
 }
 
 /** `git reset --hard`, `git checkout -f`. A reset to another commit may also leave the branch's own behind. */
@@ -2290,7 +2351,8 @@ const losePathEdits: GitCheck = (scene, root, args, step) => {
   const patterns = specs.map((spec) => spec.replace(MARKS, "*"));
   return specs.length ? loseEdits(scene, root, step, patterns, revision) : {};
 };
-const namesPaths = ({ operands, args }: Step): boolean => operands[0] !== "checkout" || args.some((arg) => like("--|.", arg));
+const namesPaths = ({ operands, args }: Step): boolean =>
+  operands[0] !== "checkout" || args.some((arg) => like("--|.", arg));
 
 /** `git clean`. `ls-files` takes the same options for choosing files. */
 const loseUntracked: GitCheck = (scene, _, args, { cwd }) => {
@@ -2306,7 +2368,7 @@ const loseUntracked: GitCheck = (scene, _, args, { cwd }) => {
 
 /** An earlier step may have renamed any branch to a name that is not there yet. */
 const loseBranches: GitCheck = (scene, root, args, { past }) => {
-  const named = [...args.operands, ...valuesOf(args, "-B|-C")].map((name) => name.replace(/^(?!refs\/)/, "refs/heads/"));
+  const named = [...args.operands, ...valuesOf(args, "-B|-C")].map((it) => it.replace(/^(?!refs\/)/, "refs/heads/"));
   const all = gitLines(scene, root, "for-each-ref --format=%(refname) refs/heads");
   const chosen = all?.filter((ref) => named.some((name) => globRegex(name.replace(MARKS, "*")).test(ref))) ?? [];
   const refs = soleRefs(scene, root, past.unsettled && !chosen.length ? (all ?? []) : chosen);
@@ -2315,10 +2377,11 @@ const loseBranches: GitCheck = (scene, root, args, { past }) => {
 
 /** `git worktree remove` takes a path, or its last part. `git submodule deinit` takes paths, or none for all. */
 const loseCheckouts: GitCheck = (scene, root, { operands }, { cwd, operands: [command] }) => {
-  const listed = gitLines(scene, root, "worktree list --porcelain")?.map((line) => line.replace(/^worktree /, "")) ?? [];
-  const isNamed = (tree: string): boolean => operands.some((name) => tree === realPath(absolute(cwd, name)) || tree.endsWith(`/${name}`));
-  const submodules = (): string[] => changesIn(scene, cwd, operands)?.flatMap((each) => (each.code === "SM" ? each.path : [])) ?? [];
-  const folders = command === "worktree" ? listed.filter(isNamed) : submodules();
+  const listed = gitLines(scene, root, "worktree list --porcelain")?.map((line) => line.replace("worktree ", "")) ?? [];
+  const named = (it: string): string[] =>
+    listed.filter((tree) => tree === realPath(absolute(cwd, it)) || tree.endsWith(`/${it}`));
+  const submodules = command === "submodule" && changesIn(scene, cwd, operands)?.filter((each) => each.code === "SM");
+  const folders = submodules ? submodules.map((each) => each.path) : operands.flatMap(named);
   return lossOf(scene, preciousAt(scene, folders), !folders.every((folder) => isUsedTemp(scene, folder)));
 };
 
@@ -2344,7 +2407,7 @@ const LOSS_CHECKS: Record<string, LossCheck> = {
   // Dropping one stash renumbers the rest, so all are recorded. Undo brings back only those that are gone.
   stashes: inRepository((scene, root) => scene.doomed.add("refs/stash") && { refs: stashesIn(scene, root) }, never),
   // Pruning ends the commits that guard has only recorded.
-  recorded: inRepository(({ doomed }, root) => (doomed.size || recordedIn(root).some(isGone) ? { stop: "" } : {}), never),
+  recorded: inRepository(({ doomed }, root) => (doomed.size || holdsGoneRefs(root) ? { stop: "" } : {}), never),
   database: stopIf(({ project }, file, { made }) => !isTemp(project, file) && !(made && !lstatOf(file))),
   secret: stopIf((scene, file) => !file || !isCommitted(scene, file)),
   "tracked-copy": stopIf(isCommitted),
@@ -2427,7 +2490,8 @@ function listSaves(): Save[] {
   return folders.flatMap((folder) => attempt(() => read(folder)) ?? []);
 }
 
-const recordedIn = (root: string): SavedRef[] => listSaves().flatMap(({ refs }) => refs.filter((ref) => ref.repository === root));
+const holdsGoneRefs = (root: string): boolean =>
+  listSaves().some(({ refs }) => refs.some((ref) => ref.repository === root && isGone(ref)));
 
 function isGone({ repository, name, commit }: SavedRef): boolean {
   if (name === "refs/stash") return !git(repository, ["rev-list", "-g", name, "--"])?.includes(commit);
@@ -2439,8 +2503,9 @@ function changedFiles({ files, folder }: Save): SavedFile[] {
   return files.flatMap((file, index) => {
     const [stats, copy] = [lstatOf(file.path), `${folder}/${index}`];
     const isAlike = stats?.isFile() && (stats.mode & 0o7777) === file.mode && stats.size === statOf(copy)?.size;
-    const isSame = file.link ? attempt(() => fs.readlinkSync(file.path)) === file.link : isAlike && hashFile(file.path) === hashFile(copy);
-    return isSame ? [] : { ...file, copy };
+    const isSame = (): unknown =>
+      file.link ? linkOf(file.path) === file.link : hashFile(file.path) === hashFile(copy);
+    return (file.link || isAlike) && isSame() ? [] : { ...file, copy };
   });
 }
 
@@ -2464,12 +2529,14 @@ function undo(saved: Save, id: string): string[] {
   const refs = saved.refs.filter(isGone).reverse();
   const restored = [...files.map((file) => file.path), ...refs.map((ref) => restoreRef(ref, suffix))];
   fs.writeFileSync(`${saved.folder}/undone`, "");
-  return restored.map((name) => `restored ${name}`).concat(replaced[0] ? `What stood there is saved: guard undo ${id}` : []);
+  const kept = replaced[0] ? [`What stood there is saved: guard undo ${id}`] : [];
+  return [...restored.map((name) => `restored ${name}`), ...kept];
 }
 
 function restoreRef({ repository, name, commit }: SavedRef, suffix: string): string {
   const ref = name === "HEAD" ? "refs/heads/detached" : name;
-  const creating = (each: string): string[] => (ref === "refs/stash" ? ["stash", "store", "-m", suffix, commit] : ["update-ref", each, commit, ""]);
+  const creating = (each: string): string[] =>
+    ref === "refs/stash" ? ["stash", "store", "-m", suffix, commit] : ["update-ref", each, commit, ""];
   const done = [ref, `${ref}-${suffix}`].find((each) => git(repository, creating(each)) !== undefined);
   demand(done, `git could not restore ${name} at ${commit} in ${repository}`);
   return `${done.replace("refs/heads/", "branch ").replace("refs/", "")} at ${commit.slice(0, 12)}`;
@@ -2482,10 +2549,11 @@ const EVENTS = stored("events.jsonl"); // results, prompts and turn ends, for th
 
 /** One line of the log: a tool call, or a finding of the watchdog. docs/log.md describes each field. */
 const ENTRY_TEXTS = ["ts", "id", "agent", "session", "project", "cwd", "tool", "command", "action"] as const;
-type Entry = Record<(typeof ENTRY_TEXTS)[number], string> & { severity: Severity | null; rule: string | null } & Details;
-type Details = { hash?: string; call?: string; reason?: string; files?: string[]; permit?: string };
+type Entry = Record<(typeof ENTRY_TEXTS)[number], string> & Details & Texts<"hash" | "call" | "reason" | "permit">;
+type Details = { severity: Severity | null; rule: string | null; files?: string[] };
 
 const newId = (): string => Math.random().toString(36).slice(2, 10).padEnd(8, "0");
+const stamp = (id = newId()): Pick<Entry, "ts" | "id"> => ({ ts: new Date().toISOString(), id });
 
 /** Masks credentials, and cuts the text to a loggable length. The cut comes last, so that it splits no secret. */
 function mask(text: string): string {
@@ -2498,7 +2566,7 @@ function mask(text: string): string {
 
 /** The first characters of a credential, and of a piece of personal data, in a text. */
 function findLeaks(text: string): Json {
-  const first = (patterns: string[]): unknown => regex(patterns.join("|")).exec(text)?.[0].replace(/(?<=^.{4}).*/s, "***");
+  const first = (all: string[]): unknown => text.match(regex(all.join("|")))?.[0].replace(/(?<=^.{4}).*/s, "***");
   return { credentials: first(KNOWN.masks.credentials), personal: first(KNOWN.masks.personal) };
 }
 
@@ -2553,7 +2621,7 @@ function* blocksBackwards(): Generator<string> {
   }
 }
 
-type Filter = Partial<Record<"project" | "agent" | "session" | "action" | "text" | "since" | "until", string>>;
+type Filter = Texts<"project" | "agent" | "session" | "action" | "text" | "since" | "until">;
 
 function passes(entry: Entry, { project, agent, session = "", action, text, since = "", until }: Filter): boolean {
   if (project && !contains(project, entry.project) && path.basename(entry.project) !== project) return false;
@@ -2641,7 +2709,7 @@ class Tail {
 
 // ==== 7. Hook mode ===================================================================================================
 
-/** How agents differ: the `agents` table of rules.json. Several plausible replies let a call run; see docs/agents.md. */
+/** How agents differ: `agents` in rules.json. Several plausible replies let a call run; see docs/agents.md. */
 interface Agent {
   title: string;
   folder: string; // under the home folder, unless the environment's `variable` moves it
@@ -2654,7 +2722,7 @@ interface Agent {
   leftToUser?: string;
 }
 
-const AGENTS: Record<string, Agent> = Object.setPrototypeOf(KNOWN.agents, null);
+const AGENTS: Record<string, Agent> = bareObject(KNOWN.agents as Record<string, Agent>);
 const agentFolder = ({ variable = "", folder }: Agent): string => process.env[variable] || path.join(HOME, folder);
 const isOurs = (entry: unknown): boolean => /\/\.guard\/bin\/(hook|openclaw)\b/.test(JSON.stringify(entry ?? ""));
 
@@ -2677,18 +2745,19 @@ const firstOf = (json: Json, keys: string): unknown => json[keys.split(" ").find
 const textOf = (json: Json, keys: string): string => asText(firstOf(json, keys));
 
 function readCall(agent: string, payload: Json): Call {
-  const given = firstOf(payload, "tool_input toolArgs toolInput");
+  const given = firstOf(payload, KNOWN.keys.input);
   const input = asObject(typeof given === "string" ? (attempt(() => JSON.parse(given)) ?? { command: given }) : given);
   const base = asText(payload.cwd) || (attempt(() => process.cwd()) ?? "/missing");
-  const cwd = realPath(path.resolve(base, textOf(input, "dir_path workdir cwd working_directory")));
-  const session = textOf(payload, "session_id sessionId conversation_id").slice(0, 200);
-  return { agent, session, cwd, tool: textOf(payload, "tool_name toolName"), input };
+  const cwd = realPath(path.resolve(base, textOf(input, KNOWN.keys.folder)));
+  const session = textOf(payload, KNOWN.keys.session).slice(0, 200);
+  return { agent, session, cwd, tool: textOf(payload, KNOWN.keys.tool), input };
 }
 
 /** The command that a call amounts to. A list under `command` is one command's words; under `commands`, several. */
 function commandOf(input: Json, kind?: string): string {
   const flags = Object.keys(asObject(input.parameters)).map((key) => `--${key}`);
-  const aws = kind === "aws" && ["aws", input.service_name, asText(input.operation_name).replaceAll("_", "-"), ...flags];
+  const operation = asText(input.operation_name).replaceAll("_", "-");
+  const aws = kind === "aws" && ["aws", input.service_name, operation, ...flags];
   const words = aws || (kind === "query" ? ["psql", "-c", textOf(input, "sql query statement")] : input.command);
   if (Array.isArray(words)) return words.map((word) => quote(String(word))).join(" ");
   return textOf(input, "command cmd commands") || asList(input.commands).join("\n");
@@ -2701,13 +2770,13 @@ function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): 
   demand(kind !== "shell" || command || input.command === "" || input.code, `the ${tool} call has no command`);
   if (!kind || like("shell|aws|query", kind)) return [traceCommand(cwd, command), command];
   const patched = textOf(input, "command input patch").match(/(?<=^ *\*\*\* (?:\w+ File|Move to): ).*\S/gm) ?? [];
-  const named = [input, ...asObjects(input.operations)].map((each) => textOf(each, "file_path path notebook_path absolute_path"));
+  const named = [input, ...asObjects(input.operations)].map((each) => textOf(each, KNOWN.keys.file));
   const files = (kind === "patch" ? patched : named).filter(Boolean).map(withHome);
   demand(files.length || !like("overwrite|edit", kind), `the ${tool} call names no file`);
   const act = (shell: Shell, file: string): string | undefined => {
     if (kind === "read") return isSecret(shell, file) ? contentOf(shell, file) : "";
     const pieces = kind === "edit" && /\.(json|toml)$/.test(file) ? textIn(locate(shell, file)) : "";
-    const edited = pieces.split(textOf(input, "old_string old_str oldStr") || "\0").join(textOf(input, "new_string new_str newStr"));
+    const edited = pieces.split(textOf(input, KNOWN.keys.oldText) || "\0").join(textOf(input, KNOWN.keys.newText));
     const written = `${edited}\n${JSON.stringify({ ...input, old_string: "", old_str: "" })}`;
     return affect(shell, addStep(shell), kind === "patch" ? "edit" : kind, file, written);
   };
@@ -2716,13 +2785,15 @@ function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): 
 
 /** A command that writes to a secret path is logged by its programs and those paths, without what it writes. */
 function loggable({ steps, command }: Trace, subject: string): string {
-  const isSecretWrite = ({ kind, named }: Effect): boolean => like("*overwrite|*append|*edit", kind) && inClass("secret", named);
+  const isSecretWrite = ({ kind, named }: Effect): boolean =>
+    like("*overwrite|*append|*edit", kind) && inClass("secret", named);
   if (!command || !steps.some((step) => step.effects.some(isSecretWrite))) return subject;
   const written = (step: Step): string => outputs(step.effects.filter(isSecretWrite), ({ named }) => ` > ${named}`);
   return `${shown(steps.flatMap((step) => (step.program + written(step)).trim() || []).join("; "))} [content left out]`;
 }
 
-const sessionFile = (agent: string, session: string): string => stored(`sessions/${`${agent}-${session}`.replace(/[^\w-]/g, "_")}`);
+const sessionFile = (agent: string, session: string): string =>
+  stored(`sessions/${`${agent}-${session}`.replace(/[^\w-]/g, "_")}`);
 
 /** The one decision behind the hook and `check`. It reads the disk, and changes nothing. */
 function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()): Verdict {
@@ -2730,17 +2801,20 @@ function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()):
   const [matches, used] = [matchRules(rules, trace), tempPathsUsed(project, trace)];
   const session = matches.length && call.session ? textIn(sessionFile(call.agent, call.session)) : "";
   const [began, ...earlier] = session.match(/.+/g) ?? [];
-  const scene: Scene = { project, since: Number(began ?? Date.now()), used: used.concat(earlier), answers, doomed: new Set() };
+  const since = Number(began ?? Date.now());
+  const scene: Scene = { project, since, used: used.concat(earlier), answers, doomed: new Set() };
   const losses: Loss[] = [];
   const outcomes = merged(matches).flatMap((match) => weigh(scene, match, losses) ?? []);
   const [outcome = { action: "allowed" }] = outcomes.sort((a, b) => strictness(b) - strictness(a));
   const unique = (files: Precious[]): Precious[] => [...new Map(files.map((file) => [file.path, file])).values()];
   const needed = unique(losses.flatMap((loss) => loss.files ?? []));
-  const small = losses.flatMap((loss) => loss.extras ?? []).filter((file) => hasContent(file) && sizeOf([file]) < 4 * MB);
+  const small = losses.flatMap((loss) => loss.extras ?? []).filter((it) => hasContent(it) && sizeOf([it]) < 4 * MB);
   const files = [unique(needed.concat(small.slice(0, 1000)))].find(fitsStore) ?? needed;
-  const verdict = { ...outcome, subject: loggable(trace, subject), files, refs: losses.flatMap((loss) => loss.refs ?? []), used };
+  const refs = losses.flatMap((loss) => loss.refs ?? []);
+  const verdict = { ...outcome, subject: loggable(trace, subject), files, refs, used };
   if (fitsStore(files) || verdict.action === "blocked") return verdict;
-  return { ...verdict, action: "blocked", detail: `${describe(project, files)} That is more than guard can save first.` };
+  const detail = `${describe(project, files)} That is more than guard can save first.`;
+  return { ...verdict, action: "blocked", detail };
 }
 
 /** Many steps under one file rule are checked together, so that 5,000 deletes cost one look at git. */
@@ -2764,11 +2838,12 @@ function isLenient(scene: Scene, { script, program }: Origin): boolean {
 /** What one match amounts to, or undefined if nothing would be lost by it. Adds its losses to `all`. */
 function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
   const { rule, step: { origin = {}, args = [] } = {}, effects } = match;
-  const [lenient, action, isStrict] = [isLenient(scene, origin), ACTION_OF[rule.severity], rank(rule.severity) >= rank("ask")];
+  const [lenient, action] = [isLenient(scene, origin), ACTION_OF[rule.severity]];
+  const isStrict = stopsCall({ action });
   const unreadable = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
   if (origin.garbled) return isStrict && !lenient ? { action: "blocked", rule, detail: unreadable } : undefined;
   const isUncertain = lenient && (origin.doubtful || !isKnown(args.join("")) || like("limit|run-download", rule.does));
-  const concerns = effects.flatMap(({ kind, text, named }) => (kind === "limit" ? text : named.length > 1 ? shown(named) : []));
+  const concerns = effects.flatMap(({ kind, text, named }) => (kind === "limit" ? text : named[1] ? shown(named) : []));
   const detail = concerns[0] && `It concerns: ${clip([...new Set(concerns)].slice(0, 5).join(", "), 500)}.`;
   if (!rule.loses) return isUncertain ? undefined : { action, rule, detail };
   const losses = LOSS_CHECKS[rule.loses](scene, match, lenient);
@@ -2777,7 +2852,8 @@ function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
   const stop = isUncertain ? undefined : losses.find((loss) => loss.stop !== undefined)?.stop;
   const files = losses.flatMap((loss) => loss.files ?? []).filter(hasContent);
   const stops = blocks || stop !== undefined || (rule.routine && isStrict && files.length > 0);
-  if (stops && isStrict) return { action, rule, detail: stop || (files.length ? describe(scene.project, files) : detail) };
+  if (stops && isStrict)
+    return { action, rule, detail: stop || (files.length ? describe(scene.project, files) : detail) };
   const saves = losses.some((loss) => loss.files?.length || loss.refs?.length || loss.extras?.some(hasContent));
   return saves ? { action: "saved", rule } : stops ? { action, rule, detail } : undefined;
 }
@@ -2785,9 +2861,10 @@ function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
 function describe(project: string, files: Precious[]): string {
   const names = files.slice(0, 5).map((file) => JSON.stringify(file.path.replace(`${project}/`, "")));
   const count = files.length > LIMIT.saveFiles ? `more than ${LIMIT.saveFiles}` : files.length;
-  const listed = `${count} file${count === 1 ? "" : "s"} that git cannot restore: ${names.join(", ")}${files[5] ? ", ..." : ""}`;
+  const listed = `${names.join(", ")}${files[5] ? ", ..." : ""}`;
+  const text = `It would destroy ${count} file${count === 1 ? "" : "s"} that git cannot restore: ${listed}.`;
   const holdsHistory = files.some((file) => file.path.includes("/.git/"));
-  return `It would destroy ${listed}.${holdsHistory ? " Some of them hold git history that may exist nowhere else." : ""}`;
+  return holdsHistory ? `${text} Some of them hold git history that may exist nowhere else.` : text;
 }
 
 function refusal(name: string, description: string, subject: string): Verdict {
@@ -2796,16 +2873,18 @@ function refusal(name: string, description: string, subject: string): Verdict {
 }
 
 /** Whatever goes wrong in guard blocks the call, with the true reason. */
-const failure = (error: unknown, subject = ""): Verdict =>
-  refusal(error instanceof LimitError ? "guard-limit" : "guard-error", `guard could not check this call: ${causeOf(error)}`, subject);
+function failure(error: unknown, subject = ""): Verdict {
+  const name = error instanceof LimitError ? "guard-limit" : "guard-error";
+  return refusal(name, `guard could not check this call: ${causeOf(error)}`, subject);
+}
 
 function explain({ rule, detail }: Verdict): string {
   const instead = `Instead: ${rule?.instead ?? "ask the user how to go on."}`;
   return [`[${rule?.name}] ${rule?.description ?? ""}`.trim(), detail, instead].filter(Boolean).join("\n");
 }
 
-const savedNames = ({ files, refs }: Pick<Save, "refs"> & { files: Precious[] }): string[] =>
-  [...files.slice(0, 20).map((file) => file.path), ...refs.slice(0, 20).map((ref) => ref.name)];
+const savedNames = ({ files, refs }: Pick<Verdict, "files" | "refs">): string[] =>
+  [files.slice(0, 20).map((file) => file.path), refs.slice(0, 20).map((ref) => ref.name)].flat();
 
 /** Notes when the session began, and the temp paths that it has used. Now and then, old sessions go. */
 function recordSession(file: string, used: string[]): void {
@@ -2822,8 +2901,10 @@ function recordSession(file: string, used: string[]): void {
 const isYounger = (file: string, age: number): boolean => (statOf(file)?.mtimeMs ?? 0) > Date.now() - age;
 
 /** `guard allow` leaves a file named by this. Whoever manages to delete it has used it. */
-const permitOf = ({ cwd, tool, input }: Call): string => sha256(JSON.stringify([cwd, tool, (!input.path && input.command) || input]));
-const usePermit = (file: string): boolean => isYounger(file, LIMIT.allowMinutes * MINUTE) && succeeds(() => fs.unlinkSync(file));
+const permitOf = ({ cwd, tool, input }: Call): string =>
+  sha256(JSON.stringify([cwd, tool, (!input.path && input.command) || input]));
+const usePermit = (file: string): boolean =>
+  isYounger(file, LIMIT.allowMinutes * MINUTE) && succeeds(() => fs.unlinkSync(file));
 
 /** Decides, and does what must precede the call: uses a permit, and saves. */
 function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict {
@@ -2838,14 +2919,15 @@ function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict
   if (verdict.action === "blocked") return verdict;
   const { files, refs, subject, rule } = verdict;
   const kind = rule?.routine ? "routine" : "delete";
-  if (files.length || refs.length) save({ id, project: projectOf(call.cwd), command: mask(subject), kind }, files, refs);
+  if (files.length || refs.length)
+    save({ id, project: projectOf(call.cwd), command: mask(subject), kind }, files, refs);
   if (session) attempt(() => recordSession(session, verdict.used));
   return verdict;
 }
 
 function entryOf(call: Call, verdict: Verdict, id: string): Entry {
   const [{ agent, session, cwd, tool, input }, { action, rule, detail = "", subject }] = [call, verdict];
-  const place = { ts: new Date().toISOString(), id, agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
+  const place = { ...stamp(id), agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
   const severity = action === "saved" ? "warning" : (rule?.severity ?? null);
   const entry: Entry = { ...place, command: mask(subject), severity, rule: rule?.name ?? null, action };
   entry.hash = attempt(() => sha256(JSON.stringify(input)).slice(0, 16));
@@ -2868,8 +2950,9 @@ function parsePayload(text: string | Error, source: string): Json {
   const payload = parseJson(text, source);
   demand(isObject(payload), "the hook's input is not a JSON object");
   const input = payload.tool_input ?? payload.toolArgs;
-  demand(!isToolCall(payload) || textOf(payload, "tool_name toolName"), "tool_name is missing or is not text");
-  demand(!isToolCall(payload) || isObject(input) || typeof input === "string", "tool_input is missing or is not an object");
+  if (!isToolCall(payload)) return payload;
+  demand(textOf(payload, KNOWN.keys.tool), "tool_name is missing or is not text");
+  demand(isObject(input) || typeof input === "string", "tool_input is missing or is not an object");
   return payload;
 }
 
@@ -2909,7 +2992,8 @@ function reply(agent: Partial<Agent>, verdict: Verdict, { id, permit, files }: E
   const { action, rule: { name, layer, description = "", routine } = {} } = verdict;
   const once = permit ? `The user can let this call through once with \`guard allow ${id}\`. ` : "";
   const file = like("project|untrusted", layer) ? "the project's .guard/rules.json" : "~/.guard/rules.json";
-  const REASON = [`GUARD BLOCKED: ${explain(verdict)}`, `${once}The user edits the rules in ${file}.`, ...notices].join("\n");
+  const footer = [`${once}The user edits the rules in ${file}.`, ...notices].join("\n");
+  const REASON = `GUARD BLOCKED: ${explain(verdict)}\n${footer}`;
   if (name === "watchdog" && layer === "guard" && agent.stop) return { code: 0, stdout: fill(agent.stop, { REASON }) };
   if (action === "blocked") return block(REASON);
   if (action === "warned") notices.unshift(`guard: [${name}] ${description}`);
@@ -2938,7 +3022,7 @@ function recordEvent({ agent, session, tool }: Call, payload: Json, event: strin
   if ((statOf(EVENTS)?.size ?? 0) > 8 * MB) fs.renameSync(EVENTS, `${EVENTS}.1`);
   const { tool_use_id: call, transcript_path: transcript, usage } = payload;
   const said = textOf(payload, "last_assistant_message prompt_response");
-  const more = { window: dig(payload, "context_window.context_window_size"), leaks: said ? findLeaks(said) : undefined };
+  const more = { window: dig(payload, "context_window.context_window_size"), leaks: said && findLeaks(said) };
   appendLine(EVENTS, { ts: new Date().toISOString(), agent, session, kind, tool, call, transcript, usage, ...more });
 }
 
@@ -2956,7 +3040,8 @@ function readPayload(done: (text: string | Error, isStuck?: boolean) => void): v
       size += length;
       if (size <= LIMIT.payloadBytes) chunks.push(chunk.subarray(0, length));
       if (length) return next();
-      if (size > LIMIT.payloadBytes) return done(new LimitError(`its input is larger than ${LIMIT.payloadBytes / MB} MB`));
+      if (size > LIMIT.payloadBytes)
+        return done(new LimitError(`its input is larger than ${LIMIT.payloadBytes / MB} MB`));
       return done(error ?? String(Buffer.concat(chunks)).replace(/^\uFEFF/, ""));
     });
   next();
@@ -2968,11 +3053,11 @@ function hook(agent = "claude", event?: string, isLaunched = false): void {
   // the launcher, which turns a kill into a block, its cost can be spared.
   if (!isLaunched) void process.stdin;
   readPayload((text, isStuck) => {
-    const { code, stdout, stderr } = event ? answerEvent(agent, objectIn(String(text)), event) : answerCall(agent, text);
-    if (stdout) attempt(() => fs.writeSync(1, `${JSON.stringify(stdout)}\n`));
-    if (stderr) attempt(() => fs.writeSync(2, `${stderr}\n`));
+    const answer = event ? answerEvent(agent, objectIn(String(text)), event) : answerCall(agent, text);
+    if (answer.stdout) attempt(() => fs.writeSync(1, `${JSON.stringify(answer.stdout)}\n`));
+    if (answer.stderr) attempt(() => fs.writeSync(2, `${answer.stderr}\n`));
     if (isStuck && isLaunched) process.kill(process.pid, "SIGKILL");
-    process.exit(code);
+    process.exit(answer.code);
   });
 }
 
@@ -3062,7 +3147,8 @@ function checkHandshake(head: string, key: string): void {
 }
 
 /** `closed` is called once. A peer that is silent for `silenceMs` is pinged, and after as long again given up. */
-type Listener = { opened?(): void; message(data: string | Buffer): void; closed(cause: Error): void; silenceMs?: number };
+type Listener = { opened?(): void; message(data: Data): void; closed(cause: Error): void; silenceMs?: number };
+type Data = string | Buffer;
 
 /** Send only once it has opened. */
 class WebSocketClient {
@@ -3142,7 +3228,7 @@ type AdapterConfig = Json & { type: string; intervalSec: number };
 /** What the watchdog offers an adapter: a way to be polled now, and how much history the configured rules need. */
 type Host = { wake(): void; keepCalls: number; prices: Known["prices"] };
 
-interface AgentState extends Partial<Record<"sessionKey" | "runId" | "cwd", string>> {
+interface AgentState extends Texts<"sessionKey" | "runId" | "cwd"> {
   messages: AgentMessage[];
   isRunning: boolean;
   startedAt?: number;
@@ -3157,7 +3243,7 @@ interface AgentState extends Partial<Record<"sessionKey" | "runId" | "cwd", stri
 /** The hook has `judged` it. `hash` covers arguments that are left out, and `answered` stands in for a toolResult. */
 type ToolCall = { id: string; name: string; arguments: Json; hash?: string; judged?: boolean; answered?: boolean };
 
-interface AgentMessage extends Partial<Record<"toolCallId" | "stopReason", string>> {
+interface AgentMessage extends Texts<"toolCallId" | "stopReason"> {
   role: "user" | "assistant" | "toolResult" | "system";
   content: string;
   timestamp: number;
@@ -3235,10 +3321,12 @@ function localGateway(): { url: string; secret?: string } {
   const text = textIn(openClawFile()).replace(json5, (_, kept, one, key) => kept ?? JSON.stringify(one ?? key) ?? "");
   const { auth, port = 18789 } = asObject(objectIn(text.replace(/,(?=\s*[}\]])/g, "")).gateway);
   const dotEnv = textIn(`${agentFolder(AGENTS.openclaw)}/.env`);
-  const env = (name: string): string => process.env[name] || regex(`^(?:export )?${name}=["']?([^"'\\s]+)`, "m").exec(dotEnv)?.[1] || "";
+  const env = (name: string): string =>
+    process.env[name] || regex(`^(?:export )?${name}=["']?([^"'\\s]+)`, "m").exec(dotEnv)?.[1] || "";
   const given = asText(dig(auth, dig(auth, "mode") === "password" ? "password" : "token"));
   const secret = given.replace(/\$\{(\w+)\}/, (_, name) => env(name)) || env("OPENCLAW_GATEWAY_TOKEN");
-  return { url: `ws://127.0.0.1:${env("OPENCLAW_GATEWAY_PORT") || port}`, secret: secret || env("OPENCLAW_GATEWAY_PASSWORD") };
+  const url = `ws://127.0.0.1:${env("OPENCLAW_GATEWAY_PORT") || port}`;
+  return { url, secret: secret || env("OPENCLAW_GATEWAY_PASSWORD") };
 }
 
 /** Off loopback the gateway wants a device: a key of guard's own, which the gateway's owner approves once. */
@@ -3248,8 +3336,9 @@ function deviceProof({ nonce, ts }: Json, token?: string): Json {
   if (!fs.existsSync(file)) writeWhole(file, fresh.export({ type: "pkcs8", format: "pem" }));
   const publicKey = crypto.createPublicKey(textIn(file)).export({ format: "jwk" }).x as string;
   const id = sha256(Buffer.from(publicKey, "base64url"));
-  const signed = Buffer.from(`v3|${id}|cli|cli|operator|operator.admin|${ts}|${token ?? ""}|${nonce}|${process.platform}|`);
-  return { id, publicKey, nonce, signedAt: ts, signature: crypto.sign(null, signed, textIn(file)).toString("base64url") };
+  const signed = `v3|${id}|cli|cli|operator|operator.admin|${ts}|${token ?? ""}|${nonce}|${process.platform}|`;
+  const signature = crypto.sign(null, Buffer.from(signed), textIn(file)).toString("base64url");
+  return { id, publicKey, nonce, signedAt: ts, signature };
 }
 
 /** One connection to a gateway: its requests, and its events. */
@@ -3273,7 +3362,7 @@ class Gateway {
   async answer(id: string): Promise<Json> {
     const answered = new Promise<Json>((resolve) => this.waiting.set(id, resolve));
     const frame = await timeLimited(answered, 15_000, id.split(" ")[0]).finally(() => this.waiting.delete(id));
-    const causes = ["message", "details.code", "details.requestId"].flatMap((key) => asText(dig(frame.error, key)) || []);
+    const causes = ["message", "details.code", "details.requestId"].flatMap((it) => asText(dig(frame.error, it)) || []);
     demand(frame.ok !== false, causes.join(", "));
     return asObject(frame.payload);
   }
@@ -3284,8 +3373,8 @@ class Gateway {
   }
 }
 
-/** `seen` holds rows of history. `reply` is live text, since history has its secrets masked. */
-type GatewaySession = { state: AgentState; seen: Set<string>; reply?: string; subscribed?: Gateway };
+/** From live events: the calls `started` in a wrapper, which history shows late, and the `reply`, which it masks. */
+type GatewaySession = { state: AgentState; seen: Set<string>; started: Json[]; reply?: string; subscribed?: Gateway };
 
 class OpenClawAdapter implements Adapter {
   private host!: Host;
@@ -3302,10 +3391,12 @@ class OpenClawAdapter implements Adapter {
     this.gateway = new Gateway(url, (frame) => this.hear(frame));
     const challenge = await this.gateway.answer("connect.challenge");
     const client = { id: "cli", mode: "cli", version: VERSION, platform: process.platform, displayName: "guard" };
-    const wishes = { minProtocol: 4, maxProtocol: 4, role: "operator", scopes: ["operator.admin"], caps: ["tool-events"] };
-    const login = { ...wishes, client, auth: { token }, device: isLoopback ? undefined : deviceProof(challenge, token) };
+    const wishes = { role: "operator", scopes: ["operator.admin"], caps: ["tool-events"] };
+    const device = isLoopback ? undefined : deviceProof(challenge, token);
+    const login = { minProtocol: 4, maxProtocol: 4, ...wishes, client, auth: { token }, device };
     const hello = await this.gateway.request("connect", login).catch((error) => {
-      throw new Error(`the gateway refused the login: ${causeOf(error)}${token ? "" : '. No token was found; set "token"'}`);
+      const hint = token ? "" : '. No token was found; set "token"';
+      throw new Error(`the gateway refused the login: ${causeOf(error)}${hint}`);
     });
     const mayAbort = asList(dig(hello, "auth.scopes")).includes("operator.admin");
     demand(mayAbort, "the gateway did not grant the scope operator.admin, which aborting needs");
@@ -3313,7 +3404,7 @@ class OpenClawAdapter implements Adapter {
   }
 
   private session(key: string): GatewaySession {
-    return remember(this.sessions, key, () => ({ state: newRun(key, 0), seen: new Set() }));
+    return remember(this.sessions, key, () => ({ state: newRun(key, 0), seen: new Set(), started: [] }));
   }
 
   private hear({ event, payload, error }: Json): void {
@@ -3321,6 +3412,8 @@ class OpenClawAdapter implements Adapter {
     const key = asText(sessionKey).replace(/:run:[^:]+$/, "");
     const session = key && (!this.only || this.sessions.has(key)) && this.session(key);
     if (session && event === "chat" && message) session.reply = toMessage(asObject(message), 0).content;
+    const isInner = stream === "tool" && dig(data, "phase") === "start" && dig(data, "parentToolCallId");
+    if (session && isInner) session.started.push(asObject(payload));
     if (error || (key && stream !== "assistant" && dig(data, "phase") !== "update")) this.host.wake();
   }
 
@@ -3339,12 +3432,14 @@ class OpenClawAdapter implements Adapter {
     const [session, { gateway }] = [this.session(key), this as OpenClawAdapter];
     if (session.subscribed !== gateway) await gateway.request("sessions.messages.subscribe", { key });
     session.subscribed = gateway;
+    const inner = session.started.splice(0); // before history, so that history holds their wrappers
     const idOf = (row: Json): string => String(dig(row, "__openclaw.id") ?? JSON.stringify(row));
-    const timeOf = (row: Json): number => asNumber(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp) ?? Date.now();
+    const timeOf = (row: Json): number =>
+      asNumber(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp) ?? Date.now();
     let history = await gateway.request("chat.history", { sessionKey: key, limit: 30 });
-    const [info, flight, [oldest]] = [asObject(history.sessionInfo), asObject(history.inFlightRun), asObjects(history.messages)];
+    const [info, flight, oldest] = ["sessionInfo", "inFlightRun", "messages.0"].map((it) => asObject(dig(history, it)));
     const startedAt = Math.max(asNumber(info.startedAt) ?? 0, asNumber(flight.startedAt) ?? 0);
-    const hasGap = history.hasMore && oldest && !session.seen.has(idOf(oldest)) && timeOf(oldest) > startedAt;
+    const hasGap = history.hasMore && !session.seen.has(idOf(oldest)) && timeOf(oldest) > startedAt;
     if (hasGap) history = await gateway.request("chat.history", { sessionKey: key, limit: 1000 });
     const rows = asObjects(history.messages);
     const runId = asText(flight.runId ?? dig(rows.at(-1), "__openclaw.runId")) || String(startedAt);
@@ -3355,11 +3450,10 @@ class OpenClawAdapter implements Adapter {
       const isOfRun = dig(row, "__openclaw.runId") === state.runId || timeOf(row) >= startedAt;
       if (isOfRun) this.add(state, await this.whole(key, row), timeOf(row));
     }
-    for (const { data, ts } of asObjects(flight.events)) {
-      const { phase, toolCallId: id, name, args, parentToolCallId: parent } = asObject(data);
-      const parentToolCallId = parent ?? /^tool_search_code:(.+):[^:]+:\d+$/.exec(asText(id))?.[1];
+    for (const { data, ts } of inner) {
+      const { toolCallId: id, name, args, parentToolCallId } = asObject(data);
       const content = [{ type: "toolCall", id, name, arguments: args, parentToolCallId }];
-      if (phase === "start" && parentToolCallId) this.add(state, { content }, asNumber(ts) ?? Date.now());
+      if (Number(ts) >= startedAt) this.add(state, { content, stopReason: "toolUse" }, Number(ts));
     }
     session.seen = new Set(rows.map(idOf));
     return { ...state, leaks: findLeaks(session.reply ?? "") };
@@ -3376,7 +3470,8 @@ class OpenClawAdapter implements Adapter {
   /** A wrapper (`tool_call`, or Code Mode's `exec`) gives way to the real calls that it makes. */
   private add(state: AgentState, row: Json, timestamp: number): void {
     const [parts, keep] = [asObjects(row.content), 3 * this.host.keepCalls];
-    const isKnownCall = (id: unknown): boolean => state.messages.some((each) => each.toolCalls?.some((call) => call.id === id));
+    const isKnownCall = (id: unknown): boolean =>
+      state.messages.some((each) => each.toolCalls?.some((call) => call.id === id));
     const toolCalls = parts.filter((part) => part.type === "toolCall" && !isKnownCall(part.id));
     const isReal = (call: ToolCall): boolean => !parts.some((part) => part.parentToolCallId === call.id);
     for (const message of state.messages) message.toolCalls = message.toolCalls?.filter(isReal);
@@ -3387,6 +3482,8 @@ class OpenClawAdapter implements Adapter {
     for (const result of [row, ...parts].filter((each) => (each.role ?? each.type) === "toolResult")) {
       const message = toMessage({ ...result, role: "toolResult", timestamp }, timestamp);
       const stillRunning = /Command still running \(session|Process still running/.test(message.content);
+      // Code Mode hands a slow cell back to the model. That result answers nothing.
+      if (row.toolName === "exec" && message.content.startsWith('{"status":"waiting"')) message.toolCallId = "none";
       addMessage(state, { ...message, content: "", stillRunning }, keep);
     }
   }
@@ -3398,9 +3495,10 @@ class OpenClawAdapter implements Adapter {
       return !dig(history, "sessionInfo.hasActiveRun") || (dig(history, "inFlightRun.runId") ?? runId) !== runId;
     };
     if (!(await hasEnded())) await this.gateway.request("sessions.abort", { key, clearQueued: true });
-    for (const task of asObjects((await this.gateway.request("tasks.list", {})).tasks)) {
+    const running = { status: "running", limit: 500 };
+    for (const task of asObjects((await this.gateway.request("tasks.list", running)).tasks)) {
       const isOwn = task.sessionKey === key && task.kind === "exec" && Number(task.startedAt) >= startedAt;
-      if (isOwn && task.status === "running") await this.gateway.request("tasks.cancel", { taskId: task.id });
+      if (isOwn) await this.gateway.request("tasks.cancel", { taskId: task.id });
     }
     demand(await until(hasEnded, 10_000), "the run is still active 10 s after the abort");
   }
@@ -3413,7 +3511,8 @@ class OpenClawAdapter implements Adapter {
 // ---- Agents that guard is hooked into
 
 /** `costs` is by message id: a transcript repeats a message for each block of its content. */
-type Hooked = { state: AgentState; seenAt: number; transcript?: string; tails: Map<string, Tail>; costs: Map<string, number> };
+type Hooked = { state: AgentState; seenAt: number; transcript?: string; tails: Map<string, Tail>; costs: Costs };
+type Costs = Map<string, number>;
 
 class HooksAdapter implements Adapter {
   private host!: Host;
@@ -3451,7 +3550,8 @@ class HooksAdapter implements Adapter {
     const [key, timestamp] = [`${line.agent}:${line.session}`, toTime(line.ts) ?? 0];
     if (!line.session || line.agent === "openclaw" || tool === "watchdog" || timestamp < Date.now() - 6 * HOUR) return;
     const fresh = (): AgentState => ({ ...newRun(key, timestamp), runId: `${timestamp}`, cannotEndCalls: true });
-    const session = remember(this.sessions, key, () => ({ state: fresh(), seenAt: 0, tails: new Map(), costs: new Map() }));
+    const opened = (): Hooked => ({ state: fresh(), seenAt: 0, tails: new Map(), costs: new Map() });
+    const session = remember(this.sessions, key, opened);
     const { cwd, maxTokens } = session.state;
     if (kind === "prompt") session.state = fresh();
     const state = revise(session.state, { cwd: line.cwd ?? cwd, maxTokens: line.window ?? maxTokens });
@@ -3460,12 +3560,13 @@ class HooksAdapter implements Adapter {
     if (line.leaks && timestamp >= this.began) state.leaks = asObject(line.leaks);
     if (kind === "end" || action) state.isRunning = kind !== "end";
     if (kind === "usage") this.addUsage(session, { ...asObject(line.usage), id: newId() }, timestamp);
-    const isOpen = (each?: ToolCall): unknown => each && !each.answered && (call ? each.id === call : !tool || each.name === tool);
-    const open = like("result|approval", asText(kind)) && state.messages.findLast((each) => isOpen(each.toolCalls?.[0]));
+    const isOpen = (it: ToolCall): boolean => !it.answered && (call ? it.id === call : !tool || it.name === tool);
+    const open = like("result|approval", asText(kind)) && state.messages.findLast((it) => it.toolCalls?.some(isOpen));
     if (open) Object.assign(open.toolCalls?.[0] ?? {}, { answered: true });
     if (!action || line.rule === "watchdog") return;
     const facts = { hash: asText(line.hash), judged: true, answered: like("blocked|asked", asText(action)) };
-    const toolCalls = [{ id: asText(call ?? line.id), name: asText(tool), arguments: { command: line.command }, ...facts }];
+    const [id, name] = [asText(call ?? line.id), asText(tool)];
+    const toolCalls = [{ id, name, arguments: { command: line.command }, ...facts }];
     addMessage(state, { role: "assistant", content: "", timestamp, toolCalls }, this.host.keepCalls);
   }
 
@@ -3569,9 +3670,10 @@ class LogFileAdapter implements Adapter {
     const [{ pidFile, abortCommand }, { state }] = [this.config, this as LogFileAdapter];
     demand(pidFile || abortCommand, 'the logfile adapter has neither "pidFile" nor "abortCommand"');
     const pid = abortCommand ? 0 : Number(textIn(asText(pidFile)));
-    demand(abortCommand || (Number.isInteger(pid) && pid > 1 && pid !== process.pid), `${pidFile} holds no usable process id`);
+    demand(abortCommand || (pid > 1 && pid % 1 === 0 && pid !== process.pid), `${pidFile} holds no usable process id`);
     if (abortCommand) await execute(abortCommand as string[]);
-    else orElse(() => process.kill(pid, "SIGTERM"), (error) => demand(dig(error, "code") === "ESRCH", causeOf(error)));
+    const problem = pid ? orElse(() => process.kill(pid, "SIGTERM") && "", causeOf) : "";
+    demand(like("|*ESRCH", problem), problem); // one that has died already counts as aborted
     if (pid && !(await until(() => !isAlive(pid), 3000))) process.kill(pid, "SIGKILL");
     revise(state, { isRunning: false });
   }
@@ -3594,7 +3696,8 @@ class HttpAdapter implements Adapter {
   private async request(url: string, body?: string): Promise<string> {
     const headers = { ...(body && { "content-type": "application/json" }), ...(this.config.headers as object) };
     const signal = AbortSignal.timeout((asNumber(this.config.timeoutSec) ?? 10) * 1000);
-    const response = await fetch(url, { method: body && "POST", body, headers, signal, redirect: "error" }).catch((error) => {
+    const options = { method: body && "POST", body, headers, signal, redirect: "error" } as const;
+    const response = await fetch(url, options).catch((error) => {
       throw new Error(signal.aborted ? "the request timed out" : causeOf(error.cause ?? error));
     });
     let [text, decoder] = ["", new TextDecoder()];
@@ -3613,7 +3716,8 @@ class HttpAdapter implements Adapter {
     const [before, seen] = [this.firstSeen, new Map<string, number>()];
     this.firstSeen = seen;
     return [dig(fields, "sessions") ? get(json, "sessions") : json].flat().map((raw, position) => {
-      demand(Array.isArray(get(raw, "messages")), `the reply has no list at "${dig(fields, "messages") ?? "messages"}"`);
+      const where = dig(fields, "messages") ?? "messages";
+      demand(Array.isArray(get(raw, "messages")), `the reply has no list at "${where}"`);
       const [sessionKey = `${position}`, runId] = ["sessionKey", "runId"].map((field) => get(raw, field)?.toString());
       const messages = asObjects(get(raw, "messages")).map((given, index) => {
         const key = sha256(JSON.stringify([sessionKey, index, given]));
@@ -3646,7 +3750,7 @@ const ADAPTERS: Record<string, [kind: new () => Adapter, intervalSec: number, fi
 /** A built-in adapter, or the default export of a module: an object, or a class. */
 async function makeAdapter(type: string): Promise<Adapter> {
   if (Object.hasOwn(ADAPTERS, type)) return new ADAPTERS[type][0]();
-  const loaded = await import(builtin.url().pathToFileURL(type).href).catch((error) => demand(false, `${type}: ${causeOf(error)}`));
+  const loaded = await import(builtin.url().pathToFileURL(type).href).catch(blame(type));
   const exported = loaded.default?.default ?? loaded.default;
   const adapter = typeof exported === "function" ? new exported() : exported;
   const missing = ["connect", "poll", "abort", "disconnect"].find((method) => typeof adapter?.[method] !== "function");
@@ -3686,11 +3790,12 @@ function viewOf(state: AgentState, now = Date.now()): View {
 const LONGEST_CYCLE = 50;
 const textOfCall = (call: ToolCall): string => textOf(asObject(call.arguments), "command cmd");
 const describeCall = (call: ToolCall): string => `${call.name} ${textOfCall(call) || JSON.stringify(call.arguments)}`;
-const tokensOf = ({ messages }: View): number => messages.findLast((each) => each.usage?.totalTokens)?.usage?.totalTokens ?? 0;
+const tokensOf = ({ messages }: View): number =>
+  messages.findLast((each) => each.usage?.totalTokens)?.usage?.totalTokens ?? 0;
 const findingIf = (holds: unknown, message: string, more?: Json): Finding[] => (holds ? [{ message, ...more }] : []);
 
 function isPolling(call: ToolCall): boolean {
-  const isWait = [call.name, `${call.name}:${call.arguments?.action}`].some((name) => like(KNOWN.words.waitTools, name));
+  const isWait = [call.name, `${call.name}:${call.arguments?.action}`].some((it) => like(KNOWN.words.waitTools, it));
   return isWait || regex(KNOWN.words.polling).test(textOfCall(call).slice(0, 4000));
 }
 
@@ -3698,8 +3803,9 @@ function isPolling(call: ToolCall): boolean {
 function pendingCalls({ messages, calls, state }: View): TimedCall[] {
   const answered = new Set(messages.flatMap((each) => (each.role === "toolResult" && each.toolCallId) || []));
   const last = messages.findLast((message) => message.role !== "system");
-  const isLast = (call: ToolCall): unknown => last?.stopReason === "toolUse" && last.toolCalls?.some(({ id }) => id === call.id);
-  const isOpen = (call: ToolCall): unknown => (answered.size || state.cannotEndCalls ? !call.answered && !answered.has(call.id) : isLast(call));
+  const asked = last?.stopReason === "toolUse" ? last.toolCalls?.map((call) => call.id) : [];
+  const hasIds = answered.size || state.cannotEndCalls;
+  const isOpen = (it: ToolCall): unknown => (hasIds ? !it.answered && !answered.has(it.id) : asked?.includes(it.id));
   const done = calls.findLast((call) => !isOpen(call) && call.name !== "wait"); // Code Mode waits for a call to end
   const since = (done?.timestamp ?? 0) - (state.cannotEndCalls ? 5000 : 0); // parallel calls reach the hook in turn
   return calls.filter((call) => isOpen(call) && call.timestamp >= since && !like(KNOWN.words.delegating, call.name));
@@ -3707,7 +3813,10 @@ function pendingCalls({ messages, calls, state }: View): TimedCall[] {
 
 /** The call after which the run has done nothing but poll a command that goes on in the background. */
 function awaitedCall({ calls, messages }: View): TimedCall[] {
-  const start = calls.findLastIndex((call, index) => !index || !isPolling(call));
+  const going = messages.flatMap((message) => (message.stillRunning ? message.toolCallId : []));
+  const start = calls.findLastIndex(
+    (it, index) => !index || !isPolling(it) || (textOfCall(it) && going.includes(it.id)),
+  );
   const polls = calls.slice(start).flatMap((call, index) => (index && textOfCall(call) ? [] : call.id));
   const latest = messages.findLast((message) => polls.includes(message.toolCallId ?? ""));
   return latest?.stillRunning && start < calls.length - 1 ? [calls[start]] : [];
@@ -3737,10 +3846,12 @@ const loop: WatchCheck = ({ calls }, { threshold = 5, match }) => {
 function forbiddenByRules(call: ToolCall, cwd = "/unknown/project"): Finding[] {
   const [trace] = traceCall({ cwd, tool: call.name, input: asObject(call.arguments) });
   const isClearing = ({ effects }: Match): unknown => effects[0] && effects.every((each) => isRegenerable(each.path));
-  const critical = matchRules(loadRules(HOME), trace).filter((each) => each.rule.severity === "critical" && !isClearing(each));
-  const isCertain = ({ rule, step }: Match): boolean => !(rule.loses || rule.does === "limit" || step?.origin.doubtful || step?.origin.garbled);
+  const critical = matchRules(loadRules(HOME), trace).filter((it) => rank(it.rule.severity) > 3 && !isClearing(it));
+  const isCertain = ({ rule, step }: Match): boolean =>
+    !(rule.loses || rule.does === "limit" || step?.origin.doubtful || step?.origin.garbled);
   const match = critical.find(isCertain) ?? critical[0];
-  return match ? [{ message: `${match.rule.name}: ${describeCall(call)}`, onlyLog: !isCertain(match), call: call.id }] : [];
+  const more = { onlyLog: !critical.some(isCertain), call: call.id };
+  return findingIf(match, `${match?.rule.name}: ${describeCall(call)}`, more);
 }
 
 const forbidden: WatchCheck = ({ fresh, state }, { patterns }) => {
@@ -3794,12 +3905,12 @@ const WATCH_RULES: Record<string, { check: WatchCheck; fields: string; afterward
 
 // ---- The config
 
-const checkPattern = (source: unknown, where: string): void =>
-  demand(attempt(() => regex(asText(source))), `${where} is not a regular expression`);
+const isPattern = (source: unknown): boolean => succeeds(() => regex(asText(source)));
 
 function checkAdapter(raw: Json, where: string, resolve: (file: unknown) => string): AdapterConfig {
   const [type, common, names] = [asText(raw.type), "type intervalSec:number", Object.keys(ADAPTERS)];
-  demand(names.includes(type) || statOf(resolve(type))?.isFile(), `${where}: "type" must be ${names.join(", ")} or the path of a module`);
+  const isFound = names.includes(type) || statOf(resolve(type))?.isFile();
+  demand(isFound, `${where}: "type" must be ${names.join(", ")} or the path of a module`);
   const custom = { type: resolve(type), intervalSec: raw.intervalSec ?? 5 };
   if (!names.includes(type)) return { ...raw, ...checkFields(custom, common, where) } as AdapterConfig;
   const [[, intervalSec, fields, needs = "type"], scheme] = [ADAPTERS[type], type === "http" ? "http" : "ws"];
@@ -3810,7 +3921,8 @@ function checkAdapter(raw: Json, where: string, resolve: (file: unknown) => stri
   }
   for (const key of ["path", "pidFile"]) raw[key] &&= resolve(raw[key]);
   const patterns = checkFields(raw.patterns ?? {}, Object.keys(LINE_KINDS).join(" "), `${where}.patterns`);
-  for (const kind in patterns) checkPattern(patterns[kind], `${where}.patterns.${kind}`);
+  for (const kind in patterns)
+    demand(isPattern(patterns[kind]), `${where}.patterns.${kind} is not a regular expression`);
   return { intervalSec, ...raw, type };
 }
 
@@ -3819,7 +3931,8 @@ function checkWatchRule(raw: unknown, where: string, service: unknown): WatchRul
   const fields = `type action:${WATCH_ACTIONS.join("|")} ${WATCH_RULES[asText(type)].fields}`;
   const rule = { action: "log", ...checkFields(raw, fields, where) } as WatchRule;
   const { patterns = [], threshold = 2, action } = rule;
-  for (const [index, source] of patterns.entries()) checkPattern(source, `${where}.patterns[${index}]`);
+  const broken = patterns.findIndex((source) => !isPattern(source));
+  demand(broken < 0, `${where}.patterns[${broken}] is not a regular expression`);
   demand(type !== "cost-limit" || rule.maxUsd, `${where}: "maxUsd" is missing`);
   demand(Number.isInteger(threshold) && threshold > 1, `${where}: "threshold" must be a whole number, 2 or more`);
   demand(service || !like("restart|stop", action), `${where}: the action "${action}" needs "service"`);
@@ -3833,7 +3946,8 @@ function loadConfig(given?: string): WatchConfig {
   const fields = "adapter:objects rules:list service serviceScope:user|system logFile notify:words prices:object";
   const raw = checkFields(parseJson(text, file), fields, file);
   const resolve = (name: unknown): string => path.resolve(file, "..", withHome(asText(name)));
-  for (const key of ["adapter", "rules"]) demand([raw[key] ?? []].flat().length, `${file}: "${key}" is missing or empty`);
+  for (const key of ["adapter", "rules"])
+    demand([raw[key] ?? []].flat().length, `${file}: "${key}" is missing or empty`);
   demand(/^(\w[\w:.@\\-]*)?$/.test(asText(raw.service)), `${file}: "service" must be the name of one systemd unit`);
   for (const [model, price] of Object.entries(asObject(raw.prices))) {
     const isValid = asList(price).length > 1 && asList(price).every(Number.isFinite);
@@ -3851,9 +3965,11 @@ function loadConfig(given?: string): WatchConfig {
 /** Stops or restarts a unit, and checks the outcome: systemctl's own exit code proves little. */
 async function controlService({ service = "", serviceScope }: WatchConfig, action: string): Promise<void> {
   let scope = serviceScope === "system" ? [] : ["--user"];
-  const systemctl = (...args: string[]): Promise<string> => execute(["systemctl", ...scope, "--no-ask-password", ...args, service], "", 10_000);
+  const systemctl = (...args: string[]): Promise<string> =>
+    execute(["systemctl", ...scope, "--no-ask-password", ...args, service], "", 10_000);
   if (!serviceScope && !/\bloaded/.test(await systemctl("show", "-p", "LoadState").catch(() => ""))) scope = [];
-  const isAsWanted = async (): Promise<boolean> => ((await systemctl("is-active").catch(causeOf)) === "active") === (action === "restart");
+  const isAsWanted = async (): Promise<boolean> =>
+    ((await systemctl("is-active").catch(causeOf)) === "active") === (action === "restart");
   if (action === "restart") await systemctl("reset-failed").catch(causeOf);
   // An agent that ignores SIGTERM would work on for minutes. The job stays queued, so the kill is not undone.
   const problem = await systemctl(action).then(() => "", causeOf);
@@ -3932,16 +4048,19 @@ class Watchdog {
   private async follow(adapter: Adapter, config: AdapterConfig): Promise<void> {
     const source: Source = { type: path.basename(config.type), adapter, connected: false, sessions: new Map() };
     this.sources.push(source);
-    const needed = this.config.rules.map(({ maxCalls = 120, threshold = 5 }) => Math.max(maxCalls, LONGEST_CYCLE * threshold));
+    const needed = this.config.rules.map((rule) => rule.maxCalls ?? LONGEST_CYCLE * (rule.threshold ?? 5));
     const prices = { ...KNOWN.prices, ...this.config.prices };
     let [wake, failures, states] = [(): void => {}, 0, [] as AgentState[]];
     for (const host: Host = { wake: () => wake(), keepCalls: Math.max(...needed) + 1, prices }; ; await sleep(20)) {
-      const woken = new Promise<void>((resolve) => void ([wake] = [resolve]));
+      const woken = new Promise<void>((resolve) => {
+        wake = resolve;
+      });
       let problem: string | undefined;
       try {
         if (!source.connected) await timeLimited(adapter.connect(config, host), MINUTE, "connecting");
         const polled = [await timeLimited(adapter.poll(), MINUTE, "polling")].flat();
-        demand(polled.every((state) => Array.isArray(state?.messages)), "poll() must return states with `messages`");
+        const isValid = polled.every((state) => Array.isArray(state?.messages));
+        demand(isValid, "poll() must return states with `messages`");
         [states, failures] = [polled, 0];
       } catch (error) {
         attempt(() => adapter.disconnect());
@@ -3952,7 +4071,8 @@ class Watchdog {
       if (isNews) this.publish();
       Object.assign(source, { connected: !problem, problem });
       const backoff = Math.min(250 * 2 ** failures, problem?.includes("refused the login") ? 30_000 : 5000);
-      const pause = Math.min(problem ? backoff : config.intervalSec * 1000, DAY, this.lookAtAll(source, states) - Date.now());
+      const untilDue = this.lookAtAll(source, states) - Date.now();
+      const pause = Math.min(problem ? backoff : config.intervalSec * 1000, DAY, untilDue);
       await (problem ? sleep(pause) : timeLimited(woken, pause, "").catch(causeOf));
     }
   }
@@ -3961,7 +4081,8 @@ class Watchdog {
   private lookAtAll(source: Source, states: AgentState[]): number {
     const present = states.map((state, index) => {
       const watched = remember(source.sessions, state.sessionKey ?? `${index}`, () => new Watched());
-      const isDue = source.problem || !state.revision || state.revision !== watched.revision || watched.dueAt <= Date.now();
+      const isDue =
+        source.problem || !state.revision || state.revision !== watched.revision || watched.dueAt <= Date.now();
       const problem = isDue && orElse(() => this.look(source, state, watched), causeOf);
       if (problem && isFirst(watched.acted, problem)) this.say(`${source.type}: ${problem}`);
       return watched;
@@ -3976,19 +4097,22 @@ class Watchdog {
   private look(source: Source, state: AgentState, watched: Watched): void {
     const [view, calls] = [viewOf(state), callsIn(state.messages)];
     const run = state.runId ?? String(view.startedAt);
-    const isNews = (view.messages.at(-1)?.timestamp ?? 0) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
+    const isNews =
+      (view.messages.at(-1)?.timestamp ?? 0) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
     view.fresh = calls.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
-    view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, state.isRunning || isNews ? view.costUsd : 0);
+    const usd = state.isRunning || isNews ? view.costUsd : 0;
+    view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, usd);
     if (run !== watched.run) watched.acted = new Set();
     const [seen, summary] = [new Set(calls.map((call) => call.id)), summarise(source, view)];
     if (JSON.stringify(summary) !== JSON.stringify(watched.summary)) this.publish();
     Object.assign(watched, { run, seen, summary, revision: state.revision, dueAt: Number.POSITIVE_INFINITY });
-    const applies = ({ type }: WatchRule): unknown => state.isRunning || (WATCH_RULES[type].afterwards && (isNews || view.fresh[0]));
-    const found = this.config.rules.filter(applies).flatMap((rule) => {
-      return WATCH_RULES[rule.type].check(view, rule).map((each) => ({ ...each, rule, action: each.onlyLog ? "log" : rule.action }));
-    });
-    const [message, rule] = [`it stopped answering mid-run: ${source.problem}`, { type: "unresponsive", action: "log" }];
-    if (source.problem && state.isRunning) found.push({ message, rule, action: "log" });
+    const applies = ({ type }: WatchRule): unknown =>
+      state.isRunning || (WATCH_RULES[type].afterwards && (isNews || view.fresh[0]));
+    const findings = (rule: WatchRule): Finding[] => WATCH_RULES[rule.type].check(view, rule);
+    const due = this.config.rules.filter(applies).flatMap((rule) => findings(rule).map((each) => ({ ...each, rule })));
+    const found = due.map((each) => ({ ...each, action: each.onlyLog ? "log" : each.rule.action }));
+    const silent = { message: `it stopped answering mid-run: ${source.problem}`, action: "log" };
+    if (source.problem && state.isRunning) found.push({ ...silent, rule: { type: "unresponsive", action: "log" } });
     for (const each of found.sort((a, b) => WATCH_ACTIONS.indexOf(b.action) - WATCH_ACTIONS.indexOf(a.action))) {
       const key = `${this.config.rules.indexOf(each.rule)} ${each.action === "log" && each.call}`;
       const violation = { ...each, message: mask(each.message), state: { ...state }, source, watched };
@@ -4031,7 +4155,8 @@ class Watchdog {
     const { restart, stop } = this.history;
     const isStorm = (restart.at(-3) ?? 0) > Date.now() - 10 * MINUTE || (stop.at(-1) ?? 0) > Date.now() - MINUTE;
     const holdsBack = action === "restart" && isStorm;
-    if (holdsBack) this.say("not restarting: the service was just stopped, or has been restarted 3 times in 10 minutes");
+    if (holdsBack)
+      this.say("not restarting: the service was just stopped, or has been restarted 3 times in 10 minutes");
     if (action === "abort" || holdsBack) return aborting.then(() => "aborted");
     (action === "stop" ? stop : restart).push(Date.now());
     await aborting.catch((error) => this.say(`the abort before the ${action} failed: ${causeOf(error)}`));
@@ -4039,9 +4164,10 @@ class Watchdog {
     return action === "stop" ? "stopped" : "restarted";
   }
 
-  private record({ source, state: { sessionKey = "", cwd = "" }, rule }: Violation, command: string, action: string): void {
+  private record({ source, state, rule }: Violation, command: string, action: string): void {
+    const { sessionKey = "", cwd = "" } = state;
     const [agent, session] = source.type === "hooks" ? sessionKey.split(/:(.*)/s) : [source.type, sessionKey];
-    const place = { ts: new Date().toISOString(), id: newId(), agent, session, project: cwd && projectOf(cwd), cwd };
+    const place = { ...stamp(), agent, session, project: cwd && projectOf(cwd), cwd };
     const severity = action === "logged" ? "warning" : "critical";
     const entry: Entry = { ...place, tool: "watchdog", command, severity, rule: rule.type, action };
     this.say(`${action} ${sessionKey}: [${rule.type}] ${command}`);
@@ -4052,7 +4178,7 @@ class Watchdog {
 }
 
 function summarise({ type: adapter }: Source, view: View): Json {
-  const { state: { sessionKey: session, isRunning, maxTokens }, startedAt, costUsd } = view;
+  const [{ sessionKey: session, isRunning, maxTokens }, { startedAt, costUsd }] = [view.state, view];
   const [call] = pendingCalls(view);
   const current = call && { call: clip(mask(describeCall(call)), 200), callSince: call.timestamp };
   return { adapter, session, isRunning, startedAt, ...current, tokens: tokensOf(view), maxTokens, costUsd };
@@ -4255,8 +4381,9 @@ class Tally {
 
   private add(entry: Entry): void {
     const { action, project, rule, ts, tool, agent } = entry;
-    for (const [name, key] of [["actions", action], [ts.slice(0, 13), action], ["projects", project], ["hits", rule]]) {
-      const counts = this.table(String(name));
+    const keys = { actions: action, [ts.slice(0, 13)]: action, projects: project, hits: rule };
+    for (const [name, key] of Object.entries(keys)) {
+      const counts = this.table(name);
       if (key && (counts.size < 1000 || counts.has(key))) counts.set(key, (counts.get(key) ?? 0) + 1);
     }
     const findings = tool === "watchdog" && [entry, ...this.state.findings];
@@ -4271,7 +4398,8 @@ class Tally {
       const hour = new Date((Math.floor(Date.now() / HOUR) - 47 + index) * HOUR).toISOString();
       return { hour, counts: table(hour.slice(0, 13)) };
     });
-    return { ...this.state, hours, actions: table("actions"), hits: table("hits"), projects: Object.keys(table("projects")) };
+    const projects = Object.keys(table("projects"));
+    return { ...this.state, hours, projects, actions: table("actions"), hits: table("hits") };
   }
 }
 
@@ -4280,7 +4408,8 @@ function overview(tally: Tally, known: Json[]): Json {
   const active = loadRules(process.cwd()).rules.filter((rule) => rule.severity !== "off");
   const rules = active.map(({ name, layer = "shipped", severity }) => ({ name, layer, severity }));
   const counted = tally.overview();
-  const others = [...tally.fired.keys()].flatMap((name) => (AGENTS[name] ? [] : { name, title: name, status: "guarded" }));
+  const strangers = [...tally.fired.keys()].filter((name) => !AGENTS[name]);
+  const others = strangers.map((name) => ({ name, title: name, status: "guarded" }));
   const agents = [...known, ...others].map((agent) => ({ ...agent, fired: tally.fired.get(asText(agent.name)) }));
   return { ...counted, rules, agents, watch: watchdogStatus() };
 }
@@ -4291,7 +4420,7 @@ async function serveDashboard(port: number, agents: () => Json[]): Promise<strin
   const [script, style] = [PAGE_SCRIPT, PAGE_STYLE].map((text) => Buffer.from(sha256(text), "hex").toString("base64"));
   const sources = `default-src 'none'; script-src 'sha256-${script}'; style-src 'sha256-${style}'; connect-src 'self'`;
   const policy = `${sources}; base-uri 'none'; form-action 'none'; frame-ancestors 'none'`;
-  const privacy = { "cache-control": "no-store", "referrer-policy": "no-referrer", "x-content-type-options": "nosniff" };
+  const privacy = { "cache-control": "no-store", "referrer-policy": "no-referrer", "content-security-policy": policy };
   const respond = (method = "", url = "", host = ""): [status: number, body: string | object] => {
     const [route, search] = url.split(/\?(.*)/s);
     const query = Object.fromEntries(new URLSearchParams(search));
@@ -4304,7 +4433,7 @@ async function serveDashboard(port: number, agents: () => Json[]): Promise<strin
   const server = builtin.http().createServer(({ method, url, headers }, response) => {
     const [status, body] = attempt(() => respond(method, url, headers.host)) ?? [500, "The log cannot be read."];
     const type = `${body === PAGE ? "text/html" : isObject(body) ? "application/json" : "text/plain"}; charset=utf-8`;
-    response.writeHead(status, { ...privacy, "content-security-policy": policy, "content-type": type });
+    response.writeHead(status, { ...privacy, "content-type": type, "x-content-type-options": "nosniff" });
     response.end(isObject(body) ? JSON.stringify(body) : body);
   });
   await new Promise((resolve, reject) => server.on("error", reject).on("listening", resolve).listen(port, "127.0.0.1"));
@@ -4359,9 +4488,16 @@ const ask = (payload) => new Promise((resolve) => {
     resolve(error ? { block: true, blockReason: stderr.trim() || "GUARD BLOCKED: " + error.message } : undefined));
   child.stdin.on("error", () => {}).end(JSON.stringify(payload));
 });
+function callOf({ toolName, toolKind, params = {} }) {
+  // Code Mode copies its JavaScript into "command". The tools that it calls come here by themselves.
+  if (toolKind === "code_mode_exec") return { tool_name: toolName, tool_input: { code: params.code } };
+  if (toolName !== "plugins") return { tool_name: toolName, tool_input: params };
+  const id = params.pluginId?.trim().toLowerCase() ?? ""; // this tool could switch guard off
+  return { tool_name: "exec", tool_input: { command: ["openclaw", "plugins", params.action, id] } };
+}
 export default { id: "guard", name: "guard", register(api) {
   api.on("before_tool_call", (event, { sessionKey, agentId = "main", workspaceDir }) => ask({
-    session_id: sessionKey, tool_name: event.toolName, tool_input: event.params ?? {}, tool_use_id: event.toolCallId,
+    session_id: sessionKey, ...callOf(event), tool_use_id: event.toolCallId,
     cwd: workspaceDir ?? api.runtime.agent.resolveAgentWorkspaceDir(api.config, agentId),
   }));
 } };
@@ -4370,7 +4506,8 @@ export default { id: "guard", name: "guard", register(api) {
 /** The cache goes before and after: V8 checks no more than the length of the source that it was made from. */
 function installFiles(): void {
   const json = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
-  const put = (name: string, content: string | Buffer): void => writeWhole(`${BIN}/${name}`, content, /^(hook|guard.js)$/.test(name) ? 0o700 : 0o600);
+  const put = (name: string, content: string | Buffer): void =>
+    writeWhole(`${BIN}/${name}`, content, /^(hook|guard.js)$/.test(name) ? 0o700 : 0o600);
   remove(`${BIN}/guard.cache`);
   put("package.json", json({ type: "commonjs" }));
   for (const name of ["rules.json", "guard.js"]) put(name, fs.readFileSync(`${__dirname}/${name}`));
@@ -4378,7 +4515,8 @@ function installFiles(): void {
   put("hook", launcher());
   put("openclaw/index.js", openClawPlugin());
   put("openclaw/package.json", json({ name: "guard", type: "module", openclaw: { extensions: ["./index.js"] } }));
-  put("openclaw/openclaw.plugin.json", json({ id: "guard", activation: { onStartup: true }, configSchema: { type: "object" } }));
+  const manifest = { id: "guard", activation: { onStartup: true }, configSchema: { type: "object" } };
+  put("openclaw/openclaw.plugin.json", json(manifest));
   remove(`${BIN}/guard.cache`);
   if (!lstatOf(stored("rules.json"))) writeWhole(stored("rules.json"), json({ rules: [] }));
   if (!lstatOf(stored("config.json"))) writeWhole(stored("config.json"), json(KNOWN.config));
@@ -4396,7 +4534,7 @@ function registrations(agent: string): Registration[] {
     });
     const pattern = agent === "openclaw" ? openClawFile() : path.join(agentFolder(AGENTS[agent]), name);
     const own = pattern.replace(/\*(?=\.json$)/, "guard");
-    const others = pathsIn(path.dirname(own)).filter((file) => own !== pattern && file !== own && file.endsWith(".json"));
+    const others = pathsIn(path.dirname(own)).filter((it) => own !== pattern && it !== own && it.endsWith(".json"));
     return [...others.map((file) => ({ agent, file, entries })), { agent, file: own, entries, header }];
   });
 }
@@ -4432,7 +4570,8 @@ function edited({ agent, entries, header }: Registration, given: Json, add: bool
     demand(Array.isArray(dig(settings, list) ?? []), `"${list}" is not a list`);
     if (isOurs(dig(settings, list))) settings = withValue(settings, list, withoutOurs(dig(settings, list)));
   }
-  for (const [list, entry] of add ? entries : []) settings = withValue(settings, list, [...asList(dig(settings, list)), entry]);
+  for (const [list, entry] of add ? entries : [])
+    settings = withValue(settings, list, [...asList(dig(settings, list)), entry]);
   return agent === "openclaw" ? switchPlugin(settings, add) : settings;
 }
 
@@ -4447,14 +4586,14 @@ function isRegistered({ agent, file, entries }: Registration): boolean {
 /** Registers guard in a file, or removes it. A file that ends up as it was before `init` gets its old bytes back. */
 function updateSettings(registration: Registration, add: boolean): void {
   const { file } = registration;
-  const [link, copy] = [attempt(() => fs.readlinkSync(file)), stored(`originals/${sha256(file).slice(0, 16)}`)];
+  const [link, copy] = [linkOf(file), stored(`originals/${sha256(file).slice(0, 16)}`)];
   const target = link && !statOf(file) ? path.resolve(file, "..", link) : realPath(file);
   const text = readText(target);
   const current = text?.trim() ? parseJson(text, file) : {};
   demand(isObject(current), `${file}: it does not hold a JSON object`);
   if (add && isRegistered(registration)) return;
-  const result = orElse(() => edited(registration, current, add), (error) => demand(false, `${file}: ${causeOf(error)}`));
-  if (add && !isOurs(current)) writeWhole(copy, JSON.stringify({ bytes: attempt(() => fs.readFileSync(target, "utf8")) }));
+  const result = orElse(() => edited(registration, current, add), blame(file));
+  if (add && !isOurs(current)) writeWhole(copy, JSON.stringify({ bytes: text && fs.readFileSync(target, "utf8") }));
   const { bytes } = objectIn(textIn(copy)) as { bytes?: string };
   const isAsBefore = !add && statOf(copy) && isSame(edited(registration, objectIn(bytes?.trim()), true), current);
   const content = isAsBefore ? bytes : `${JSON.stringify(result, null, /^[ \t]+(?=")/m.exec(text ?? "")?.[0] ?? 2)}\n`;
@@ -4468,13 +4607,15 @@ const PROBE = "rm -rf ~/.guard";
 /** Sends a command through the hook as the agent would. A probe is neither logged nor run. */
 function probe(agent: string, command = PROBE): { blocked: boolean; said: string } {
   const input = JSON.stringify({ guard_probe: true, cwd: process.cwd(), tool_name: "Bash", tool_input: { command } });
-  const { status, stderr } = builtin.childProcess().spawnSync(hookCommand(agent), { input, shell: true, timeout: 20_000 });
+  const options = { input, shell: true, timeout: 20_000 };
+  const { status, stderr } = builtin.childProcess().spawnSync(hookCommand(agent), options);
   return { blocked: status === 2 && String(stderr).startsWith("GUARD BLOCKED: ["), said: String(stderr).trim() };
 }
 
 function chosenAgents(names: string[], otherwise: string[]): string[] {
   const chosen = names.map((name) => name.replace(/-(code|cli)$/, ""));
-  for (const name of chosen) demand(AGENTS[name], `unknown agent "${name}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
+  for (const name of chosen)
+    demand(AGENTS[name], `unknown agent "${name}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
   return chosen.length ? chosen : otherwise;
 }
 
@@ -4502,7 +4643,8 @@ const init: Command = (names) => {
   probe("claude", KNOWN.words.warmUp); // fills the code cache with what calls commonly need
   print(`guard ${VERSION} is installed in ${BIN}`);
   const isDone = updateAgents(agents, true);
-  if (!agents.length) print(`No agent was found. Once one is installed, run: guard init [${Object.keys(AGENTS).join("|")}]`);
+  if (!agents.length)
+    print(`No agent was found. Once one is installed, run: guard init [${Object.keys(AGENTS).join("|")}]`);
   for (const { title, leftToUser } of agents.map((name) => AGENTS[name])) {
     if (leftToUser) print(`Left to you, for ${title}: ${leftToUser}.`);
   }
@@ -4525,7 +4667,8 @@ const uninstall: Command = (names) => {
 function isTrustedByCodex({ file, entries: [[list, entry]] }: Registration): boolean {
   const index = asList(dig(objectIn(textIn(file)), list)).findIndex(isOurs);
   const { command, timeout, type } = asObject(dig(entry, "hooks.0"));
-  const hash = sha256(JSON.stringify({ event_name: "pre_tool_use", hooks: [{ async: false, command, timeout, type }] }));
+  const hooks = [{ async: false, command, timeout, type }];
+  const hash = sha256(JSON.stringify({ event_name: "pre_tool_use", hooks }));
   const tables = textIn(path.resolve(file, "../config.toml")).split(/^\[/m);
   const table = tables.find((each) => each.includes(`hooks.json:pre_tool_use:${index}:0"]`)) ?? "";
   return table.includes(hash) && !/^enabled *= *false/m.test(table);
@@ -4533,14 +4676,16 @@ function isTrustedByCodex({ file, entries: [[list, entry]] }: Registration): boo
 
 /** What keeps an agent from being guarded, as far as files tell, with its fix. */
 function agentProblem(name: string): string | undefined {
-  const [all, { folder, leftToUser, switches: { files = [], off = "(?!)" } = {} }] = [registrations(name), AGENTS[name]];
+  const [all, { folder, leftToUser, switches }] = [registrations(name), AGENTS[name]];
+  const { files = [], off = "(?!)" } = switches ?? {};
   const missing = all.find((each) => !isRegistered(each));
   if (missing) return `guard's hook is missing or altered in ${missing.file}. Fix: guard init ${name}`;
   if (name === "codex" && !isTrustedByCodex(all[0])) return `Codex does not trust the hook. Fix: ${leftToUser}`;
-  const own = files.flatMap((file) => (contains(folder, file) ? agentFolder(AGENTS[name]) + file.slice(folder.length) : []));
+  const own = files.flatMap((it) => (contains(folder, it) ? agentFolder(AGENTS[name]) + it.slice(folder.length) : []));
   const projects = files.flatMap((file) => [path.resolve(file), path.join(projectOf(process.cwd()), file)]);
   const { enabled, deny } = asObject(name === "openclaw" && objectIn(textIn(all[0].file)).plugins);
-  const isOff = (file: string): boolean => enabled === false || asList(deny).includes("guard") || regex(off, "m").test(textIn(file));
+  const isOff = (file: string): boolean =>
+    enabled === false || asList(deny).includes("guard") || regex(off, "m").test(textIn(file));
   const culprit = [all[0].file, ...own, ...projects].find(isOff);
   return culprit && `hooks are switched off in ${culprit}. Fix: remove that setting`;
 }
@@ -4557,8 +4702,10 @@ function watchLimit(config: AdapterConfig, { type, action }: WatchRule): unknown
   const usage = { "context-limit": "<totalTokens>", "cost-limit": "<costUsd>" }[type];
   const canAbort = !like("logfile|http", config.type) || firstOf(config, "pidFile abortCommand abortUrl");
   if (config.type === "hooks" && usage) return "works only for Claude Code, and for shims that send usage";
-  if (config.type === "hooks") return type === "stuck-tool" && action !== "log" && "only reports, since a hook cannot end a hung call";
-  if (usage && config.patterns && !JSON.stringify(config.patterns).includes(usage)) return "cannot work: no pattern captures usage";
+  if (config.type === "hooks")
+    return type === "stuck-tool" && action !== "log" && "only reports, since a hook cannot end a hung call";
+  if (usage && config.patterns && !JSON.stringify(config.patterns).includes(usage))
+    return "cannot work: no pattern captures usage";
   return action === "abort" && !canAbort && "cannot abort: no way to is configured";
 }
 
@@ -4569,8 +4716,10 @@ function printWatchdog(config: WatchConfig): void {
     return typeof value === "string" ? mask(value.replace(/(?<=:\/\/.*)\?.*/, "?***")) : value;
   };
   print(`Watchdog: ${running ? `running (pid ${running.pid})` : "not running; start it with: guard watch"}`);
-  for (const [key, value = []] of Object.entries(config)) print(...[value].flat().map((each) => `  ${key}: ${JSON.stringify(each, hide)}`));
-  for (const { type, problem } of asObjects(running?.adapters)) if (problem) print(`  note: ${type} is not connected: ${problem}`);
+  for (const [key, value = []] of Object.entries(config))
+    print(...[value].flat().map((each) => `  ${key}: ${JSON.stringify(each, hide)}`));
+  for (const { type, problem } of asObjects(running?.adapters))
+    if (problem) print(`  note: ${type} is not connected: ${problem}`);
   for (const adapter of config.adapter) {
     const limited = config.rules.filter((rule) => watchLimit(adapter, rule));
     print(...limited.map((rule) => `  note: ${rule.type} on ${adapter.type} ${watchLimit(adapter, rule)}`));
@@ -4584,8 +4733,10 @@ const status: Command = ([configFile]) => {
   const layers = rules.rules.flatMap(({ severity, layer = "shipped" }) => (severity === "off" ? [] : layer));
   const count = (layer: string): string => `${layers.filter((each) => each === layer).length} ${layer}`;
   print(`guard ${VERSION}`, `Rules: ${["shipped", "user", "project", "untrusted"].map(count).join(", ")}`);
-  const tryLog = (): void => (lstatOf(ACTIVITY) ? fs.appendFileSync(ACTIVITY, "") : fs.accessSync(GUARD_HOME, fs.constants.W_OK));
-  if (!succeeds(tryLog)) problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or correct its owner and mode`);
+  const tryLog = (): void =>
+    lstatOf(ACTIVITY) ? fs.appendFileSync(ACTIVITY, "") : fs.accessSync(GUARD_HOME, fs.constants.W_OK);
+  if (!succeeds(tryLog))
+    problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or correct its owner and mode`);
   for (const agent of presentAgents()) {
     const [{ title }, problem, { blocked, said }] = [AGENTS[agent], agentProblem(agent), probe(agent)];
     const fired = attempt(() => latestEntries({ agent }, 20).entries.find((entry) => entry.tool !== "watchdog")?.ts);
@@ -4607,7 +4758,8 @@ const check: Command = (words) => {
   const rules = loadRules(call.cwd);
   const verdict = orElse(() => within(LIMIT.deadlineMs, "checking it", () => decide(rules, call)), failure);
   const [{ action, rule }, saved] = [verdict, outputs(savedNames(verdict), (name) => `\n  ${name}`)];
-  const passing = rule ? `: [${rule.name}] ${saved ? `guard would first save:${saved}` : (rule.description ?? "")}` : "";
+  const why = saved ? `guard would first save:${saved}` : (rule?.description ?? "");
+  const passing = rule ? `: [${rule.name}] ${why}` : "";
   print(...`${action}${stopsCall(verdict) ? `: ${explain(verdict)}` : passing}`.split("\n"));
   for (const problem of rules.problems) console.error(`guard: ${visible(problem)}`);
   return stopsCall(verdict) ? 2 : 0;
@@ -4645,9 +4797,11 @@ function timeOption(name: string, value = ""): string {
 
 const log: Command = async (words, { project = "", limit = "50", json, follow, ...options }) => {
   const [since, until] = [timeOption("since", options.since), timeOption("until", options.until)];
-  const filter = { text: words.join(" "), ...options, since, until, project: /^\.|\//.test(project) ? realPath(project) : project };
+  const folder = /^\.|\//.test(project) ? realPath(project) : project;
+  const filter = { text: words.join(" "), ...options, since, until, project: folder };
   demand(/^\d+$/.test(limit), "--limit must be a whole number");
-  const show = (entry: Entry): unknown => (json ? print(JSON.stringify(entry)) : process.stdout.write(formatEntry(entry)));
+  const show = (entry: Entry): unknown =>
+    json ? print(JSON.stringify(entry)) : process.stdout.write(formatEntry(entry));
   const [tail, { entries, damaged, more }] = [new Tail(ACTIVITY), latestEntries(filter, Number(limit))];
   for (const entry of entries.reverse()) show(entry);
   if (damaged) console.error(`guard: skipped ${damaged} damaged line${damaged > 1 ? "s" : ""}`);
@@ -4664,13 +4818,17 @@ const log: Command = async (words, { project = "", limit = "50", json, follow, .
 /** Without an id: this project's latest save that has not been undone, and from which something is missing. */
 const undoCommand: Command = ([id], { list }) => {
   const [project, saves] = [projectOf(realPath(".")), listSaves()];
-  const line = (each: Save): string => `${each.ts} ${each.id} ${each.project}: ${clip(each.command, 80)}  (${clip(savedNames(each).join(", "), 300)})`;
+  const line = (each: Save): string =>
+    `${each.ts} ${each.id} ${each.project}: ${clip(each.command, 80)}  (${clip(savedNames(each).join(", "), 300)})`;
   if (list) return saves.map((each) => print(line(each))).length ? 0 : print("Nothing is saved.");
-  const isHere = (each: Save): boolean => each.project === project || (!gitRoot(project) && contains(each.project, project));
+  const isHere = (each: Save): boolean =>
+    each.project === project || (!gitRoot(project) && contains(each.project, project));
   const isOpen = (each: Save): boolean => each.kind !== "undo" && !statOf(`${each.folder}/undone`);
-  const isNeeded = (each: Save): unknown => isHere(each) && isOpen(each) && (changedFiles(each)[0] || each.refs.some(isGone));
+  const isNeeded = (each: Save): unknown =>
+    isHere(each) && isOpen(each) && (changedFiles(each)[0] || each.refs.some(isGone));
   const chosen = saves.find((each) => (id ? each.id === id : isNeeded(each)));
-  demand(chosen, `${id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`}; see guard undo --list`);
+  const complaint = id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`;
+  demand(chosen, `${complaint}; see guard undo --list`);
   const lines = undo(chosen, newId());
   return print(`Undoing: ${chosen.command}`, ...(lines.length ? lines : ["Everything is already as it was."]));
 };
@@ -4689,7 +4847,8 @@ const trust: Command = async (_, { yes }) => {
   demand(file, "there is no .guard/rules.json at or above this folder");
   const [text, lower] = [readText(file) ?? "", loadRules(HOME).rules];
   const changes = asObjects(rulesIn(text, file)).map(({ name, ...fields }) => {
-    const [before, verb] = [lower.find((rule) => rule.name === name), fields.severity === "off" ? "SWITCH OFF" : "CHANGE"];
+    const before = lower.find((rule) => rule.name === name);
+    const verb = fields.severity === "off" ? "SWITCH OFF" : "CHANGE";
     return `  ${before ? `${verb} ${name} (now ${before.severity})` : `add ${name}`}: ${JSON.stringify(fields)}`;
   });
   print(`${file} would:`, ...changes);
@@ -4711,7 +4870,8 @@ const watch: Command = ([configFile]) => {
 const dashboard: Command = async (_, options) => {
   const [url, page] = [await serveDashboard(Number(options.port ?? 0), describeAgents), stored("dashboard.html")];
   print(url);
-  const opener = process.platform === "darwin" ? "open" : (process.env.DISPLAY || process.env.WAYLAND_DISPLAY) && "xdg-open";
+  const opener =
+    process.platform === "darwin" ? "open" : (process.env.DISPLAY || process.env.WAYLAND_DISPLAY) && "xdg-open";
   if (!opener || options["no-open"]) return;
   // Through a private file, since other users can read a command line.
   writeWhole(page, `<meta http-equiv="refresh" content="0; url=${url}">`);
@@ -4734,7 +4894,7 @@ const HELP = `guard ${VERSION}: keeps AI agents from destroying your work
   guard hook [agent]         what agents run before each tool call
   guard version, guard help`;
 
-const COMMANDS: Record<string, Command> = { init, uninstall, status, log, undo: undoCommand, allow, trust, dashboard, watch };
+const COMMANDS = bareObject({ init, uninstall, status, log, undo: undoCommand, allow, trust, dashboard, watch });
 /** `=` marks an option that takes a value. */
 const FILTERS = "project= agent= session= action= since= until= text= limit=";
 const OPTIONS: Options = { log: `${FILTERS} follow json`, undo: "list", trust: "yes", dashboard: "port= no-open" };
@@ -4745,8 +4905,9 @@ async function main([name = "help", ...args]: string[]): Promise<unknown> {
   if (like("version|-v|--version", name)) return print(VERSION);
   if (like("help|-h|--help", name) || like("-h|--help", args[0])) return print(...HELP.split("\n"));
   if (name === "check") return (args[0] === "--batch" ? checkBatch : check)(args.slice(args[0] === "--" ? 1 : 0), {});
-  demand(Object.hasOwn(COMMANDS, name), `unknown command "${name}"; see guard help`);
-  const types = OPTIONS[name]?.split(" ").map((each) => [each.replace("=", ""), { type: each.endsWith("=") ? "string" : "boolean" }]);
+  demand(COMMANDS[name], `unknown command "${name}"; see guard help`);
+  const typeOf = (each: string): object => ({ type: each.endsWith("=") ? "string" : "boolean" });
+  const types = OPTIONS[name]?.split(" ").map((each) => [each.replace("=", ""), typeOf(each)]);
   const parsed = builtin.util().parseArgs({ args, options: Object.fromEntries(types ?? []), allowPositionals: true });
   return COMMANDS[name](parsed.positionals, parsed.values as Options);
 }
@@ -4760,5 +4921,5 @@ const finish = (code: unknown): unknown => Object.assign(process, { exitCode: as
 if (require.main === module) main(process.argv.slice(2)).then(finish, quit);
 
 // For the loader, and for tests and benchmarks.
-const internals = { KNOWN, LIMIT, WATCH_RULES, FrameReader, WebSocketClient, readShell, traceCommand, matchRules, viewOf };
+const internals = { KNOWN, LIMIT, FrameReader, WebSocketClient, readShell, traceCommand, matchRules };
 export = { hook, keepCache, loadRules, ...internals };

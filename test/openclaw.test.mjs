@@ -294,25 +294,6 @@ describe("sessions", { concurrency: 3 }, () => {
     assert.deepEqual(gateway.paramsOf("tasks.cancel"), [{ taskId: "own" }]);
   });
 
-  test("a call that hangs in Code Mode is found, whatever its cell's id and the waits since", async (context) => {
-    const { box, gateway, watch } = await setUp(context);
-    const startedAt = Date.now() - 11 * 60_000;
-    const answered = (id, name, args) => [
-      { role: "assistant", stopReason: "toolUse", content: [{ type: "toolCall", id, name, arguments: args }] },
-      { role: "toolResult", toolCallId: id, content: [{ type: "text", text: '{"status":"waiting"}' }] },
-    ];
-    const rows = [...answered("call_1|fc_1", "exec", { code: "await exec()" }), ...answered("call_2", "wait", {})];
-    const toolCallId = "tool_search_code:call_1_fc_1:exec:1";
-    const start = { phase: "start", name: "exec", toolCallId, args: { command: "make" } };
-    gateway.runs.set(MAIN, {
-      messages: rows.map((row, id) => ({ ...row, timestamp: startedAt + id * 10_000, __openclaw: { id } })),
-      sessionInfo: { hasActiveRun: true, startedAt },
-      inFlightRun: { runId: "run", events: [{ stream: "tool", ts: startedAt + 100, data: start }] },
-    });
-    watch({}, {}, { type: "stuck-tool" });
-    assert.match((await eventually(() => box.log()[0])).command, /^no result after .*: exec make$/);
-  });
-
   test("an abort that the gateway refuses is reported, and tried again", async (context) => {
     const { gateway, watch, findings, says } = await setUp(context);
     const abort = gateway.methods["sessions.abort"];
@@ -325,6 +306,47 @@ describe("sessions", { concurrency: 3 }, () => {
     await says(/abort failed.*missing scope: operator\.admin/);
     await eventually(() => findings().length === 2);
     assert.deepEqual(findings(), [`${MAIN} loop failed`, `${MAIN} loop aborted`]);
+  });
+});
+
+describe("stuck-tool", { concurrency: 3 }, () => {
+  const WAITING = '{"status":"waiting"}';
+  const BACKGROUNDED = "Command still running (session a, pid 1)";
+
+  /** An active run of `[minutesAgo, tool, arguments, result]`. */
+  function runOf(...calls) {
+    const rows = calls.flatMap(([minutesAgo, name, args, text], index) => {
+      const [id, timestamp] = [`call-${index}`, Date.now() - minutesAgo * 60_000];
+      const content = [{ type: "toolCall", id, name, arguments: args }];
+      return [
+        { role: "assistant", stopReason: "toolUse", content, timestamp },
+        { role: "toolResult", toolCallId: id, toolName: name, content: [{ type: "text", text }], timestamp },
+      ];
+    });
+    return {
+      messages: rows.map((row, id) => ({ ...row, __openclaw: { id } })),
+      sessionInfo: { hasActiveRun: true, startedAt: rows[0].timestamp },
+      inFlightRun: { runId: "run" },
+    };
+  }
+
+  test("a Code Mode cell that hung before guard started is found, for all the waits since", async (context) => {
+    const { box, gateway, watch } = await setUp(context);
+    gateway.runs.set(MAIN, runOf([11, "exec", { code: "await build()" }, WAITING], [1, "wait", {}, WAITING]));
+    watch({}, {}, { type: "stuck-tool" });
+    assert.match((await eventually(() => box.log()[0])).command, /^no result after .*await build/);
+  });
+
+  test("a run that sleeps in the background between status checks is left alone", async (context) => {
+    const { gateway, watch, findings } = await setUp(context);
+    const poll = [0.1, "process", { action: "poll" }, "Process still running."];
+    const check = [0.2, "exec", { command: "sleep 30; gh pr checks" }, BACKGROUNDED];
+    gateway.runs.set(MAIN, runOf([11, "exec", { command: "git push" }, "done"], check, poll));
+    gateway.runs.set(CRON, runOf([11, "exec", { command: "make" }, BACKGROUNDED], poll));
+    watch({}, {}, { type: "stuck-tool" });
+    await eventually(() => findings().length);
+    assert.deepEqual(findings(), [`${CRON} stuck-tool aborted`]);
+    assert.ok(gateway.runs.get(MAIN).inFlightRun);
   });
 });
 

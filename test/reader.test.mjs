@@ -27,8 +27,7 @@ for (const name of [
 const guard = loadGuard(home);
 
 const bashAccepts = (text) => spawnSync("bash", ["-O", "extglob", "-n"], { input: text, env: home.env }).status === 0;
-const probesIn = (text) =>
-  guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
+const probesIn = (text) => guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
 const argumentsIn = (text) => probesIn(text).map((step) => step.args);
 
 /** In each of these, `probe` would or might run. */

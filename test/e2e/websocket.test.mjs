@@ -4,13 +4,12 @@ import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import http from "node:http";
 import https from "node:https";
-import { createRequire } from "node:module";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import tls from "node:tls";
 import { WebSocketServer } from "ws";
-import { eventually, GUARD, makeHome } from "../support/home.mjs";
 import { openWebSocket } from "../support/client.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
 
 const box = makeHome();
 
