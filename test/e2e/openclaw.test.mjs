@@ -39,7 +39,9 @@ const CODE_MODE = {
   call: (tool, args) =>
     DIRECT.call("exec", { title: `Step ${++serial}`, code: `return await ${tool}(${JSON.stringify(args)});` }),
 };
-const WAYS = [DIRECT, CHANNEL, WRAPPED, CODE_MODE];
+// The gateway tells least about this one: a channel's run shows no arguments until a call has ended.
+const CHANNEL_CODE_MODE = { ...CODE_MODE, name: "in Code Mode from a chat channel", channel: true };
+const WAYS = [DIRECT, CHANNEL, WRAPPED, CODE_MODE, CHANNEL_CODE_MODE];
 
 const run = (way, script) => gateway.run(() => script(way.call), way);
 const jobOf = (result) => /(?:\(session |sessionId\W+)([\w-]+)/.exec(result)?.[1];
@@ -177,7 +179,7 @@ describe("with the reference config and a short timeout", { concurrency: true },
         while (way.codeMode) output = yield DIRECT.call("wait", { runId: /runId\W+([\w-]+)/.exec(output)?.[1] });
       });
       await assertAborted(result, "stuck-tool aborted");
-      assert.match(findings(result.key)[0].command, new RegExp(`no result after .*: exec ${command}`));
+      assert.match(findings(result.key)[0].command, new RegExp(`no result after .*: exec .*${command}`));
       await eventually(() => !isAlive(command), "the command to end");
     });
 
@@ -334,7 +336,7 @@ describe("after guard init openclaw and a restart of the gateway", () => {
     await eventually(
       () => /keeps trying.*openclaw: connected/s.test(suite.watchdog.said),
       "guard to reconnect",
-      60_000,
+      20_000,
     );
     await assertAborted(await run(DIRECT, loop), "loop aborted");
     await suite.watchdog.stop();

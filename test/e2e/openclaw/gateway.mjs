@@ -37,7 +37,7 @@ function settings(home, model, telegram) {
         model: { primary: "mock/plain" },
         models: { "mock/plain": {}, "mock/coder": { codeMode: true } },
         skipBootstrap: true,
-        maxConcurrent: 16,
+        maxConcurrent: 20,
       },
     },
     tools: { codeMode: { timeoutMs: 3000 } }, // a slow cell goes back to the model sooner
@@ -48,14 +48,13 @@ function settings(home, model, telegram) {
 }
 
 /** Logs in as the gateway's owner, and returns a function that calls its methods. */
-async function logIn(onEvent) {
+async function logIn() {
   const socket = new WebSocket(`ws://127.0.0.1:${PORT}`);
   const waiting = new Map();
   await once(socket, "message");
   socket.on("message", (data) => {
     const frame = JSON.parse(data);
-    if (frame.type === "event") onEvent(frame);
-    else waiting.get(frame.id)?.(frame);
+    waiting.get(frame.id)?.(frame);
   });
   socket.on("close", () => {
     for (const resolve of waiting.values()) resolve({ error: { message: "the connection was closed" } });
@@ -69,8 +68,7 @@ async function logIn(onEvent) {
   };
   const client = { id: "cli", mode: "cli", version: "0.0.0", platform: process.platform };
   const login = { minProtocol: 4, maxProtocol: 4, client, role: "operator", scopes: ["operator.admin"] };
-  await call("connect", { ...login, caps: ["tool-events"], auth: { token: TOKEN } });
-  await call("sessions.subscribe");
+  await call("connect", { ...login, auth: { token: TOKEN } });
   return call;
 }
 
@@ -89,7 +87,6 @@ export async function startGateway(box) {
     OPENCLAW_NO_AUTO_UPDATE: "1",
     OPENCLAW_DISABLE_BONJOUR: "1",
   };
-  const events = [];
   let child;
   let call;
   let serial = 100;
@@ -100,7 +97,7 @@ export async function startGateway(box) {
     closeSync(output);
     const tryToLogIn = () => {
       if (child.exitCode !== null) throw new Error(`the gateway ended:\n${readFileSync(log, "utf8").slice(-3000)}`);
-      return logIn((frame) => events.push({ ...frame, at: Date.now() })).catch(() => sleep(500));
+      return logIn().catch(() => sleep(500));
     };
     call = await eventually(tryToLogIn, "the gateway to start", 240_000);
   }
@@ -114,10 +111,12 @@ export async function startGateway(box) {
     clearTimeout(deadline);
   }
 
-  async function send(message, codeMode) {
-    const key = `agent:main:test-${++serial}`;
+  async function send(message, channel, codeMode) {
+    const user = ++serial;
+    const key = channel ? `agent:main:telegram:direct:${user}` : `agent:main:test-${user}`;
     if (codeMode) await call("sessions.patch", { key, model: "mock/coder" });
-    await call("chat.send", { sessionKey: key, message, idempotencyKey: randomUUID() });
+    if (channel) telegram.say(user, message);
+    else await call("chat.send", { sessionKey: key, message, idempotencyKey: randomUUID() });
     return key;
   }
 
@@ -137,7 +136,7 @@ export async function startGateway(box) {
   /** Plays a script in a session of its own, until the run is over. `status` is `done`, or `killed` by an abort. */
   async function run(script, { channel = false, cron = false, codeMode = false } = {}) {
     const play = model.add(script);
-    const key = channel ? telegram.say(++serial, play.prompt) : await (cron ? schedule : send)(play.prompt, codeMode);
+    const key = await (cron ? schedule(play.prompt) : send(play.prompt, channel, codeMode));
     const history = (limit) => call("chat.history", { sessionKey: key, limit });
     const isOver = () => sleep(500).then(async () => !(await history(1)).sessionInfo.hasActiveRun);
     try {
@@ -148,7 +147,6 @@ export async function startGateway(box) {
       throw error;
     }
     const { sessionInfo, messages } = await history(1000);
-    const own = events.filter((event) => event.payload?.sessionKey === key);
     return {
       key,
       status: sessionInfo.status,
@@ -156,7 +154,6 @@ export async function startGateway(box) {
       isFinished: play.isFinished,
       turns: play.turns.length,
       messages,
-      events: own,
     };
   }
 
@@ -164,7 +161,6 @@ export async function startGateway(box) {
   return {
     configFile,
     run,
-    call: (...args) => call(...args),
     restart: () => stop().then(start),
     async close() {
       await stop();

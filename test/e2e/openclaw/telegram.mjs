@@ -28,10 +28,9 @@ export async function startTelegram() {
   const apiRoot = `http://127.0.0.1:${server.address().port}`;
   return {
     config: { enabled: true, botToken: "123456:made-up", apiRoot, dmPolicy: "open", allowFrom: ["*"] },
-    /** Sends a direct message from the user with this id, and returns the key of the session that it lands in. */
+    /** Sends a direct message from the user with this id. */
     say(user, text) {
       updates.push({ update_id: ++serial, message: message(text, user) });
-      return `agent:main:telegram:direct:${user}`;
     },
     close: () => server.close().closeAllConnections(),
   };
