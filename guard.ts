@@ -3592,6 +3592,7 @@ class HooksAdapter implements Adapter {
     const surcharge = count("cache_creation.ephemeral_1h_input") * (2 * input - written);
     const listed = sum([input, output, read, written].map((each, kind) => each * tokens[kind])) + surcharge;
     const [id, cost] = [asText(usage.id), asNumber(usage.cost_usd) ?? listed / 1e6];
+    if (!usage.isAside && like(KNOWN.words.millionTokenModels, asText(usage.model))) state.maxTokens ??= 1e6;
     if (!price && !cost) state.unpriced = asText(usage.model) || "this model";
     revise(state, { costUsd: (state.costUsd ?? 0) + cost - (costs.get(id) ?? 0) });
     const message: AgentMessage = { role: "system", content: "", timestamp, usage: { totalTokens: sum(tokens) } };
