@@ -379,6 +379,18 @@ describe("a connection that breaks", { concurrency: 3 }, () => {
     assert.equal(gateway.peers.length, 1);
   });
 
+  test("a session that has been deleted does not keep an idle gateway from counting as connected", async (context) => {
+    const { gateway, watch, says, login } = await setUp(context);
+    gateway.methods["chat.history"] = () => {
+      throw refusal("unknown agent id");
+    };
+    watch();
+    await login();
+    const event = { type: "event", event: "sessions.changed", payload: { sessionKey: CRON } };
+    gateway.peers[0].socket.write(frame(TEXT, JSON.stringify(event)));
+    await says(/unknown agent id.*openclaw: connected/s);
+  });
+
   test("one session whose history cannot be read does not hide the others", async (context) => {
     const { gateway, watch, findings } = await setUp(context);
     const history = gateway.methods["chat.history"];
