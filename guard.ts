@@ -220,7 +220,8 @@ function parseJson(text: string, source: string): unknown {
   throw new Error(`${source}: line ${lines.length}, column ${lines[lines.length - 1].length + 1}: ${cause}`);
 }
 
-const FIELD_TYPES: Record<string, [name: string, test: (value: unknown) => boolean]> = {
+type FieldType = [name: string, test: (value: unknown) => boolean];
+const FIELD_TYPES: Record<string, FieldType> = {
   text: ["text", (value) => typeof value === "string"],
   texts: ["a list of texts", isTexts],
   words: ["text or a list of texts", (value) => isTexts([value].flat())],
@@ -230,18 +231,20 @@ const FIELD_TYPES: Record<string, [name: string, test: (value: unknown) => boole
   object: ["an object", isObject],
   objects: ["an object or a list", (value) => isObject(value) || Array.isArray(value)],
 };
-const fieldsOf = memoized((fields) => new Map(fields.split(" ").map((field) => field.split(":") as [string, string])));
+const fieldsOf = memoized((fields) => {
+  const typeOf = (type = "text"): FieldType =>
+    FIELD_TYPES[type] ?? [`one of ${type.replaceAll("|", ", ")}`, (value) => like(type, asText(value))];
+  return new Map(fields.split(" ").map((field) => [field.split(":")[0], typeOf(field.split(":")[1])]));
+});
 
 /** `fields` gives each key with its type, or the words that it may be: "name size:number mode:a|b". */
 function checkFields(value: unknown, fields: string, where: string): Json {
-  demand(isObject(value), `${where} must be an object`);
+  if (!isObject(value)) throw new Error(`${where} must be an object`);
   const types = fieldsOf(fields);
   for (const key in value) {
-    if (!types.has(key))
-      demand(false, `${where}: unknown key "${clip(key, 40)}" (known: ${[...types.keys()].join(", ")})`);
-    const type = types.get(key) ?? "text";
-    if (FIELD_TYPES[type]?.[1](value[key]) ?? like(type, asText(value[key]))) continue;
-    throw new Error(`${where}: "${key}" must be ${FIELD_TYPES[type]?.[0] ?? `one of ${type.replaceAll("|", ", ")}`}`);
+    const type = types.get(key);
+    if (!type) throw new Error(`${where}: unknown key "${clip(key, 40)}" (known: ${[...types.keys()].join(", ")})`);
+    if (!type[1](value[key])) throw new Error(`${where}: "${key}" must be ${type[0]}`);
   }
   return value;
 }
@@ -259,7 +262,6 @@ interface Rule extends Shape, Texts<"description" | "instead" | "context" | "doe
   name: string;
   severity: Severity;
   layer?: "user" | "project" | "untrusted" | "guard"; // absent if shipped; "guard" for a refusal of guard's own
-  file?: string; // where a user wrote it
   pattern?: string; // a regular expression over the command's text; replaces all other matching
   loses?: string; // the loss check that decides
   routine?: boolean; // an everyday overwrite: saved without a word, and evicted first
@@ -319,44 +321,48 @@ const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description i
 
 /** A faulty file or rule is reported and left out; the others still protect. */
 function loadRules(cwd: string): Rules {
-  const named = new Map(KNOWN.rules.map((rule) => [rule.name, rule]));
-  const problems: string[] = [];
-  const reporting = (work: () => unknown): unknown => orElse(work, (error) => problems.push(causeOf(error)));
+  const [named, problems] = [new Map(KNOWN.rules.map((rule) => [rule.name, rule])), [] as string[]];
   const addLayer = (file: string, text?: string): void => {
     const layer = file === stored("rules.json") ? "user" : isTrusted(file, text) ? "project" : "untrusted";
     const entries = text === undefined ? [] : rulesIn(text, file);
     atMost(entries.length, LIMIT.rules, `${file}: it has more than # rules`);
-    for (const [at, entry] of entries.entries()) reporting(() => addRule(named, entry, { layer, file }, at));
+    for (let index = 0; index < entries.length; index++) {
+      try {
+        addRule(named, checkFields(entries[index], RULE_FIELDS, "") as Json & Rule, layer);
+      } catch (error) {
+        problems.push(`${file}: rules[${index}]${causeOf(error)}`);
+      }
+    }
   };
-  for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) reporting(() => addLayer(file, readText(file)));
+  for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) {
+    problems.push(...[orElse(() => addLayer(file, readText(file)), causeOf) ?? []].flat());
+  }
   return { rules: [...named.values()], problems, cache: new Map() };
 }
 
-function addRule(named: Map<string, Rule>, entry: unknown, origin: Partial<Rule>, index: number): unknown {
-  const where = `${origin.file}: rules[${index}]`;
-  const given = Object.assign(checkFields(entry, RULE_FIELDS, where), origin) as Rule;
-  const lower = named.get(given.name);
-  demand(given.name, `${where}: "name" is missing`);
-  demand(given.severity || lower, `${where}: "severity" is missing`);
-  if (origin.layer === "untrusted") return tighten(named, given, where);
-  const isComplete = lower || given.pattern || given.run || given.severity === "off";
-  demand(isComplete, `${where}: "pattern" is missing, and no lower layer has a rule of this name`);
-  // A new pattern is compiled only when a command could match it.
-  for (const source of [given.text, given.unless, given.context]) if (source) compilePattern(source, where);
-  if (lower && given.pattern) compilePattern(given.pattern, `${where}: "pattern"`);
-  const kept = lower && given.pattern ? { severity: lower.severity, description: lower.description } : lower;
-  return named.set(given.name, kept ? { ...kept, ...given } : given);
+/** This runs for each user rule on each call, so a new pattern is not compiled until a command could match it. */
+function addRule(named: Map<string, Rule>, given: Rule, layer: Rule["layer"]): unknown {
+  const { name, pattern, severity, run } = given;
+  const lower = named.get(name);
+  demand(name, ': "name" is missing');
+  demand(severity || lower, ': "severity" is missing');
+  given.layer = layer;
+  if (layer === "untrusted") return tighten(named, given, lower);
+  if (pattern && !lower && !given.context) return named.set(name, given);
+  demand(lower || pattern || run || severity === "off", ': "pattern" is missing, and no lower layer has a rule of this name');
+  for (const key of ["pattern", "text", "unless", "context"] as const) compilePattern(given[key] ?? "", `: "${key}"`);
+  const kept = lower && pattern ? { severity: lower.severity, description: lower.description } : lower;
+  return named.set(name, { ...kept, ...given });
 }
 
 /** An untrusted file may raise a severity, or add a pattern beside the other rules. Its words are kept short. */
-function tighten(named: Map<string, Rule>, { name, pattern, description = "", ...given }: Rule, where: string): void {
-  const lower = named.get(name);
-  const { severity = lower?.severity ?? "off", file } = given;
-  demand(pattern || lower, `${where}: it has no "pattern", so it applies only after \`guard trust\``);
-  atMost(pattern?.length ?? 0, 1000, `${where}: until \`guard trust\`, a pattern may have at most # characters`);
+function tighten(named: Map<string, Rule>, given: Rule, lower?: Rule): void {
+  const { name, pattern, layer, description = "", severity = lower?.severity ?? "off" } = given;
+  demand(pattern || lower, ': it has no "pattern", so it applies only after `guard trust`');
+  atMost(pattern?.length ?? 0, 1000, ": until `guard trust`, a pattern may have at most # characters");
   const brief = (text: string, length: number): string => clip(text.slice(0, 200).replace(/\s+/g, " "), length);
   const words = { name: brief(name, 60), description: brief(description, 120) };
-  if (pattern) named.set(where, { ...words, pattern, severity, layer: "untrusted", file });
+  if (pattern) named.set(`\0${named.size}`, { ...words, pattern, severity, layer });
   else if (lower && rank(severity) > rank(lower.severity)) named.set(name, { ...lower, severity });
 }
 
@@ -808,15 +814,20 @@ function globRegex(glob: string, flags = ""): RegExp {
 const escapeGlob = (text: string): string => text.replace(/[\\*?[]/g, "\\$&");
 
 /** A glob with no leading `/` or `~` matches at any depth. */
-function pathSource(glob: string): string {
+const pathRegex = memoized((glob) => {
   const body = escapeRegex(glob.replace(/^~|\/\*\*$/g, "")).replaceAll("\\*", "[^/]*");
   const start = glob[0] === "~" ? `^${escapeRegex(HOME)}` : glob[0] === "/" ? "^(?:/private)?" : "(?:^|/)";
-  return `${start}${body}${glob.endsWith("/**") ? "(?:/|$)" : "$"}`;
-}
-const pathClass = memoized((name) => new RegExp(KNOWN.paths[name]?.map(pathSource).join("|") ?? "$.", "i"));
+  return new RegExp(`${start}${body}${glob.endsWith("/**") ? "(?:/|$)" : "$"}`, "i");
+});
+/** Of each glob in a class, a piece of plain text. Looking for it first spares compiling nearly all of them. */
+const coresOf = memoized((name) => KNOWN.paths[name]?.map((glob) => /[\w.-]+|$/.exec(glob.toLowerCase())?.[0] ?? ""));
+
 /** Whether a path is in a class of rules.json's `paths`, and not among that class's exceptions. */
-const inClass = (name: string, file: string): boolean =>
-  pathClass(name).test(file) && !pathClass(`!${name}`).test(file);
+function inClass(name: string, file: string): boolean {
+  const lower = file.toLowerCase();
+  const isIn = coresOf(name)?.some((core, at) => lower.includes(core) && pathRegex(KNOWN.paths[name][at]).test(file));
+  return !!isIn && !inClass(`!${name}`, file);
+}
 
 /** `like` for program names. The test for the name's first letters spares splitting most patterns. */
 const mayName = (names: string, program: string): boolean =>
@@ -2042,19 +2053,35 @@ function matchEffects({ command }: Trace, rule: Rule, step: Step, args = NO_ARGU
 }
 
 /**
- * Words that any match of a pattern must hold. Compiling a thousand patterns would take 20 ms; this spares nearly all.
- * Escapes, classes, groups and optional letters drop out. Anything else, such as `|`, means that no word is certain.
+ * For each pattern, the words that a match must hold, with `|` between choices. Compiling a thousand patterns would
+ * take 20 ms; this spares nearly all. Escapes, classes, groups and optional letters drop out, and so does the whole
+ * of a pattern with anything else.
  */
-function requiredWords(pattern = ""): string[] {
-  const inexact = /\\[\WbBdDsSwW]|\[(?:\[:\w+:\]|\\.|[^\]\\])+\]|\([^()[\\]*\)|\w?(?:[?*]|\{[\d,]+\})/g;
-  const plain = pattern.replace(inexact, " ");
-  return /[|()[\]\\]/.test(plain) ? [] : plain.split(/\W+/);
+function requiredWords(rules: Rule[]): string[] {
+  const all = rules.map(({ pattern = "" }) => (pattern.includes("\0") ? "" : pattern)).join("\0");
+  const unescaped = all.replace(/\\[^\w\0]|\\[bBdDsSwW]|\[(?:\[:\w+:\]|\\[^\0]|[^\]\\\0])+\]/g, " ");
+  const certain = unescaped.replace(/\((?:[^()\0]|\([^()\0]*\))*\)|\w?(?:[?*]|\{[\d,]+\})/g, " ");
+  return certain.replace(/(?<![^\0])[^\0()[\]\\]*[()[\]\\][^\0]*|[^\w|\0]+/g, " ").split("\0");
+}
+
+function holdsWords(command: string, words: string): boolean {
+  for (let start = 0, at = 0; at <= words.length; at++) {
+    const char = words[at] ?? "|";
+    if (char !== " " && char !== "|") continue;
+    const isThere = command.includes(words.slice(start, at));
+    if (isThere && char === "|") return true;
+    if (!isThere) at = `${words}|`.indexOf("|", at);
+    start = at + 1;
+  }
+  return false;
 }
 
 /** Patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
 function matchPatterns(rules: Rules, command: string): Match[] {
   const all = cached(rules, "patterns", () => rules.rules.filter((rule) => rule.pattern));
-  const possible = all.filter((rule) => command && requiredWords(rule.pattern).every((it) => command.includes(it)));
+  if (!command || !all.length) return [];
+  const words = cached(rules, "words", () => requiredWords(all));
+  const possible = all.filter((_, index) => holdsWords(command, words[index]));
   const timed = (untrusted: boolean, timeout: number): Rule[] => {
     const group = possible.filter((rule) => (rule.layer === "untrusted") === untrusted);
     const what = `matching the patterns of ${clip(group.map((rule) => rule.name).join(", "), 200)}`;
@@ -2068,7 +2095,8 @@ function matchPatterns(rules: Rules, command: string): Match[] {
 
 const report = <T>(rules: Rules, problem: string, otherwise: T): T => (rules.problems.push(problem) && otherwise) as T;
 
-function patternOf(rules: Rules, { name, pattern = "", file }: Rule): RegExp {
+function patternOf(rules: Rules, { name, pattern = "", layer }: Rule): RegExp {
+  const file = layer === "user" ? stored("rules.json") : "the project's .guard/rules.json";
   const compile = (): RegExp => compilePattern(pattern, `${file}: rule "${name}": "pattern"`);
   return orElse(compile, (error) => report(rules, causeOf(error), /(?!)/));
 }
@@ -2557,9 +2585,10 @@ const stamp = (id = newId()): Pick<Entry, "ts" | "id"> => ({ ts: new Date().toIS
 
 /** Masks credentials, and cuts the text to a loggable length. The cut comes last, so that it splits no secret. */
 function mask(text: string): string {
-  const secrets = regex([...KNOWN.masks.credentials, ...KNOWN.masks.assignments].join("|"), "gi");
+  const secrets = (): RegExp => regex([...KNOWN.masks.credentials, ...KNOWN.masks.assignments].join("|"), "gi");
   const hide = (_: string, ...groups: string[]): string => `${groups.slice(0, -2).find(Boolean) ?? ""}***`;
-  const masked = text.slice(0, 2 * LIMIT.loggedChars).replace(secrets, hide);
+  const start = text.slice(0, 2 * LIMIT.loggedChars);
+  const masked = regex(KNOWN.words.secretHint).test(start) ? start.replace(secrets(), hide) : start; // spares compiling
   const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
   return isCut ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]` : masked;
 }
@@ -2925,12 +2954,15 @@ function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict
   return verdict;
 }
 
+/** Tells calls apart, for finding loops. Loading node:crypto would double the time that guard adds to a call. */
+const fingerprint = (text: string): string => (BigInt(`0x${Buffer.from(text).toString("hex")}`) % 0xfffffffbn).toString(16);
+
 function entryOf(call: Call, verdict: Verdict, id: string): Entry {
   const [{ agent, session, cwd, tool, input }, { action, rule, detail = "", subject }] = [call, verdict];
   const place = { ...stamp(id), agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
   const severity = action === "saved" ? "warning" : (rule?.severity ?? null);
   const entry: Entry = { ...place, command: mask(subject), severity, rule: rule?.name ?? null, action };
-  entry.hash = attempt(() => sha256(JSON.stringify(input)).slice(0, 16));
+  entry.hash = attempt(() => fingerprint(JSON.stringify(input)));
   if (rule) entry.reason = mask(`${action === "saved" ? "" : (rule.description ?? "")} ${detail}`.trim()) || undefined;
   if (savedNames(verdict).length) entry.files = savedNames(verdict);
   if (stopsCall(verdict) && rule?.layer !== "guard") entry.permit = permitOf(call);
@@ -3423,8 +3455,9 @@ class OpenClawAdapter implements Adapter {
     for (const { key } of this.only ? [{ key: this.only }] : asObjects(listed.sessions)) this.session(asText(key));
     const [keys, errors] = [[...this.sessions.keys()], [] as unknown[]];
     const states = await Promise.all(keys.map((key) => this.read(key).catch((error) => void errors.push(error))));
-    if (errors[0] && (this.gateway.lost || errors.length === keys.length)) throw errors[0];
+    if (errors[0] && this.gateway.lost) throw errors[0];
     for (const [index, key] of keys.entries()) if (!states[index]?.isRunning && !this.only) this.sessions.delete(key);
+    if (errors[0] && errors.length === keys.length) throw errors[0];
     return states.flatMap((state) => state ?? []);
   }
 
@@ -3473,6 +3506,7 @@ class OpenClawAdapter implements Adapter {
     const isKnownCall = (id: unknown): boolean =>
       state.messages.some((each) => each.toolCalls?.some((call) => call.id === id));
     const toolCalls = parts.filter((part) => part.type === "toolCall" && !isKnownCall(part.id));
+    for (const call of toolCalls) delete asObject(call.arguments).yieldMs; // Code Mode fills it in from the clock
     const isReal = (call: ToolCall): boolean => !parts.some((part) => part.parentToolCallId === call.id);
     for (const message of state.messages) message.toolCalls = message.toolCalls?.filter(isReal);
     const [costUsd, role] = [dig(row, "usage.cost.total"), row.role === "user" ? "system" : "assistant"];
@@ -4071,7 +4105,7 @@ class Watchdog {
       if (isNews) this.say(`${source.type}: ${problem ? `${problem}; guard keeps trying` : "connected"}`);
       if (isNews) this.publish();
       Object.assign(source, { connected: !problem, problem });
-      const backoff = Math.min(250 * 2 ** failures, problem?.includes("refused the login") ? 30_000 : 5000);
+      const backoff = Math.min(250 * 2 ** failures, /AUTH_|PAIRING/.test(problem ?? "") ? 30_000 : 5000);
       const untilDue = this.lookAtAll(source, states) - Date.now();
       const pause = Math.min(problem ? backoff : config.intervalSec * 1000, DAY, untilDue);
       await (problem ? sleep(pause) : timeLimited(woken, pause, "").catch(causeOf));
