@@ -40,6 +40,7 @@ const builtin = {
   tls: (): typeof import("node:tls") => require("node:tls"),
   url: (): typeof import("node:url") => require("node:url"),
   util: (): typeof import("node:util") => require("node:util"),
+  v8: (): typeof import("node:v8") => require("node:v8"),
   vm: (): typeof import("node:vm") => require("node:vm"),
 };
 
@@ -156,7 +157,7 @@ const realPath = (file: string): string => attempt(() => fs.realpathSync.native(
 const statOf = (file: string): fs.Stats | undefined => attempt(() => fs.statSync(file, { throwIfNoEntry: false }));
 const lstatOf = (file: string): fs.Stats | undefined => attempt(() => fs.lstatSync(file, { throwIfNoEntry: false }));
 const linkOf = (file: string): string | undefined => attempt(() => fs.readlinkSync(file));
-const namesIn = (folder: string): string[] => attempt(() => fs.readdirSync(folder)) ?? [];
+const namesIn = (folder: string): string[] => (fs.existsSync(folder) && attempt(() => fs.readdirSync(folder))) || [];
 const pathsIn = (folder: string): string[] => namesIn(folder).map((name) => `${folder}/${name}`);
 const remove = (file: string): void => fs.rmSync(file, { recursive: true, force: true });
 const contains = (folder: string, file: string): boolean =>
@@ -165,6 +166,7 @@ const contains = (folder: string, file: string): boolean =>
 const HOME = realPath(process.env.HOME || builtin.os().homedir());
 const GUARD_HOME = path.join(HOME, ".guard");
 const stored = (name: string): string => `${GUARD_HOME}/${name}`;
+const USER_RULES = stored("rules.json");
 const withHome = (name: string): string => name.replace(/^~(?=\/|$)/, () => HOME);
 
 /** A regular file's text without its byte-order mark. Pipes and devices could hang a read, so they count as absent. */
@@ -320,10 +322,10 @@ const SHAPE_FIELDS = "run:words without values text unless context";
 const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description instead ${SHAPE_FIELDS}`;
 
 /** A faulty file or rule is reported and left out; the others still protect. */
-function loadRules(cwd: string): Rules {
+function loadRules(cwd: string, userText?: string): Rules {
   const [named, problems] = [new Map(KNOWN.rules.map((rule) => [rule.name, rule])), [] as string[]];
   const addLayer = (file: string, text?: string): void => {
-    const layer = file === stored("rules.json") ? "user" : isTrusted(file, text) ? "project" : "untrusted";
+    const layer = file === USER_RULES ? "user" : isTrusted(file, text) ? "project" : "untrusted";
     const entries = text === undefined ? [] : rulesIn(text, file);
     atMost(entries.length, LIMIT.rules, `${file}: it has more than # rules`);
     for (let index = 0; index < entries.length; index++) {
@@ -334,8 +336,9 @@ function loadRules(cwd: string): Rules {
       }
     }
   };
-  for (const file of [stored("rules.json"), ...projectRuleFiles(cwd)]) {
-    problems.push(...[orElse(() => addLayer(file, readText(file)), causeOf) ?? []].flat());
+  for (const file of [USER_RULES, ...projectRuleFiles(cwd)]) {
+    const problem = orElse(() => addLayer(file, (file === USER_RULES && userText) || readText(file)), causeOf);
+    if (problem) problems.push(problem);
   }
   return { rules: [...named.values()], problems, cache: new Map() };
 }
@@ -349,7 +352,10 @@ function addRule(named: Map<string, Rule>, given: Rule, layer: Rule["layer"]): u
   given.layer = layer;
   if (layer === "untrusted") return tighten(named, given, lower);
   if (pattern && !lower && !given.context) return named.set(name, given);
-  demand(lower || pattern || run || severity === "off", ': "pattern" is missing, and no lower layer has a rule of this name');
+  demand(
+    lower || pattern || run || severity === "off",
+    ': "pattern" is missing, and no lower layer has a rule of this name',
+  );
   for (const key of ["pattern", "text", "unless", "context"] as const) compilePattern(given[key] ?? "", `: "${key}"`);
   const kept = lower && pattern ? { severity: lower.severity, description: lower.description } : lower;
   return named.set(name, { ...kept, ...given });
@@ -859,14 +865,12 @@ const valuesOf = (args: Arguments, names = ""): string[] =>
 
 /** The entries of a table whose `run` names this program, each with the words that follow the name. */
 function candidates<T extends Shape>(table: T[], program: string): [T, string[]][] {
-  const found: [T, string[]][] = [];
-  for (const shape of table) {
-    for (const run of typeof shape.run === "string" ? [shape.run] : (shape.run ?? [])) {
-      if (!run.includes(program.slice(0, 3)) || !mayName(run.split(" ", 1)[0], program)) continue;
-      found.push([shape, run.split(" ").slice(1)]);
-    }
-  }
-  return found;
+  const stem = program.slice(0, 3);
+  const likely = program ? table.filter(({ run }) => run && `${run}`.includes(stem)) : [];
+  return likely.flatMap((shape) => {
+    const runs = [shape.run ?? []].flat().filter((run) => mayName(run.split(" ", 1)[0], program));
+    return runs.map((run): [T, string[]] => [shape, run.split(" ").slice(1)]);
+  });
 }
 
 /** Where the arguments go on after `words`, or -1. `**` skips operands; so may a flag that might take a value. */
@@ -2065,15 +2069,7 @@ function requiredWords(rules: Rule[]): string[] {
 }
 
 function holdsWords(command: string, words: string): boolean {
-  for (let start = 0, at = 0; at <= words.length; at++) {
-    const char = words[at] ?? "|";
-    if (char !== " " && char !== "|") continue;
-    const isThere = command.includes(words.slice(start, at));
-    if (isThere && char === "|") return true;
-    if (!isThere) at = `${words}|`.indexOf("|", at);
-    start = at + 1;
-  }
-  return false;
+  return words.split("|").some((choice) => choice.split(" ").every((word) => command.includes(word)));
 }
 
 /** Patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
@@ -2096,7 +2092,7 @@ function matchPatterns(rules: Rules, command: string): Match[] {
 const report = <T>(rules: Rules, problem: string, otherwise: T): T => (rules.problems.push(problem) && otherwise) as T;
 
 function patternOf(rules: Rules, { name, pattern = "", layer }: Rule): RegExp {
-  const file = layer === "user" ? stored("rules.json") : "the project's .guard/rules.json";
+  const file = layer === "user" ? USER_RULES : "the project's .guard/rules.json";
   const compile = (): RegExp => compilePattern(pattern, `${file}: rule "${name}": "pattern"`);
   return orElse(compile, (error) => report(rules, causeOf(error), /(?!)/));
 }
@@ -2782,8 +2778,11 @@ function readCall(agent: string, payload: Json): Call {
   return { agent, session, cwd, tool: textOf(payload, KNOWN.keys.tool), input };
 }
 
+const kindOf = (tool: string): string | undefined => Object.keys(KNOWN.tools).find((it) => like(KNOWN.tools[it], tool));
+
 /** The command that a call amounts to. A list under `command` is one command's words; under `commands`, several. */
-function commandOf(input: Json, kind?: string): string {
+function commandOf({ tool, input }: Pick<Call, "tool" | "input">): string {
+  const kind = kindOf(tool);
   const flags = Object.keys(asObject(input.parameters)).map((key) => `--${key}`);
   const operation = asText(input.operation_name).replaceAll("_", "-");
   const aws = kind === "aws" && ["aws", input.service_name, operation, ...flags];
@@ -2794,8 +2793,7 @@ function commandOf(input: Json, kind?: string): string {
 
 /** The steps of any tool call, and its subject. A file tool becomes its effect, so that the same rules judge it. */
 function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): [Trace, string] {
-  const kind = Object.keys(KNOWN.tools).find((each) => like(KNOWN.tools[each], tool));
-  const command = commandOf(input, kind);
+  const [kind, command] = [kindOf(tool), commandOf({ tool, input })];
   demand(kind !== "shell" || command || input.command === "" || input.code, `the ${tool} call has no command`);
   if (!kind || like("shell|aws|query", kind)) return [traceCommand(cwd, command), command];
   const patched = textOf(input, "command input patch").match(/(?<=^ *\*\*\* (?:\w+ File|Move to): ).*\S/gm) ?? [];
@@ -2955,7 +2953,8 @@ function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict
 }
 
 /** Tells calls apart, for finding loops. Loading node:crypto would double the time that guard adds to a call. */
-const fingerprint = (text: string): string => (BigInt(`0x${Buffer.from(text).toString("hex")}`) % 0xfffffffbn).toString(16);
+const fingerprint = (text: string): string =>
+  (BigInt(`0x${Buffer.from(text).toString("hex")}`) % 0xfffffffbn).toString(16);
 
 function entryOf(call: Call, verdict: Verdict, id: string): Entry {
   const [{ agent, session, cwd, tool, input }, { action, rule, detail = "", subject }] = [call, verdict];
@@ -2996,6 +2995,25 @@ function block(reason: string): Reply {
   return { code: 2, stderr: reason, stdout };
 }
 
+/**
+ * A large user file is slow to check on each call. Its index holds the words that its own patterns need, and its other
+ * rules. While the file is unchanged and the command lacks those words, the index stands in for it.
+ */
+function rulesForCall(call: Call): Rules {
+  const { size = 0, ctimeMs, ino } = statOf(USER_RULES) ?? {};
+  if (size < 10_000) return loadRules(call.cwd);
+  const [file, now] = [stored("bin/rules.index"), `${size} ${ctimeMs} ${ino}`];
+  const [then, words, others] = textIn(file).split("\n");
+  const few = then === now && !holdsWords(commandOf(call), words) && loadRules(call.cwd, others);
+  const rules = few && !few.problems.length ? few : loadRules(call.cwd);
+  if (then === now || rules.problems.length) return rules;
+  const own = rules.rules.slice(KNOWN.rules.length).filter((rule) => rule.pattern && rule.layer === "user");
+  const names = new Set<unknown>(own.map((rule) => rule.name));
+  const rest = asObjects(objectIn(textIn(USER_RULES)).rules).filter((rule) => !names.has(rule.name));
+  attempt(() => writeWhole(file, [now, requiredWords(own).join("|"), JSON.stringify({ rules: rest })].join("\n")));
+  return rules;
+}
+
 function answerCall(name: string, text: string | Error): Reply {
   const [id, agent]: [string, Partial<Agent>] = [newId(), AGENTS[name] ?? {}];
   let [payload, call, verdict, problems]: [Json, Call?, Verdict?, string[]?] = [{}];
@@ -3003,7 +3021,7 @@ function answerCall(name: string, text: string | Error): Reply {
     payload = parsePayload(text, "the hook's input");
     if (!isToolCall(payload)) return answerEvent(name, payload, eventOf(payload));
     call = readCall(name, payload);
-    const rules = loadRules(call.cwd);
+    const rules = rulesForCall(call);
     problems = rules.problems;
     // Cursor runs Claude Code's hooks but ignores an ask, and what Claude Code's bypass mode does with one is unknown.
     const canAsk = !!agent.ask && !payload.cursor_version && payload.permission_mode !== "bypassPermissions";
@@ -3257,8 +3275,8 @@ interface Adapter {
 }
 
 type AdapterConfig = Json & { type: string; intervalSec: number };
-/** What the watchdog offers an adapter: a way to be polled now, and how much history the configured rules need. */
-type Host = { wake(): void; keepCalls: number; prices: Known["prices"] };
+/** A way to be polled now, and how much history the rules need: always, and if the last call repeats no recent one. */
+type Host = { wake(): void; keepCalls: number; keepIfNovel: number; prices: Known["prices"] };
 
 interface AgentState extends Texts<"sessionKey" | "runId" | "cwd"> {
   messages: AgentMessage[];
@@ -3339,7 +3357,7 @@ const newRun = (sessionKey: string, startedAt: number): AgentState =>
 
 /** Appends to a state, keeping only as much history as the rules need. */
 function addMessage(state: AgentState, message: AgentMessage, keep: number): void {
-  if (state.messages.push(message) > keep + 50) state.messages.splice(0, 50);
+  if (state.messages.push(message) > keep + 10) state.messages.splice(0, state.messages.length - keep);
   revise(state, message.usage?.costUsd ? { costUsd: (state.costUsd ?? 0) + message.usage.costUsd } : {});
 }
 
@@ -3601,7 +3619,9 @@ class HooksAdapter implements Adapter {
     const facts = { hash: asText(line.hash), judged: true, answered: like("blocked|asked", asText(action)) };
     const [id, name] = [asText(call ?? line.id), asText(tool)];
     const toolCalls = [{ id, name, arguments: { command: line.command }, ...facts }];
-    addMessage(state, { role: "assistant", content: "", timestamp, toolCalls }, this.host.keepCalls);
+    const { keepCalls, keepIfNovel } = this.host;
+    const repeats = state.messages.slice(-keepIfNovel).some((each) => each.toolCalls?.[0].hash === line.hash);
+    addMessage(state, { role: "assistant", content: "", timestamp, toolCalls }, repeats ? keepCalls : keepIfNovel);
   }
 
   private readUsage(session: Hooked): void {
@@ -4034,6 +4054,14 @@ class Watched {
   dueAt = Number.POSITIVE_INFINITY;
 }
 
+/** A call that repeats none of the last 50 can only be in the first round of a cycle. */
+function historyNeeded(rules: WatchRule[]): Pick<Host, "keepCalls" | "keepIfNovel"> {
+  const rounds = Math.max(...rules.map((rule) => rule.threshold ?? 5));
+  const rates = rules.map((rule) => (rule.type === "rate-limit" ? (rule.maxCalls ?? 120) : 0));
+  const [always, ifNovel] = [LONGEST_CYCLE * rounds, Math.max(LONGEST_CYCLE, rounds, ...rates)];
+  return { keepCalls: Math.max(always, ifNovel) + 2, keepIfNovel: ifNovel + 2 };
+}
+
 const isFirst = (seen: Set<string>, key: string): boolean => seen.size < seen.add(key).size;
 
 class Watchdog {
@@ -4083,10 +4111,9 @@ class Watchdog {
   private async follow(adapter: Adapter, config: AdapterConfig): Promise<void> {
     const source: Source = { type: path.basename(config.type), adapter, connected: false, sessions: new Map() };
     this.sources.push(source);
-    const needed = this.config.rules.map((rule) => rule.maxCalls ?? LONGEST_CYCLE * (rule.threshold ?? 5));
-    const prices = { ...KNOWN.prices, ...this.config.prices };
+    const [needs, prices] = [historyNeeded(this.config.rules), { ...KNOWN.prices, ...this.config.prices }];
     let [wake, failures, states] = [(): void => {}, 0, [] as AgentState[]];
-    for (const host: Host = { wake: () => wake(), keepCalls: Math.max(...needed) + 1, prices }; ; await sleep(20)) {
+    for (const host: Host = { wake: () => wake(), ...needs, prices }; ; await sleep(20)) {
       const woken = new Promise<void>((resolve) => {
         wake = resolve;
       });
@@ -4488,7 +4515,7 @@ const launcher = (): string => `#!/bin/sh
 node=${quote(process.execPath)}
 if [ -x "$node" ]; then
   /usr/bin/env -i HOME=${quote(HOME)} PATH="$PATH" TMPDIR="$TMPDIR" USER="$USER" UV_THREADPOOL_SIZE=1 \\
-    "$node" ${quote(`${BIN}/hook.cjs`)} "$@"
+    "$node" --preserve-symlinks-main --v8-pool-size=1 --no-warnings ${quote(`${BIN}/hook.cjs`)} "$@"
   status=$?
   [ $status = 0 ] || [ $status = 2 ] && exit $status
   cause="guard ended with status $status"
@@ -4500,19 +4527,22 @@ echo "GUARD BLOCKED: $cause. Ask the user to run: node" ${quote(`${BIN}/guard.js
 exit 2
 `;
 
-/** Runs guard.js from V8's code cache, which it renews whenever V8 refuses it. */
+/** Runs hook.js from V8's code cache, which it renews whenever V8 refuses it. */
 const LOADER = `// Written by guard init.
-const fs = require("node:fs"), file = __dirname + "/guard.js", cache = __dirname + "/guard.cache", guard = {};
-const source = "(function (exports, module, require, __dirname) {//" + fs.readFileSync(file, "latin1") + "\\n})";
+const fs = require("node:fs"), filename = __dirname + "/hook.js", cache = __dirname + "/guard.cache";
 const cachedData = fs.existsSync(cache) ? fs.readFileSync(cache) : undefined;
-const script = new (require("node:vm").Script)(source, { filename: file, cachedData });
-script.runInThisContext()({}, guard, require, __dirname);
-if (script.cachedDataRejected !== false) process.on("exit", () => guard.exports.keepCache(cache, script));
-guard.exports.hook(process.argv[2], process.argv[3], true);
+const script = new (require("node:vm").Script)(fs.readFileSync(filename, "utf8"), { filename, cachedData });
+const { hook, keep } = script.runInThisContext()({}, require, __dirname);
+if (script.cachedDataRejected !== false) process.on("exit", () => keep(cache, script.createCachedData()));
+hook(process.argv[2], process.argv[3], true);
 `;
 
-const keepCache = (file: string, script: { createCachedData(): Buffer }): void =>
-  attempt(() => writeWhole(file, script.createCachedData()));
+/** hook.js: guard.js up to the end of section 7, which is all that a call needs. */
+function hookPart(compiled: string): string {
+  const body = compiled.slice(compiled.indexOf("\n"), compiled.indexOf("\nconst OPCODE"));
+  const exported = "return { hook, keep: (file, bytes) => attempt(() => writeWhole(file, bytes)) };";
+  return `((module, require, __dirname) => {${body}\n${exported}})`;
+}
 
 /** The hook's path is spelled out because the gateway runs a copy of the plugin, from another folder. */
 const openClawPlugin = (): string => `// Written by guard init. Asks the hook before each call; any failure blocks.
@@ -4546,14 +4576,15 @@ function installFiles(): void {
   remove(`${BIN}/guard.cache`);
   put("package.json", json({ type: "commonjs" }));
   for (const name of ["rules.json", "guard.js"]) put(name, fs.readFileSync(`${__dirname}/${name}`));
+  put("hook.js", hookPart(fs.readFileSync(`${BIN}/guard.js`, "utf8")));
   put("hook.cjs", LOADER);
   put("hook", launcher());
   put("openclaw/index.js", openClawPlugin());
   put("openclaw/package.json", json({ name: "guard", type: "module", openclaw: { extensions: ["./index.js"] } }));
   const manifest = { id: "guard", activation: { onStartup: true }, configSchema: { type: "object" } };
   put("openclaw/openclaw.plugin.json", json(manifest));
-  remove(`${BIN}/guard.cache`);
-  if (!lstatOf(stored("rules.json"))) writeWhole(stored("rules.json"), json({ rules: [] }));
+  for (const name of ["guard.cache", "rules.index"]) remove(`${BIN}/${name}`);
+  if (!lstatOf(USER_RULES)) writeWhole(USER_RULES, json({ rules: [] }));
   if (!lstatOf(stored("config.json"))) writeWhole(stored("config.json"), json(KNOWN.config));
 }
 
@@ -4898,6 +4929,7 @@ const trust: Command = async (_, { yes }) => {
 
 const watch: Command = ([configFile]) => {
   process.title = "guard watch"; // so that an agent's `pkill node` spares it
+  builtin.v8().setFlagsFromString("--semi-space-growth-factor=1 --heap-growing-percent=30"); // or bursts cost 60 MB
   for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => process.exit(0));
   return new Watchdog(loadConfig(configFile)).start();
 };
@@ -4955,6 +4987,6 @@ function quit(error: unknown): never {
 const finish = (code: unknown): unknown => Object.assign(process, { exitCode: asNumber(code) });
 if (require.main === module) main(process.argv.slice(2)).then(finish, quit);
 
-// For the loader, and for tests and benchmarks.
+// For tests and benchmarks.
 const internals = { KNOWN, LIMIT, FrameReader, WebSocketClient, readShell, traceCommand, matchRules };
-export = { hook, keepCache, loadRules, ...internals };
+export = { hook, loadRules, ...internals };

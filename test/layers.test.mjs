@@ -29,6 +29,23 @@ describe("the user's rules", () => {
     assertSilentPass(home.hook("deploy prod"));
   });
 
+  test("in a large file apply on every call, also after an edit of the same length", () => {
+    const many = Array.from({ length: 300 }, (_, index) => ({
+      ...NO_DEPLOY,
+      name: `r${index}`,
+      pattern: `up${index}x`,
+    }));
+    const home = homeWith(USER, ...many, NO_DEPLOY, RM_OFF);
+    assertSilentPass(home.hook("ls"));
+    assertBlocked(home.hook("up299x"), /\[r299\]/);
+    assertBlocked(home.hook("deploy prod"), /no-deploy/);
+    assertSilentPass(home.hook("rm -rf notes"));
+    home.write(USER, { rules: [...many, { ...NO_DEPLOY, pattern: "deploy +test" }, RM_OFF] });
+    assertBlocked(home.hook("deploy test"), /no-deploy/);
+    home.write(PROJECT, { rules: [{ name: "r7", severity: "critical" }] });
+    assertSilentPass(home.hook("deploy prod"));
+  });
+
   test("read patterns as grep -E does", () => {
     const table = [
       ["^a[[:space:]]+b", "a \tb", "ab"],
