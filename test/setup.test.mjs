@@ -233,7 +233,7 @@ describe("the registered hook", () => {
     assertGuards(home);
   });
 
-  for (const name of ["guard.js", "rules.json"]) {
+  for (const name of ["hook.js", "rules.json"]) {
     test(`blocks when its ${name} has gone`, () => {
       const home = installed();
       fs.rmSync(at(home, `.guard/bin/${name}`));
@@ -381,7 +381,7 @@ describe("status", () => {
       ["a Node that has gone", installWithLostNode, /Node.* has gone.*Fix: guard init/],
       ["a launcher that has gone", removes(".guard/bin/hook"), /Fix: guard init/],
       ["a launcher that passes everything", writes("../.guard/bin/hook", "#!/bin/sh\n"), /Fix: guard init/],
-      ["a guard.js that has gone", removes(".guard/bin/guard.js"), /Fix: guard init/],
+      ["a hook.js that has gone", removes(".guard/bin/hook.js"), /Fix: guard init/],
       ["a broken user rule file", writes("../.guard/rules.json", '{"rules": [,]}'), /rules\.json: line 1, column 12/],
       ["a broken project rule file", writes(".guard/rules.json", "{"), /project\/\.guard\/rules\.json/],
       ["a rule with a broken pattern", writes("../.guard/rules.json", BAD_PATTERN), /rules\.json.*(mine|rules\[0\])/],

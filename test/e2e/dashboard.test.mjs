@@ -131,7 +131,7 @@ test("it shows the rules with their layers and hits, and each agent's hook", asy
   home.write("../.guard/rules.json", { rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }] });
   for (const command of ["deploy", "deploy again"]) home.hook(command);
   const { page } = await open(t, home);
-  assert.match(await cardOf(page, "Rules").innerText(), /no-deploy\s+user\W+critical\D+2\s+destructive-rm\s+shipped/);
+  assert.match(await cardOf(page, "Rules").innerText(), /no-deploy\s+user\W+critical\D+2\s.*destructive-rm\s+shipped/s);
   const agents = await cardOf(page, "Agents").innerText();
   assert.match(agents, /Claude Code\s+\d+ s ago\s+guarded/);
   assert.match(agents, /Gemini CLI\s+unguarded.*guard init gemini/s);
