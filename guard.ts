@@ -293,8 +293,7 @@ function refuseToStart(error: unknown): never {
   process.exit(require.main === module ? 2 : 1); // the launcher decides what a failure means
 }
 
-const withClasses = (source: string): string =>
-  source.replace(/\[:(\w+):\]/g, (all, name) => KNOWN.classes[name] ?? all);
+const withClasses = (text: string): string => text.replace(/\[:(\w+):\]/g, (all, name) => KNOWN.classes[name] ?? all);
 
 /** As in `grep -E`, `^` and `$` hold at every line, and `\<` and `\>` are the edges of a word. */
 function compilePattern(pattern: string, where: string): RegExp {
@@ -836,8 +835,7 @@ function inClass(name: string, file: string): boolean {
 }
 
 /** `like` for program names. The test for the name's first letters spares splitting most patterns. */
-const mayName = (names: string, program: string): boolean =>
-  names.includes(program.slice(0, 3)) && like(names, program);
+const mayName = (names: string, name: string): boolean => names.includes(name.slice(0, 3)) && like(names, name);
 const optionsOf = memoized((program) => Object.entries(KNOWN.options).find(([names]) => mayName(names, program))?.[1]);
 
 /** `-rf` is recorded whole as well as letter by letter, since some programs have long flags with one dash. */
@@ -911,7 +909,7 @@ function select(step: Step, args: Arguments, selector = "0:"): string[] {
   if (selector[0] === "=") return [selector.slice(1).replaceAll("?", UNKNOWN)];
   const [operands, first] = [args.operands.filter(Boolean), Number.parseInt(selector, 10)];
   if (!selector.endsWith("=")) return operands.slice(first, selector.endsWith(":") ? undefined : first + 1);
-  return operands.flatMap((arg) => (arg.startsWith(selector) ? arg.slice(selector.length) : []));
+  return operands.flatMap((arg) => regex(`^${selector.slice(0, -1)}[=:](.+)`, "s").exec(arg)?.[1] ?? []);
 }
 
 // ---- Files, as the earlier steps would have left them
@@ -970,12 +968,12 @@ function expandGlob(shell: Shell, glob: string): string[] {
       return entries.flatMap(({ name }) => (shows(name) && matcher.test(name) ? prefix + name : []));
     });
   }
-  const isThere = (name: string): boolean =>
-    (name.endsWith("/") ? isFolder : exists)(shell, locate(shell, name, false));
+  const isThere = (it: string): boolean => (it.endsWith("/") ? isFolder : exists)(shell, locate(shell, it, false));
   return (/(?<!\\)[*?][^/]*$/.test(glob) ? found : found.filter(isThere)).sort();
 }
 
 function sourceOf(shell: Shell, file: string): string | undefined {
+  shell.trace.look.should ||= !isKnown(file);
   const text = shell.trace.made.get(file)?.text ?? (shell.place || attempt(() => readText(file, LIMIT.scriptBytes)));
   return text === shell.place || text?.includes("\0") ? undefined : text?.replaceAll("\r\n", "\n");
 }
@@ -984,7 +982,9 @@ function contentOf(shell: Shell, name: string, input = ""): string {
   if (like("-|/dev/stdin|/dev/null", name)) return name === "/dev/null" ? "" : input;
   const file = locate(shell, name);
   const written = shell.trace.made.get(file)?.text;
-  if (written === undefined && isSecret(shell, name) && shell.trace.secrets.push(file)) return SECRET;
+  const holds = written === undefined && isSecret(shell, name.replaceAll("*", "")) && shell.trace.secrets.push(file);
+  shell.trace.look.should ||= !!holds && !isKnown(name);
+  if (holds) return SECRET;
   return written ?? (mayLook(shell) ? attempt(() => readText(file, LIMIT.scriptBytes)) : undefined) ?? UNKNOWN;
 }
 
@@ -997,8 +997,7 @@ function affect(shell: Shell, step: Step, how: string, name: string, text = ""):
   const { trace, bulk } = shell;
   const file = locate(shell, name, !like("wipe|delete|move|replace", how));
   if (shell.place) return affectElsewhere(shell, step, how, file, text);
-  const isUnder = (set: Set<string> | Trace["made"]): boolean =>
-    set.size > 0 && !!findUp(file, (each) => set.has(each));
+  const isUnder = (set: Set<string> | Trace["made"]): boolean => set.size > 0 && !!findUp(file, (it) => set.has(it));
   const kind = how === "replace" ? "overwrite" : how === "delete" && bulk ? "wipe" : how;
   const effect = { kind, text, bulk, kept: isUnder(trace.kept) };
   step.effects.push({ ...effect, path: file, named: spelt(shell, name), made: isUnder(trace.made) });
@@ -1157,9 +1156,8 @@ function expandFields(shell: Shell, word: Word): string[] {
   const separators = `[${escapeRegex(shell.variables.IFS?.[0] ?? " \t\n").replaceAll("-", "\\-")}]+`;
   for (const part of withTilde(shell, word)) {
     const [quoted, values] = ["quoted" in part && part.quoted, expandPart(shell, part)];
-    const staysApart =
-      part.kind === "text" || (quoted && part.kind === "parameter" && (part.index ?? part.name) === "@");
-    const pieces = staysApart ? values : quoted ? [values.join(" ")] : values.join(" ").split(regex(separators, ""));
+    const isApart = part.kind === "text" || (quoted && part.kind === "parameter" && (part.index ?? part.name) === "@");
+    const pieces = isApart ? values : quoted ? [values.join(" ")] : values.join(" ").split(regex(separators, ""));
     for (const [index, piece] of pieces.entries()) {
       const field = fields[index ? fields.push({ text: "", glob: "" }) - 1 : fields.length - 1];
       field.text = bounded(field.text + piece);
@@ -1201,8 +1199,8 @@ function traceCommand(cwd: string, command: string, act = (shell: Shell): string
 }
 
 function addStep({ trace, cwd, origin, place, bulk }: Shell, [name, ...args]: string[] = [""], input = ""): Step {
-  const start = name.lastIndexOf("/") + 1;
-  const program = name.slice(start, start + 100).replace(/(?<=.)@.*|\.exe$/s, "");
+  const base = path.basename(name.replace(/^@([\w-]+)\/cli\b/, "$1")); // an npm package counts as its program
+  const program = base.slice(0, 100).replace(/(?<=.)@.*|\.exe$/s, "");
   const split = splitArguments(args, optionsOf(program)?.values);
   const step: Step = { program, args, input, cwd, origin, place, bulk, past: trace.past, effects: [], ...split };
   trace.steps.push(step);
@@ -1371,7 +1369,9 @@ function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[
   const flags = step.flags.filter((flag) => !leading || flag.at < step.places[0]);
   step.cwd = valuesOf({ ...step, flags }, chdir).reduce((cwd, to) => locate({ ...shell, cwd }, to), shell.cwd);
   step.ownRepository = made.size > 0 && !!findUp(locate(shell, step.cwd), (folder) => made.get(folder)?.repository);
-  const asFile = (): string => (words[0].includes("/") ? runFile(subshell(shell), words, input) : UNKNOWN);
+  const onPath = shell.variables.PATH?.[0].split(":").map((folder) => `${folder}/${words[0]}`);
+  const file = words[0].includes("/") ? words[0] : onPath?.find((each) => exists(shell, locate(shell, each)));
+  const asFile = (): string => (file ? runFile(subshell(shell), words.with(0, file), input) : UNKNOWN);
   const there = step.cwd === shell.cwd ? shell : { ...shell, cwd: step.cwd };
   return counted(shell, 3, () => behave(there, step) ?? asFile());
 }
@@ -1387,8 +1387,7 @@ function runFunction(shell: Shell, [name, ...args]: string[], input: string): st
   Object.assign(shell, { positional, origin, status: "untested" });
   const calls = (tree: Tree): boolean => tree.kind === "simple" && bare(tree.words[0]?.[0]) === name;
   const inside = (tree: Tree): Tree[] => ("items" in tree ? tree.items : "body" in tree ? [tree.body] : []);
-  const forks = (tree: Tree): boolean =>
-    tree.kind === "pipeline" ? tree.items.every(calls) : inside(tree).some(forks);
+  const forks = (it: Tree): boolean => (it.kind === "pipeline" ? it.items.every(calls) : inside(it).some(forks));
   if (forks(body)) note(addStep(shell), "fork-bomb");
   return output;
 }
@@ -1611,8 +1610,7 @@ function evaluate(shell: Shell, code: Code, expression: string, at: number, dept
     if (calls && !like(KNOWN.code.transparent, last)) return [UNKNOWN];
     let pieces: string[] = [];
     if (token === "+") glue = "";
-    else if (string)
-      pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, inner) => again(inner)[0])];
+    else if (string) pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, text) => again(text)[0])];
     else if (name === "env.mktemp") return [makeTemporary(shell, TEMP, true)];
     else if (head === "env") pieces = lookUp(shell, name.slice(4)) ?? [UNKNOWN];
     else if (defined && defined !== "module" && (calls || head === name)) pieces = again(defined, definedAt);
@@ -1666,8 +1664,7 @@ type FindAction = { argv: string[]; hits: string[] };
 /** Compiles find's expression up to a closing parenthesis. Each action collects the files that could reach it. */
 function compileFind(words: string[], actions: FindAction[]): FindTest {
   const choices: FindTest[][] = [[]];
-  const all = (tests: FindTest[], found: Found): number =>
-    tests.reduce((so, test) => so && Math.min(so, test(found)), 1);
+  const all = (tests: FindTest[], file: Found): number => tests.reduce((so, test) => so && Math.min(so, test(file)), 1);
   const single = (word = ""): FindTest => {
     const [before, inner] = [[...choices[choices.length - 1]], like("!|-not", word) && single(words.shift())];
     if (inner) return (found) => 1 - inner(found);
@@ -1936,13 +1933,15 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   // Output
   ...{ print: readAll, grep, count: () => UNKNOWN, download: () => DOWNLOAD },
   filter: (act) => onlyMarks(readAll(act)),
+  decode: (act) => (isKnown(readAll(act)) ? Buffer.from(readAll(act), "base64").toString() : undefined),
   names: ({ names }) => names.join("\n"),
+  within: ({ shell, names }) =>
+    outputs(names, (it) => `${isFolder(shell, locate(shell, it)) ? `${it}/` : ""}${UNKNOWN}\n`),
   resolve: ({ shell, names }) => outputs(names, (name) => `${locate(shell, name)}\n`),
   root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
   branch: ({ shell }) => currentBranch(shell),
   list({ shell, args, names }) {
-    const inside = (file: string): string[] =>
-      namesIn(file).filter((each) => each[0] !== "." || hasFlag(args, "-a|-A"));
+    const inside = (file: string): string[] => namesIn(file).filter((it) => it[0] !== "." || hasFlag(args, "-a|-A"));
     const opens = (name: string): boolean => !hasFlag(args, "-d") && isFolder(shell, locate(shell, name));
     const listed = (name: string): string[] => (opens(name) ? inside(locate(shell, name)) : [name]);
     return mayLook(shell) ? (names.length ? names : ["."]).flatMap(listed).join("\n") : UNKNOWN;
@@ -2202,9 +2201,8 @@ function* walk(scene: Scene, file: string, ignoredIn?: string): Generator<Precio
   const changes =
     names.includes(".git") && (!lstatOf(`${file}/.git`)?.isDirectory() || isPushed()) && changesIn(scene, file);
   if (changes) return yield* preciousInChanges(scene, file, changes);
-  for (const name of names.sort().reverse()) {
-    if (!isRegenerable(ignoredIn ? `${file}/${name}` : name, ignoredIn))
-      yield* walk(scene, `${file}/${name}`, ignoredIn);
+  for (const child of names.map((name) => `${file}/${name}`).reverse()) {
+    if (!isRegenerable(ignoredIn ? child : path.basename(child), ignoredIn)) yield* walk(scene, child, ignoredIn);
   }
 }
 
@@ -2338,9 +2336,8 @@ const stashesIn = (scene: Scene, repository: string, name = "refs/stash"): Saved
 function soleRefs(scene: Scene, repository: string, names: string[]): SavedRef[] {
   return names.flatMap((name) => {
     const others = [...scene.doomed.add(name)].map((each) => `--exclude=${each}`);
-    const commits =
-      gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
-    return commits.map((commit) => ({ repository, name, commit }));
+    const tips = gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
+    return tips.map((commit) => ({ repository, name, commit }));
   });
 }
 
@@ -2527,9 +2524,8 @@ function changedFiles({ files, folder }: Save): SavedFile[] {
   return files.flatMap((file, index) => {
     const [stats, copy] = [lstatOf(file.path), `${folder}/${index}`];
     const isAlike = stats?.isFile() && (stats.mode & 0o7777) === file.mode && stats.size === statOf(copy)?.size;
-    const isSame = (): unknown =>
-      file.link ? linkOf(file.path) === file.link : hashFile(file.path) === hashFile(copy);
-    return (file.link || isAlike) && isSame() ? [] : { ...file, copy };
+    const same = (): unknown => (file.link ? linkOf(file.path) === file.link : hashFile(file.path) === hashFile(copy));
+    return (file.link || isAlike) && same() ? [] : { ...file, copy };
   });
 }
 
@@ -2946,22 +2942,20 @@ function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict
   if (verdict.action === "blocked") return verdict;
   const { files, refs, subject, rule } = verdict;
   const kind = rule?.routine ? "routine" : "delete";
-  if (files.length || refs.length)
-    save({ id, project: projectOf(call.cwd), command: mask(subject), kind }, files, refs);
+  if (files[0] || refs[0]) save({ id, project: projectOf(call.cwd), command: mask(subject), kind }, files, refs);
   if (session) attempt(() => recordSession(session, verdict.used));
   return verdict;
 }
 
 /** Tells calls apart, for finding loops. Loading node:crypto would double the time that guard adds to a call. */
-const fingerprint = (text: string): string =>
-  (BigInt(`0x${Buffer.from(text).toString("hex")}`) % 0xfffffffbn).toString(16);
+const fingerprint = (text: string): bigint => BigInt(`0x${Buffer.from(text).toString("hex")}`) % 0xfffffffbn;
 
 function entryOf(call: Call, verdict: Verdict, id: string): Entry {
   const [{ agent, session, cwd, tool, input }, { action, rule, detail = "", subject }] = [call, verdict];
   const place = { ...stamp(id), agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
   const severity = action === "saved" ? "warning" : (rule?.severity ?? null);
   const entry: Entry = { ...place, command: mask(subject), severity, rule: rule?.name ?? null, action };
-  entry.hash = attempt(() => fingerprint(JSON.stringify(input)));
+  entry.hash = attempt(() => fingerprint(JSON.stringify(input)).toString(16));
   if (rule) entry.reason = mask(`${action === "saved" ? "" : (rule.description ?? "")} ${detail}`.trim()) || undefined;
   if (savedNames(verdict).length) entry.files = savedNames(verdict);
   if (stopsCall(verdict) && rule?.layer !== "guard") entry.permit = permitOf(call);
@@ -3486,7 +3480,7 @@ class OpenClawAdapter implements Adapter {
     const inner = session.started.splice(0); // before history, so that history holds their wrappers
     const idOf = (row: Json): string => String(dig(row, "__openclaw.id") ?? JSON.stringify(row));
     const timeOf = (row: Json): number =>
-      asNumber(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp) ?? Date.now();
+      Number(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp ?? Date.now());
     let history = await gateway.request("chat.history", { sessionKey: key, limit: 30 });
     const [info, flight, oldest] = ["sessionInfo", "inFlightRun", "messages.0"].map((it) => asObject(dig(history, it)));
     const startedAt = Math.max(asNumber(info.startedAt) ?? 0, asNumber(flight.startedAt) ?? 0);
@@ -3976,8 +3970,7 @@ function checkAdapter(raw: Json, where: string, resolve: (file: unknown) => stri
   }
   for (const key of ["path", "pidFile"]) raw[key] &&= resolve(raw[key]);
   const patterns = checkFields(raw.patterns ?? {}, Object.keys(LINE_KINDS).join(" "), `${where}.patterns`);
-  for (const kind in patterns)
-    demand(isPattern(patterns[kind]), `${where}.patterns.${kind} is not a regular expression`);
+  for (const key in patterns) demand(isPattern(patterns[key]), `${where}.patterns.${key} is not a regular expression`);
   return { intervalSec, ...raw, type };
 }
 
@@ -4160,7 +4153,7 @@ class Watchdog {
     const [view, calls] = [viewOf(state), callsIn(state.messages)];
     const run = state.runId ?? String(view.startedAt);
     const isNews =
-      (view.messages.at(-1)?.timestamp ?? 0) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
+      Number(view.messages.at(-1)?.timestamp) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
     view.fresh = calls.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
     const usd = state.isRunning || isNews ? view.costUsd : 0;
     view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, usd);
@@ -4217,8 +4210,7 @@ class Watchdog {
     const { restart, stop } = this.history;
     const isStorm = (restart.at(-3) ?? 0) > Date.now() - 10 * MINUTE || (stop.at(-1) ?? 0) > Date.now() - MINUTE;
     const holdsBack = action === "restart" && isStorm;
-    if (holdsBack)
-      this.say("not restarting: the service was just stopped, or has been restarted 3 times in 10 minutes");
+    if (holdsBack) this.say("not restarting: the service was just stopped, or restarted 3 times in 10 minutes");
     if (action === "abort" || holdsBack) return aborting.then(() => "aborted");
     (action === "stop" ? stop : restart).push(Date.now());
     await aborting.catch((error) => this.say(`the abort before the ${action} failed: ${causeOf(error)}`));
@@ -4710,7 +4702,7 @@ const init: Command = (names) => {
   print(`guard ${VERSION} is installed in ${BIN}`);
   const isDone = updateAgents(agents, true);
   if (!agents.length)
-    print(`No agent was found. Once one is installed, run: guard init [${Object.keys(AGENTS).join("|")}]`);
+    print(`No agent was found. Once you have one, run: guard init [${Object.keys(AGENTS).join("|")}]`);
   for (const { title, leftToUser } of agents.map((name) => AGENTS[name])) {
     if (leftToUser) print(`Left to you, for ${title}: ${leftToUser}.`);
   }
@@ -4866,8 +4858,7 @@ const log: Command = async (words, { project = "", limit = "50", json, follow, .
   const folder = /^\.|\//.test(project) ? realPath(project) : project;
   const filter = { text: words.join(" "), ...options, since, until, project: folder };
   demand(/^\d+$/.test(limit), "--limit must be a whole number");
-  const show = (entry: Entry): unknown =>
-    json ? print(JSON.stringify(entry)) : process.stdout.write(formatEntry(entry));
+  const show = (it: Entry): unknown => (json ? print(JSON.stringify(it)) : process.stdout.write(formatEntry(it)));
   const [tail, { entries, damaged, more }] = [new Tail(ACTIVITY), latestEntries(filter, Number(limit))];
   for (const entry of entries.reverse()) show(entry);
   if (damaged) console.error(`guard: skipped ${damaged} damaged line${damaged > 1 ? "s" : ""}`);
@@ -4887,11 +4878,9 @@ const undoCommand: Command = ([id], { list }) => {
   const line = (each: Save): string =>
     `${each.ts} ${each.id} ${each.project}: ${clip(each.command, 80)}  (${clip(savedNames(each).join(", "), 300)})`;
   if (list) return saves.map((each) => print(line(each))).length ? 0 : print("Nothing is saved.");
-  const isHere = (each: Save): boolean =>
-    each.project === project || (!gitRoot(project) && contains(each.project, project));
+  const isHere = (it: Save): boolean => it.project === project || (!gitRoot(project) && contains(it.project, project));
   const isOpen = (each: Save): boolean => each.kind !== "undo" && !statOf(`${each.folder}/undone`);
-  const isNeeded = (each: Save): unknown =>
-    isHere(each) && isOpen(each) && (changedFiles(each)[0] || each.refs.some(isGone));
+  const isNeeded = (it: Save): unknown => isHere(it) && isOpen(it) && (changedFiles(it)[0] || it.refs.some(isGone));
   const chosen = saves.find((each) => (id ? each.id === id : isNeeded(each)));
   const complaint = id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`;
   demand(chosen, `${complaint}; see guard undo --list`);
@@ -4937,8 +4926,7 @@ const watch: Command = ([configFile]) => {
 const dashboard: Command = async (_, options) => {
   const [url, page] = [await serveDashboard(Number(options.port ?? 0), describeAgents), stored("dashboard.html")];
   print(url);
-  const opener =
-    process.platform === "darwin" ? "open" : (process.env.DISPLAY || process.env.WAYLAND_DISPLAY) && "xdg-open";
+  const opener = process.platform === "darwin" ? "open" : textOf(process.env, "DISPLAY WAYLAND_DISPLAY") && "xdg-open";
   if (!opener || options["no-open"]) return;
   // Through a private file, since other users can read a command line.
   writeWhole(page, `<meta http-equiv="refresh" content="0; url=${url}">`);
