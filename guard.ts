@@ -744,7 +744,7 @@ interface Effect {
   text: string; // what is written, the query, or where a move leads
   bulk?: boolean; // chosen by a search, not by name
   made?: boolean; // this command creates the path
-  kept?: boolean; // this command copies the path first
+  kept?: boolean; // this command copies or moves the path first
 }
 
 /** Where a step's text came from, which sets how much benefit of the doubt it gets. */
@@ -907,8 +907,8 @@ function select(step: Step, args: Arguments, selector = "0:"): string[] {
   if (selector === "--") return step.args.includes("--") ? step.args.slice(step.args.indexOf("--") + 1) : [];
   if (selector[0] === "-") return valuesOf(args, selector);
   if (selector[0] === "=") return [selector.slice(1).replaceAll("?", UNKNOWN)];
-  const [operands, first] = [args.operands.filter(Boolean), Number.parseInt(selector, 10)];
-  if (!selector.endsWith("=")) return operands.slice(first, selector.endsWith(":") ? undefined : first + 1);
+  const [{ operands }, first] = [args, Number.parseInt(selector, 10)];
+  if (first >= 0) return operands.slice(first, selector.endsWith(":") ? undefined : first + 1).filter(Boolean);
   return operands.flatMap((arg) => regex(`^${selector.slice(0, -1)}[=:](.+)`, "s").exec(arg)?.[1] ?? []);
 }
 
@@ -1001,7 +1001,7 @@ function affect(shell: Shell, step: Step, how: string, name: string, text = ""):
   const kind = how === "replace" ? "overwrite" : how === "delete" && bulk ? "wipe" : how;
   const effect = { kind, text, bulk, kept: isUnder(trace.kept) };
   step.effects.push({ ...effect, path: file, named: spelt(shell, name), made: isUnder(trace.made) });
-  trace.look.should ||= !isKnown(file) && like("wipe|delete|edit|replace", how);
+  trace.look.should ||= !isKnown(file) && like("wipe|delete|edit|replace|overwrite", how);
   for (const [into, sources] of like("wipe|delete|overwrite|edit", kind) ? trace.moved : []) {
     const covered = isKnown(file) ? contains(file, into) : into.startsWith(file.split(UNKNOWN)[0]);
     const below = covered || /[*?\uFDD0]/.test(file) ? "" : file.slice(into.length);
@@ -1200,7 +1200,7 @@ function traceCommand(cwd: string, command: string, act = (shell: Shell): string
 
 function addStep({ trace, cwd, origin, place, bulk }: Shell, [name, ...args]: string[] = [""], input = ""): Step {
   const base = path.basename(name.replace(/^@([\w-]+)\/cli\b/, "$1")); // an npm package counts as its program
-  const program = base.slice(0, 100).replace(/(?<=.)@.*|\.exe$/s, "");
+  const program = base.slice(0, 100).replace(/(?<=.)[@:].*|\.exe$/s, "");
   const split = splitArguments(args, optionsOf(program)?.values);
   const step: Step = { program, args, input, cwd, origin, place, bulk, past: trace.past, effects: [], ...split };
   trace.steps.push(step);
@@ -1551,7 +1551,7 @@ function runRecipes(shell: Shell, file: string, words: string[]): string {
 }
 
 /** Source code without comments, and with each string replaced by its number, so that calls can be found by pattern. */
-type Code = { masked: string; strings: string[] };
+type Code = { masked: string; strings: string[]; lookups: number };
 const STRING = /""".*?"""|'''.*?'''|"[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|`[^`\\]*(?:\\.[^`\\]*)*`/;
 
 function maskCode(source: string, comment: string): Code {
@@ -1565,7 +1565,7 @@ function maskCode(source: string, comment: string): Code {
     const number = `"${strings.push(kind.includes("f") ? body.replace(/\{(?=[\w.]+\})/g, "#{") : body) - 1}"`;
     return text[0] === "`" && comment === "#" ? `system(${number})` : number;
   });
-  return { masked, strings };
+  return { masked, strings, lookups: 0 };
 }
 
 /** The comma-separated expressions from `start` up to the bracket, or one of `stops`, that ends them. */
@@ -1607,7 +1607,7 @@ function evaluate(shell: Shell, code: Code, expression: string, at: number, dept
   for (const [token, string, name = "", calls] of expression.matchAll(/"(\d+)"|\+|\w+=|(\.?[A-Za-z_$][\w$.]*)(\(?)/g)) {
     const [head, last] = [name.split(".")[0], name.split(".").pop()];
     const [defined, definedAt] = like("|env", head) ? [] : definitionOf(code.masked, head, at);
-    if (calls && !like(KNOWN.code.transparent, last)) return [UNKNOWN];
+    if ((calls && !like(KNOWN.code.transparent, last)) || (head && ++code.lookups > 200)) return [UNKNOWN];
     let pieces: string[] = [];
     if (token === "+") glue = "";
     else if (string) pieces = [code.strings[Number(string)].replace(/[$#]\{([\w.]+)\}/g, (_, text) => again(text)[0])];
@@ -1628,15 +1628,19 @@ function runCode(shell: Shell, step: Step, source: string, comment: string): str
   const rewritten = KNOWN.code.rewrites.reduce((text, [from, to]) => text.replace(regex(from, "g"), to), source);
   const code = maskCode(rewritten, comment);
   if (!shell.origin.program) note(step, "code", "", code.masked);
-  const runCalls = ({ call, runs, when, unless, receiver }: CodeCall): string =>
-    outputs([...code.masked.matchAll(regex(KNOWN.code.calling.split("@").join(call), "g"))], (match) => {
-      const given = expressionsAt(code.masked, match.index + match[0].length, match[0].endsWith("(") ? "" : ";\n");
-      const unmasked = given.join().replace(/"(\d+)"/g, (_, index) => JSON.stringify(code.strings[index]));
-      if ((when && !regex(when).test(unmasked)) || (unless && regex(unless).test(source))) return "";
-      if (receiver) given.unshift(expressionBefore(code.masked, match.index));
-      return runCall(shell, runs, given, (text) => evaluate(shell, code, text, match.index));
-    });
-  return UNKNOWN + outputs(KNOWN.code.calls, runCalls);
+  const callsOf = (kind: CodeCall): (CodeCall & { opening: string; at: number })[] => {
+    const matches = code.masked.matchAll(regex(KNOWN.code.calling.split("@").join(kind.call), "g"));
+    return [...matches].map((match) => ({ ...kind, opening: match[0], at: match.index }));
+  };
+  const calls = KNOWN.code.calls.flatMap(callsOf).sort((a, b) => a.at - b.at);
+  const output = outputs(calls, ({ runs, when, unless, receiver, opening, at }) => {
+    const given = expressionsAt(code.masked, at + opening.length, opening.endsWith("(") ? "" : ";\n");
+    const unmasked = given.join().replace(/"(\d+)"/g, (_, index) => JSON.stringify(code.strings[index]));
+    if ((when && !regex(when).test(unmasked)) || (unless && regex(unless).test(source))) return "";
+    if (receiver) given.unshift(expressionBefore(code.masked, at));
+    return runCall(shell, runs, given, (text) => evaluate(shell, { ...code, lookups: 0 }, text, at));
+  });
+  return UNKNOWN + output;
 }
 
 const globbed = (shell: Shell, name: string): string[] =>
@@ -1647,6 +1651,7 @@ function runCall(shell: Shell, runs: string, expressions: string[], valuesOf: (t
   const [first = [], ...others] = expressions.filter((text) => !/^(\w+ *=|\{)|=>/.test(text)).map(valuesOf);
   const folder = /\bcwd *[=:] *([^,}]+)/.exec(expressions.join())?.[1];
   const inner = subshell(shell, { cwd: folder ? absolute(shell.cwd, valuesOf(folder)[0]) : shell.cwd });
+  if (runs === "cd") return runArgv(shell, [runs, withHome(first[0] ?? UNKNOWN)]);
   const [argv, rest] = [[...first, ...others.flat()], others.map((values) => values[0])];
   if (!runs) return (argv.length === 1 ? runText(inner, argv[0]) : runArgv(inner, argv)) && "";
   const paths = first.flatMap((name) => globbed(shell, withHome(name)));
@@ -1685,8 +1690,9 @@ function compileFind(words: string[], actions: FindAction[]): FindTest {
 const FIND_ACTIONS = "-delete|-print|-print0|-exec|-execdir|-ok|-okdir";
 
 function findTest(word: string, words: string[]): FindTest {
-  if (word === "-empty") return ({ file, type }) => Number(type === "d" ? !namesIn(file).length : !lstatOf(file)?.size);
   const value = /^([-!(),]$|-[a-z])/.test(words[0] ?? "!") ? "" : (words.shift() as string);
+  const isEmpty: FindTest = ({ file, type }) => Number(type === "d" ? !namesIn(file).length : !lstatOf(file)?.size);
+  if (like("-empty|-size0|-size0c", word + value)) return isEmpty;
   if (like("-a|-and|-d|-*depth|-xdev|-mount|-true|-follow", word)) return () => 1;
   const matcher = globRegex(value.replace(MARKS, "*"), word.startsWith("-i") ? "i" : "");
   const certainty = isKnown(value) ? 1 : 0.5;
@@ -1748,6 +1754,12 @@ function runEach(shell: Shell, argv: string[], mark: string, items: string[], to
 type Act = { shell: Shell; step: Step; args: Arguments; behaviour: Behaviour; names: string[]; targets: string[] };
 const behavioursOf = memoized((program) => candidates(KNOWN.behaviours, program));
 
+/** Whatever a program is, `-o FILE` and the like may replace that file. */
+const outputFiles = ({ args }: Step): string[] =>
+  args.flatMap(
+    (arg, at) => (like(KNOWN.words.outputFlags, arg.split("=")[0]) && (arg.split("=")[1] ?? args[at + 1])) || [],
+  );
+
 /** Applies each behaviour that fits. The first to give an output gives the step's. */
 function behave(shell: Shell, step: Step): string | undefined {
   const done = new Set<string>();
@@ -1763,6 +1775,7 @@ function behave(shell: Shell, step: Step): string | undefined {
     for (const file of files) write(shell, step, "overwrite", file, result ?? UNKNOWN);
     output ??= files.length ? "" : result;
   }
+  for (const file of done.size ? [] : outputFiles(step)) affect(shell, step, "overwrite", file, UNKNOWN);
   return output;
 }
 
@@ -1830,7 +1843,7 @@ function transferOne(act: Act, there: Shell, source: string, target: string): vo
   if (does === "mirror" && (there.place || exists(there, into))) affect(there, step, "wipe", `${target}/`);
   else if (folder && does !== "move") affect(there, step, "edit", `${target}/${UNKNOWN}`);
   else (does === "copy" ? write : affect)(there, step, does === "copy" ? "overwrite" : "replace", target, text);
-  if (does === "copy") trace.kept.add(from);
+  if (like("copy|move", does)) trace.kept.add(from);
   if (does === "link") trace.folders.clear();
   if (does === "link" && hasFlag(args, "-s|--symbolic")) trace.made.set(into, { link: source });
   else if (isKnown(into))
@@ -1935,8 +1948,10 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   filter: (act) => onlyMarks(readAll(act)),
   decode: (act) => (isKnown(readAll(act)) ? Buffer.from(readAll(act), "base64").toString() : undefined),
   names: ({ names }) => names.join("\n"),
-  within: ({ shell, names }) =>
-    outputs(names, (it) => `${isFolder(shell, locate(shell, it)) ? `${it}/` : ""}${UNKNOWN}\n`),
+  within({ shell, names }) {
+    const inside = (name: string): string => (isFolder(shell, locate(shell, name)) ? `${name}/${UNKNOWN}` : name);
+    return outputs(names, (name) => `${exists(shell, locate(shell, name)) ? inside(name) : UNKNOWN}\n`) || UNKNOWN;
+  },
   resolve: ({ shell, names }) => outputs(names, (name) => `${locate(shell, name)}\n`),
   root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
   branch: ({ shell }) => currentBranch(shell),
@@ -2040,7 +2055,7 @@ function matchRules(rules: Rules, trace: Trace): Match[] {
 /** Help, a dry run, or the removal of something that the same command created. */
 function isHarmless({ args, program, past }: Step, { operands }: Arguments): boolean {
   const asksHelp = args.at(-1) === "-h" && !like(optionsOf(program)?.values ?? "", "-h");
-  const isOwn = operands.length > 0 && operands.every((name) => past.created.includes(name));
+  const isOwn = operands.length > 0 && !args.includes("--all") && operands.every((name) => past.created.includes(name));
   return asksHelp || isOwn || args.some((arg) => like(KNOWN.words.harmless, arg));
 }
 
@@ -2388,8 +2403,9 @@ const loseUntracked: GitCheck = (scene, _, args, { cwd }) => {
 };
 
 /** An earlier step may have renamed any branch to a name that is not there yet. */
-const loseBranches: GitCheck = (scene, root, args, { past }) => {
-  const named = [...args.operands, ...valuesOf(args, "-B|-C")].map((it) => it.replace(/^(?!refs\/)/, "refs/heads/"));
+const loseBranches: GitCheck = (scene, root, args, { past, input }) => {
+  const given = [...args.operands, ...valuesOf(args, "-B|-C"), ...(input.replace(MARKS, "*").match(/\S+/g) ?? [])];
+  const named = given.map((name) => name.replace(/^.*:/, "").replace(/^(?!refs\/)/, "refs/heads/"));
   const all = gitLines(scene, root, "for-each-ref --format=%(refname) refs/heads");
   const chosen = all?.filter((ref) => named.some((name) => globRegex(name.replace(MARKS, "*")).test(ref))) ?? [];
   const refs = soleRefs(scene, root, past.unsettled && !chosen.length ? (all ?? []) : chosen);
