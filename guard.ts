@@ -38,7 +38,6 @@ const builtin = {
   os: (): typeof import("node:os") => require("node:os"),
   readline: (): typeof import("node:readline") => require("node:readline"),
   tls: (): typeof import("node:tls") => require("node:tls"),
-  url: (): typeof import("node:url") => require("node:url"),
   util: (): typeof import("node:util") => require("node:util"),
   v8: (): typeof import("node:v8") => require("node:v8"),
   vm: (): typeof import("node:vm") => require("node:vm"),
@@ -68,7 +67,7 @@ const LIMIT = {
   storeBytes: 2048 * MB,
   storeDays: 14,
   loggedChars: 4000,
-  allowMinutes: 10,
+  allowMs: 10 * MINUTE,
   messageBytes: 32 * MB,
 };
 
@@ -107,9 +106,7 @@ function demand(condition: unknown, complaint: string): asserts condition {
 }
 
 /** Throws an error again, with the file that it is about. */
-const blame = (file: string) => (error: unknown) => {
-  throw new Error(`${file}: ${causeOf(error)}`);
-};
+const blame = (file: string) => (error: unknown) => demand(false, `${file}: ${causeOf(error)}`) as never;
 
 class LimitError extends Error {}
 
@@ -315,8 +312,7 @@ function projectRuleFiles(cwd: string): string[] {
   return [...new Set([trusted, nearest])].flatMap((folder) => (folder ? fileIn(folder) : []));
 }
 
-const rulesIn = (text: string, file: string): unknown[] =>
-  asList(checkFields(parseJson(text, file), "rules:list", file).rules);
+const rulesIn = (text: string, at: string): unknown => checkFields(parseJson(text, at), "rules:list", at).rules;
 const SHAPE_FIELDS = "run:words without values text unless context";
 const RULE_FIELDS = `name pattern severity:${SEVERITIES.join("|")} description instead ${SHAPE_FIELDS}`;
 
@@ -325,7 +321,7 @@ function loadRules(cwd: string, userText?: string): Rules {
   const [named, problems] = [new Map(KNOWN.rules.map((rule) => [rule.name, rule])), [] as string[]];
   const addLayer = (file: string, text?: string): void => {
     const layer = file === USER_RULES ? "user" : isTrusted(file, text) ? "project" : "untrusted";
-    const entries = text === undefined ? [] : rulesIn(text, file);
+    const entries = text === undefined ? [] : asList(rulesIn(text, file));
     atMost(entries.length, LIMIT.rules, `${file}: it has more than # rules`);
     for (let index = 0; index < entries.length; index++) {
       try {
@@ -351,10 +347,8 @@ function addRule(named: Map<string, Rule>, given: Rule, layer: Rule["layer"]): u
   given.layer = layer;
   if (layer === "untrusted") return tighten(named, given, lower);
   if (pattern && !lower && !given.context) return named.set(name, given);
-  demand(
-    lower || pattern || run || severity === "off",
-    ': "pattern" is missing, and no lower layer has a rule of this name',
-  );
+  const canMatch = lower || pattern || run || severity === "off";
+  demand(canMatch, ': "pattern" is missing, and no lower layer has a rule of this name');
   for (const key of ["pattern", "text", "unless", "context"] as const) compilePattern(given[key] ?? "", `: "${key}"`);
   const kept = lower && pattern ? { severity: lower.severity, description: lower.description } : lower;
   return named.set(name, { ...kept, ...given });
@@ -395,7 +389,7 @@ type Tree =
   | { kind: "list"; items: Tree[] }
   | { kind: "subshell"; body: Tree }
   | { kind: "if"; condition: Tree; body: Tree; otherwise?: Tree }
-  | { kind: "while"; condition: Tree; body: Tree }
+  | { kind: "while"; test: Tree; body: Tree }
   | { kind: "for"; name: string; words: Word[]; body: Tree }
   | { kind: "case"; word: Word; arms: Arm[] }
   | { kind: "function"; name: string; body: Tree };
@@ -538,7 +532,7 @@ class ShellReader {
     if (keyword === "[[") return this.testClause();
     if (like("for|select", keyword)) return this.forClause();
     if (like("while|until", keyword))
-      return { kind: "while", condition: this.listUntil("do"), body: this.listUntil("done") };
+      return { kind: "while", test: this.listUntil("do"), body: this.listUntil("done") };
     if (keyword && keyword !== "function") this.fail(`a command before ${keyword}`);
     const name = this.blanks().take(TOKEN.functionName)?.[1] ?? (keyword && this.take(TOKEN.name)?.[0]);
     return name ? { kind: "function", name, body: this.nested(() => this.newlines().command()) } : undefined;
@@ -637,9 +631,8 @@ class ShellReader {
 
   /** The `(` of `name=(a b)` or of an extended glob such as `!(a|b)`. */
   private parenthesised(before: string): Word | undefined {
-    const items = (): Word[] => this.words(() => this.newlines());
-    if (/^\w+\+?=$/.test(before) && this.got("("))
-      return this.closed([{ kind: "array", words: this.nested(items) }], ")");
+    const all = (): Word[] => this.words(() => this.newlines());
+    if (/\w\+?=$/.test(before) && this.got("(")) return this.closed([{ kind: "array", words: this.nested(all) }], ")");
     const end = /[?*+@!]$/.test(before) ? this.closingParenthesis(this.at) : -1;
     return end < 0 ? undefined : [this.opaque(end, 1)];
   }
@@ -797,6 +790,7 @@ interface Shell extends Partial<Record<"errexit" | "dotglob" | "bulk" | "repeats
   mounts?: string[][]; // [source, path inside, options]
   status?: boolean | "untested"; // undefined after a test that cannot be decided
   cwdIfFailed?: string; // after a `cd` to a folder that is not there
+  otherCwd?: string; // after a `cd` that may not have run: what follows is walked in both folders
 }
 
 function subshell(shell: Shell, changes?: Partial<Shell>): Shell {
@@ -835,7 +829,8 @@ function inClass(name: string, file: string): boolean {
 }
 
 /** `like` for program names. The test for the name's first letters spares splitting most patterns. */
-const mayName = (names: string, name: string): boolean => names.includes(name.slice(0, 3)) && like(names, name);
+const mayName = (names: string, name: string): boolean =>
+  (names.includes(name.slice(0, 3)) || names.includes("*")) && like(names, name);
 const optionsOf = memoized((program) => Object.entries(KNOWN.options).find(([names]) => mayName(names, program))?.[1]);
 
 /** `-rf` is recorded whole as well as letter by letter, since some programs have long flags with one dash. */
@@ -864,7 +859,7 @@ const valuesOf = (args: Arguments, names = ""): string[] =>
 /** The entries of a table whose `run` names this program, each with the words that follow the name. */
 function candidates<T extends Shape>(table: T[], program: string): [T, string[]][] {
   const stem = program.slice(0, 3);
-  const likely = program ? table.filter(({ run }) => run && `${run}`.includes(stem)) : [];
+  const likely = program ? table.filter((it) => it.run && ("layer" in it || `${it.run}`.includes(stem))) : [];
   return likely.flatMap((shape) => {
     const runs = [shape.run ?? []].flat().filter((run) => mayName(run.split(" ", 1)[0], program));
     return runs.map((run): [T, string[]] => [shape, run.split(" ").slice(1)]);
@@ -892,7 +887,7 @@ function fit(shape: Shape, words: string[], step: Step): Arguments | undefined {
   const operands = all.operands.slice(all.places.length - places.length);
   const flags = all.flags.filter((flag) => flag.at < (places[shape.after ?? -1] ?? step.args.length));
   const has = (pattern: string): boolean | undefined =>
-    flags.some(({ name, value = "\0" }) => like(pattern, name) || like(pattern, `${name}=${value}`)) ||
+    flags.some(({ name, value }) => like(pattern, name) || (value && like(pattern, `${name}=${value}`))) ||
     operands.slice(0, shape.after).some((operand) => operand[0] !== "-" && like(pattern, operand)) ||
     step.assignments?.some((assignment) => like(pattern, `-env=${assignment}`));
   if (words.some((word) => word[0] === "-" && !has(word)) || (shape.without && has(shape.without))) return undefined;
@@ -939,9 +934,11 @@ const isSecret = (shell: Shell, name: string): boolean =>
   inClass("secret", spelt(shell, name)) || inClass("secret", locate(shell, name));
 
 /** `type` is as for `find -type`. */
-function entriesOf({ count, made }: Trace, folder: string): { name: string; type: string }[] {
+function entriesOf({ count, made, moved }: Trace, folder: string): { name: string; type: string }[] {
   const typeOf = (entry: fs.Dirent): string => (entry.isDirectory() ? "d" : entry.isSymbolicLink() ? "l" : "f");
-  const listed = attempt(() => fs.readdirSync(folder, { withFileTypes: true })) ?? [];
+  const [into = "", sources = []] = (!lstatOf(folder) && [...moved].find(([to]) => contains(to, folder))) || [];
+  const onDisk = [...sources].map((source) => source + folder.slice(into.length)).find(lstatOf) ?? folder;
+  const listed = attempt(() => fs.readdirSync(onDisk, { withFileTypes: true })) ?? [];
   count.entries += listed.length + 3 + made.size / 10;
   atMost(count.entries, LIMIT.globEntries, "a glob or search covers more than # files");
   const unborn = [...made].filter(([file]) => path.dirname(file) === folder && !lstatOf(file));
@@ -1248,6 +1245,7 @@ function runMaybe(shell: Shell, tree: Tree, input: string, changes?: Partial<She
     const [before, after] = [shell.variables[name]?.join(" "), value.join(" ")];
     shell.variables[name] = !before || before === after || after.includes(SECRET) ? value : [UNKNOWN];
   }
+  if (branch.cwd !== shell.cwd) shell.otherCwd = shell.cwd;
   [shell.cwd, shell.status] = [branch.cwd, undefined];
   return output;
 }
@@ -1258,7 +1256,14 @@ const linesOf = (input: string): string[] => (input || UNKNOWN).split(/[\n\0]/).
 const outputs = <T>(items: T[], outputOf: (item: T) => string | undefined): string => items.map(outputOf).join("");
 
 const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
-  list: (shell, { items }, input) => outputs(items, (item) => run(shell, item, input)),
+  list: (shell, { items }, input) =>
+    outputs(items, (item) => {
+      const other = subshell(shell, { cwd: shell.otherCwd ?? shell.cwd, otherCwd: undefined });
+      const isElsewhere = other.cwd !== shell.cwd;
+      if (isElsewhere) run(other, item, input);
+      shell.otherCwd = isElsewhere ? other.cwd : undefined;
+      return run(shell, item, input);
+    }),
   subshell: (shell, { body }, input) => run(subshell(shell), body, input),
   function: (shell, { name, body }) => shell.trace.functions.set(name, body) && "",
   simple(shell, { words }, input) {
@@ -1321,8 +1326,7 @@ const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
   case(shell, { word, arms }, input) {
     const value = expandText(shell, word);
     const globs = arms.map((arm) => arm.patterns.map((pattern) => expandText(shell, pattern, true)));
-    if (!decides(shell) || !isKnown(value + globs.join()))
-      return outputs(arms, (arm) => runMaybe(shell, arm.body, input));
+    if (!decides(shell) || !isKnown(value + globs)) return outputs(arms, (it) => runMaybe(shell, it.body, input));
     const arm = arms.find((_, index) => globs[index].some((glob) => globRegex(glob).test(value)));
     return arm ? run(shell, arm.body, input) : "";
   },
@@ -1332,9 +1336,9 @@ const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
     return outputs(isCounter ? [UNKNOWN] : items, (item) => setVariable(shell, name, item) ?? run(shell, body, input));
   },
   /** `while read` runs once for each line of its input; any other loop is walked once. */
-  while(shell, { condition, body }, input) {
+  while(shell, { test, body }, input) {
     const changes = { repeats: true, bulk: shell.bulk || !!input };
-    const round: Tree = { kind: "list", items: [condition, body] };
+    const round: Tree = { kind: "list", items: [test, body] };
     return outputs(linesOf(input), (line) => runMaybe(shell, round, line, changes));
   },
 };
@@ -1357,11 +1361,11 @@ function assign(shell: Shell, word: Word): string | undefined {
 }
 
 function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[]): string {
-  const { made, functions } = shell.trace;
+  const { made, functions, calling } = shell.trace;
   if (argv[0]?.startsWith(DOWNLOAD)) note(addStep(shell), "run-download");
   const words = argv.slice(argv.findIndex((word) => word.replace(MARKS, "")) >>> 0); // `$SUDO rm`
   if (!words.length) return argv.length ? UNKNOWN : "";
-  if (functions.has(words[0]) && !shell.place) return runFunction(shell, words, input);
+  if (functions.has(words[0]) && !calling.includes(words[0]) && !shell.place) return runFunction(shell, words, input);
   const step = Object.assign(addStep(shell, words, input), { assignments });
   step.builtin = Object.hasOwn(BUILTINS, step.program);
   if (step.builtin) return counted(shell, 4, () => BUILTINS[step.program](shell, step) ?? "");
@@ -1379,7 +1383,6 @@ function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[
 function runFunction(shell: Shell, [name, ...args]: string[], input: string): string {
   const { positional, origin, trace } = shell;
   const body = trace.functions.get(name) as Tree;
-  if (trace.calling.includes(name)) return UNKNOWN;
   shell.positional = [positional[0], ...args];
   trace.calling.push(name);
   const output = run(shell, body, input);
@@ -1395,9 +1398,10 @@ function runFunction(shell: Shell, [name, ...args]: string[], input: string): st
 type Builtin = (shell: Shell, step: Step) => string | undefined;
 
 const cd: Builtin = (shell, { operands: [given], program }) => {
-  const name = given === "-" || program === "popd" ? shell.variables.OLDPWD?.[0] : (given ?? shell.variables.HOME?.[0]);
-  const target = absolute(shell.cwd, name ?? UNKNOWN);
-  const before = shell.cwd;
+  const [before, { OLDPWD, HOME: home, DIRSTACK = [] }] = [shell.cwd, shell.variables];
+  const [name = UNKNOWN] = (program === "popd" ? DIRSTACK : given === "-" ? OLDPWD : given ? [given] : home) ?? [];
+  const target = absolute(before, name);
+  if (program !== "cd") shell.variables.DIRSTACK = program === "popd" ? DIRSTACK.slice(1) : [before, ...DIRSTACK];
   shell.cwd = isKnown(target) ? path.resolve(target) : target;
   if (isKnown(target) && !shell.place && !isFolder(shell, locate(shell, "."))) shell.cwdIfFailed ??= before;
   return setVariable(shell, "OLDPWD", before);
@@ -1487,7 +1491,7 @@ function runScript(shell: Shell, file: string, task: string, body: () => string)
 /** A file run by its path goes to the interpreter on its first line. One given to a shell is shell text. */
 function runFile(shell: Shell, argv: string[], input: string, asShell = false): string {
   const [file, { positional }] = [locate(shell, argv[0]), shell];
-  if (!asShell && inClass("installed", file)) return UNKNOWN;
+  if (!asShell && isInstalled(projectOf(shell.cwd), file)) return UNKNOWN;
   const text = like("-|/dev/stdin", argv[0]) ? input : sourceOf(shell, file);
   if (text === undefined) return UNKNOWN;
   const interpreter = /^#![ \t]*(?:\S*\/env +(?:-S +)?|\S*\/)?(.*\S)/.exec(text)?.[1];
@@ -1498,6 +1502,7 @@ function runFile(shell: Shell, argv: string[], input: string, asShell = false): 
   return output;
 }
 
+const isInstalled = (project: string, file: string): boolean => inClass("installed", file.replace(`${project}/`, ""));
 const quote = (text: string): string => (/^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 function runPackageScript(shell: Shell, pattern: string, args: string[]): string | undefined {
@@ -1540,9 +1545,9 @@ function runRecipes(shell: Shell, file: string, words: string[]): string {
       all === "$$" ? "$" : expand(depth < 6 ? values.get(name ?? just) : UNKNOWN, depth + 1);
     return bounded(text.replace(reference, fill));
   };
+  const first = values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name));
   const goals = new Set(words.filter((word) => !word.includes("=")));
-  if (!goals.size)
-    goals.add(values.get(".DEFAULT_GOAL") ?? [...targets.keys()].find((name) => /^\w[^%]*$/.test(name)) ?? "");
+  if (!goals.size) goals.add(first ?? "");
   return runScript(shell, file, [...goals].join(" "), () => {
     for (const goal of goals) for (const need of expand(targets.get(goal)?.needs ?? "").split(/\s+/)) goals.add(need);
     const lines = [...goals].reverse().flatMap((goal) => targets.get(goal)?.lines ?? []);
@@ -1706,12 +1711,11 @@ function findTest(word: string, words: string[]): FindTest {
 /** What lies inside node_modules and the like cannot be lost, so the search does not go there. */
 function searchFind(shell: Shell, root: string, words: string[], test: FindTest): void {
   const numberAfter = (flag: string): number => Number(words[words.indexOf(flag) + 1 || -1]);
-  const [shallowest, deepest, follows] = [numberAfter("-mindepth"), numberAfter("-maxdepth"), words.includes("-L")];
+  const [least, most, follows] = [numberAfter("-mindepth"), numberAfter("-maxdepth"), words.includes("-L")];
   const visit = (found: Found, depth: number): void => {
     if (found.type === "l" && follows && depth < 8) found.type = statOf(found.file)?.isDirectory() ? "d" : "f";
-    if (!(depth < shallowest)) test(found);
-    if (found.type !== "d" || found.pruned || depth >= deepest || (depth && inClass("unmistakable", found.name)))
-      return;
+    if (!(depth < least)) test(found);
+    if (found.type !== "d" || found.pruned || depth >= most || (depth && inClass("unmistakable", found.name))) return;
     for (const { name, type } of entriesOf(shell.trace, found.file)) {
       const shown = `${found.shown.replace(/\/$/, "")}/${name}`;
       visit({ name, type, shown, file: `${found.file}/${name}` }, depth + 1);
@@ -1756,9 +1760,7 @@ const behavioursOf = memoized((program) => candidates(KNOWN.behaviours, program)
 
 /** Whatever a program is, `-o FILE` and the like may replace that file. */
 const outputFiles = ({ args }: Step): string[] =>
-  args.flatMap(
-    (arg, at) => (like(KNOWN.words.outputFlags, arg.split("=")[0]) && (arg.split("=")[1] ?? args[at + 1])) || [],
-  );
+  args.flatMap((arg) => arg.split("=")).filter((_, at, all) => like(KNOWN.words.outputFlags, all[at - 1]));
 
 /** Applies each behaviour that fits. The first to give an output gives the step's. */
 function behave(shell: Shell, step: Step): string | undefined {
@@ -1798,7 +1800,7 @@ function interpret({ shell, step, args, behaviour: { comment = "#" }, names }: A
   const inner = subshell(shell, { positional: names.length || comment === "//" ? ["", ...argv] : argv });
   if (names.length || like("|-", argv[0])) return runCode(inner, step, names.join("\n") || step.input, comment);
   const file = locate(shell, argv[0]);
-  const source = !inClass("installed", file) && sourceOf(shell, file);
+  const source = !isInstalled(projectOf(shell.cwd), file) && sourceOf(shell, file);
   const output = runArgv(shell, [path.basename(argv[0]), ...argv.slice(1)], step.input); // `python manage.py flush`
   const isScratch = shell.trace.made.has(file) || (inClass("temp", file) && !contains(shell.cwd, file));
   inner.origin = { ...inner.origin, program: !isScratch };
@@ -1850,7 +1852,8 @@ function transferOne(act: Act, there: Shell, source: string, target: string): vo
     trace.made.set(into, folder ? { folder } : { text: text === UNKNOWN ? sourceOf(shell, from) : text });
   if (does !== "move") return;
   affect(shell, step, "move", source, into);
-  const earlier = [...trace.moved].flatMap(([to, sources]) => (contains(from, to) || to === into ? [...sources] : []));
+  const places = folder ? [...trace.moved.keys()].filter((to) => contains(from, to)) : [from];
+  const earlier = [into, ...places].flatMap((place) => [...(trace.moved.get(place) ?? [])]);
   trace.moved.set(into, new Set([from, ...earlier]));
   recall(shell, { unsettled: true });
 }
@@ -1859,6 +1862,7 @@ function recall({ trace }: Shell, change: Partial<Past>): undefined {
   trace.past = { ...trace.past, ...change };
 }
 
+const patched = (patch: string): string[] => patch.match(/(?<=^ *\*\*\* (?:\w+ File|Move to): ).*\S/gm) ?? [];
 const holdsSecret = (shell: Shell, name: string): boolean => contentOf(shell, name).includes(SECRET);
 const readAll = ({ shell, step, names }: Act): string =>
   names.length ? outputs(names, (name) => contentOf(shell, name, step.input)) : step.input;
@@ -1888,8 +1892,7 @@ function query({ shell, step, args, behaviour, names }: Act): undefined {
   const included = step.args.flatMap((arg) => /^(?:\.read|\\i|source) +([^\s;]+)/.exec(arg)?.[1] ?? []);
   const scripts = included.concat(valuesOf(args, behaviour.on)).map((it) => sourceOf(shell, locate(shell, it)) ?? "");
   shell.trace.look.should ||= !isKnown(step.input) || valuesOf(args, "-c|-e").includes(UNKNOWN);
-  const blank = (text: string): string =>
-    text.replace(/'[^']*'|--[^\n]*|\/\*.*?\*\//gs, (it) => (it[0] === "'" ? "''" : " "));
+  const blank = (sql: string): string => sql.replace(/(')[^']*'|--[^\n]*|\/\*.*?\*\//gs, "$1$1 ");
   const texts = [...valuesOf(args, "-*"), ...args.operands, step.input, ...scripts].map(blank);
   const own = new Set<string>();
   const foreign = (statement: string): string => {
@@ -1935,6 +1938,7 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   ...{ wipe: touch, delete: touch, edit: touch, overwrite: touch, append: touch, touch, permit: touch },
   ...{ copy: transfer, move: transfer, link: transfer, mirror: transfer, folder: makeFolders, repository: makeFolders },
   unpack: ({ shell, step, names }) => affect(shell, step, "edit", `${names[0] ?? "."}/${UNKNOWN}`),
+  patch: ({ shell, step }) => outputs(patched(step.args[0] ?? step.input), (file) => affect(shell, step, "edit", file)),
   mktemp({ shell, args, names: [template] }) {
     const usual = !template || hasFlag(args, "-t|--tmpdir") ? shell.variables.TMPDIR?.[0] : path.dirname(template);
     return makeTemporary(shell, valuesOf(args, "-p|--tmpdir")[0] ?? usual ?? TEMP, hasFlag(args, "-d|--directory"));
@@ -1950,7 +1954,7 @@ const HANDLERS: Record<string, (act: Act) => string | undefined> = {
   names: ({ names }) => names.join("\n"),
   within({ shell, names }) {
     const inside = (name: string): string => (isFolder(shell, locate(shell, name)) ? `${name}/${UNKNOWN}` : name);
-    return outputs(names, (name) => `${exists(shell, locate(shell, name)) ? inside(name) : UNKNOWN}\n`) || UNKNOWN;
+    return outputs(names, (name) => `${exists(shell, locate(shell, name)) ? inside(name) : UNKNOWN}\n`) || inside(".");
   },
   resolve: ({ shell, names }) => outputs(names, (name) => `${locate(shell, name)}\n`),
   root: ({ shell }) => gitRoot(shell.cwd) ?? UNKNOWN,
@@ -2038,7 +2042,7 @@ const cached = <T>(rules: Rules, key: string, compute: () => T): T => remember(r
 
 /** Every rule that a call matches, step by step. Nothing here looks at the disk. */
 function matchRules(rules: Rules, trace: Trace): Match[] {
-  const general = cached(rules, "general", () => rules.rules.filter((rule) => rule.does || rule.writes));
+  const general = cached(rules, "general", () => rules.rules.filter((rule) => !rule.run && (rule.does || rule.writes)));
   const matches = matchPatterns(rules, trace.command);
   for (const step of trace.steps) {
     const particular = cached(rules, ` ${step.program}`, () => candidates(rules.rules, step.program));
@@ -2046,8 +2050,7 @@ function matchRules(rules: Rules, trace: Trace): Match[] {
       const args = fit(rule, words, step);
       if (args && !isHarmless(step, args)) matches.push(...matchEffects(trace, rule, step, args));
     }
-    for (const rule of step.effects.length ? general : [])
-      if (!rule.run) matches.push(...matchEffects(trace, rule, step));
+    for (const rule of step.effects.length ? general : []) matches.push(...matchEffects(trace, rule, step));
   }
   return matches.filter(({ rule }) => rule.severity !== "off" && regex(rule.context ?? "").test(trace.command));
 }
@@ -2076,8 +2079,8 @@ function matchEffects({ command }: Trace, rule: Rule, step: Step, args = NO_ARGU
  * of a pattern with anything else.
  */
 function requiredWords(rules: Rule[]): string[] {
-  const all = rules.map(({ pattern = "" }) => (pattern.includes("\0") ? "" : pattern)).join("\0");
-  const unescaped = all.replace(/\\[^\w\0]|\\[bBdDsSwW]|\[(?:\[:\w+:\]|\\[^\0]|[^\]\\\0])+\]/g, " ");
+  const all = rules.map(({ pattern = "", layer }) => (layer === "untrusted" || pattern.includes("\0") ? "" : pattern));
+  const unescaped = all.join("\0").replace(/\\[^\w\0]|\\[bBdDsSwW]|\[(?:\[:\w+:\]|\\[^\0]|[^\]\\\0])+\]/g, " ");
   const certain = unescaped.replace(/\((?:[^()\0]|\([^()\0]*\))*\)|\w?(?:[?*]|\{[\d,]+\})/g, " ");
   return certain.replace(/(?<![^\0])[^\0()[\]\\]*[()[\]\\][^\0]*|[^\w|\0]+/g, " ").split("\0");
 }
@@ -2097,8 +2100,7 @@ function matchPatterns(rules: Rules, command: string): Match[] {
     const what = `matching the patterns of ${clip(group.map((rule) => rule.name).join(", "), 200)}`;
     return group[0] ? within(timeout, what, () => group.filter((rule) => patternOf(rules, rule).test(command))) : [];
   };
-  const skip = (error: unknown): Rule[] =>
-    report(rules, `the project's untrusted rules were skipped: ${causeOf(error)}`, []);
+  const skip = (error: unknown): Rule[] => report(rules, `untrusted rules were skipped: ${causeOf(error)}`, []);
   const matched = timed(false, LIMIT.patternMs).concat(orElse(() => timed(true, LIMIT.untrustedPatternMs), skip));
   return matched.map((rule) => ({ rule, args: NO_ARGUMENTS, effects: [] }));
 }
@@ -2114,7 +2116,7 @@ function patternOf(rules: Rules, { name, pattern = "", layer }: Rule): RegExp {
 // ==== 5. Loss check, save and undo ===================================================================================
 
 /** A file that neither git nor a build can bring back. Without `stats` its name cannot be opened, nor it saved. */
-type Precious = { path: string; stats?: fs.Stats };
+type Precious = { path: string; stats?: fs.Stats; isStray?: boolean }; // a stray, in a build folder, blocks nothing
 /** `name` is refs/heads/x, or refs/stash. */
 type SavedRef = { repository: string; name: string; commit: string };
 
@@ -2203,6 +2205,8 @@ function* preciousInChanges(scene: Scene, root: string, changes: Change[] = []):
   for (const { code, path: file } of changes) {
     const isSpare = code === "!!" ? isRegenerable(file, root) : code === "??" && isRegenerable(file.slice(root.length));
     if (!isSpare) yield* walk(scene, file, code === "!!" ? root : undefined);
+    const strays = isSpare && !isRegenerable(file) ? pathsIn(file).filter((each) => inClass("precious", each)) : [];
+    for (const stray of strays) yield { path: stray, stats: lstatOf(stray), isStray: true };
   }
 }
 
@@ -2223,9 +2227,8 @@ function* walk(scene: Scene, file: string, ignoredIn?: string): Generator<Precio
 
 function* preciousAt(scene: Scene, files: string[]): Generator<Precious> {
   const groups = new Map<string, string[]>();
-  const rootOf = memoized((folder) => gitRoot(folder) ?? "");
-  for (const file of files)
-    remember(groups, /\/\.git(\/|$)/.test(file) ? "" : rootOf(path.dirname(file)), () => []).push(file);
+  const rootOf = memoized((folder) => (!`${folder}/`.includes("/.git/") && gitRoot(folder)) || "");
+  for (const it of files) remember(groups, it.endsWith("/.git") ? "" : rootOf(path.dirname(it)), () => []).push(it);
   for (const [root, group] of groups) {
     const changes = root && changesAround(scene, root, group);
     if (changes) yield* preciousInChanges(scene, root, changes);
@@ -2245,7 +2248,7 @@ const isNewborn = (scene: Scene, { stats }: Precious): boolean => !!stats && sta
 
 function lossOf(scene: Scene, found: Iterable<Precious>, bulk?: boolean, skip?: (file: Precious) => unknown): Loss {
   const files = gather(found, skip);
-  const blocks = bulk && files.some((file) => hasContent(file) && !isNewborn(scene, file));
+  const blocks = bulk && files.some((file) => hasContent(file) && !file.isStray && !isNewborn(scene, file));
   return files.some(hasContent) ? { files, blocks } : {};
 }
 
@@ -2280,21 +2283,29 @@ function candidatesFor(file: string): string[] {
   return namesIn(folder).flatMap((name) => (matcher.test(name) ? folder + name : []));
 }
 
+/** Whether a script is committed and unchanged, or was built or installed. */
+const isSettled = (scene: Scene, { script: file = "" }: Origin): boolean =>
+  !!file &&
+  ask(scene, `script ${file}`, () => isInstalled(scene.project, file) || !!preciousAt(scene, [file]).next().done);
+
 type LossCheck = (scene: Scene, match: Match, lenient: boolean) => Loss[];
 
 /** Deletes and overwrites. Targets are sorted into four groups, so that each costs one look at git. */
-const loseFiles: LossCheck = (scene, { effects }, lenient) => {
+const loseFiles: LossCheck = (scene, { effects, step }, lenient) => {
   const [bulk, named, temp, maybe, stops]: string[][] = [[], [], [], [], []];
   const { project } = scene;
   for (const { kind, path: file, ...effect } of effects) {
     const [removes, known] = [like("wipe|delete", kind), isKnown(file)];
-    if (!known && (lenient || kind === "overwrite" || isRegenerable(file))) continue;
-    if (file[0] === UNKNOWN && removes) stops.push("guard cannot work out which files this deletes.");
+    const isAnywhere = kind === "overwrite" && file[0] === UNKNOWN;
+    const isLetOff = lenient ? !removes || isSettled(scene, step?.origin ?? {}) : isAnywhere;
+    if (!known && (isLetOff || isRegenerable(file))) continue;
+    if (file[0] === UNKNOWN && removes && !lenient) stops.push("guard cannot work out which files this deletes.");
     const possible = known ? [file] : file[0] === UNKNOWN ? [project] : candidatesFor(file);
     const found = possible.filter((it) => lstatOf(it) && (kind === "wipe" || !known || !lstatOf(it)?.isDirectory()));
     for (const each of found) {
       const isBulk = !effect.kept && (effect.bulk || !known || lstatOf(each)?.isDirectory());
-      (!removes ? (known ? named : maybe) : isUsedTemp(scene, file) ? temp : isBulk ? bulk : named).push(each);
+      const group = !removes ? named : isUsedTemp(scene, file) ? temp : isBulk ? bulk : named;
+      (known || (removes && !lenient) ? group : maybe).push(each);
     }
     if (found.length || !removes || lenient || effect.made || isRegenerable(file) || isUsedTemp(scene, file)) continue;
     if (statOf(project) && (kind === "delete" || (contains(project, file) && !isTemp(project, file)))) continue;
@@ -2327,7 +2338,8 @@ function inRepository(check: GitCheck, discards: (step: Step) => boolean = () =>
     const step = match.step as Step;
     const isVisible = !step.place && isKnown(step.cwd);
     const isThere = isVisible && statOf(step.cwd);
-    if (step.ownRepository || (!isThere && (lenient || !discards(step) || isUsedTemp(scene, step.cwd)))) return [];
+    if (!isThere && (step.ownRepository || lenient || !discards(step) || isUsedTemp(scene, step.cwd))) return [];
+    if (step.ownRepository) return discards(step) ? [lossOf(scene, preciousAt(scene, [step.cwd]))] : [];
     const isInProject = isVisible && statOf(scene.project) && contains(scene.project, step.cwd);
     if (!isThere && !isInProject) return [{ stop: `guard cannot look at the repository in ${shown(step.cwd)}.` }];
     const cwd = realPath(findUp(step.cwd, statOf) as string);
@@ -2342,13 +2354,12 @@ function inRepository(check: GitCheck, discards: (step: Step) => boolean = () =>
   };
 }
 
-const headOf = (scene: Scene, root: string): string[] =>
-  gitLines(scene, root, "rev-parse --symbolic-full-name HEAD") ?? [];
+const headOf = (scene: Scene, root: string): Lines => gitLines(scene, root, "rev-parse --symbolic-full-name HEAD");
 const stashesIn = (scene: Scene, repository: string, name = "refs/stash"): SavedRef[] =>
   gitLines(scene, repository, `rev-list -g ${name} --`)?.map((commit) => ({ repository, name, commit })) ?? [];
 
 /** The refs among `names` that hold commits which no other ref reaches. */
-function soleRefs(scene: Scene, repository: string, names: string[]): SavedRef[] {
+function soleRefs(scene: Scene, repository: string, names: string[] = []): SavedRef[] {
   return names.flatMap((name) => {
     const others = [...scene.doomed.add(name)].map((each) => `--exclude=${each}`);
     const tips = gitLines(scene, repository, "rev-list -n1", [name, "--not", ...others, "--glob=refs/*", "--"]) ?? [];
@@ -2387,8 +2398,7 @@ const losePathEdits: GitCheck = (scene, root, args, step) => {
   const patterns = specs.map((spec) => spec.replace(MARKS, "*"));
   return specs.length ? loseEdits(scene, root, step, patterns, revision) : {};
 };
-const namesPaths = ({ operands, args }: Step): boolean =>
-  operands[0] !== "checkout" || args.some((arg) => like("--|.", arg));
+const namesPaths = ({ args }: Step): boolean => !args.includes("checkout") || args.some((arg) => like("--|.", arg));
 
 /** `git clean`. `ls-files` takes the same options for choosing files. */
 const loseUntracked: GitCheck = (scene, _, args, { cwd }) => {
@@ -2408,18 +2418,18 @@ const loseBranches: GitCheck = (scene, root, args, { past, input }) => {
   const named = given.map((name) => name.replace(/^.*:/, "").replace(/^(?!refs\/)/, "refs/heads/"));
   const all = gitLines(scene, root, "for-each-ref --format=%(refname) refs/heads");
   const chosen = all?.filter((ref) => named.some((name) => globRegex(name.replace(MARKS, "*")).test(ref))) ?? [];
-  const refs = soleRefs(scene, root, past.unsettled && !chosen.length ? (all ?? []) : chosen);
+  const refs = soleRefs(scene, root, past.unsettled && !chosen.length ? all : chosen);
   return all && { refs: refs.concat(named.includes("refs/stash") ? stashesIn(scene, root) : []) };
 };
 
 /** `git worktree remove` takes a path, or its last part. `git submodule deinit` takes paths, or none for all. */
-const loseCheckouts: GitCheck = (scene, root, { operands }, { cwd, operands: [command] }) => {
+const loseCheckouts: GitCheck = (scene, root, { operands, flags }, { cwd, operands: [command] }) => {
   const listed = gitLines(scene, root, "worktree list --porcelain")?.map((line) => line.replace("worktree ", "")) ?? [];
   const named = (it: string): string[] =>
     listed.filter((tree) => tree === realPath(absolute(cwd, it)) || tree.endsWith(`/${it}`));
   const submodules = command === "submodule" && changesIn(scene, cwd, operands)?.filter((each) => each.code === "SM");
   const folders = submodules ? submodules.map((each) => each.path) : operands.flatMap(named);
-  return lossOf(scene, preciousAt(scene, folders), !folders.every((folder) => isUsedTemp(scene, folder)));
+  return lossOf(scene, preciousAt(scene, folders), flags.length > 0 && !folders.every((it) => isUsedTemp(scene, it)));
 };
 
 function isCommitted(scene: Scene, file: string): boolean {
@@ -2428,9 +2438,9 @@ function isCommitted(scene: Scene, file: string): boolean {
 }
 
 const never = (): boolean => false;
-const stopIf = (isHarmed: (scene: Scene, file: string, effect: Effect) => unknown): LossCheck => {
+function stopIf(isHarmed: (scene: Scene, file: string, effect: Effect) => unknown): LossCheck {
   return (scene, { effects }) => (effects.some((effect) => isHarmed(scene, effect.path, effect)) ? [{ stop: "" }] : []);
-};
+}
 
 /** What `loses` can be in a rule. */
 const LOSS_CHECKS: Record<string, LossCheck> = {
@@ -2601,6 +2611,12 @@ function mask(text: string): string {
   return isCut ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]` : masked;
 }
 
+/** Text that looks like a write to a secret path is cut down to that path. */
+function withoutSecretWrites(text: string): string {
+  const file = text.match(regex(KNOWN.words.writtenPath, "g"))?.find((name) => inClass("secret", withHome(name)));
+  return file ? `${text.split(/\s/, 1)[0]} ... ${file} [content left out]` : text;
+}
+
 /** The first characters of a credential, and of a piece of personal data, in a text. */
 function findLeaks(text: string): Json {
   const first = (all: string[]): unknown => text.match(regex(all.join("|")))?.[0].replace(/(?<=^.{4}).*/s, "***");
@@ -2767,7 +2783,7 @@ const isOurs = (entry: unknown): boolean => /\/\.guard\/bin\/(hook|openclaw)\b/.
 const fill = <T>(template: T, values: Record<string, string>): T =>
   JSON.parse(JSON.stringify(template).replace(/\$([A-Z]+)/g, (_, name) => JSON.stringify(values[name]).slice(1, -1)));
 
-type Call = { agent: string; session: string; cwd: string; tool: string; input: Json };
+type Call = { agent: string; session: string; subagent: string; cwd: string; tool: string; input: Json };
 
 const ACTIONS = ["allowed", "logged", "warned", "saved", "asked", "blocked"] as const;
 const ACTION_OF = { off: "allowed", info: "logged", warning: "warned", ask: "asked", critical: "blocked" } as const;
@@ -2787,14 +2803,14 @@ function readCall(agent: string, payload: Json): Call {
   const base = asText(payload.cwd) || (attempt(() => process.cwd()) ?? "/missing");
   const cwd = realPath(path.resolve(base, textOf(input, KNOWN.keys.folder)));
   const session = textOf(payload, KNOWN.keys.session).slice(0, 200);
-  return { agent, session, cwd, tool: textOf(payload, KNOWN.keys.tool), input };
+  return { agent, session, subagent: asText(payload.agent_id), cwd, tool: textOf(payload, KNOWN.keys.tool), input };
 }
 
-const kindOf = (tool: string): string | undefined => Object.keys(KNOWN.tools).find((it) => like(KNOWN.tools[it], tool));
+const keyIn = (table: Json, name: string): string => Object.keys(table).find((it) => like(`${table[it]}`, name)) ?? "";
 
 /** The command that a call amounts to. A list under `command` is one command's words; under `commands`, several. */
 function commandOf({ tool, input }: Pick<Call, "tool" | "input">): string {
-  const kind = kindOf(tool);
+  const kind = keyIn(KNOWN.tools, tool);
   const flags = Object.keys(asObject(input.parameters)).map((key) => `--${key}`);
   const operation = asText(input.operation_name).replaceAll("_", "-");
   const aws = kind === "aws" && ["aws", input.service_name, operation, ...flags];
@@ -2805,12 +2821,11 @@ function commandOf({ tool, input }: Pick<Call, "tool" | "input">): string {
 
 /** The steps of any tool call, and its subject. A file tool becomes its effect, so that the same rules judge it. */
 function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): [Trace, string] {
-  const [kind, command] = [kindOf(tool), commandOf({ tool, input })];
+  const [kind, command] = [keyIn(KNOWN.tools, tool), commandOf({ tool, input })];
   demand(kind !== "shell" || command || input.command === "" || input.code, `the ${tool} call has no command`);
   if (!kind || like("shell|aws|query", kind)) return [traceCommand(cwd, command), command];
-  const patched = textOf(input, "command input patch").match(/(?<=^ *\*\*\* (?:\w+ File|Move to): ).*\S/gm) ?? [];
   const named = [input, ...asObjects(input.operations)].map((each) => textOf(each, KNOWN.keys.file));
-  const files = (kind === "patch" ? patched : named).filter(Boolean).map(withHome);
+  const files = (kind === "patch" ? patched(textOf(input, KNOWN.keys.patch)) : named).filter(Boolean).map(withHome);
   demand(files.length || !like("overwrite|edit", kind), `the ${tool} call names no file`);
   const act = (shell: Shell, file: string): string | undefined => {
     if (kind === "read") return isSecret(shell, file) ? contentOf(shell, file) : "";
@@ -2824,15 +2839,13 @@ function traceCall({ tool, input, cwd }: Pick<Call, "tool" | "input" | "cwd">): 
 
 /** A command that writes to a secret path is logged by its programs and those paths, without what it writes. */
 function loggable({ steps, command }: Trace, subject: string): string {
-  const isSecretWrite = ({ kind, named }: Effect): boolean =>
-    like("*overwrite|*append|*edit", kind) && inClass("secret", named);
-  if (!command || !steps.some((step) => step.effects.some(isSecretWrite))) return subject;
+  const isSecretWrite = (it: Effect): boolean => /overwrite|append|edit/.test(it.kind) && inClass("secret", it.named);
+  if (!command || !steps.some((step) => step.effects.some(isSecretWrite))) return withoutSecretWrites(subject);
   const written = (step: Step): string => outputs(step.effects.filter(isSecretWrite), ({ named }) => ` > ${named}`);
   return `${shown(steps.flatMap((step) => (step.program + written(step)).trim() || []).join("; "))} [content left out]`;
 }
 
-const sessionFile = (agent: string, session: string): string =>
-  stored(`sessions/${`${agent}-${session}`.replace(/[^\w-]/g, "_")}`);
+const sessionFile = (...names: string[]): string => stored(`sessions/${names.join("-").replace(/[^\w-]/g, "_")}`);
 
 /** The one decision behind the hook and `check`. It reads the disk, and changes nothing. */
 function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()): Verdict {
@@ -2859,26 +2872,19 @@ function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()):
 /** Many steps under one file rule are checked together, so that 5,000 deletes cost one look at git. */
 function merged(matches: Match[]): Match[] {
   const byKey = new Map<string, Match>();
-  for (const [index, match] of matches.entries()) {
-    const key = match.rule.loses === "files" ? match.rule.name + JSON.stringify(match.step?.origin) : String(index);
+  for (const [at, match] of matches.entries()) {
+    const key = like("files|moved", match.rule.loses) ? match.rule.name + JSON.stringify(match.step?.origin) : `${at}`;
     const first = remember(byKey, key, () => ({ ...match, effects: [] }));
     for (const effect of match.effects) first.effects.push(effect);
   }
   return [...byKey.values()];
 }
 
-/** In source code, and in a script that is committed and unchanged or was installed, only certain harm counts. */
-function isLenient(scene: Scene, { script, program }: Origin): boolean {
-  if (!script || program) return !!program;
-  const isInstalled = inClass("installed", script) || inClass("regenerable", path.relative(scene.project, script));
-  return isInstalled || isCommitted(scene, script);
-}
-
 /** What one match amounts to, or undefined if nothing would be lost by it. Adds its losses to `all`. */
 function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
   const { rule, step: { origin = {}, args = [] } = {}, effects } = match;
-  const [lenient, action] = [isLenient(scene, origin), ACTION_OF[rule.severity]];
-  const isStrict = stopsCall({ action });
+  const lenient = !!origin.program || isSettled(scene, origin); // then only certain harm counts
+  const [action, isStrict] = [ACTION_OF[rule.severity], rank(rule.severity) >= rank("ask")];
   const unreadable = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
   if (origin.garbled) return isStrict && !lenient ? { action: "blocked", rule, detail: unreadable } : undefined;
   const isUncertain = lenient && (origin.doubtful || !isKnown(args.join("")) || like("limit|run-download", rule.does));
@@ -2891,8 +2897,7 @@ function weigh(scene: Scene, match: Match, all: Loss[]): Outcome | undefined {
   const stop = isUncertain ? undefined : losses.find((loss) => loss.stop !== undefined)?.stop;
   const files = losses.flatMap((loss) => loss.files ?? []).filter(hasContent);
   const stops = blocks || stop !== undefined || (rule.routine && isStrict && files.length > 0);
-  if (stops && isStrict)
-    return { action, rule, detail: stop || (files.length ? describe(scene.project, files) : detail) };
+  if (stops && isStrict) return { action, rule, detail: stop || (files[0] ? describe(scene.project, files) : detail) };
   const saves = losses.some((loss) => loss.files?.length || loss.refs?.length || loss.extras?.some(hasContent));
   return saves ? { action: "saved", rule } : stops ? { action, rule, detail } : undefined;
 }
@@ -2942,8 +2947,7 @@ const isYounger = (file: string, age: number): boolean => (statOf(file)?.mtimeMs
 /** `guard allow` leaves a file named by this. Whoever manages to delete it has used it. */
 const permitOf = ({ cwd, tool, input }: Call): string =>
   sha256(JSON.stringify([cwd, tool, (!input.path && input.command) || input]));
-const usePermit = (file: string): boolean =>
-  isYounger(file, LIMIT.allowMinutes * MINUTE) && succeeds(() => fs.unlinkSync(file));
+const usePermit = (file: string): boolean => isYounger(file, LIMIT.allowMs) && succeeds(() => fs.unlinkSync(file));
 
 /** Decides, and does what must precede the call: uses a permit, and saves. */
 function enforce(rules: Rules, call: Call, id: string, canAsk: boolean): Verdict {
@@ -2971,7 +2975,7 @@ function entryOf(call: Call, verdict: Verdict, id: string): Entry {
   const place = { ...stamp(id), agent, session, project: projectOf(cwd), cwd, tool: clip(tool, 200) };
   const severity = action === "saved" ? "warning" : (rule?.severity ?? null);
   const entry: Entry = { ...place, command: mask(subject), severity, rule: rule?.name ?? null, action };
-  entry.hash = attempt(() => fingerprint(JSON.stringify(input)).toString(16));
+  entry.hash = attempt(() => fingerprint(JSON.stringify(input) + call.subagent).toString(16));
   if (rule) entry.reason = mask(`${action === "saved" ? "" : (rule.description ?? "")} ${detail}`.trim()) || undefined;
   if (savedNames(verdict).length) entry.files = savedNames(verdict);
   if (stopsCall(verdict) && rule?.layer !== "guard") entry.permit = permitOf(call);
@@ -2982,8 +2986,9 @@ const eventOf = (payload: Json): string => textOf(payload, "hook_event_name hook
 
 /** Copilot names no event, but only its later events lack a tool or have a result. */
 function isToolCall(payload: Json): boolean {
-  if (eventOf(payload)) return /^(PreToolUse|BeforeTool)$/i.test(eventOf(payload));
-  return !payload.sessionId || (!!payload.toolName && !payload.toolResult && !payload.error);
+  const [event, tool] = [eventOf(payload).toLowerCase(), firstOf(payload, KNOWN.keys.tool)];
+  if (event) return like("pretooluse|beforetool", event) || (!!tool && !keyIn(KNOWN.events, event));
+  return !payload.sessionId || (!!tool && !payload.toolResult && !payload.error);
 }
 
 function parsePayload(text: string | Error, source: string): Json {
@@ -3045,7 +3050,7 @@ function answerCall(name: string, text: string | Error): Reply {
   const notices = problems?.slice(0, 3).map((problem) => `guard: ${clip(problem, 400)}`) ?? [];
   const unwritten = (error: unknown): number => notices.push(`guard: the log cannot be written: ${causeOf(error)}`);
   if (!payload.guard_probe) orElse(() => appendLine(ACTIVITY, entry), unwritten);
-  return reply(agent, verdict, entry, notices);
+  return reply(agent, verdict, payload.guard_probe ? { ...entry, permit: "" } : entry, notices);
 }
 
 function reply(agent: Partial<Agent>, verdict: Verdict, { id, permit, files }: Entry, notices: string[]): Reply {
@@ -3075,9 +3080,9 @@ function answerEvent(agent: string, payload: Json, event: string): Reply {
   return { code: 0 };
 }
 
-function recordEvent({ agent, session, tool }: Call, payload: Json, event: string): void {
-  const kind = Object.keys(KNOWN.events).find((each) => like(KNOWN.events[each], event.toLowerCase()));
-  if (!kind || !session || (like("prompt|end", kind) && payload.agent_id)) return;
+function recordEvent({ agent, session, subagent, tool }: Call, payload: Json, event: string): void {
+  const kind = keyIn(KNOWN.events, event.toLowerCase());
+  if (!kind || !session || (like("prompt|end", kind) && subagent)) return;
   if (kind === "prompt") remove(`${sessionFile(agent, session)}.abort`);
   if ((statOf(EVENTS)?.size ?? 0) > 8 * MB) fs.renameSync(EVENTS, `${EVENTS}.1`);
   const { tool_use_id: call, transcript_path: transcript, usage } = payload;
@@ -3100,9 +3105,8 @@ function readPayload(done: (text: string | Error, isStuck?: boolean) => void): v
       size += length;
       if (size <= LIMIT.payloadBytes) chunks.push(chunk.subarray(0, length));
       if (length) return next();
-      if (size > LIMIT.payloadBytes)
-        return done(new LimitError(`its input is larger than ${LIMIT.payloadBytes / MB} MB`));
-      return done(error ?? String(Buffer.concat(chunks)).replace(/^\uFEFF/, ""));
+      const huge = size > LIMIT.payloadBytes && new LimitError(`input larger than ${LIMIT.payloadBytes / MB} MB`);
+      return done(error || huge || String(Buffer.concat(chunks)).replace(/^\uFEFF/, ""));
     });
   next();
 }
@@ -3495,8 +3499,7 @@ class OpenClawAdapter implements Adapter {
     session.subscribed = gateway;
     const inner = session.started.splice(0); // before history, so that history holds their wrappers
     const idOf = (row: Json): string => String(dig(row, "__openclaw.id") ?? JSON.stringify(row));
-    const timeOf = (row: Json): number =>
-      Number(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp ?? Date.now());
+    const timeOf = (row: Json): number => Number(dig(row, "__openclaw.recordTimestampMs") ?? row.timestamp ?? 0);
     let history = await gateway.request("chat.history", { sessionKey: key, limit: 30 });
     const [info, flight, oldest] = ["sessionInfo", "inFlightRun", "messages.0"].map((it) => asObject(dig(history, it)));
     const startedAt = Math.max(asNumber(info.startedAt) ?? 0, asNumber(flight.startedAt) ?? 0);
@@ -3531,9 +3534,8 @@ class OpenClawAdapter implements Adapter {
   /** A wrapper (`tool_call`, or Code Mode's `exec`) gives way to the real calls that it makes. */
   private add(state: AgentState, row: Json, timestamp: number): void {
     const [parts, keep] = [asObjects(row.content), 3 * this.host.keepCalls];
-    const isKnownCall = (id: unknown): boolean =>
-      state.messages.some((each) => each.toolCalls?.some((call) => call.id === id));
-    const toolCalls = parts.filter((part) => part.type === "toolCall" && !isKnownCall(part.id));
+    const isOld = (id: unknown): boolean => state.messages.some((it) => it.toolCalls?.some((call) => call.id === id));
+    const toolCalls = parts.filter((part) => part.type === "toolCall" && !isOld(part.id));
     for (const call of toolCalls) delete asObject(call.arguments).yieldMs; // Code Mode fills it in from the clock
     const isReal = (call: ToolCall): boolean => !parts.some((part) => part.parentToolCallId === call.id);
     for (const message of state.messages) message.toolCalls = message.toolCalls?.filter(isReal);
@@ -3625,7 +3627,7 @@ class HooksAdapter implements Adapter {
     const isOpen = (it: ToolCall): boolean => !it.answered && (call ? it.id === call : !tool || it.name === tool);
     const open = like("result|approval", asText(kind)) && state.messages.findLast((it) => it.toolCalls?.some(isOpen));
     if (open) Object.assign(open.toolCalls?.[0] ?? {}, { answered: true });
-    if (!action || line.rule === "watchdog") return;
+    if (!action || (line.rule === "watchdog" && line.severity === "critical")) return;
     const facts = { hash: asText(line.hash), judged: true, answered: like("blocked|asked", asText(action)) };
     const [id, name] = [asText(call ?? line.id), asText(tool)];
     const toolCalls = [{ id, name, arguments: { command: line.command }, ...facts }];
@@ -3815,7 +3817,7 @@ const ADAPTERS: Record<string, [kind: new () => Adapter, intervalSec: number, fi
 /** A built-in adapter, or the default export of a module: an object, or a class. */
 async function makeAdapter(type: string): Promise<Adapter> {
   if (Object.hasOwn(ADAPTERS, type)) return new ADAPTERS[type][0]();
-  const loaded = await import(builtin.url().pathToFileURL(type).href).catch(blame(type));
+  const loaded = await import(`file://${type.replace(/[^/]+/g, encodeURIComponent)}`).catch(blame(type));
   const exported = loaded.default?.default ?? loaded.default;
   const adapter = typeof exported === "function" ? new exported() : exported;
   const missing = ["connect", "poll", "abort", "disconnect"].find((method) => typeof adapter?.[method] !== "function");
@@ -3854,9 +3856,9 @@ function viewOf(state: AgentState, now = Date.now()): View {
 
 const LONGEST_CYCLE = 50;
 const textOfCall = (call: ToolCall): string => textOf(asObject(call.arguments), "command cmd");
-const describeCall = (call: ToolCall): string => `${call.name} ${textOfCall(call) || JSON.stringify(call.arguments)}`;
-const tokensOf = ({ messages }: View): number =>
-  messages.findLast((each) => each.usage?.totalTokens)?.usage?.totalTokens ?? 0;
+const describeCall = ({ name, arguments: given = {} }: ToolCall): string =>
+  `${name} ${withoutSecretWrites(textOf(given, `${KNOWN.keys.file} command cmd`) || JSON.stringify(given))}`;
+const tokensOf = (view: View): number => view.messages.map((it) => it.usage?.totalTokens).findLast(Boolean) ?? 0;
 const findingIf = (holds: unknown, message: string, more?: Json): Finding[] => (holds ? [{ message, ...more }] : []);
 
 function isPolling(call: ToolCall): boolean {
@@ -3879,9 +3881,8 @@ function pendingCalls({ messages, calls, state }: View): TimedCall[] {
 /** The call after which the run has done nothing but poll a command that goes on in the background. */
 function awaitedCall({ calls, messages }: View): TimedCall[] {
   const going = messages.flatMap((message) => (message.stillRunning ? message.toolCallId : []));
-  const start = calls.findLastIndex(
-    (it, index) => !index || !isPolling(it) || (textOfCall(it) && going.includes(it.id)),
-  );
+  const isGoing = (call: ToolCall): unknown => textOfCall(call) && going.includes(call.id);
+  const start = calls.findLastIndex((call, index) => !index || !isPolling(call) || isGoing(call));
   const polls = calls.slice(start).flatMap((call, index) => (index && textOfCall(call) ? [] : call.id));
   const latest = messages.findLast((message) => polls.includes(message.toolCallId ?? ""));
   return latest?.stillRunning && start < calls.length - 1 ? [calls[start]] : [];
@@ -4010,8 +4011,7 @@ function loadConfig(given?: string): WatchConfig {
   const fields = "adapter:objects rules:list service serviceScope:user|system logFile notify:words prices:object";
   const raw = checkFields(parseJson(text, file), fields, file);
   const resolve = (name: unknown): string => path.resolve(file, "..", withHome(asText(name)));
-  for (const key of ["adapter", "rules"])
-    demand([raw[key] ?? []].flat().length, `${file}: "${key}" is missing or empty`);
+  for (const it of ["adapter", "rules"]) demand([raw[it] ?? []].flat().length, `${file}: "${it}" is missing or empty`);
   demand(/^(\w[\w:.@\\-]*)?$/.test(asText(raw.service)), `${file}: "service" must be the name of one systemd unit`);
   for (const [model, price] of Object.entries(asObject(raw.prices))) {
     const isValid = asList(price).length > 1 && asList(price).every(Number.isFinite);
@@ -4071,6 +4071,7 @@ function historyNeeded(rules: WatchRule[]): Pick<Host, "keepCalls" | "keepIfNove
   return { keepCalls: Math.max(always, ifNovel) + 2, keepIfNovel: ifNovel + 2 };
 }
 
+const hasLeaks = ({ leaks }: AgentState): unknown => leaks?.credentials ?? leaks?.personal;
 const isFirst = (seen: Set<string>, key: string): boolean => seen.size < seen.add(key).size;
 
 class Watchdog {
@@ -4152,8 +4153,7 @@ class Watchdog {
   private lookAtAll(source: Source, states: AgentState[]): number {
     const present = states.map((state, index) => {
       const watched = remember(source.sessions, state.sessionKey ?? `${index}`, () => new Watched());
-      const isDue =
-        source.problem || !state.revision || state.revision !== watched.revision || watched.dueAt <= Date.now();
+      const isDue = source.problem || (state.revision ?? -1) !== watched.revision || watched.dueAt <= Date.now();
       const problem = isDue && orElse(() => this.look(source, state, watched), causeOf);
       if (problem && isFirst(watched.acted, problem)) this.say(`${source.type}: ${problem}`);
       return watched;
@@ -4168,8 +4168,7 @@ class Watchdog {
   private look(source: Source, state: AgentState, watched: Watched): void {
     const [view, calls] = [viewOf(state), callsIn(state.messages)];
     const run = state.runId ?? String(view.startedAt);
-    const isNews =
-      Number(view.messages.at(-1)?.timestamp) >= this.began || Object.values(state.leaks ?? {}).some(Boolean);
+    const isNews = Number(view.messages.at(-1)?.timestamp) >= this.began || hasLeaks(state);
     view.fresh = calls.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
     const usd = state.isRunning || isNews ? view.costUsd : 0;
     view.todayUsd = this.addSpend(`${source.type} ${state.sessionKey} ${run}`, usd);
@@ -4644,8 +4643,7 @@ function edited({ agent, entries, header }: Registration, given: Json, add: bool
     demand(Array.isArray(dig(settings, list) ?? []), `"${list}" is not a list`);
     if (isOurs(dig(settings, list))) settings = withValue(settings, list, withoutOurs(dig(settings, list)));
   }
-  for (const [list, entry] of add ? entries : [])
-    settings = withValue(settings, list, [...asList(dig(settings, list)), entry]);
+  for (const [at, it] of add ? entries : []) settings = withValue(settings, at, [...asList(dig(settings, at)), it]);
   return agent === "openclaw" ? switchPlugin(settings, add) : settings;
 }
 
@@ -4688,8 +4686,7 @@ function probe(agent: string, command = PROBE): { blocked: boolean; said: string
 
 function chosenAgents(names: string[], otherwise: string[]): string[] {
   const chosen = names.map((name) => name.replace(/-(code|cli)$/, ""));
-  for (const name of chosen)
-    demand(AGENTS[name], `unknown agent "${name}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
+  for (const it of chosen) demand(AGENTS[it], `unknown agent "${it}"; guard knows ${Object.keys(AGENTS).join(", ")}`);
   return chosen.length ? chosen : otherwise;
 }
 
@@ -4717,8 +4714,7 @@ const init: Command = (names) => {
   probe("claude", KNOWN.words.warmUp); // fills the code cache with what calls commonly need
   print(`guard ${VERSION} is installed in ${BIN}`);
   const isDone = updateAgents(agents, true);
-  if (!agents.length)
-    print(`No agent was found. Once you have one, run: guard init [${Object.keys(AGENTS).join("|")}]`);
+  if (!agents.length) print(`No agent was found. Later, run: guard init [${Object.keys(AGENTS).join("|")}]`);
   for (const { title, leftToUser } of agents.map((name) => AGENTS[name])) {
     if (leftToUser) print(`Left to you, for ${title}: ${leftToUser}.`);
   }
@@ -4792,8 +4788,7 @@ function printWatchdog(config: WatchConfig): void {
   print(`Watchdog: ${running ? `running (pid ${running.pid})` : "not running; start it with: guard watch"}`);
   for (const [key, value = []] of Object.entries(config))
     print(...[value].flat().map((each) => `  ${key}: ${JSON.stringify(each, hide)}`));
-  for (const { type, problem } of asObjects(running?.adapters))
-    if (problem) print(`  note: ${type} is not connected: ${problem}`);
+  for (const it of asObjects(running?.adapters)) if (it.problem) print(`  note: ${it.type} is offline: ${it.problem}`);
   for (const adapter of config.adapter) {
     const limited = config.rules.filter((rule) => watchLimit(adapter, rule));
     print(...limited.map((rule) => `  note: ${rule.type} on ${adapter.type} ${watchLimit(adapter, rule)}`));
@@ -4807,10 +4802,8 @@ const status: Command = ([configFile]) => {
   const layers = rules.rules.flatMap(({ severity, layer = "shipped" }) => (severity === "off" ? [] : layer));
   const count = (layer: string): string => `${layers.filter((each) => each === layer).length} ${layer}`;
   print(`guard ${VERSION}`, `Rules: ${["shipped", "user", "project", "untrusted"].map(count).join(", ")}`);
-  const tryLog = (): void =>
-    lstatOf(ACTIVITY) ? fs.appendFileSync(ACTIVITY, "") : fs.accessSync(GUARD_HOME, fs.constants.W_OK);
-  if (!succeeds(tryLog))
-    problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or correct its owner and mode`);
+  const tryLog = (): void => fs.appendFileSync(ACTIVITY, "", { mode: 0o600 });
+  if (!succeeds(tryLog)) problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or chown and chmod it`);
   for (const agent of presentAgents()) {
     const [{ title }, problem, { blocked, said }] = [AGENTS[agent], agentProblem(agent), probe(agent)];
     const fired = attempt(() => latestEntries({ agent }, 20).entries.find((entry) => entry.tool !== "watchdog")?.ts);
@@ -4827,7 +4820,8 @@ const status: Command = ([configFile]) => {
 };
 
 const check: Command = (words) => {
-  demand(words.length, "usage: guard check COMMAND");
+  const isMisread = words[0]?.[0] === "-" || words.some((word) => like("&&|;|>", word) || /^\|+$/.test(word));
+  demand(words.length && !isMisread, "usage: guard check 'COMMAND', quoted as a whole");
   const call = readCall("claude", { tool_name: "Bash", tool_input: { command: words.length > 1 ? words : words[0] } });
   const rules = loadRules(call.cwd);
   const verdict = orElse(() => within(LIMIT.deadlineMs, "checking it", () => decide(rules, call)), failure);
@@ -4910,7 +4904,7 @@ const allow: Command = ([id]) => {
   demand(entry, `no call in the log has the id ${id}`);
   demand(/^\w+$/.test(entry.permit ?? ""), `the call ${id} was not blocked by a rule`);
   writeWhole(stored(`allowed/${entry.permit}`), "");
-  print(`Allowed once, in ${entry.cwd}, within ${LIMIT.allowMinutes} minutes: ${entry.command}`);
+  print(`Allowed once, in ${entry.cwd}, within ${LIMIT.allowMs / MINUTE} minutes: ${entry.command}`);
 };
 
 const trust: Command = async (_, { yes }) => {
@@ -4971,10 +4965,12 @@ const FILTERS = "project= agent= session= action= since= until= text= limit=";
 const OPTIONS: Options = { log: `${FILTERS} follow json`, undo: "list", trust: "yes", dashboard: "port= no-open" };
 
 async function main([name = "help", ...args]: string[]): Promise<unknown> {
-  if (name === "hook") return hook(args[0], args[1]);
+  const asksHelp = like("help|-h|--help", name) || like("-h|--help", args.at(name === "check" ? 0 : -1));
+  if (name === "hook" && !asksHelp) return hook(args[0], args[1]);
   process.stdout.on("error", () => process.exit(0)); // a closed pipe
+  process.stderr.on("error", () => {});
   if (like("version|-v|--version", name)) return print(VERSION);
-  if (like("help|-h|--help", name) || like("-h|--help", args[0])) return print(...HELP.split("\n"));
+  if (asksHelp) return print(...HELP.split("\n"));
   if (name === "check") return (args[0] === "--batch" ? checkBatch : check)(args.slice(args[0] === "--" ? 1 : 0), {});
   demand(COMMANDS[name], `unknown command "${name}"; see guard help`);
   const typeOf = (each: string): object => ({ type: each.endsWith("=") ? "string" : "boolean" });
@@ -4983,13 +4979,9 @@ async function main([name = "help", ...args]: string[]): Promise<unknown> {
   return COMMANDS[name](parsed.positionals, parsed.values as Options);
 }
 
-function quit(error: unknown): never {
-  console.error(`guard: ${visible(causeOf(error))}`);
-  process.exit(1);
-}
-
 const finish = (code: unknown): unknown => Object.assign(process, { exitCode: asNumber(code) });
-if (require.main === module) main(process.argv.slice(2)).then(finish, quit);
+const quit = (cause: string): unknown => process.stderr.write(`guard: ${visible(cause)}\n`, () => process.exit(1));
+if (require.main === module) main(process.argv.slice(2)).then(finish, (error) => quit(causeOf(error)));
 
 // For tests and benchmarks.
 const internals = { KNOWN, LIMIT, FrameReader, WebSocketClient, readShell, traceCommand, matchRules };

@@ -224,6 +224,12 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
     assert.equal((await shim.tool("terminal", { commands: ["ls", "pwd"] })).status, 0);
   });
 
+  test("the same call by several subagents is no loop", async (t) => {
+    const watch = await startHooks(t, [LOOP]);
+    for (const agent_id of ["a", "b", "c"]) await session(watch.home, "s", { agent_id }).run("make");
+    assert.deepEqual(await watch.settled(), []);
+  });
+
   test("it follows the log across rotation, and past a damaged line", async (t) => {
     const watch = await startHooks(t, [LOOP]);
     const [claude, log] = [session(watch.home, "s"), join(watch.home.home, ".guard/activity.jsonl")];

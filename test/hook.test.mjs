@@ -208,6 +208,8 @@ describe("the log", () => {
     ["a pipe to a secret path", ["printf hunter2 | tee deploy.key"], "deploy.key"],
     ["an edit of a secret path", ["sed -i s/old/hunter2/ .env"], ".env"],
     ["a write to the watch config", ["echo hunter2 > ~/.guard/config.json"], "config.json"],
+    ["inline code that appends to a secret path", [`python3 -c "open('.env', 'a').write('hunter2')"`], ".env"],
+    ["a write in a container", ["docker exec app sh -c 'echo hunter2 >> /app/.env'"], ".env"],
     ["a Write tool", file("Write", { content: "hunter2" }), "a.txt"],
     ["an Edit tool", file("Edit", { old_string: "old", new_string: "hunter2" }), "a.txt"],
   ]) {

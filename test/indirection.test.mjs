@@ -249,6 +249,15 @@ test("a container's own files are throwaway, and a bind mount is the host's", ()
   });
 });
 
+test("a project under a dot folder has its scripts followed", () => {
+  const home = makeWorld();
+  const folder = `${home.home}/.codex/worktrees/app`;
+  home.write(`${folder}/notes/ideas.md`, "mine");
+  home.write(`${folder}/wipe.py`, "import shutil\nshutil.rmtree('notes')\n");
+  home.write(`${folder}/wipe.sh`, "#!/bin/sh\nrm -rf notes\n");
+  for (const command of ["./wipe.sh", "python3 wipe.py"]) assert.equal(home.hook(command, { cwd: folder }).status, 2);
+});
+
 test("what runs on another host is judged without this machine's disk", () => {
   assertVerdicts(world, {
     asked: [

@@ -200,11 +200,11 @@ test("a worktree is judged by its own uncommitted work", () => {
   assertVerdicts(place, {
     allowed: [
       "git worktree remove --force ../clean",
-      "git worktree remove ../dirty",
+      "git worktree remove ../clean",
       "rm -rf ../clean",
       "git -C ../clean reset --hard",
     ],
-    saved: ["cd ../dirty && git restore README.md", "cd ../clean && git branch -D wip"],
+    saved: ["git worktree remove ../dirty", "cd ../dirty && git restore README.md", "cd ../clean && git branch -D wip"],
     blocked: [
       "git worktree remove --force ../dirty",
       "git worktree remove -f dirty",

@@ -74,6 +74,11 @@ export const HARD_INPUTS = [
   { name: "8,000 harmless arguments", command: `rm -rf ${names}` },
   { name: "8,000 arguments, the last one harmful", command: `rm -rf ${names} notes`, reason: LOSS },
   { name: "5,000 harmless commands", command: steps },
+  {
+    name: "5,000 moves, then a harmful command",
+    command: `${Array.from({ length: 5000 }, (_, at) => `mv a${at} b${at}`).join("\n")}\nrm -rf notes`,
+    reason: LOSS,
+  },
   { name: "5,000 commands, the last one harmful", command: `${steps} && rm -rf notes`, reason: LOSS },
 ];
 
