@@ -59,7 +59,7 @@ const LIMIT = {
   scriptBytes: MB,
   nesting: 100,
   words: 100_000,
-  steps: 100_000,
+  steps: 50_000,
   scriptSteps: 20_000,
   globEntries: 300_000,
   saveFiles: 5000,
@@ -829,8 +829,7 @@ function inClass(name: string, file: string): boolean {
 }
 
 /** `like` for program names. The test for the name's first letters spares splitting most patterns. */
-const mayName = (names: string, name: string): boolean =>
-  (names.includes(name.slice(0, 3)) || names.includes("*")) && like(names, name);
+const mayName = (names: string, name: string): boolean => names.includes(name.slice(0, 3)) && like(names, name);
 const optionsOf = memoized((program) => Object.entries(KNOWN.options).find(([names]) => mayName(names, program))?.[1]);
 
 /** `-rf` is recorded whole as well as letter by letter, since some programs have long flags with one dash. */
@@ -861,7 +860,8 @@ function candidates<T extends Shape>(table: T[], program: string): [T, string[]]
   const stem = program.slice(0, 3);
   const likely = program ? table.filter((it) => it.run && ("layer" in it || `${it.run}`.includes(stem))) : [];
   return likely.flatMap((shape) => {
-    const runs = [shape.run ?? []].flat().filter((run) => mayName(run.split(" ", 1)[0], program));
+    const fits = "layer" in shape ? like : mayName; // a user's name may start with a star
+    const runs = [shape.run ?? []].flat().filter((run) => fits(run.split(" ", 1)[0], program));
     return runs.map((run): [T, string[]] => [shape, run.split(" ").slice(1)]);
   });
 }
@@ -999,11 +999,14 @@ function affect(shell: Shell, step: Step, how: string, name: string, text = ""):
   const effect = { kind, text, bulk, kept: isUnder(trace.kept) };
   step.effects.push({ ...effect, path: file, named: spelt(shell, name), made: isUnder(trace.made) });
   trace.look.should ||= !isKnown(file) && like("wipe|delete|edit|replace|overwrite", how);
-  for (const [into, sources] of like("wipe|delete|overwrite|edit", kind) ? trace.moved : []) {
+  if (!trace.moved.size || !like("wipe|delete|overwrite|edit", kind)) return;
+  const isWide = kind === "wipe" || !isKnown(file);
+  for (const into of isWide ? trace.moved.keys() : [findUp(file, (each) => trace.moved.has(each)) ?? file]) {
     const covered = isKnown(file) ? contains(file, into) : into.startsWith(file.split(UNKNOWN)[0]);
-    const below = covered || /[*?\uFDD0]/.test(file) ? "" : file.slice(into.length);
     if (!covered && !contains(into, file)) continue;
-    for (const source of sources) step.effects.push({ ...effect, path: source + below, named: source + below });
+    const below = covered || /[*?\uFDD0]/.test(file) ? "" : file.slice(into.length);
+    for (const from of trace.moved.get(into) ?? [])
+      step.effects.push({ ...effect, path: from + below, named: from + below });
   }
 }
 
@@ -2170,9 +2173,10 @@ function filtersIn(scene: Scene, root: string): string[] {
 /** `code` is git's two-letter status. Files that status hides get " M", and submodules get "SM". */
 type Change = { code: string; path: string };
 
-function changesIn(scene: Scene, folder: string, specs: string[] = []): Change[] | undefined {
+function changesIn(scene: Scene, folder: string, specs: string[] = [], isTracked = false): Change[] | undefined {
   const root = gitRoot(folder) as string;
-  const status = "status --porcelain -z -uall --ignored=matching --no-renames --ignore-submodules=all --";
+  const others = isTracked ? "-uno" : "-uall --ignored=matching";
+  const status = `status --porcelain -z ${others} --no-renames --ignore-submodules=all --`;
   const lines = gitLines(scene, folder, status, specs, filtersIn(scene, root));
   const changes = lines?.map((line) => ({ code: line.slice(0, 2), path: path.resolve(root, line.slice(3)) }));
   const isListedWhole = (spec: string): unknown => changes?.some((change) => spec === `:(literal)${change.path}`);
@@ -2370,9 +2374,11 @@ function soleRefs(scene: Scene, repository: string, names: string[] = []): Saved
 /** Uncommitted edits under `specs`, and untracked files that `revision` would be written over. */
 function loseEdits(scene: Scene, root: string, step: Step, specs: string[], revision?: string): Loss | undefined {
   const staged = revision || hasFlag(step, "-S|--staged|-f|--force");
-  const skipped = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm" ? "??|!!" : "??|!!|SM";
+  const skipped = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm" ? "" : "SM";
   const cwd = specs.length ? step.cwd : root;
-  const edited = changesIn(scene, cwd, specs)?.filter((it) => !like(skipped, it.code) && (staged || it.code[1] > " "));
+  const edited = changesIn(scene, cwd, specs, true)?.filter(
+    (it) => it.code !== skipped && (staged || it.code[1] > " "),
+  );
   const isOther = revision && isKnown(revision) && revision !== "HEAD";
   const added =
     isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
@@ -4582,7 +4588,9 @@ function installFiles(): void {
     writeWhole(`${BIN}/${name}`, content, /^(hook|guard.js)$/.test(name) ? 0o700 : 0o600);
   remove(`${BIN}/guard.cache`);
   put("package.json", json({ type: "commonjs" }));
-  for (const name of ["rules.json", "guard.js"]) put(name, fs.readFileSync(`${__dirname}/${name}`));
+  const lean = JSON.stringify(KNOWN, (key, value) => (like("match|miss", key) ? undefined : value)); // read on each call
+  put("rules.json", lean.replace(/(?=\{"(?:name|does)":)/g, "\n"));
+  put("guard.js", fs.readFileSync(`${__dirname}/guard.js`));
   put("hook.js", hookPart(fs.readFileSync(`${BIN}/guard.js`, "utf8")));
   put("hook.cjs", LOADER);
   put("hook", launcher());

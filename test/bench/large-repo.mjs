@@ -1,8 +1,8 @@
 // Times the hook's loss checks in a repository of 100,000 files with a node_modules as large. No command is executed.
-// Each figure is a whole hook call, start-up included. Exits 1 if a verdict is wrong.
+// Each figure is a whole call of the registered hook, start-up included. Exits 1 if a verdict is wrong.
 //
 //   node test/bench/large-repo.mjs [FILES]
-import { execFileSync } from "node:child_process";
+import { execFileSync, spawnSync } from "node:child_process";
 import { setTimeout as sleep } from "node:timers/promises";
 import { makeHome } from "../support/home.mjs";
 
@@ -39,6 +39,8 @@ git("commit", "-m", "first");
 home.write("packages/p0/d0/f0.js", "edited");
 home.write("notes/ideas.md", "untracked");
 
+home.guard(["init", "claude"]);
+
 function median(work) {
   const times = Array.from({ length: RUNS }, () => {
     const started = performance.now();
@@ -54,7 +56,8 @@ function median(work) {
 console.log(`${FILES} tracked files and as many in node_modules; medians of ${RUNS} runs`);
 console.log(`${median(() => git("status"))}  (git status itself, for comparison)`);
 for (const [command, expected] of CHECKS) {
-  const time = median(() => home.hook(command));
+  const input = JSON.stringify(home.payload(command));
+  const time = median(() => spawnSync(`${home.home}/.guard/bin/hook`, ["claude"], { env: home.env, input }));
   const { action, rule } = home.log().at(-1);
   const isRight = action === expected && !rule?.startsWith("guard-");
   console.log(`${time}  ${action.padEnd(8)} ${command}${isRight ? "" : `  WRONG (${rule}): expected ${expected}`}`);
