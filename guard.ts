@@ -133,11 +133,12 @@ function remember<T>(cache: Map<string, T>, key: string, compute: () => NoInfer<
 
 function memoized<T>(compute: (key: string) => T): (key: string) => T {
   const cache = new Map<string, T>();
-  return (key) => cache.get(key) ?? remember(cache, key, () => compute(key));
+  return (key) => cache.get(key) ?? ((cache.has(key) ? cache : cache.set(key, compute(key))).get(key) as T);
 }
 
 const compiled = memoized((flags) => memoized((source) => new RegExp(source, flags)));
 const regex = (source: string, flags = "i"): RegExp => compiled(flags)(source);
+const wordsOf = memoized((text) => text.split(" "));
 const wildcard = memoized((word) => new RegExp(`^${escapeRegex(word).replaceAll("\\*", ".*")}$`, "s"));
 const alternatives = memoized((pattern): ((text: string) => boolean) => {
   const words = new Set(pattern.split("|"));
@@ -525,16 +526,15 @@ class ShellReader {
     const arithmetic = this.arithmetic();
     if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]] };
     if (this.got("(")) return { kind: "subshell", body: this.listUntil(")") };
-    const keyword = this.take(TOKEN.keyword)?.[0];
-    if (keyword === "{") return this.listUntil("}");
-    if (keyword === "if") return this.ifClause();
-    if (keyword === "case") return this.caseClause();
-    if (keyword === "[[") return this.testClause();
-    if (like("for|select", keyword)) return this.forClause();
-    if (like("while|until", keyword))
-      return { kind: "while", test: this.listUntil("do"), body: this.listUntil("done") };
-    if (keyword && keyword !== "function") this.fail(`a command before ${keyword}`);
-    const name = this.blanks().take(TOKEN.functionName)?.[1] ?? (keyword && this.take(TOKEN.name)?.[0]);
+    const word = this.take(TOKEN.keyword)?.[0];
+    if (word === "{") return this.listUntil("}");
+    if (word === "if") return this.ifClause();
+    if (word === "case") return this.caseClause();
+    if (word === "[[") return this.testClause();
+    if (like("for|select", word)) return this.forClause();
+    if (like("while|until", word)) return { kind: "while", test: this.listUntil("do"), body: this.listUntil("done") };
+    if (word && word !== "function") this.fail(`a command before ${word}`);
+    const name = this.blanks().take(TOKEN.functionName)?.[1] ?? (word && this.take(TOKEN.name)?.[0]);
     return name ? { kind: "function", name, body: this.nested(() => this.newlines().command()) } : undefined;
   }
 
@@ -793,9 +793,8 @@ interface Shell extends Partial<Record<"errexit" | "dotglob" | "bulk" | "repeats
   otherCwd?: string; // after a `cd` that may not have run: what follows is walked in both folders
 }
 
-function subshell(shell: Shell, changes?: Partial<Shell>): Shell {
-  return { ...shell, variables: Object.create(shell.variables), ...changes };
-}
+const subshell = (shell: Shell, changes?: Partial<Shell>): Shell =>
+  Object.assign({ ...shell, variables: Object.create(shell.variables) }, changes);
 
 // ---- Globs, arguments and shapes
 
@@ -870,7 +869,7 @@ function candidates<T extends Shape>(table: T[], program: string): [T, string[]]
 function afterWords(words: string[], { operands, places, args, program }: Step): number {
   let at = 0;
   const skips = (): boolean => !optionsOf(program) && /^-[^=]+$/.test(args[places[at] - 1] ?? "");
-  for (const [index, word] of words.entries()) {
+  for (let index = 0, word = words[0]; word; word = words[++index]) {
     if (word === "**" || word[0] === "-") continue;
     while (at < operands.length && !like(word, operands[at]) && (words[index - 1] === "**" || skips())) at++;
     if (at >= operands.length || !like(word, operands[at++])) return -1;
@@ -1187,7 +1186,7 @@ function expandWords(shell: Shell, words: Word[]): string[] {
 /** Lists the steps of a command. The disk is searched, in a second walk, only if an unknown value matters. */
 function traceCommand(cwd: string, command: string, act = (shell: Shell): string => runText(shell, command)): Trace {
   for (let looks = false; ; looks = true) {
-    const trace = Object.assign(new Trace(), { command });
+    const trace = Object.assign(new Trace(), { command, folders: new Map([[cwd, cwd]]) });
     trace.look.does = looks;
     const given = { HOME: [HOME], TMPDIR: [TEMP], USER: [process.env.USER ?? UNKNOWN], $: ["4194305"] };
     const shell: Shell = { trace, cwd, variables: bareObject(given), positional: ["bash"], origin: {} };
@@ -1261,10 +1260,10 @@ const outputs = <T>(items: T[], outputOf: (item: T) => string | undefined): stri
 const WALKERS: { [Kind in Tree["kind"]]: Walker<Kind> } = {
   list: (shell, { items }, input) =>
     outputs(items, (item) => {
-      const other = subshell(shell, { cwd: shell.otherCwd ?? shell.cwd, otherCwd: undefined });
-      const isElsewhere = other.cwd !== shell.cwd;
-      if (isElsewhere) run(other, item, input);
-      shell.otherCwd = isElsewhere ? other.cwd : undefined;
+      const { otherCwd: cwd = shell.cwd } = shell;
+      const other = cwd === shell.cwd ? undefined : subshell(shell, { cwd, otherCwd: undefined });
+      if (other) run(other, item, input);
+      shell.otherCwd = other?.cwd;
       return run(shell, item, input);
     }),
   subshell: (shell, { body }, input) => run(subshell(shell), body, input),
@@ -1373,10 +1372,10 @@ function runArgv(shell: Shell, argv: string[], input = "", assignments?: string[
   step.builtin = Object.hasOwn(BUILTINS, step.program);
   if (step.builtin) return counted(shell, 4, () => BUILTINS[step.program](shell, step) ?? "");
   const { chdir, leading } = optionsOf(step.program) ?? {};
-  const flags = step.flags.filter((flag) => !leading || flag.at < step.places[0]);
-  step.cwd = valuesOf({ ...step, flags }, chdir).reduce((cwd, to) => locate({ ...shell, cwd }, to), shell.cwd);
+  const flags = step.flags.filter((flag) => chdir && like(chdir, flag.name) && (!leading || flag.at < step.places[0]));
+  step.cwd = flags.reduce((cwd, { value = "." }) => locate({ ...shell, cwd }, value), shell.cwd);
   step.ownRepository = made.size > 0 && !!findUp(locate(shell, step.cwd), (folder) => made.get(folder)?.repository);
-  const onPath = shell.variables.PATH?.[0].split(":").map((folder) => `${folder}/${words[0]}`);
+  const onPath = shell.variables.PATH?.[0]?.split(":").map((folder) => `${folder}/${words[0]}`);
   const file = words[0].includes("/") ? words[0] : onPath?.find((each) => exists(shell, locate(shell, each)));
   const asFile = (): string => (file ? runFile(subshell(shell), words.with(0, file), input) : UNKNOWN);
   const there = step.cwd === shell.cwd ? shell : { ...shell, cwd: step.cwd };
@@ -2800,7 +2799,7 @@ type Verdict = Outcome & { subject: string; files: Precious[]; refs: SavedRef[];
 
 const strictness = ({ action, rule }: Outcome): number => ACTIONS.indexOf(action) * 2 + Number(!!rule && !rule.routine);
 const stopsCall = ({ action }: Outcome): boolean => like("asked|blocked", action);
-const firstOf = (json: Json, keys: string): unknown => json[keys.split(" ").find((key) => json[key] != null) ?? ""];
+const firstOf = (json: Json, keys: string): unknown => json[wordsOf(keys).find((key) => json[key] != null) ?? ""];
 const textOf = (json: Json, keys: string): string => asText(firstOf(json, keys));
 
 function readCall(agent: string, payload: Json): Call {
@@ -2855,9 +2854,11 @@ const sessionFile = (...names: string[]): string => stored(`sessions/${names.joi
 
 /** The one decision behind the hook and `check`. It reads the disk, and changes nothing. */
 function decide(rules: Rules, call: Call, answers = new Map<string, unknown>()): Verdict {
-  const [[trace, subject], project] = [traceCall(call), projectOf(call.cwd)];
+  const [trace, subject] = traceCall(call);
+  const project = remember(answers, `project ${call.cwd}`, () => projectOf(call.cwd)) as string;
   const [matches, used] = [matchRules(rules, trace), tempPathsUsed(project, trace)];
-  const session = matches.length && call.session ? textIn(sessionFile(call.agent, call.session)) : "";
+  if (!matches.length) return { action: "allowed", subject: loggable(trace, subject), files: [], refs: [], used };
+  const session = call.session ? textIn(sessionFile(call.agent, call.session)) : "";
   const [began, ...earlier] = session.match(/.+/g) ?? [];
   const since = Number(began ?? Date.now());
   const scene: Scene = { project, since, used: used.concat(earlier), answers, doomed: new Set() };
@@ -4762,9 +4763,8 @@ function agentProblem(name: string): string | undefined {
   const own = files.flatMap((it) => (contains(folder, it) ? agentFolder(AGENTS[name]) + it.slice(folder.length) : []));
   const projects = files.flatMap((file) => [path.resolve(file), path.join(projectOf(process.cwd()), file)]);
   const { enabled, deny } = asObject(name === "openclaw" && objectIn(textIn(all[0].file)).plugins);
-  const isOff = (file: string): boolean =>
-    enabled === false || asList(deny).includes("guard") || regex(off, "m").test(textIn(file));
-  const culprit = [all[0].file, ...own, ...projects].find(isOff);
+  const isDenied = enabled === false || asList(deny).includes("guard");
+  const culprit = [all[0].file, ...own, ...projects].find((file) => isDenied || regex(off, "m").test(textIn(file)));
   return culprit && `hooks are switched off in ${culprit}. Fix: remove that setting`;
 }
 
@@ -4842,15 +4842,18 @@ const check: Command = (words) => {
 };
 
 /** Lines that arrive together share the rules and what git said, since nothing runs between them. */
-const checkBatch: Command = async () => {
+const checkBatch: Command = () => {
   let [rulesFor, answers, judgedAt] = [memoized(loadRules), new Map<string, unknown>(), 0];
   const judge = (call: Call): Verdict => decide(rulesFor(call.cwd), call, answers);
-  for await (const line of builtin.readline().createInterface({ input: process.stdin })) {
+  const lines = builtin.readline().createInterface(process.stdin);
+  lines.on("line", (line) => {
+    process.stdout.cork(); // one write for all that arrived together
+    process.nextTick(() => process.stdout.uncork());
     if (Date.now() - judgedAt > 10) [rulesFor, answers] = [memoized(loadRules), new Map()];
     const verdict = line.trim() && orElse(() => judge(readCall("claude", parsePayload(line, "the line"))), failure);
     if (verdict) print(JSON.stringify({ action: verdict.action, rule: verdict.rule?.name ?? null }));
     judgedAt = Date.now();
-  }
+  });
 };
 
 function formatEntry({ ts, id, action, agent, project, tool, command, rule }: Entry): string {
