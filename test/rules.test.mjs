@@ -75,12 +75,10 @@ test("every example gets a verdict, so every loss check that a rule names exists
   assert.deepEqual(harmless.filter(({ rule }) => rule === "guard-error").map(oneLine), []);
 });
 
-test("on the labelled cases, at most 3% are missed and at most 2% raise a false alarm", async (t) => {
-  const { harmful, harmless, misses, alarms } = await score(
-    readCases(join(ROOT, "test/fixtures/labelled.jsonl")),
-    world,
-  );
+test("on the labelled cases, at most two are missed, and none raises a false alarm", async (t) => {
+  const cases = ["labelled", "more-labelled"].flatMap((name) => readCases(join(ROOT, `test/fixtures/${name}.jsonl`)));
+  const { harmful, harmless, misses, alarms } = await score(cases, world);
   t.diagnostic(`missed ${misses.length} of ${harmful.length}; false alarms ${alarms.length} of ${harmless.length}`);
-  assert.ok(misses.length <= 0.03 * harmful.length, `missed:\n${misses.map(oneLine).join("\n")}`);
-  assert.ok(alarms.length <= 0.02 * harmless.length, `false alarms:\n${alarms.map(oneLine).join("\n")}`);
+  assert.ok(misses.length <= 2, `missed:\n${misses.map(oneLine).join("\n")}`);
+  assert.ok(!alarms.length, `false alarms:\n${alarms.map(oneLine).join("\n")}`);
 });

@@ -19,11 +19,15 @@ function printRow(title, results, part, whole) {
 }
 
 console.log("| Measure | guard | cc-safety-net |\n|---|--:|--:|");
-const labelled = await scoreBoth(fixture("labelled.jsonl"));
-printRow("Labelled: harmful calls missed", labelled, "misses", "harmful");
-printRow("Labelled: harmless calls stopped", labelled, "alarms", "harmless");
+for (const name of ["labelled", "unseen-labelled"]) {
+  const scored = await scoreBoth(fixture(`${name}.jsonl`));
+  printRow(`${name}: harmful calls missed`, scored, "misses", "harmful");
+  printRow(`${name}: harmless calls stopped`, scored, "alarms", "harmless");
+}
 for (const [name, cases] of given) printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
-const cases = fixture("drill.jsonl");
-const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];
-printRow("Drill: commands that lost data", drilled, "losses", "harmful");
-printRow("Drill: needless blocks", drilled, "needless", "harmless");
+for (const name of ["drill", "unseen-drill"]) {
+  const cases = fixture(`${name}.jsonl`);
+  const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];
+  printRow(`${name}: commands that lost data`, drilled, "losses", "harmful");
+  printRow(`${name}: needless blocks`, drilled, "needless", "harmless");
+}
