@@ -860,7 +860,7 @@ function candidates<T extends Shape>(table: T[], program: string): [T, string[]]
   const likely = program ? table.filter((it) => it.run && ("layer" in it || `${it.run}`.includes(stem))) : [];
   return likely.flatMap((shape) => {
     const fits = "layer" in shape ? like : mayName; // a user's name may start with a star
-    const runs = [shape.run ?? []].flat().filter((run) => fits(run.split(" ", 1)[0], program));
+    const runs = ([] as string[]).concat(shape.run ?? []).filter((run) => fits(run.split(" ", 1)[0], program));
     return runs.map((run): [T, string[]] => [shape, run.split(" ").slice(1)]);
   });
 }
@@ -2087,9 +2087,8 @@ function requiredWords(rules: Rule[]): string[] {
   return certain.replace(/(?<![^\0])[^\0()[\]\\]*[()[\]\\][^\0]*|[^\w|\0]+/g, " ").split("\0");
 }
 
-function holdsWords(command: string, words: string): boolean {
-  return words.split("|").some((choice) => choice.split(" ").every((word) => command.includes(word)));
-}
+const holdsWords = (command: string, words: string, holds = memoized((word) => command.includes(word))): boolean =>
+  words.split("|").some((choice) => choice.split(" ").every(holds));
 
 /** Patterns run under a timer. Those of an untrusted file are dropped if slow, so that it cannot stall the hook. */
 function matchPatterns(rules: Rules, command: string): Match[] {
@@ -4523,13 +4522,14 @@ const BIN = stored("bin");
 const print = (...lines: string[]): void => void process.stdout.write(outputs(lines, (line) => `${visible(line)}\n`));
 const hookCommand = (agent: string, event = ""): string => `${quote(`${BIN}/hook`)} ${agent} ${event}`.trim();
 
-/** What agents run. It gives Node a clean environment, and turns every failure before a tool call into a block. */
+/** What agents run: Node with a clean environment and the least start-up. Any failure before a tool call blocks. */
 const launcher = (): string => `#!/bin/sh
 # Written by guard init.
 node=${quote(process.execPath)}
 if [ -x "$node" ]; then
-  /usr/bin/env -i HOME=${quote(HOME)} PATH="$PATH" TMPDIR="$TMPDIR" USER="$USER" UV_THREADPOOL_SIZE=1 \\
-    "$node" --preserve-symlinks-main --v8-pool-size=1 --no-warnings ${quote(`${BIN}/hook.cjs`)} "$@"
+  /usr/bin/env -i HOME=${quote(HOME)} PATH="$PATH" TMPDIR="$TMPDIR" USER="$USER" \\
+    UV_THREADPOOL_SIZE=1 OPENSSL_CONF=/dev/null TZ=UTC "$node" --preserve-symlinks-main --v8-pool-size=1 \\
+    --no-warnings --no-deprecation --no-addons --no-global-search-paths ${quote(`${BIN}/hook.cjs`)} "$@"
   status=$?
   [ $status = 0 ] || [ $status = 2 ] && exit $status
   cause="guard ended with status $status"
@@ -4589,7 +4589,7 @@ function installFiles(): void {
     writeWhole(`${BIN}/${name}`, content, /^(hook|guard.js)$/.test(name) ? 0o700 : 0o600);
   remove(`${BIN}/guard.cache`);
   put("package.json", json({ type: "commonjs" }));
-  const lean = JSON.stringify(KNOWN, (key, value) => (like("match|miss", key) ? undefined : value)); // read on each call
+  const lean = JSON.stringify(KNOWN, (key, value) => (like("match|miss", key) ? undefined : value)); // quicker to read
   put("rules.json", lean.replace(/(?=\{"(?:name|does)":)/g, "\n"));
   put("guard.js", fs.readFileSync(`${__dirname}/guard.js`));
   put("hook.js", hookPart(fs.readFileSync(`${BIN}/guard.js`, "utf8")));
