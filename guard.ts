@@ -4034,6 +4034,7 @@ function loadConfig(given?: string): WatchConfig {
 
 /** Stops or restarts a unit, and checks the outcome: systemctl's own exit code proves little. */
 async function controlService({ service = "", serviceScope }: WatchConfig, action: string): Promise<void> {
+  const settling = action === "restart" ? 1500 : 0; // a unit that keeps crashing is active for moments
   let scope = serviceScope === "system" ? [] : ["--user"];
   const systemctl = (...args: string[]): Promise<string> =>
     execute(["systemctl", ...scope, "--no-ask-password", ...args, service], "", 10_000);
@@ -4045,8 +4046,8 @@ async function controlService({ service = "", serviceScope }: WatchConfig, actio
   const problem = await systemctl(action).then(() => "", causeOf);
   demand(!problem || problem.endsWith("timed out"), problem);
   if (problem) await systemctl("kill", "--signal=SIGKILL");
-  if (action === "restart") await sleep(1000);
-  demand(await until(isAsWanted, 5000), `${service} did not ${action}`);
+  const holds = async (): Promise<boolean> => (await isAsWanted()) && sleep(settling).then(isAsWanted);
+  demand(await until(holds, 5000), `${service} did not ${action}`);
 }
 
 /** The gateway announces a call before its plugin has asked the hook, so the hook's line may be a moment away. */
