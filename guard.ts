@@ -133,7 +133,7 @@ function remember<T>(cache: Map<string, T>, key: string, compute: () => NoInfer<
 
 function memoized<T>(compute: (key: string) => T): (key: string) => T {
   const cache = new Map<string, T>();
-  return (key) => cache.get(key) ?? ((cache.has(key) ? cache : cache.set(key, compute(key))).get(key) as T);
+  return (key) => cache.get(key) ?? remember(cache, key, () => compute(key));
 }
 
 const compiled = memoized((flags) => memoized((source) => new RegExp(source, flags)));
@@ -205,7 +205,7 @@ function parseJson(text: string, source: string): unknown {
   const value = attempt((): unknown => JSON.parse(text));
   if (value !== undefined) return value;
   const failsWithin = (length: number): boolean => {
-    const cause = orElse(() => succeeds(JSON.parse(text.slice(0, length))) && "", causeOf) || "Unexpected end";
+    const cause = orElse(() => void JSON.parse(text.slice(0, length)), causeOf) ?? "Unexpected end";
     return !cause.startsWith("Unexpected end") && Number(/at position (\d+)/.exec(cause)?.[1] ?? 0) < length;
   };
   demand(failsWithin(text.length), `${source}: ${text.trim() ? "the JSON is cut off" : "it is empty"}`);
@@ -426,7 +426,7 @@ const readShell = (text: string): Tree => new ShellReader(text).program();
 /** Reads bash's grammar, one method per construct. It throws on the first error. */
 class ShellReader {
   private at = 0;
-  private depth = 0;
+  depth = 0;
   private heredocs: { redirect: Redirect; delimiter: string; expands: boolean }[] = [];
 
   constructor(private readonly text: string) {}
@@ -605,7 +605,7 @@ class ShellReader {
 
   /** Text in which only `$`, backquotes and backslashes are special. */
   private expandable(text: string): Word {
-    const reader = Object.assign(new ShellReader(text), { depth: this.depth }) as unknown as ShellReader;
+    const reader = Object.assign(new ShellReader(text), { depth: this.depth });
     return reader.nested(() => reader.quotedParts(/[^`$\\]+/y, "", "$`\\"));
   }
 
@@ -1004,8 +1004,7 @@ function affect(shell: Shell, step: Step, how: string, name: string, text = ""):
     const covered = isKnown(file) ? contains(file, into) : into.startsWith(file.split(UNKNOWN)[0]);
     if (!covered && !contains(into, file)) continue;
     const below = covered || /[*?\uFDD0]/.test(file) ? "" : file.slice(into.length);
-    for (const from of trace.moved.get(into) ?? [])
-      step.effects.push({ ...effect, path: from + below, named: from + below });
+    for (const it of trace.moved.get(into) ?? []) step.effects.push({ ...effect, path: it + below, named: it + below });
   }
 }
 
@@ -2372,11 +2371,10 @@ function soleRefs(scene: Scene, repository: string, names: string[] = []): Saved
 /** Uncommitted edits under `specs`, and untracked files that `revision` would be written over. */
 function loseEdits(scene: Scene, root: string, step: Step, specs: string[], revision?: string): Loss | undefined {
   const staged = revision || hasFlag(step, "-S|--staged|-f|--force");
-  const skipped = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm" ? "" : "SM";
+  const recurses = hasFlag(step, "--recurse-submodules") || step.operands[0] === "rm";
+  const isDiscarded = ({ code }: Change): unknown => (recurses || code !== "SM") && (staged || code[1] !== " ");
   const cwd = specs.length ? step.cwd : root;
-  const edited = changesIn(scene, cwd, specs, true)?.filter(
-    (it) => it.code !== skipped && (staged || it.code[1] > " "),
-  );
+  const edited = changesIn(scene, cwd, specs, true)?.filter(isDiscarded);
   const isOther = revision && isKnown(revision) && revision !== "HEAD";
   const added =
     isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
@@ -3244,7 +3242,7 @@ class WebSocketClient {
     this.socket.write(`${request}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n\r\n`);
   }
 
-  send(data: string | Buffer, opcode = typeof data === "string" ? OPCODE.text : OPCODE.binary): void {
+  send(data: Data, opcode = typeof data === "string" ? OPCODE.text : OPCODE.binary): void {
     if (this.listener) this.socket.write(encodeFrame(opcode, Buffer.from(data)));
   }
 
@@ -3402,8 +3400,8 @@ function localGateway(): { url: string; secret?: string } {
 /** Off loopback the gateway wants a device: a key of guard's own, which the gateway's owner approves once. */
 function deviceProof({ nonce, ts }: Json, token?: string): Json {
   const [crypto, file] = [builtin.crypto(), stored("device.key")];
-  const fresh = crypto.generateKeyPairSync("ed25519").privateKey;
-  if (!fs.existsSync(file)) writeWhole(file, fresh.export({ type: "pkcs8", format: "pem" }));
+  const fresh = !fs.existsSync(file) && crypto.generateKeyPairSync("ed25519").privateKey;
+  if (fresh) writeWhole(file, fresh.export({ type: "pkcs8", format: "pem" }));
   const publicKey = crypto.createPublicKey(textIn(file)).export({ format: "jwk" }).x as string;
   const id = sha256(Buffer.from(publicKey, "base64url"));
   const signed = `v3|${id}|cli|cli|operator|operator.admin|${ts}|${token ?? ""}|${nonce}|${process.platform}|`;
@@ -3852,7 +3850,7 @@ const callsIn = (messages: AgentMessage[]): TimedCall[] =>
   messages.flatMap(({ toolCalls, timestamp }) => (toolCalls ?? []).map((call) => ({ ...call, timestamp })));
 
 /** The current run is what follows the user's last message. */
-function viewOf(state: AgentState, now = Date.now()): View {
+function viewOf(state: AgentState, now: number): View {
   const start = state.messages.findLastIndex((message) => message.role === "user");
   const messages = state.messages.slice(Math.max(0, start));
   const costUsd = state.costUsd ?? sum(messages.map((message) => message.usage?.costUsd ?? 0));
@@ -3915,10 +3913,10 @@ const loop: WatchCheck = ({ calls }, { threshold = 5, match }) => {
 };
 
 /** The call has run, so the disk proves nothing: a rule that needs the loss check only logs. */
-function forbiddenByRules(call: ToolCall, cwd = "/unknown/project"): Finding[] {
+function forbiddenByRules(rules: Rules, call: ToolCall, cwd = "/unknown/project"): Finding[] {
   const [trace] = traceCall({ cwd, tool: call.name, input: asObject(call.arguments) });
   const isClearing = ({ effects }: Match): unknown => effects[0] && effects.every((each) => isRegenerable(each.path));
-  const critical = matchRules(loadRules(HOME), trace).filter((it) => rank(it.rule.severity) > 3 && !isClearing(it));
+  const critical = matchRules(rules, trace).filter((it) => it.rule.severity === "critical" && !isClearing(it));
   const isCertain = ({ rule, step }: Match): boolean =>
     !(rule.loses || rule.does === "limit" || step?.origin.doubtful || step?.origin.garbled);
   const match = critical.find(isCertain) ?? critical[0];
@@ -3927,8 +3925,9 @@ function forbiddenByRules(call: ToolCall, cwd = "/unknown/project"): Finding[] {
 }
 
 const forbidden: WatchCheck = ({ fresh, state }, { patterns }) => {
+  const rulesAt = memoized(loadRules); // once for all the calls of this look
   const check = (call: ToolCall): Finding[] => {
-    if (!patterns) return (!call.judged && attempt(() => forbiddenByRules(call, state.cwd))) || [];
+    if (!patterns) return attempt(() => forbiddenByRules(rulesAt(HOME), call, state.cwd)) ?? [];
     const pattern = patterns.find((source) => regex(source).test(JSON.stringify(call.arguments)));
     return findingIf(pattern, `/${pattern}/ matches: ${describeCall(call)}`, { call: call.id });
   };
@@ -4173,7 +4172,7 @@ class Watchdog {
   }
 
   private look(source: Source, state: AgentState, watched: Watched): void {
-    const [view, calls] = [viewOf(state), callsIn(state.messages)];
+    const [view, calls] = [viewOf(state, Date.now()), callsIn(state.messages)];
     const run = state.runId ?? String(view.startedAt);
     const isNews = Number(view.messages.at(-1)?.timestamp) >= this.began || hasLeaks(state);
     view.fresh = calls.filter((call) => !watched.seen.has(call.id) && (watched.run || call.timestamp >= this.began));
@@ -4192,7 +4191,7 @@ class Watchdog {
     if (source.problem && state.isRunning) found.push({ ...silent, rule: { type: "unresponsive", action: "log" } });
     for (const each of found.sort((a, b) => WATCH_ACTIONS.indexOf(b.action) - WATCH_ACTIONS.indexOf(a.action))) {
       const key = `${this.config.rules.indexOf(each.rule)} ${each.action === "log" && each.call}`;
-      const violation = { ...each, message: mask(each.message), state: { ...state }, source, watched };
+      const violation = { ...each, state: { ...state }, source, watched };
       if (each.dueAt && each.dueAt > view.now) watched.dueAt = Math.min(watched.dueAt, each.dueAt);
       else if (isFirst(watched.acted, key)) watched.queue = watched.queue.then(() => this.act(violation, run));
     }
@@ -4211,7 +4210,8 @@ class Watchdog {
   }
 
   /** A failed action is reported, and tried again for as long as the same run is the session's latest. */
-  private async act(violation: Violation, run: string, tries = 0): Promise<void> {
+  private async act(found: Violation, run: string, tries = 0): Promise<void> {
+    const violation = { ...found, message: mask(found.message) };
     const { rule, action, call, message, source, watched } = violation;
     if (rule.type === "forbidden" && !rule.patterns && source.type === "openclaw" && (await wasJudged(call))) return;
     try {
@@ -4220,7 +4220,7 @@ class Watchdog {
       const cause = `the ${action} failed and will be tried again: ${causeOf(error)}`;
       if (tries < 3) this.record(violation, `${message}; ${cause}`, "failed");
       const isCurrent = (): unknown => watched.run === run && (action !== "abort" || watched.summary.isRunning);
-      setTimeout(() => isCurrent() && this.act(violation, run, tries + 1), Math.min(1000 * 2 ** tries, MINUTE));
+      setTimeout(() => isCurrent() && this.act(found, run, tries + 1), Math.min(1000 * 2 ** tries, MINUTE));
     }
   }
 
@@ -4617,7 +4617,7 @@ function registrations(agent: string): Registration[] {
     });
     const pattern = agent === "openclaw" ? openClawFile() : path.join(agentFolder(AGENTS[agent]), name);
     const own = pattern.replace(/\*(?=\.json$)/, "guard");
-    const others = pathsIn(path.dirname(own)).filter((it) => own !== pattern && it !== own && it.endsWith(".json"));
+    const others = own === pattern ? [] : pathsIn(path.dirname(own)).filter((it) => it !== own && it.endsWith(".json"));
     return [...others.map((file) => ({ agent, file, entries })), { agent, file: own, entries, header }];
   });
 }
@@ -4712,14 +4712,14 @@ function updateAgents(names: string[], add: boolean): boolean {
   return !problems.some(Boolean);
 }
 
-const presentAgents = (): string[] => Object.keys(AGENTS).filter((name) => statOf(agentFolder(AGENTS[name])));
+const isPresent = (name: string): boolean => !!statOf(agentFolder(AGENTS[name]));
 
 type Options = Record<string, string | undefined>;
 /** A command returns its exit code, or nothing for 0. */
 type Command = (words: string[], options: Options) => unknown;
 
 const init: Command = (names) => {
-  const agents = chosenAgents(names, presentAgents());
+  const agents = chosenAgents(names, Object.keys(AGENTS).filter(isPresent));
   installFiles();
   probe("claude", KNOWN.words.warmUp); // fills the code cache with what calls commonly need
   print(`guard ${VERSION} is installed in ${BIN}`);
@@ -4771,7 +4771,7 @@ function agentProblem(name: string): string | undefined {
 
 function describeAgents(): Json[] {
   return Object.entries(AGENTS).map(([name, { title }]) => {
-    const problem = presentAgents().includes(name) && agentProblem(name);
+    const problem = isPresent(name) && agentProblem(name);
     return { name, title, problem, status: problem === false ? "absent" : problem ? "unguarded" : "guarded" };
   });
 }
@@ -4813,7 +4813,7 @@ const status: Command = ([configFile]) => {
   print(`guard ${VERSION}`, `Rules: ${["shipped", "user", "project", "untrusted"].map(count).join(", ")}`);
   const tryLog = (): void => fs.appendFileSync(ACTIVITY, "", { mode: 0o600 });
   if (!succeeds(tryLog)) problems.push(`the log ${ACTIVITY} cannot be written. Fix: guard init, or chown and chmod it`);
-  for (const agent of presentAgents()) {
+  for (const agent of Object.keys(AGENTS).filter(isPresent)) {
     const [{ title }, problem, { blocked, said }] = [AGENTS[agent], agentProblem(agent), probe(agent)];
     const fired = attempt(() => latestEntries({ agent }, 20).entries.find((entry) => entry.tool !== "watchdog")?.ts);
     const state = blocked && !problem ? "guarded" : "NOT GUARDED";
@@ -4821,7 +4821,7 @@ const status: Command = ([configFile]) => {
     const cause = problem ?? `the hook did not block a probe (${said || "it passed"}). Fix: guard init`;
     if (state !== "guarded") problems.push(`${title}: ${cause}`);
   }
-  if (!presentAgents().length) print("No coding agent was found.");
+  if (!Object.keys(AGENTS).some(isPresent)) print("No coding agent was found.");
   const broken = orElse(() => printWatchdog(loadConfig(configFile)), causeOf);
   if (broken) problems.push(`${broken}. Fix: edit that file`);
   print(...problems.map((problem) => `PROBLEM: ${problem}`));

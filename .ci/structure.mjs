@@ -14,7 +14,7 @@ const lines = source.trimEnd().split("\n");
 assert.ok(lines.length <= MAX_LINES, `guard.ts has ${lines.length} lines; the ceiling is ${MAX_LINES}`);
 const wide = lines.flatMap((line, index) => (line.length > MAX_COLUMNS ? index + 1 : []));
 assert.deepEqual(wide, [], `these lines are wider than ${MAX_COLUMNS} columns: ${wide}`);
-// The loader reads guard.js as Latin-1, which is faster.
+// No character can then hide from a reader, and V8 keeps the source at one byte each.
 assert.doesNotMatch(source, /[^\n -~]/, "guard.ts must be plain ASCII");
 
 const modules = [...source.matchAll(/(?:require\(|import\(|\bfrom )"([^"]+)"/g)].map((match) => match[1]);
