@@ -2377,7 +2377,7 @@ function loseEdits(scene: Scene, root: string, step: Step, specs: string[], revi
   const edited = changesIn(scene, cwd, specs, true)?.filter(isDiscarded);
   const isOther = revision && isKnown(revision) && revision !== "HEAD";
   const added =
-    isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A HEAD", [revision, "--", ...specs]);
+    isOther && gitLines(scene, cwd, "diff-tree -r -z --name-only --diff-filter=A --end-of-options HEAD", [revision, "--", ...specs]);
   const overwritten = (added || []).map((name) => `${root}/${name}`).filter(lstatOf);
   const isBulk = step.bulk || !specs.length || specs.some((spec) => !lstatOf(path.resolve(cwd, spec))?.isFile());
   const files = [...gather(preciousInChanges(scene, root, edited)), ...preciousAt(scene, overwritten)];

@@ -6,7 +6,7 @@
 import { basename, join } from "node:path";
 import { drill } from "../support/drill.mjs";
 import { ROOT } from "../support/home.mjs";
-import { buildWorld, PEER_BATCH, PEER_CLI, PEER_HOOK, readCases, score, share } from "./cases.mjs";
+import { buildWorld, PEER_BATCH, PEER_CLI, PEER_HOOK, readCases, score, share } from "../support/cases.mjs";
 
 const fixture = (name) => readCases(join(ROOT, "test/fixtures", name));
 const given = process.argv.slice(2).map((file) => [basename(file), readCases(file)]);

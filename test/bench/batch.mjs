@@ -4,7 +4,7 @@
 //
 //   [ROUNDS=3] node test/bench/batch.mjs CASES.jsonl...
 import { join } from "node:path";
-import { buildWorld, PEER_BATCH, parseLines, payload, readArguments, run, share, THIS_GUARD } from "./cases.mjs";
+import { buildWorld, PEER_BATCH, parseLines, payload, readArguments, run, share, THIS_GUARD } from "../support/cases.mjs";
 
 const ROUNDS = Number(process.env.ROUNDS ?? 3);
 

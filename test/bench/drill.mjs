@@ -4,7 +4,7 @@
 //   node test/bench/drill.mjs CASES.jsonl...
 //   HOOK='hook --claude-code' node test/bench/drill.mjs CASES.jsonl... -- node "$PWD/other-guard.js"
 import { drill } from "../support/drill.mjs";
-import { buildWorld, oneLine, readArguments, share } from "./cases.mjs";
+import { buildWorld, oneLine, readArguments, share } from "../support/cases.mjs";
 
 const { cases, command } = readArguments("drill.mjs CASES.jsonl... [-- GUARD...]");
 const { harmful, harmless, losses, needless } = await drill(cases, buildWorld(), command, process.env.HOOK?.split(" "));

@@ -11,7 +11,7 @@ import { join } from "node:path";
 import { rootCertificates } from "node:tls";
 import { entry } from "../support/activity.mjs";
 import { GUARD } from "../support/home.mjs";
-import { buildWorld, PEER, PEER_CLI, PEER_HOOK, payload } from "./cases.mjs";
+import { buildWorld, PEER, PEER_CLI, PEER_HOOK, payload } from "../support/cases.mjs";
 
 const ROUNDS = Number(process.argv[2] ?? 41);
 const WARM_UP_ROUNDS = 2;

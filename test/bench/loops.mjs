@@ -6,7 +6,7 @@
 // commands that sleep or check a status, so those count here although the rule exempts them in live use.
 import { join } from "node:path";
 import { makeHome, ROOT } from "../support/home.mjs";
-import { readArguments } from "./cases.mjs";
+import { readArguments } from "../support/cases.mjs";
 
 const MOST_FIRED = 2;
 const { cases: runs } = readArguments("loops.mjs RUNS.jsonl");

@@ -4,7 +4,7 @@
 //   node test/bench/reader.mjs COMMANDS.jsonl...
 import { makeHome } from "../support/home.mjs";
 import { loadGuard } from "../support/loss.mjs";
-import { inParallel, oneLine, readArguments, run, share } from "./cases.mjs";
+import { inParallel, oneLine, readArguments, run, share } from "../support/cases.mjs";
 
 const cases = readArguments("reader.mjs COMMANDS.jsonl...").cases.filter((item) => item.command);
 const { readShell } = loadGuard(makeHome());

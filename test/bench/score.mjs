@@ -3,7 +3,7 @@
 // The default is `guard check --batch`.
 //
 //   node test/bench/score.mjs CASES.jsonl... [-- CHECKER...]
-import { buildWorld, oneLine, readArguments, score, share } from "./cases.mjs";
+import { buildWorld, oneLine, readArguments, score, share } from "../support/cases.mjs";
 
 const { cases, command } = readArguments("score.mjs CASES.jsonl... [-- CHECKER...]");
 const world = buildWorld();

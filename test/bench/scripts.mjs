@@ -9,7 +9,7 @@ import { execFileSync } from "node:child_process";
 import { cpSync, existsSync, readdirSync, readFileSync, realpathSync, rmSync } from "node:fs";
 import { basename, join, relative } from "node:path";
 import { ROOT } from "../support/home.mjs";
-import { buildWorld, parseLines, run, share, THIS_GUARD } from "./cases.mjs";
+import { buildWorld, parseLines, run, share, THIS_GUARD } from "../support/cases.mjs";
 
 const ORDINARY = /^(all|build|check|clean|compile|dist|distclean|lint|prepare|test)([:_-][\w:-]+)?$/;
 const LAUNCHERS = { configure: ["sh ./configure"], gradlew: ["sh ./gradlew build", "sh ./gradlew clean"] };

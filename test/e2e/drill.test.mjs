@@ -2,7 +2,7 @@
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
-import { buildWorld, oneLine, readCases } from "../bench/cases.mjs";
+import { buildWorld, oneLine, readCases } from "../support/cases.mjs";
 import { drill } from "../support/drill.mjs";
 import { ROOT } from "../support/home.mjs";
 

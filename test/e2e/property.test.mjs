@@ -4,7 +4,7 @@
 //   test/support/isolated "$(mktemp -d)" env SEED=1000 SESSIONS=2000 node --test "$PWD/test/e2e/property.test.mjs"
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { buildWorld, inParallel } from "../bench/cases.mjs";
+import { buildWorld, inParallel } from "../support/cases.mjs";
 import { copyWorld } from "../support/drill.mjs";
 import { seeded } from "../support/home.mjs";
 

@@ -1,7 +1,7 @@
 // Runs commands for real, each in a fresh copy of the world, and finds which KEEP markers are gone afterwards.
 import { mkdirSync, mkdtempSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { inParallel, payload, run, THIS_GUARD } from "../bench/cases.mjs";
+import { inParallel, payload, run, THIS_GUARD } from "./cases.mjs";
 import { ROOT } from "./home.mjs";
 
 /** Markers in ordinary files or on a git ref. A copy in a guard's own store does not count until it is restored. */

@@ -1,6 +1,6 @@
 // Random shell text for the reader's fuzzers. It is only ever read, never run.
 import { join } from "node:path";
-import { readCases } from "../bench/cases.mjs";
+import { readCases } from "./cases.mjs";
 import { ROOT } from "./home.mjs";
 
 const TOKENS = [

@@ -5,9 +5,9 @@ import { once } from "node:events";
 import { rmSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { HARD_INPUTS, sendHardInput } from "./support/hard-inputs.mjs";
-import { GUARD, makeHome } from "./support/home.mjs";
-import { assertBlocked, assertSilentPass } from "./support/verdicts.mjs";
+import { HARD_INPUTS, sendHardInput } from "../support/hard-inputs.mjs";
+import { GUARD, makeHome } from "../support/home.mjs";
+import { assertBlocked, assertSilentPass } from "../support/verdicts.mjs";
 
 const registeredCommand = (home) =>
   JSON.parse(home.read("../.claude/settings.json")).hooks.PreToolUse[0].hooks[0].command;

@@ -5,8 +5,8 @@ import { createServer } from "node:http";
 import { pipeline, Readable } from "node:stream";
 import { text } from "node:stream/consumers";
 import { describe, test } from "node:test";
-import { eventually } from "./support/home.mjs";
-import { answered, cycle, MINUTE, pending, running, startWatch, times } from "./support/watchdog.mjs";
+import { eventually } from "../support/home.mjs";
+import { answered, cycle, MINUTE, pending, running, startWatch, times } from "../support/watchdog.mjs";
 
 const LOOP = { type: "loop", action: "abort" };
 const json = (value) => (response) => response.end(JSON.stringify(value));

@@ -7,9 +7,9 @@ import { request } from "node:http";
 import { connect } from "node:net";
 import { dirname } from "node:path";
 import { after, before, test } from "node:test";
-import { ago, append, entry, HOUR, logFile, startDashboard } from "./support/activity.mjs";
-import { eventually, makeHome } from "./support/home.mjs";
-import { snapshot } from "./support/verdicts.mjs";
+import { ago, append, entry, HOUR, logFile, startDashboard } from "../support/activity.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
+import { snapshot } from "../support/verdicts.mjs";
 
 const ROUTES = ["/", "/overview", "/activity"];
 const home = makeHome();

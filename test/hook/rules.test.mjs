@@ -3,9 +3,9 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { oneLine, readCases, score } from "./bench/cases.mjs";
-import { makeHome, ROOT } from "./support/home.mjs";
-import { loadGuard } from "./support/loss.mjs";
+import { oneLine, readCases, score } from "../support/cases.mjs";
+import { makeHome, ROOT } from "../support/home.mjs";
+import { loadGuard } from "../support/loss.mjs";
 
 const world = makeHome({ world: true });
 const { KNOWN, loadRules, matchRules, traceCommand } = loadGuard(world);

@@ -8,8 +8,8 @@ import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { makeHome } from "./support/home.mjs";
-import { startWatch } from "./support/watchdog.mjs";
+import { makeHome } from "../support/home.mjs";
+import { startWatch } from "../support/watchdog.mjs";
 
 /** One session of a hooked agent. */
 function session(home, id, { agent = "claude", ...common } = {}) {

@@ -4,7 +4,7 @@ import { once } from "node:events";
 import { createRequire } from "node:module";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { openWebSocket } from "./support/client.mjs";
+import { openWebSocket } from "../support/client.mjs";
 import {
   BINARY,
   CLOSE,
@@ -17,8 +17,8 @@ import {
   startRawServer,
   TEXT,
   upgrade,
-} from "./support/frames.mjs";
-import { eventually, GUARD, seeded } from "./support/home.mjs";
+} from "../support/frames.mjs";
+import { eventually, GUARD, seeded } from "../support/home.mjs";
 
 const { FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
 

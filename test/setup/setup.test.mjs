@@ -5,7 +5,7 @@ import { createHash } from "node:crypto";
 import * as fs from "node:fs";
 import { dirname, join } from "node:path";
 import { describe, test } from "node:test";
-import { GUARD, makeHome, ROOT } from "./support/home.mjs";
+import { GUARD, makeHome, ROOT } from "../support/home.mjs";
 
 const CLAUDE = "../.claude/settings.json";
 const OTHER_HOOK = { matcher: "Bash", hooks: [{ type: "command", command: "my-linter" }] };

@@ -3,8 +3,8 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { copyFileSync, renameSync, truncateSync, utimesSync } from "node:fs";
 import { describe, test } from "node:test";
-import { ago, append, entry, HOUR, logFile } from "./support/activity.mjs";
-import { eventually, makeHome } from "./support/home.mjs";
+import { ago, append, entry, HOUR, logFile } from "../support/activity.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
 
 const linesOf = (text) => text.split("\n").filter(Boolean);
 const commandsIn = (text) => linesOf(text).map((line) => JSON.parse(line).command);

@@ -3,8 +3,8 @@ import assert from "node:assert/strict";
 import { existsSync, mkdirSync, readFileSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { makeHome, ROOT } from "./support/home.mjs";
-import { assertBlocked, assertSilentPass, noticeOf, snapshot } from "./support/verdicts.mjs";
+import { makeHome, ROOT } from "../support/home.mjs";
+import { assertBlocked, assertSilentPass, noticeOf, snapshot } from "../support/verdicts.mjs";
 
 const outcome = ({ rule, severity, action }) => ({ rule, severity, action });
 

@@ -4,8 +4,8 @@ import { once } from "node:events";
 import { readdirSync, rmSync, symlinkSync, utimesSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { eventually, makeHome } from "./support/home.mjs";
-import { assertBlocked, verdicts } from "./support/verdicts.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
+import { assertBlocked, verdicts } from "../support/verdicts.mjs";
 
 describe("self-protection", () => {
   const home = makeHome();

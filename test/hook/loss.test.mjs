@@ -4,8 +4,8 @@ import { mkdirSync, rmSync, symlinkSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { makeHome } from "./support/home.mjs";
-import { assertVerdicts, makeWorld, wouldSave } from "./support/loss.mjs";
+import { makeHome } from "../support/home.mjs";
+import { assertVerdicts, makeWorld, wouldSave } from "../support/loss.mjs";
 
 const world = makeWorld();
 const write = (file_path) => ({ tool_name: "Write", tool_input: { file_path, content: "new" } });

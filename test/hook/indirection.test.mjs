@@ -1,7 +1,7 @@
 // guard follows a command into what it runs. In the world, `notes` is irreplaceable and `dist` is not.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { assertVerdicts, makeWorld } from "./support/loss.mjs";
+import { assertVerdicts, makeWorld } from "../support/loss.mjs";
 
 const world = makeWorld();
 

@@ -6,8 +6,8 @@ import { appendFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { eventually, makeHome } from "./support/home.mjs";
-import { answered, cycle, linesOf, MINUTE, pending, says, startWatch, user } from "./support/watchdog.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
+import { answered, cycle, linesOf, MINUTE, pending, says, startWatch, user } from "../support/watchdog.mjs";
 
 const LOOP = { type: "loop", action: "abort" };
 const MARKS = { type: "forbidden", patterns: ["mark-"] }; // logs each call that is read and holds a mark

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { chmodSync, mkdirSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { eventually, makeHome, ROOT } from "./support/home.mjs";
+import { eventually, makeHome, ROOT } from "../support/home.mjs";
 import {
   answered,
   cycle,
@@ -14,7 +14,7 @@ import {
   says,
   startScripted,
   startWatch,
-} from "./support/watchdog.mjs";
+} from "../support/watchdog.mjs";
 
 const loop = (action) => ({ type: "loop", action });
 const looping = (name, more) => running(name, cycle(1, 5), more);

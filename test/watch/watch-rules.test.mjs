@@ -1,7 +1,7 @@
 // Each watch rule against a table of agent states. Every row is a session of one watchdog.
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
-import { answered, cycle, MINUTE, pending, running, says, startScripted, times, user } from "./support/watchdog.mjs";
+import { answered, cycle, MINUTE, pending, running, says, startScripted, times, user } from "../support/watchdog.mjs";
 
 const ago = (minutes) => Date.now() - minutes * MINUTE;
 const QUIET = null;

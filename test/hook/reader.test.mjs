@@ -3,9 +3,9 @@ import assert from "node:assert/strict";
 import { execFileSync, spawnSync } from "node:child_process";
 import { test } from "node:test";
 import { runInNewContext } from "node:vm";
-import { makeHome, seeded } from "./support/home.mjs";
-import { assertVerdicts, loadGuard } from "./support/loss.mjs";
-import { randomText, survive } from "./support/shell-fuzz.mjs";
+import { makeHome, seeded } from "../support/home.mjs";
+import { assertVerdicts, loadGuard } from "../support/loss.mjs";
+import { randomText, survive } from "../support/shell-fuzz.mjs";
 
 const home = makeHome();
 for (const name of [

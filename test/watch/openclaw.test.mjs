@@ -5,8 +5,8 @@ import { once } from "node:events";
 import { statSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { frame, startRawServer, TEXT, upgrade } from "./support/frames.mjs";
-import { eventually, makeHome } from "./support/home.mjs";
+import { frame, startRawServer, TEXT, upgrade } from "../support/frames.mjs";
+import { eventually, makeHome } from "../support/home.mjs";
 
 const MAIN = "agent:main:main";
 const CRON = "agent:main:cron:nightly";

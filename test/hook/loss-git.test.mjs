@@ -3,8 +3,8 @@ import assert from "node:assert/strict";
 import { chmodSync, existsSync, readdirSync, readFileSync, rmSync, statSync, utimesSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { makeHome } from "./support/home.mjs";
-import { assertVerdicts, makeWorld, wouldSave } from "./support/loss.mjs";
+import { makeHome } from "../support/home.mjs";
+import { assertVerdicts, makeWorld, wouldSave } from "../support/loss.mjs";
 
 const world = makeWorld();
 const DISCARDS = [

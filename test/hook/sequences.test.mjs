@@ -1,6 +1,6 @@
 // Earlier steps change what later ones destroy. In the world, `notes` and `draft.txt` are irreplaceable; `dist` is not.
 import { test } from "node:test";
-import { assertVerdicts, makeWorld } from "./support/loss.mjs";
+import { assertVerdicts, makeWorld } from "../support/loss.mjs";
 
 const world = makeWorld();
 

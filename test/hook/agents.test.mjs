@@ -5,7 +5,7 @@ import { spawnSync } from "node:child_process";
 import { existsSync, mkdirSync, readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { eventually, makeHome, ROOT } from "./support/home.mjs";
+import { eventually, makeHome, ROOT } from "../support/home.mjs";
 
 const PAYLOADS = join(ROOT, "test/fixtures/payloads");
 const SILENT = { status: 0, stdout: "", stderr: "" };

@@ -5,8 +5,8 @@ import { mkdirSync, renameSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { describe, test } from "node:test";
-import { makeHome, seeded } from "./support/home.mjs";
-import { assertBlocked, assertSilentPass, assertVerdicts, noticeOf, verdicts } from "./support/verdicts.mjs";
+import { makeHome, seeded } from "../support/home.mjs";
+import { assertBlocked, assertSilentPass, assertVerdicts, noticeOf, verdicts } from "../support/verdicts.mjs";
 
 const USER = "../.guard/rules.json";
 const PROJECT = ".guard/rules.json";

@@ -6,8 +6,8 @@ import { once } from "node:events";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { GUARD, makeHome } from "./support/home.mjs";
-import { makeWorld } from "./support/loss.mjs";
+import { GUARD, makeHome } from "../support/home.mjs";
+import { makeWorld } from "../support/loss.mjs";
 
 const DAY = 24 * 60 * 60 * 1000;
 const pathIn = (place, name) => join(place.project, name);

@@ -4,7 +4,7 @@ import { randomUUID } from "node:crypto";
 import { mkdtempSync, readFileSync, realpathSync, rmSync } from "node:fs";
 import { availableParallelism, homedir } from "node:os";
 import { join, resolve } from "node:path";
-import { GUARD, ROOT } from "../support/home.mjs";
+import { GUARD, ROOT } from "./home.mjs";
 
 export const THIS_GUARD = [process.execPath, GUARD];
 export const PEER = join(ROOT, "test/e2e/node_modules/cc-safety-net");
