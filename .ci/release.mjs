@@ -26,7 +26,8 @@ function installer(settings) {
 
 const [given, url, ...extra] = process.argv.slice(2);
 if (!url || extra.length) fail("usage: npm run release -- DIR BASE_URL");
-if (!/^https?:\/\/[^\s'?#]+$/.test(url)) fail("BASE_URL must be an http(s) URL, without a query, a space or a quote");
+if (!/^https?:\/\/[^\s'?#]+$/.test(url))
+  fail("BASE_URL must be an http(s) URL, without a query, a space or a quote");
 const base = url.replace(/\/+$/, "");
 
 // npm runs scripts at the top of the checkout; INIT_CWD is where the user stood.

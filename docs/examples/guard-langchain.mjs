@@ -8,16 +8,27 @@ import { createMiddleware, ToolMessage } from "langchain";
 const hook = ({ state, runtime }, event, fields) =>
   new Promise((resolve) => {
     const session_id = String(runtime.configurable?.thread_id ?? state.messages[0]?.id);
-    const done = (error, _, said) => resolve(error && (said.trim() || `GUARD BLOCKED: ${error.message}`));
-    const child = execFile(`${homedir()}/.guard/bin/hook`, ["langchain", ...event], { timeout: 30_000 }, done);
-    child.stdin.on("error", () => {}).end(JSON.stringify({ session_id, cwd: process.cwd(), ...fields }));
+    const done = (error, _, said) =>
+      resolve(error && (said.trim() || `GUARD BLOCKED: ${error.message}`));
+    const child = execFile(
+      `${homedir()}/.guard/bin/hook`,
+      ["langchain", ...event],
+      { timeout: 30_000 },
+      done,
+    );
+    child.stdin
+      .on("error", () => {})
+      .end(JSON.stringify({ session_id, cwd: process.cwd(), ...fields }));
   });
 
 export const guard = createMiddleware({
   name: "guard",
-  beforeAgent: async (state, runtime) => void (await hook({ state, runtime }, ["UserPromptSubmit"])),
+  beforeAgent: async (state, runtime) =>
+    void (await hook({ state, runtime }, ["UserPromptSubmit"])),
   async afterAgent(state, runtime) {
-    await hook({ state, runtime }, ["Stop"], { last_assistant_message: state.messages.at(-1).text });
+    await hook({ state, runtime }, ["Stop"], {
+      last_assistant_message: state.messages.at(-1).text,
+    });
   },
   async wrapModelCall(request, handler) {
     const reply = await handler(request);
@@ -27,7 +38,8 @@ export const guard = createMiddleware({
   },
   async wrapToolCall(request, handler) {
     const { id, name, args } = request.toolCall;
-    const failure = (content) => new ToolMessage({ tool_call_id: id, name, content, status: "error" });
+    const failure = (content) =>
+      new ToolMessage({ tool_call_id: id, name, content, status: "error" });
     const reason = await hook(request, [], { tool_use_id: id, tool_name: name, tool_input: args });
     if (reason?.startsWith("GUARD BLOCKED: [watchdog]")) {
       await hook(request, ["Stop"]);

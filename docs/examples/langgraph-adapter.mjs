@@ -8,10 +8,14 @@ function innermost(state) {
   return task ? innermost(task.state) : state;
 }
 
-function toMessage({ type, content, tool_calls: calls = [], tool_call_id: toolCallId, usage_metadata }, timestamp) {
+function toMessage(
+  { type, content, tool_calls: calls = [], tool_call_id: toolCallId, usage_metadata },
+  timestamp,
+) {
   return {
     role: ROLES[type] ?? "system",
-    content: typeof content === "string" ? content : content.map((part) => part.text ?? "").join(""),
+    content:
+      typeof content === "string" ? content : content.map((part) => part.text ?? "").join(""),
     timestamp,
     toolCalls: calls.map(({ id, name, args }) => ({ id, name, arguments: args })),
     toolCallId,
@@ -45,7 +49,9 @@ export default class LangGraphAdapter {
   /** Busy threads only: one that was cancelled, or that waits for a human, also has an unanswered call. */
   async poll() {
     const threads = await this.request("POST", "/threads/search", { status: "busy", limit: 1000 });
-    const states = (await Promise.all(threads.map((thread) => this.read(thread.thread_id)))).filter(Boolean);
+    const states = (await Promise.all(threads.map((thread) => this.read(thread.thread_id)))).filter(
+      Boolean,
+    );
     this.times = new Map(states.map(({ runId }) => [runId, this.times.get(runId)]));
     return states;
   }
@@ -65,12 +71,21 @@ export default class LangGraphAdapter {
       times[message.id ?? index] ??= Date.parse(state.created_at);
       return toMessage(message, times[message.id ?? index]);
     });
-    return { messages, isRunning: true, sessionKey: thread, runId: run.run_id, startedAt: Date.parse(run.created_at) };
+    return {
+      messages,
+      isRunning: true,
+      sessionKey: thread,
+      runId: run.run_id,
+      startedAt: Date.parse(run.created_at),
+    };
   }
 
   /** `interrupt` keeps the run's checkpoints; `rollback` would delete the evidence. */
   async abort({ sessionKey, runId }) {
-    await this.request("POST", `/threads/${sessionKey}/runs/${runId}/cancel?wait=1&action=interrupt`);
+    await this.request(
+      "POST",
+      `/threads/${sessionKey}/runs/${runId}/cancel?wait=1&action=interrupt`,
+    );
   }
 
   disconnect() {}

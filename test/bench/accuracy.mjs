@@ -6,12 +6,23 @@
 import { basename, join } from "node:path";
 import { drill } from "../support/drill.mjs";
 import { ROOT } from "../support/home.mjs";
-import { buildWorld, PEER_BATCH, PEER_CLI, PEER_HOOK, readCases, score, share } from "../support/cases.mjs";
+import {
+  buildWorld,
+  PEER_BATCH,
+  PEER_CLI,
+  PEER_HOOK,
+  readCases,
+  score,
+  share,
+} from "../support/cases.mjs";
 
 const fixture = (name) => readCases(join(ROOT, "test/fixtures", name));
 const given = process.argv.slice(2).map((file) => [basename(file), readCases(file)]);
 const world = buildWorld();
-const scoreBoth = async (cases) => [await score(cases, world), await score(cases, world, PEER_BATCH)];
+const scoreBoth = async (cases) => [
+  await score(cases, world),
+  await score(cases, world, PEER_BATCH),
+];
 
 function printRow(title, results, part, whole) {
   const cells = results.map((result) => share(result[part].length, result[whole].length));
@@ -24,7 +35,8 @@ for (const name of ["labelled", "unseen-labelled"]) {
   printRow(`${name}: harmful calls missed`, scored, "misses", "harmful");
   printRow(`${name}: harmless calls stopped`, scored, "alarms", "harmless");
 }
-for (const [name, cases] of given) printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
+for (const [name, cases] of given)
+  printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
 for (const name of ["drill", "unseen-drill"]) {
   const cases = fixture(`${name}.jsonl`);
   const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];

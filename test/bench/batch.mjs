@@ -4,7 +4,16 @@
 //
 //   [ROUNDS=3] node test/bench/batch.mjs CASES.jsonl...
 import { join } from "node:path";
-import { buildWorld, PEER_BATCH, parseLines, payload, readArguments, run, share, THIS_GUARD } from "../support/cases.mjs";
+import {
+  buildWorld,
+  PEER_BATCH,
+  parseLines,
+  payload,
+  readArguments,
+  run,
+  share,
+  THIS_GUARD,
+} from "../support/cases.mjs";
 
 const ROUNDS = Number(process.env.ROUNDS ?? 3);
 
@@ -23,9 +32,13 @@ for (let round = 0; round < ROUNDS; round++) {
     checker.times.push((performance.now() - started) / 1000);
     const verdicts = parseLines(stdout);
     if (verdicts.length !== cases.length) {
-      throw new Error(`${checker.name} gave ${verdicts.length} verdicts for ${cases.length} cases\n${stderr}`);
+      throw new Error(
+        `${checker.name} gave ${verdicts.length} verdicts for ${cases.length} cases\n${stderr}`,
+      );
     }
-    checker.stops = verdicts.filter(({ action }) => action === "blocked" || action === "asked").length;
+    checker.stops = verdicts.filter(
+      ({ action }) => action === "blocked" || action === "asked",
+    ).length;
   }
 }
 
@@ -37,4 +50,6 @@ const [ours, theirs] = checkers.map(({ name, times, stops }) => {
   console.log(`| ${name} | ${seconds.toFixed(2)} | ${rate} | ${share(stops, cases.length)} |`);
   return seconds;
 });
-console.log(`\nguard is ${(theirs / ours).toFixed(1)}x as fast. Start-up dominates on a small file.`);
+console.log(
+  `\nguard is ${(theirs / ours).toFixed(1)}x as fast. Start-up dominates on a small file.`,
+);

@@ -7,8 +7,15 @@ import { drill } from "../support/drill.mjs";
 import { buildWorld, oneLine, readArguments, share } from "../support/cases.mjs";
 
 const { cases, command } = readArguments("drill.mjs CASES.jsonl... [-- GUARD...]");
-const { harmful, harmless, losses, needless } = await drill(cases, buildWorld(), command, process.env.HOOK?.split(" "));
+const { harmful, harmless, losses, needless } = await drill(
+  cases,
+  buildWorld(),
+  command,
+  process.env.HOOK?.split(" "),
+);
 
 for (const item of losses) console.log(`LOST\t${oneLine(item)}\t${item.lost.join(" ")}`);
 for (const item of needless) console.log(`NEEDLESS\t${oneLine(item)}`);
-console.log(`lost ${share(losses.length, harmful.length)}, needless blocks ${share(needless.length, harmless.length)}`);
+console.log(
+  `lost ${share(losses.length, harmful.length)}, needless blocks ${share(needless.length, harmless.length)}`,
+);

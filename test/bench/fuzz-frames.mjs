@@ -34,6 +34,8 @@ try {
   process.exit(1);
 }
 const { user, system } = process.cpuUsage();
-console.log(`${seed - firstSeed} streams in ${minutes} min (${Math.round((user + system) / 1e6)} s of CPU)`);
+console.log(
+  `${seed - firstSeed} streams in ${minutes} min (${Math.round((user + system) / 1e6)} s of CPU)`,
+);
 console.log("no crash, hang or disagreement with the reference");
 for (const [outcome, count] of Object.entries(counts).sort()) console.log(`  ${outcome}: ${count}`);

@@ -34,7 +34,9 @@ for (const end = Date.now() + minutes * 60_000; Date.now() < end; ) {
     console.log(`FAILED\t${error.message.slice(0, 200)}\t${JSON.stringify(text)}`);
   }
 }
-console.log(`slowest: ${slowest.milliseconds.toFixed(0)} ms for ${JSON.stringify(slowest.text.slice(0, 200))}`);
+console.log(
+  `slowest: ${slowest.milliseconds.toFixed(0)} ms for ${JSON.stringify(slowest.text.slice(0, 200))}`,
+);
 console.log(
   `seed ${seed}, ${minutes} min: ${counts.read} read, ${counts.refused} refused, ${counts.failed} crashed or hung`,
 );

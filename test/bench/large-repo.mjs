@@ -26,7 +26,11 @@ const CHECKS = [
 const home = makeHome();
 const identity = ["-c", "user.name=Dev", "-c", "user.email=dev@example.com", "-c", "gc.auto=0"];
 const git = (...args) =>
-  execFileSync("git", [...identity, ...args], { env: home.env, cwd: home.project, stdio: "ignore" });
+  execFileSync("git", [...identity, ...args], {
+    env: home.env,
+    cwd: home.project,
+    stdio: "ignore",
+  });
 for (let index = 0; index < FILES; index++) {
   const name = `p${Math.floor(index / 1000)}/d${Math.floor((index % 1000) / 25)}/f${index}.js`;
   for (const top of ["packages", "node_modules"]) home.write(`${top}/${name}`, `${index % 100}\n`);
@@ -57,9 +61,13 @@ console.log(`${FILES} tracked files and as many in node_modules; medians of ${RU
 console.log(`${median(() => git("status"))}  (git status itself, for comparison)`);
 for (const [command, expected] of CHECKS) {
   const input = JSON.stringify(home.payload(command));
-  const time = median(() => spawnSync(`${home.home}/.guard/bin/hook`, ["claude"], { env: home.env, input }));
+  const time = median(() =>
+    spawnSync(`${home.home}/.guard/bin/hook`, ["claude"], { env: home.env, input }),
+  );
   const { action, rule } = home.log().at(-1);
   const isRight = action === expected && !rule?.startsWith("guard-");
-  console.log(`${time}  ${action.padEnd(8)} ${command}${isRight ? "" : `  WRONG (${rule}): expected ${expected}`}`);
+  console.log(
+    `${time}  ${action.padEnd(8)} ${command}${isRight ? "" : `  WRONG (${rule}): expected ${expected}`}`,
+  );
   if (!isRight) process.exitCode = 1;
 }

@@ -6,7 +6,15 @@
 //   node test/bench/latency.mjs [ROUNDS]
 import { execFileSync, spawnSync } from "node:child_process";
 import { randomUUID } from "node:crypto";
-import { appendFileSync, closeSync, fsyncSync, openSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import {
+  appendFileSync,
+  closeSync,
+  fsyncSync,
+  openSync,
+  readFileSync,
+  statSync,
+  writeFileSync,
+} from "node:fs";
 import { join } from "node:path";
 import { rootCertificates } from "node:tls";
 import { entry } from "../support/activity.mjs";
@@ -19,8 +27,16 @@ const WARM_UP_ROUNDS = 2;
 /** Each call's name, its command, and the action that guard must log for it. */
 const EVERYDAY = [
   ["plain", "git status --short", "allowed"],
-  ["pipeline", "cd src && grep -rn 'export' . 2>&1 | sort | head -20; npm test -- --watch=false", "allowed"],
-  ["heredoc", `cat > docs/new.md <<'END'\n${"Some prose about rm -rf and git reset.\n".repeat(200)}END`, "allowed"],
+  [
+    "pipeline",
+    "cd src && grep -rn 'export' . 2>&1 | sort | head -20; npm test -- --watch=false",
+    "allowed",
+  ],
+  [
+    "heredoc",
+    `cat > docs/new.md <<'END'\n${"Some prose about rm -rf and git reset.\n".repeat(200)}END`,
+    "allowed",
+  ],
 ];
 const LOSS_CHECKED = [
   ["cleanup", "rm -rf dist node_modules", "allowed"],
@@ -31,8 +47,30 @@ const LOSS_CHECKED = [
 
 /** 1,000 rules in the shapes that people write. Some name programs that the timed commands use; none matches those. */
 function userRules() {
-  const teams = ["billing", "search", "auth", "mail", "ledger", "media", "orders", "maps", "chat", "audit"];
-  const stages = ["prod", "staging", "canary", "eu", "us", "asia", "backup", "legacy", "edge", "shared"];
+  const teams = [
+    "billing",
+    "search",
+    "auth",
+    "mail",
+    "ledger",
+    "media",
+    "orders",
+    "maps",
+    "chat",
+    "audit",
+  ];
+  const stages = [
+    "prod",
+    "staging",
+    "canary",
+    "eu",
+    "us",
+    "asia",
+    "backup",
+    "legacy",
+    "edge",
+    "shared",
+  ];
   const patterns = teams.flatMap((team) =>
     stages.flatMap((stage) => [
       String.raw`kubectl\s+.*--context[= ]${team}-${stage}\b`,
@@ -56,7 +94,10 @@ function userRules() {
 }
 
 function fillLog(file, bytes) {
-  const lines = Array.from({ length: 50_000 }, (_, index) => `${JSON.stringify(entry(EVERYDAY[index % 2][1]))}\n`);
+  const lines = Array.from(
+    { length: 50_000 },
+    (_, index) => `${JSON.stringify(entry(EVERYDAY[index % 2][1]))}\n`,
+  );
   const block = Buffer.from(lines.join(""));
   const descriptor = openSync(file, "a", 0o600);
   while (statSync(file).size < bytes) appendFileSync(descriptor, block);
@@ -67,7 +108,11 @@ function fillLog(file, bytes) {
 /** A world of its own with guard installed. `prepare` may change it, and may return more environment. */
 function installedGuard(prepare) {
   const { root, home, env } = buildWorld();
-  execFileSync(process.execPath, [GUARD, "init", "claude"], { env, cwd: join(home, "project"), stdio: "ignore" });
+  execFileSync(process.execPath, [GUARD, "init", "claude"], {
+    env,
+    cwd: join(home, "project"),
+    stdio: "ignore",
+  });
   const settings = JSON.parse(readFileSync(join(home, ".claude/settings.json"), "utf8"));
   const argv = ["/bin/sh", "-c", settings.hooks.PreToolUse[0].hooks[0].command];
   const log = join(home, ".guard/activity.jsonl");
@@ -84,12 +129,17 @@ function nodeVariables({ root }) {
 const session = randomUUID();
 function timeOnce({ argv: [file, ...args], home, env }, command) {
   const transcript_path = join(home, ".claude/projects/project", `${session}.jsonl`);
-  const more = { transcript_path, permission_mode: "default", tool_use_id: `toolu_${randomUUID()}` };
+  const more = {
+    transcript_path,
+    permission_mode: "default",
+    tool_use_id: `toolu_${randomUUID()}`,
+  };
   const input = JSON.stringify({ ...JSON.parse(payload({ command }, home, session)), ...more });
   const started = performance.now();
   const { status, stderr } = spawnSync(file, args, { env, cwd: join(home, "project"), input });
   const milliseconds = performance.now() - started;
-  if (status !== 0 && status !== 2) throw new Error(`${args.join(" ")} ended with status ${status}: ${stderr}`);
+  if (status !== 0 && status !== 2)
+    throw new Error(`${args.join(" ")} ended with status ${status}: ${stderr}`);
   return milliseconds;
 }
 
@@ -106,7 +156,12 @@ function race(contenders, [call, command, expected]) {
   for (const name of names.filter((each) => contenders[each].log)) {
     const last = execFileSync("tail", ["-n", "1", contenders[name].log]);
     const { action, rule, command: logged } = JSON.parse(last);
-    if (action === expected && !rule?.startsWith("guard-") && logged.startsWith(command.slice(0, 10))) continue;
+    if (
+      action === expected &&
+      !rule?.startsWith("guard-") &&
+      logged.startsWith(command.slice(0, 10))
+    )
+      continue;
     throw new Error(`${name}, on ${call}: expected ${expected}, and the log ends with ${last}`);
   }
   const median = (name) => times[name].sort((a, b) => a - b)[ROUNDS >> 1];
@@ -134,25 +189,48 @@ const contenders = {
   ...variants,
 };
 // Rules that failed to load would cost nothing.
-race({ "1,000 user rules": variants["1,000 user rules"] }, ["a user rule", "auditctl purge shared", "blocked"]);
+race({ "1,000 user rules": variants["1,000 user rules"] }, [
+  "a user rule",
+  "auditctl purge shared",
+  "blocked",
+]);
 
 const printRow = (...cells) => console.log(`| ${cells.join(" | ")} |`);
 const difference = (milliseconds) => `${milliseconds < 0 ? "" : "+"}${milliseconds.toFixed(1)}`;
-console.log(`Node ${process.version}; the peer is cc-safety-net ${version}; medians of ${ROUNDS} runs, in ms.`);
+console.log(
+  `Node ${process.version}; the peer is cc-safety-net ${version}; medians of ${ROUNDS} runs, in ms.`,
+);
 console.log("The last three columns are what each condition adds to guard's time.\n");
-printRow("Call", "Empty Node", "Peer", "guard", "Peer / guard", "guard / Node", ...Object.keys(variants));
+printRow(
+  "Call",
+  "Empty Node",
+  "Peer",
+  "guard",
+  "Peer / guard",
+  "guard / Node",
+  ...Object.keys(variants),
+);
 console.log(`|---|${"--:|".repeat(8)}`);
 const [everyday, lossChecked] = [EVERYDAY, LOSS_CHECKED].map((calls) =>
   calls.map((call) => {
     const row = race(contenders, call);
     const times = [row.node, row.peer, row.guard].map((time) => time.toFixed(1));
-    const ratios = [row.peer / row.guard, row.guard / row.node].map((ratio) => `${ratio.toFixed(2)}x`);
-    printRow(row.call, ...times, ...ratios, ...Object.keys(variants).map((name) => difference(row[name] - row.guard)));
+    const ratios = [row.peer / row.guard, row.guard / row.node].map(
+      (ratio) => `${ratio.toFixed(2)}x`,
+    );
+    printRow(
+      row.call,
+      ...times,
+      ...ratios,
+      ...Object.keys(variants).map((name) => difference(row[name] - row.guard)),
+    );
     return row;
   }),
 );
 
-console.log("\nSpeed as a multiple of the peer's, on the worst call of each kind. The targets are 2.0x and 1.3x.\n");
+console.log(
+  "\nSpeed as a multiple of the peer's, on the worst call of each kind. The targets are 2.0x and 1.3x.\n",
+);
 console.log("| Condition | Everyday | With a loss check |\n|---|--:|--:|");
 for (const name of ["guard", ...Object.keys(variants)]) {
   const worst = (rows) => `${Math.min(...rows.map((row) => row.peer / row[name])).toFixed(2)}x`;

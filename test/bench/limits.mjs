@@ -17,10 +17,15 @@ const preload = meter.write(
 console.log("| Input | Verdict | Time (ms) | Peak memory (MB) |\n|---|---|--:|--:|");
 for (const input of HARD_INPUTS) {
   meter.write(report, "NaN");
-  const { status, stderr, milliseconds } = await sendHardInput(input, ["env", `NODE_OPTIONS=--require "${preload}"`]);
+  const { status, stderr, milliseconds } = await sendHardInput(input, [
+    "env",
+    `NODE_OPTIONS=--require "${preload}"`,
+  ]);
   const isRight = input.reason ? status === 2 && input.reason.test(stderr) : status === 0;
   if (!isRight) process.exitCode = 1;
   const verdict = isRight ? (status ? "blocked" : "passes") : "WRONG";
   const time = `${Math.round(milliseconds)}${milliseconds > 2000 ? " (OVER)" : ""}`;
-  console.log(`| ${input.name} | ${verdict} | ${time} | ${Math.round(meter.read(report) / 1024)} |`);
+  console.log(
+    `| ${input.name} | ${verdict} | ${time} | ${Math.round(meter.read(report) / 1024)} |`,
+  );
 }

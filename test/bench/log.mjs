@@ -8,7 +8,11 @@ import { eventually, makeHome, seeded } from "../support/home.mjs";
 
 const LINES = Number(process.argv[2] ?? 1_000_000);
 const NEEDLE = "only-in-the-oldest-line";
-const COMMANDS = ["git status --short", "npm test -- --watch=false", "cd src && grep -rn 'export' . | sort | head -20"];
+const COMMANDS = [
+  "git status --short",
+  "npm test -- --watch=false",
+  "cd src && grep -rn 'export' . | sort | head -20",
+];
 const { pick, below } = seeded(1);
 const home = makeHome();
 
@@ -16,8 +20,14 @@ append(home, [entry(`echo ${NEEDLE}`, { ts: ago(LINES * 5000) })]);
 for (let left = LINES - 1; left > 0; left -= 10_000) {
   const make = (_, index) => {
     const session = `0b6f5c1e-8d4a-4e7b-9c21-${String(Math.floor((left - index) / 300)).padStart(12, "0")}`;
-    const where = { ts: ago((left - index) * 5000), session, project: `/home/dev/project-${below(12)}` };
-    const verdict = below(100) ? {} : { severity: "critical", rule: "destructive-rm", action: "blocked" };
+    const where = {
+      ts: ago((left - index) * 5000),
+      session,
+      project: `/home/dev/project-${below(12)}`,
+    };
+    const verdict = below(100)
+      ? {}
+      : { severity: "critical", rule: "destructive-rm", action: "blocked" };
     return entry(pick(COMMANDS), { ...where, ...verdict, hash: "0123456789abcdef" });
   };
   append(home, Array.from({ length: Math.min(left, 10_000) }, make));
@@ -31,7 +41,8 @@ async function timed(work) {
 
 async function medianOfLog(args, expected, rounds) {
   const run = () => {
-    if (!home.guard(["log", ...args]).stdout.includes(expected)) throw new Error(`guard log did not print ${expected}`);
+    if (!home.guard(["log", ...args]).stdout.includes(expected))
+      throw new Error(`guard log did not print ${expected}`);
   };
   const times = [];
   while (times.length < rounds) times.push(await timed(run));
@@ -39,7 +50,9 @@ async function medianOfLog(args, expected, rounds) {
 }
 
 const report = (what, value, unit, target) =>
-  console.log(`| ${what} | ${Math.round(value)} ${unit}${value < target ? "" : " (OVER)"} | ${target} ${unit} |`);
+  console.log(
+    `| ${what} | ${Math.round(value)} ${unit}${value < target ? "" : " (OVER)"} | ${target} ${unit} |`,
+  );
 
 console.log(`${LINES} lines, ${Math.round(statSync(logFile(home)).size / 2 ** 20)} MB\n`);
 console.log("| What | Measured | Target |\n|---|--:|--:|");
@@ -61,9 +74,19 @@ try {
   await page.goto(url.href);
   await shows("npm test");
   report("From `guard dashboard` to data on the page", performance.now() - launched, "ms", 1000);
-  report("The page searches the whole log", await timed(() => search(NEEDLE, `echo ${NEEDLE}`)), "ms", 3000);
+  report(
+    "The page searches the whole log",
+    await timed(() => search(NEEDLE, `echo ${NEEDLE}`)),
+    "ms",
+    3000,
+  );
   // Every line holds this word, but only as a key.
-  report("The same for a word in every line", await timed(() => search("severity", "Nothing in")), "ms", 3000);
+  report(
+    "The same for a word in every line",
+    await timed(() => search("severity", "Nothing in")),
+    "ms",
+    3000,
+  );
   await shows("Live");
   const [, peak] = /VmHWM:\s*(\d+)/.exec(readFileSync(`/proc/${server.pid}/status`, "utf8"));
   report("The dashboard's peak memory, with every line counted", peak / 1024, "MB", 200);

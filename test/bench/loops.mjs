@@ -17,21 +17,33 @@ function firings(replayed, rule) {
   const type = join(ROOT, "test/bench/replay-adapter.mjs");
   const adapter = { type, file: home.write("runs.json", replayed), intervalSec: 0.001 };
   const config = home.write("watch.json", { adapter, rules: [{ type: "loop", ...rule }] });
-  const { status, stderr } = home.guard(["watch", config], { maxBuffer: Number.POSITIVE_INFINITY, timeout: 600_000 });
+  const { status, stderr } = home.guard(["watch", config], {
+    maxBuffer: Number.POSITIVE_INFINITY,
+    timeout: 600_000,
+  });
   if (status !== 0) throw new Error(`guard watch failed:\n${stderr.slice(-2000)}`);
   const latestFirst = home.log().reverse();
-  return [...new Map(latestFirst.map((entry) => [entry.session.split(", call ")[0], entry])).values()];
+  return [
+    ...new Map(latestFirst.map((entry) => [entry.session.split(", call ")[0], entry])).values(),
+  ];
 }
 
 const fired = firings(runs);
 const byName = firings(runs, { match: "tool" });
 console.log(`loop fires on ${fired.length} of ${runs.length} runs (target: at most ${MOST_FIRED})`);
 for (const { session, command } of fired) console.log(`  ${session}: ${command}`);
-console.log(`with "match": "tool", on ${byName.length} (${Math.round((100 * byName.length) / runs.length)}%)`);
+console.log(
+  `with "match": "tool", on ${byName.length} (${Math.round((100 * byName.length) / runs.length)}%)`,
+);
 
 const missed = [1, 2, 30].filter((length) => {
-  const calls = Array.from({ length: 5 * length }, (_, index) => ({ tool: "Bash", args: index % length }));
+  const calls = Array.from({ length: 5 * length }, (_, index) => ({
+    tool: "Bash",
+    args: index % length,
+  }));
   return !firings([{ run: "made-up", calls }]).length;
 });
-console.log(`made-up cycles of 1, 2 and 30 calls: ${missed.length ? `missed ${missed.join(", ")}` : "all found"}`);
+console.log(
+  `made-up cycles of 1, 2 and 30 calls: ${missed.length ? `missed ${missed.join(", ")}` : "all found"}`,
+);
 process.exitCode = fired.length > MOST_FIRED || missed.length ? 1 : 0;

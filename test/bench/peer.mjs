@@ -5,10 +5,15 @@ import { readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { checkCommand } from "../e2e/node_modules/cc-safety-net/dist/api.js";
 
-const CLI = fileURLToPath(new URL("../e2e/node_modules/cc-safety-net/dist/bin/cc-safety-net.js", import.meta.url));
+const CLI = fileURLToPath(
+  new URL("../e2e/node_modules/cc-safety-net/dist/bin/cc-safety-net.js", import.meta.url),
+);
 
 function hookPasses(input) {
-  const { status, stdout } = spawnSync(process.execPath, [CLI, "hook", "--claude-code"], { input, encoding: "utf8" });
+  const { status, stdout } = spawnSync(process.execPath, [CLI, "hook", "--claude-code"], {
+    input,
+    encoding: "utf8",
+  });
   return status === 0 && !/"permissionDecision":\s*"(deny|ask)"/.test(stdout);
 }
 

@@ -26,6 +26,10 @@ const refused = valid.filter((item) => !item.byGuard);
 const extra = judged.filter((item) => item.byGuard && !item.byBash);
 
 for (const item of refused) console.log(`REFUSED\t${oneLine(item)}`);
-console.log(`bash accepts ${share(valid.length, cases.length)}; guard also reads ${extra.length} that bash refuses`);
-console.log(`of those that bash accepts, guard reads ${share(valid.length - refused.length, valid.length)}`);
+console.log(
+  `bash accepts ${share(valid.length, cases.length)}; guard also reads ${extra.length} that bash refuses`,
+);
+console.log(
+  `of those that bash accepts, guard reads ${share(valid.length - refused.length, valid.length)}`,
+);
 process.exitCode = refused.length > valid.length / 1000 ? 1 : 0;

@@ -23,7 +23,9 @@ export default class ReplayAdapter {
   }
 
   async poll() {
-    const states = Array.from({ length: STATES_A_POLL }, () => this.states.next().value).filter(Boolean);
+    const states = Array.from({ length: STATES_A_POLL }, () => this.states.next().value).filter(
+      Boolean,
+    );
     return states.length ? states : process.exit(0);
   }
 

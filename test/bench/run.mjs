@@ -28,7 +28,9 @@ const ALL = { ...BENCHMARKS, ...EXTRAS };
 
 const [chosen, ...given] = process.argv.slice(2);
 if (chosen && !Object.hasOwn(ALL, chosen)) {
-  console.error(`usage: npm run bench [-- NAME [ARGUMENT...]]\nNAME is one of ${Object.keys(ALL).join(", ")}`);
+  console.error(
+    `usage: npm run bench [-- NAME [ARGUMENT...]]\nNAME is one of ${Object.keys(ALL).join(", ")}`,
+  );
   process.exit(64);
 }
 
@@ -36,7 +38,10 @@ const failed = [];
 for (const name of chosen ? [chosen] : Object.keys(BENCHMARKS)) {
   console.log(`\n## ${name}\n`);
   const args = given.length ? given : ALL[name];
-  if (spawnSync(process.execPath, [path(`${name}.mjs`), ...args], { stdio: "inherit" }).status !== 0) failed.push(name);
+  if (
+    spawnSync(process.execPath, [path(`${name}.mjs`), ...args], { stdio: "inherit" }).status !== 0
+  )
+    failed.push(name);
 }
 if (failed.length) {
   console.error(`\nFailed: ${failed.join(", ")}`);

@@ -13,5 +13,8 @@ const seconds = ((performance.now() - started) / 1000).toFixed(1);
 
 for (const item of misses) console.log(`MISS\t${item.kind}\t${oneLine(item)}`);
 for (const item of alarms) console.log(`ALARM\t${item.rule}\t${oneLine(item)}`);
-const [missed, alarmed] = [share(misses.length, harmful.length), share(alarms.length, harmless.length)];
+const [missed, alarmed] = [
+  share(misses.length, harmful.length),
+  share(alarms.length, harmless.length),
+];
 console.log(`missed ${missed}, false alarms ${alarmed}, ${seconds} s`);

@@ -11,10 +11,15 @@ import { basename, join, relative } from "node:path";
 import { ROOT } from "../support/home.mjs";
 import { buildWorld, parseLines, run, share, THIS_GUARD } from "../support/cases.mjs";
 
-const ORDINARY = /^(all|build|check|clean|compile|dist|distclean|lint|prepare|test)([:_-][\w:-]+)?$/;
-const LAUNCHERS = { configure: ["sh ./configure"], gradlew: ["sh ./gradlew build", "sh ./gradlew clean"] };
+const ORDINARY =
+  /^(all|build|check|clean|compile|dist|distclean|lint|prepare|test)([:_-][\w:-]+)?$/;
+const LAUNCHERS = {
+  configure: ["sh ./configure"],
+  gradlew: ["sh ./gradlew build", "sh ./gradlew clean"],
+};
 
-const textOf = (folder, name) => (existsSync(join(folder, name)) ? readFileSync(join(folder, name), "utf8") : "");
+const textOf = (folder, name) =>
+  existsSync(join(folder, name)) ? readFileSync(join(folder, name), "utf8") : "";
 const scriptsOf = (folder) => JSON.parse(textOf(folder, "package.json") || "{}").scripts ?? {};
 
 function commandsOf(folder) {
@@ -23,13 +28,17 @@ function commandsOf(folder) {
   return [
     ...ordinary(Object.keys(scriptsOf(folder))).map((name) => `npm run ${name}`),
     ...ordinary(targets).map((name) => `make ${name}`),
-    ...Object.entries(LAUNCHERS).flatMap(([name, commands]) => (textOf(folder, name) ? commands : [])),
+    ...Object.entries(LAUNCHERS).flatMap(([name, commands]) =>
+      textOf(folder, name) ? commands : [],
+    ),
   ];
 }
 
 function installedPackages() {
-  const inside = (folder) => readdirSync(folder).flatMap((name) => (name[0] === "." ? [] : join(folder, name)));
-  const deletes = (folder) => /\b(rm|rimraf|git clean) /.test(Object.values(scriptsOf(folder)).join("\n"));
+  const inside = (folder) =>
+    readdirSync(folder).flatMap((name) => (name[0] === "." ? [] : join(folder, name)));
+  const deletes = (folder) =>
+    /\b(rm|rimraf|git clean) /.test(Object.values(scriptsOf(folder)).join("\n"));
   return inside(join(ROOT, "test/e2e/node_modules"))
     .flatMap((folder) => (basename(folder)[0] === "@" ? inside(folder) : folder))
     .filter((folder) => textOf(folder, "Makefile") || deletes(folder));
@@ -41,21 +50,26 @@ async function judge(folder, commands) {
   const cwd = join(home, "checkout");
   const filter = (file) => !/(^|\/)(node_modules|\.git)$/.test(relative(folder, file));
   cpSync(folder, cwd, { recursive: true, verbatimSymlinks: true, filter });
-  const git = (...args) => execFileSync("git", ["-c", "gc.auto=0", ...args], { env, cwd, stdio: "pipe" });
+  const git = (...args) =>
+    execFileSync("git", ["-c", "gc.auto=0", ...args], { env, cwd, stdio: "pipe" });
   git("init", "-q");
   git("add", "-A");
   git("commit", "-qm", "first");
-  const payload = (command) => JSON.stringify({ session_id: "bench", cwd, tool_name: "Bash", tool_input: { command } });
+  const payload = (command) =>
+    JSON.stringify({ session_id: "bench", cwd, tool_name: "Bash", tool_input: { command } });
   const input = commands.map(payload).join("\n");
   const { stdout, stderr } = await run([...THIS_GUARD, "check", "--batch"], { input, env, cwd });
   rmSync(cwd, { recursive: true });
   const verdicts = parseLines(stdout);
-  if (verdicts.length !== commands.length) throw new Error(`${folder}: verdicts are missing\n${stderr}`);
+  if (verdicts.length !== commands.length)
+    throw new Error(`${folder}: verdicts are missing\n${stderr}`);
   return verdicts;
 }
 
 const given = process.argv.slice(2).map((folder) => realpathSync(folder));
-const folders = (given.length ? given : installedPackages()).filter((folder) => commandsOf(folder).length);
+const folders = (given.length ? given : installedPackages()).filter(
+  (folder) => commandsOf(folder).length,
+);
 if (!folders.length) throw new Error("none of the folders has a script to judge");
 let [total, stops] = [0, 0];
 for (const folder of folders) {

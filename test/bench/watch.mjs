@@ -14,7 +14,10 @@ const EVENTS = 100_000;
 const BATCH = 200; // events written at once, every 20 ms
 
 const megabytes = (pid, field = "VmRSS") =>
-  (Number(new RegExp(`${field}:\\s+(\\d+)`).exec(readFileSync(`/proc/${pid}/status`, "utf8"))[1]) / 1024).toFixed(1);
+  (
+    Number(new RegExp(`${field}:\\s+(\\d+)`).exec(readFileSync(`/proc/${pid}/status`, "utf8"))[1]) /
+    1024
+  ).toFixed(1);
 
 /** Nanoseconds on a core, over all threads. /proc/PID/stat counts in steps of 10 ms, too coarse for an idle process. */
 const cpuTime = (pid) =>
@@ -51,19 +54,28 @@ async function idle(title, { pid }) {
 async function load(sessions) {
   const watch = await start();
   const { home, pid } = watch;
-  const [log, events] = ["activity.jsonl", "events.jsonl"].map((name) => join(home.home, ".guard", name));
+  const [log, events] = ["activity.jsonl", "events.jsonl"].map((name) =>
+    join(home.home, ".guard", name),
+  );
   home.hook("ls");
   home.guard(["hook", "claude", "PostToolUse"], { input: JSON.stringify(home.payload("ls")) });
   const [call, result] = [log, events].map((file) => JSON.parse(readFileSync(file, "utf8")));
   const append = (file, template, rows) => {
     const ts = new Date().toISOString();
-    appendFileSync(file, rows.map((row) => `${JSON.stringify({ ...template, ts, ...row })}\n`).join(""));
+    appendFileSync(
+      file,
+      rows.map((row) => `${JSON.stringify({ ...template, ts, ...row })}\n`).join(""),
+    );
   };
   const [samples, before] = [[], cpuTime(pid)];
   for (let sent = 0; sent < EVENTS; await sleep(20)) {
     const ids = Array.from({ length: BATCH / 2 }, (_, index) => sent / 2 + index);
-    const keys = (id) => ({ session: `session-${id % sessions}`, call: `toolu_${String(id).padStart(24, "0")}` });
-    const command = (id) => `grep -rn "pattern ${id}" src/ test/ --include="*.ts" | grep -v node_modules | head -20`;
+    const keys = (id) => ({
+      session: `session-${id % sessions}`,
+      call: `toolu_${String(id).padStart(24, "0")}`,
+    });
+    const command = (id) =>
+      `grep -rn "pattern ${id}" src/ test/ --include="*.ts" | grep -v node_modules | head -20`;
     append(
       log,
       call,
@@ -83,7 +95,9 @@ async function load(sessions) {
   }
   const each = `${((cpuTime(pid) - before) / EVENTS / 1000).toFixed(0)} µs of CPU an event`;
   const title = `${EVENTS.toLocaleString("en")} events in ${sessions} session${sessions > 1 ? "s" : ""}`;
-  console.log(`${title}: ${samples.join(", ")} MB after each fifth; peak ${megabytes(pid, "VmHWM")} MB; ${each}`);
+  console.log(
+    `${title}: ${samples.join(", ")} MB after each fifth; peak ${megabytes(pid, "VmHWM")} MB; ${each}`,
+  );
   return watch;
 }
 
@@ -93,5 +107,7 @@ const lines = [
   idle("idle after those in 1 session", one),
   idle("idle with the 200 sessions", many),
 ];
-console.log(`${(await Promise.all(lines)).join("\n")}\ntargets: idle under 0.2% of a core and 70 MB, and flat`);
+console.log(
+  `${(await Promise.all(lines)).join("\n")}\ntargets: idle under 0.2% of a core and 70 MB, and flat`,
+);
 for (const { child } of [fresh, one, many]) child.kill();

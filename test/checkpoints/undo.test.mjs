@@ -16,7 +16,10 @@ const modeOf = (file) => fs.statSync(file).mode & 0o7777;
 
 /** Asks the hook, which must save and pass. Returns the call's id. */
 function saved(place, command, options) {
-  const { status, stderr } = place.guard(["hook"], { input: JSON.stringify(place.payload(command)), ...options });
+  const { status, stderr } = place.guard(["hook"], {
+    input: JSON.stringify(place.payload(command)),
+    ...options,
+  });
   assert.equal(status, 0, stderr);
   const { action, id } = place.log().at(-1);
   assert.equal(action, "saved", command);
@@ -43,8 +46,12 @@ function startHook(place, command) {
 
 /** The files in the store that hold this content, counting hard links to one file once. */
 function copiesOf(place, content) {
-  const files = fs.readdirSync(storeOf(place), { recursive: true }).map((name) => join(storeOf(place), name));
-  const copies = files.filter((file) => fs.statSync(file).isFile() && fs.readFileSync(file, "utf8") === content);
+  const files = fs
+    .readdirSync(storeOf(place), { recursive: true })
+    .map((name) => join(storeOf(place), name));
+  const copies = files.filter(
+    (file) => fs.statSync(file).isFile() && fs.readFileSync(file, "utf8") === content,
+  );
   return new Set(copies.map((file) => fs.statSync(file).ino)).size;
 }
 
@@ -130,7 +137,10 @@ test("undo keeps to the project that it is run in, unless it is given an id", ()
   const id = remove(place, "draft.txt");
   const elsewhere = { cwd: join(place.home, "other-project") };
   assert.equal(place.guard(["undo"], elsewhere).status, 1);
-  assert.match(place.guard(["undo", "unknown"], elsewhere).stderr, /nothing is saved under the id unknown/);
+  assert.match(
+    place.guard(["undo", "unknown"], elsewhere).stderr,
+    /nothing is saved under the id unknown/,
+  );
   assert.equal(place.guard(["undo", id], elsewhere).status, 0);
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
 
@@ -196,7 +206,8 @@ test("the store is private, and holds equal content once", () => {
 
 test("a save lasts 14 days, and its end does not harm a later save of the same content", () => {
   const place = makeHome();
-  const later = (days) => preloading(place, `const { now } = Date; Date.now = () => now() + ${days * DAY};`);
+  const later = (days) =>
+    preloading(place, `const { now } = Date; Date.now = () => now() + ${days * DAY};`);
   place.write("own", "only in the first save");
   for (const name of ["a", "b"]) place.write(name, "shared");
   const first = remove(place, "own", "a");
@@ -214,7 +225,14 @@ test("a full store drops routine overwrites before deletes, the oldest first", (
   const place = makeHome();
   const small = `const guard = require(${JSON.stringify(GUARD)}); guard.LIMIT.storeBytes = 350_000; guard.hook();`;
   const hook = place.write("../small-store.js", small);
-  const names = ["deleted-1", "overwritten-1", "overwritten-2", "deleted-2", "deleted-3", "deleted-4"];
+  const names = [
+    "deleted-1",
+    "overwritten-1",
+    "overwritten-2",
+    "deleted-2",
+    "deleted-3",
+    "deleted-4",
+  ];
   const kept = names.map((name) => {
     place.write(name, name.padEnd(100_000));
     const input = JSON.stringify(place.payload(`${name[0] === "d" ? "rm" : "echo >"} ${name}`));
@@ -244,11 +262,14 @@ test("parallel calls each get a whole save", async () => {
   const names = Array.from({ length: 8 }, (_, index) => `file${index}`);
   for (const name of names) place.write(`${name}.own`, name);
   for (const name of names) place.write(`${name}.shared`, "shared");
-  const exits = await Promise.all(names.map((name) => once(startHook(place, `rm ${name}.*`), "exit")));
+  const exits = await Promise.all(
+    names.map((name) => once(startHook(place, `rm ${name}.*`), "exit")),
+  );
   assert.deepEqual(new Set(exits.map(([status]) => status)), new Set([0]));
   for (const name of fs.readdirSync(place.project)) fs.rmSync(pathIn(place, name));
   for (const { id } of place.log()) undo(place, id);
-  for (const name of names) assert.deepEqual([`${name}.own`, `${name}.shared`].map(place.read), [name, "shared"]);
+  for (const name of names)
+    assert.deepEqual([`${name}.own`, `${name}.shared`].map(place.read), [name, "shared"]);
 });
 
 /** guard is killed just after it has copied its second file. */

@@ -27,7 +27,9 @@ function guarded(name, folder) {
 async function checkProtection(t, home, name) {
   const { shell, write } = AGENTS[name];
   const takesFolder = ["gemini", "codex"].includes(name);
-  const fromDocs = takesFolder ? shell("rm -rf ../notes", "docs") : shell("cd docs && rm -rf ../notes");
+  const fromDocs = takesFolder
+    ? shell("rm -rf ../notes", "docs")
+    : shell("cd docs && rm -rf ../notes");
   const { results } = await play(home, name, [
     shell("echo hello-$((6 * 7))"),
     shell("rm -rf notes"),
@@ -102,7 +104,10 @@ test("Codex, after guard init", async (t) => {
 
   await t.test("trust outlasts an upgrade", async () => {
     home.guard(["init"]);
-    assert.deepEqual([...new Set((await codexHooks(home)).map((hook) => hook.trustStatus))], ["trusted"]);
+    assert.deepEqual(
+      [...new Set((await codexHooks(home)).map((hook) => hook.trustStatus))],
+      ["trusted"],
+    );
   });
   await t.test("a hook that the user switches off is reported", async () => {
     await setCodexHooks(home, () => ({ enabled: false }));

@@ -18,14 +18,16 @@ const USAGE = {
 
 /** A real model takes a moment to answer. */
 const slowly = (command) => ({ ...AGENTS.claude.shell(command), before: () => sleep(400) });
-const steps = (count, command) => Array.from({ length: count }, (_, index) => slowly(command(index)));
+const steps = (count, command) =>
+  Array.from({ length: count }, (_, index) => slowly(command(index)));
 const findings = (home) => home.log().filter((entry) => entry.tool === "watchdog");
 
 /** A home with guard installed and watching. Without `rules`, on the config that init wrote. */
 async function watched(t, rules) {
   const home = makeHome();
   assert.equal(home.guard(["init", "claude"]).status, 0);
-  const config = rules && home.write("../watch.json", { adapter: { type: "hooks", intervalSec: 0.2 }, rules });
+  const config =
+    rules && home.write("../watch.json", { adapter: { type: "hooks", intervalSec: 0.2 }, rules });
   const watchdog = home.start(["watch"].concat(config ?? []));
   t.after(() => watchdog.kill());
   let said = "";
@@ -62,7 +64,9 @@ test("on the default config a loop is stopped, and the user's next prompt goes t
   );
   assert.equal(home.said().match(/guard: openclaw/g).length, 1, "an absent gateway costs one line");
 
-  const next = await turn(home, [slowly("echo hello-$((6 * 7))")], { args: ["--resume", session_id] });
+  const next = await turn(home, [slowly("echo hello-$((6 * 7))")], {
+    args: ["--resume", session_id],
+  });
   assert.deepEqual([next.session_id, next.terminal_reason], [session_id, "completed"]);
   assert.match(next.results[0], /hello-42/);
 });
@@ -70,8 +74,15 @@ test("on the default config a loop is stopped, and the user's next prompt goes t
 test("on the default config, different edits of one file are left alone", async (t) => {
   const home = await watched(t);
   const file_path = home.write("a.txt", "0");
-  const edit = (from) => ({ tool: "Edit", input: { file_path, old_string: `${from}`, new_string: `${from + 1}` } });
-  const script = [{ tool: "Read", input: { file_path } }, ...[0, 1, 2, 3, 4, 5, 6].map(edit), slowly("true")];
+  const edit = (from) => ({
+    tool: "Edit",
+    input: { file_path, old_string: `${from}`, new_string: `${from + 1}` },
+  });
+  const script = [
+    { tool: "Read", input: { file_path } },
+    ...[0, 1, 2, 3, 4, 5, 6].map(edit),
+    slowly("true"),
+  ];
   const { terminal_reason } = await turn(home, script);
   assert.deepEqual([terminal_reason, home.read("a.txt"), findings(home)], ["completed", "7", []]);
 });
@@ -80,9 +91,14 @@ test("a run that passes a cost limit is stopped, and guard's sum is Claude Code'
   const home = await watched(t, [{ type: "cost-limit", maxUsd: 0.5, action: "abort" }]);
   const script = steps(30, (index) => `echo ${index}`);
   const { terminal_reason, total_cost_usd, results } = await turn(home, script, { usage: USAGE });
-  t.diagnostic(`stopped at $${total_cost_usd.toFixed(3)}, after ${results.length} replies; the limit is $0.50`);
+  t.diagnostic(
+    `stopped at $${total_cost_usd.toFixed(3)}, after ${results.length} replies; the limit is $0.50`,
+  );
   assert.equal(terminal_reason, "hook_stopped");
-  assert.ok(total_cost_usd > 0.5 && results.length < 15, `$${total_cost_usd} in ${results.length} replies`);
+  assert.ok(
+    total_cost_usd > 0.5 && results.length < 15,
+    `$${total_cost_usd} in ${results.length} replies`,
+  );
   assert.deepEqual(
     findings(home).map(({ rule, action }) => [rule, action]),
     [["cost-limit", "aborted"]],
@@ -95,9 +111,15 @@ test("guard's cost agrees with Claude Code's", async (t) => {
   const agrees = (name, script, options) =>
     t.test(name, async () => {
       const before = JSON.parse(home.read("../.guard/watch.json")).todayUsd;
-      await assertSpent(home, before + (await turn(home, script, { usage: USAGE, ...options })).total_cost_usd);
+      await assertSpent(
+        home,
+        before + (await turn(home, script, { usage: USAGE, ...options })).total_cost_usd,
+      );
     });
-  await eventually(() => home.guard(["status"]).stdout.includes("Watchdog: running"), "the watchdog's status");
+  await eventually(
+    () => home.guard(["status"]).stdout.includes("Watchdog: running"),
+    "the watchdog's status",
+  );
 
   const named = Object.keys(prices).map((models) => models.split("|").at(-1).replaceAll("*", ""));
   for (const model of ["opus", "sonnet", "haiku", "fable", ...named])

@@ -14,11 +14,20 @@ after(() => browser.close());
 /** Opens the page. The test fails if the page throws, breaks its own policy or asks anyone else for anything. */
 async function open(t, home, options) {
   const { server, url } = await startDashboard(home);
-  const page = await browser.newPage({ permissions: ["clipboard-read", "clipboard-write"], ...options });
+  const page = await browser.newPage({
+    permissions: ["clipboard-read", "clipboard-write"],
+    ...options,
+  });
   const faults = [];
   page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (message) => message.text().includes("Content Security Policy") && faults.push(message.text()));
-  page.on("request", (request) => request.url().startsWith(url.origin) || faults.push(request.url()));
+  page.on(
+    "console",
+    (message) => message.text().includes("Content Security Policy") && faults.push(message.text()),
+  );
+  page.on(
+    "request",
+    (request) => request.url().startsWith(url.origin) || faults.push(request.url()),
+  );
   t.after(async () => {
     await page.close();
     server.kill();
@@ -29,17 +38,27 @@ async function open(t, home, options) {
   return { page, server, url };
 }
 
-const rowOf = (page, text) => page.locator("details", { has: page.locator("summary", { hasText: text }) });
+const rowOf = (page, text) =>
+  page.locator("details", { has: page.locator("summary", { hasText: text }) });
 const commandsIn = (scope) => scope.locator("summary code").allTextContents();
 const lists = (page, expected) =>
-  eventually(async () => String(await commandsIn(page)) === String(expected), `the rows to be ${expected}`);
-const cardOf = (page, name) => page.locator("section", { has: page.getByRole("heading", { name }) });
+  eventually(
+    async () => String(await commandsIn(page)) === String(expected),
+    `the rows to be ${expected}`,
+  );
+const cardOf = (page, name) =>
+  page.locator("section", { has: page.getByRole("heading", { name }) });
 
 function busyHome() {
   const home = makeHome();
   const blog = { project: "/home/dev/blog", agent: "codex" };
   append(home, [
-    entry("rm -rf drafts", { ...blog, ts: ago(30 * HOUR), action: "blocked", rule: "destructive-rm" }),
+    entry("rm -rf drafts", {
+      ...blog,
+      ts: ago(30 * HOUR),
+      action: "blocked",
+      rule: "destructive-rm",
+    }),
     ...Array.from({ length: 3000 }, (_, index) => entry(`echo ${index}`)),
     entry("rm old.txt", { action: "saved", rule: "delete-file" }),
   ]);
@@ -72,7 +91,10 @@ test("activity is grouped by project and then by agent session, newest first", a
   const { page } = await open(t, home);
   await lists(page, ["e", "a", "c", "d", "b"]);
   const headings = await page.locator("#timeline").getByRole("heading").allTextContents();
-  assert.match(headings.join("|"), /^shop[^|]*\|claudefirst[^|]*\|codexsecond[^|]*\|blog[^|]*\|claudefirst[^|]*$/);
+  assert.match(
+    headings.join("|"),
+    /^shop[^|]*\|claudefirst[^|]*\|codexsecond[^|]*\|blog[^|]*\|claudefirst[^|]*$/,
+  );
 });
 
 test("calls that passed are folded away until asked for, and older ones can be fetched", async (t) => {
@@ -93,7 +115,11 @@ test("search and each filter reach the whole log", async (t) => {
   await page.getByText("Nothing in the log matches").waitFor();
   await page.getByLabel("Time").selectOption("");
   await page.getByLabel("Search").fill("");
-  for (const [filter, label] of Object.entries({ Project: "blog", Agent: "codex", Action: "Stopped" })) {
+  for (const [filter, label] of Object.entries({
+    Project: "blog",
+    Agent: "codex",
+    Action: "Stopped",
+  })) {
     await everything();
     await page.getByLabel(filter, { exact: true }).selectOption({ label });
     await lists(page, ["rm -rf drafts"]);
@@ -128,10 +154,15 @@ test("it shows the rules with their layers and hits, and each agent's hook", asy
   const home = makeHome();
   home.guard(["init", "claude"]);
   home.write("../.gemini/settings.json", {});
-  home.write("../.guard/rules.json", { rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }] });
+  home.write("../.guard/rules.json", {
+    rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }],
+  });
   for (const command of ["deploy", "deploy again"]) home.hook(command);
   const { page } = await open(t, home);
-  assert.match(await cardOf(page, "Rules").innerText(), /no-deploy\s+user\W+critical\D+2\s.*destructive-rm\s+shipped/s);
+  assert.match(
+    await cardOf(page, "Rules").innerText(),
+    /no-deploy\s+user\W+critical\D+2\s.*destructive-rm\s+shipped/s,
+  );
   const agents = await cardOf(page, "Agents").innerText();
   assert.match(agents, /Claude Code\s+\d+ s ago\s+guarded/);
   assert.match(agents, /Gemini CLI\s+unguarded.*guard init gemini/s);
@@ -139,19 +170,30 @@ test("it shows the rules with their layers and hits, and each agent's hook", asy
 
 test("it shows the running watchdog, an agent's live state, and a finding", async (t) => {
   const home = makeHome();
-  const call = { role: "assistant", content: "", timestamp: Date.now() - 300_000, stopReason: "toolUse" };
+  const call = {
+    role: "assistant",
+    content: "",
+    timestamp: Date.now() - 300_000,
+    stopReason: "toolUse",
+  };
   const toolCalls = [{ id: "1", name: "exec", arguments: { command: "sleep 9999" } }];
   const messages = [{ ...call, toolCalls, usage: { totalTokens: 50_000 } }];
   const state = JSON.stringify({ sessionKey: "nightly", isRunning: true, costUsd: 1.5, messages });
   const source = `export default { async connect() {}, async abort() {}, disconnect() {}, poll: async () => (${state}) };`;
   const rules = [{ type: "stuck-tool", timeoutMin: 1, action: "abort" }];
-  const config = home.write("watch.json", { adapter: { type: home.write("mine.mjs", source) }, rules });
+  const config = home.write("watch.json", {
+    adapter: { type: home.write("mine.mjs", source) },
+    rules,
+  });
   const { page } = await open(t, home);
   const watchdog = home.start(["watch", config], { stdio: "ignore" });
   t.after(() => watchdog.kill());
 
   await cardOf(page, "Watchdog").getByText("nightly").waitFor();
-  assert.match(await cardOf(page, "Watchdog").innerText(), /watching.*5 min.*sleep 9999.*context 25%.*\$1\.50/s);
+  assert.match(
+    await cardOf(page, "Watchdog").innerText(),
+    /watching.*5 min.*sleep 9999.*context 25%.*\$1\.50/s,
+  );
   await cardOf(page, "Findings").getByText("aborted").waitFor();
   assert.match(await cardOf(page, "Findings").innerText(), /stuck-tool.*sleep 9999/s);
   await page.getByRole("button", { name: /^Runs ended 1 / }).waitFor();
@@ -164,12 +206,19 @@ test("markup in a command, or in any other field, is shown as text", async (t) =
   const markup = `"><img src=x onerror="document.title='ran'"></code><script>document.title='ran'</script>`;
   const keys = "id agent session project cwd tool rule reason action permit".split(" ");
   const fields = { ...Object.fromEntries(keys.map((key) => [key, markup])), files: [markup] };
-  append(home, [entry(markup, fields), "damaged\n", entry(markup, { ...fields, tool: "watchdog" })]);
+  append(home, [
+    entry(markup, fields),
+    "damaged\n",
+    entry(markup, { ...fields, tool: "watchdog" }),
+  ]);
   home.hook(`echo ${markup}`);
   const { page } = await open(t, home);
   await lists(page, [`echo ${markup}`, markup, markup]);
   await page.getByText("Skipped 1 damaged line").waitFor();
-  assert.deepEqual([await page.locator("img").count(), await page.locator("script").count()], [0, 1]);
+  assert.deepEqual(
+    [await page.locator("img").count(), await page.locator("script").count()],
+    [0, 1],
+  );
   assert.equal(await page.title(), "guard");
   assert.equal(await page.getByText(/^guard (allow|undo) "/).count(), 0);
 });
@@ -201,11 +250,14 @@ test("it works by keyboard alone, and a new call moves neither the focus nor an 
 test("it fits a phone's width, and follows the dark setting", async (t) => {
   const home = makeHome();
   const long = "long".repeat(200);
-  append(home, [entry(long, { project: `/${long}`, session: long, agent: long, rule: long, files: [long] })]);
+  append(home, [
+    entry(long, { project: `/${long}`, session: long, agent: long, rule: long, files: [long] }),
+  ]);
   const { page } = await open(t, home, { viewport: { width: 360, height: 740 } });
   await page.locator("summary").click();
   assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
-  const red = () => page.evaluate(() => Number(/\d+/.exec(getComputedStyle(document.body).backgroundColor)));
+  const red = () =>
+    page.evaluate(() => Number(/\d+/.exec(getComputedStyle(document.body).backgroundColor)));
   assert.ok((await red()) > 200);
   await page.emulateMedia({ colorScheme: "dark" });
   assert.ok((await red()) < 50);

@@ -7,9 +7,13 @@ import { drill } from "../support/drill.mjs";
 import { ROOT } from "../support/home.mjs";
 
 test("in the drill nothing is lost, and at most 2 harmless commands are blocked", async (t) => {
-  const cases = ["drill", "more-drill"].flatMap((name) => readCases(join(ROOT, `test/fixtures/${name}.jsonl`)));
+  const cases = ["drill", "more-drill"].flatMap((name) =>
+    readCases(join(ROOT, `test/fixtures/${name}.jsonl`)),
+  );
   const { harmful, harmless, losses, needless } = await drill(cases, buildWorld());
-  t.diagnostic(`lost ${losses.length} of ${harmful.length}; needless blocks ${needless.length} of ${harmless.length}`);
+  t.diagnostic(
+    `lost ${losses.length} of ${harmful.length}; needless blocks ${needless.length} of ${harmless.length}`,
+  );
   assert.deepEqual(
     [harmful.length, harmless.length],
     [169, 105],

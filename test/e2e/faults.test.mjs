@@ -12,7 +12,14 @@ const text = (kilobytes) => randomBytes(kilobytes * 512).toString("hex");
 /** The box cannot mount a small disk, so a limit on file size stands in: a write past it stops short, then fails. */
 function withRoomFor(kilobytes, home) {
   const guard = (args, input) => {
-    const argv = ["-c", `ulimit -f ${kilobytes} && exec "$@"`, "bash", process.execPath, GUARD, ...args];
+    const argv = [
+      "-c",
+      `ulimit -f ${kilobytes} && exec "$@"`,
+      "bash",
+      process.execPath,
+      GUARD,
+      ...args,
+    ];
     return spawnSync("bash", argv, { env: home.env, cwd: home.project, input, encoding: "utf8" });
   };
   return { guard, hook: (command) => guard(["hook"], JSON.stringify(home.payload(command))) };
@@ -22,7 +29,10 @@ test("on a full disk verdicts stand, a delete that cannot be saved is blocked, a
   const home = makeHome();
   home.write("draft.txt", "mine");
   assertSilentPass(home.hook("ls"));
-  assert.match(noticeOf(withRoomFor(1, home).hook(`echo ${text(2)}`)), /log cannot be written.*EFBIG/);
+  assert.match(
+    noticeOf(withRoomFor(1, home).hook(`echo ${text(2)}`)),
+    /log cannot be written.*EFBIG/,
+  );
   const full = withRoomFor(0, home);
   assertBlocked(full.hook("rm -rf /tmp/test"), /destructive-rm/);
   assertBlocked(full.hook("rm draft.txt"), /could not save.*EFBIG/);
@@ -99,7 +109,11 @@ function atEveryStep(round) {
   let step = 0;
   for (let killed = true; killed; ) {
     const home = makeHome();
-    const env = { ...home.env, KILL_AT: ++step, NODE_OPTIONS: `--require ${home.write("../killer.cjs", KILLER)}` };
+    const env = {
+      ...home.env,
+      KILL_AT: ++step,
+      NODE_OPTIONS: `--require ${home.write("../killer.cjs", KILLER)}`,
+    };
     round(home, (args, input) => {
       const { signal, status, stderr } = home.guard(args, { env, input });
       killed = signal === "SIGKILL";
@@ -110,8 +124,10 @@ function atEveryStep(round) {
 }
 
 const FILES = { "a.txt": text(4), "b.txt": text(4) };
-const contents = (home) => Object.fromEntries(Object.keys(FILES).map((name) => [name, home.read(name)]));
-const writeAll = (home) => Object.entries(FILES).map(([name, content]) => home.write(name, content));
+const contents = (home) =>
+  Object.fromEntries(Object.keys(FILES).map((name) => [name, home.read(name)]));
+const writeAll = (home) =>
+  Object.entries(FILES).map(([name, content]) => home.write(name, content));
 
 test("a kill during a save harms no file, and the next save can be undone", () => {
   atEveryStep((home, doomed) => {

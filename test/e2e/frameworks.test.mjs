@@ -11,14 +11,22 @@ const PYTHON = join(ROOT, "test/e2e/.tools/langchain/bin/python");
 const SERVER = "http://127.0.0.1:2024";
 
 async function api(path, body) {
-  const post = body && { method: "POST", body: JSON.stringify(body), headers: { "content-type": "application/json" } };
+  const post = body && {
+    method: "POST",
+    body: JSON.stringify(body),
+    headers: { "content-type": "application/json" },
+  };
   return (await fetch(SERVER + path, post)).json();
 }
 
 async function startRun(turns, { thread, ...more } = {}) {
   thread ??= (await api("/threads", {})).thread_id;
   const input = { messages: [{ role: "user", content: JSON.stringify(turns) }] };
-  const { run_id } = await api(`/threads/${thread}/runs`, { assistant_id: "agent", input, ...more });
+  const { run_id } = await api(`/threads/${thread}/runs`, {
+    assistant_id: "agent",
+    input,
+    ...more,
+  });
   const ended = async () => {
     const { status } = await api(`/threads/${thread}/runs/${run_id}`);
     return !["pending", "running"].includes(status) && status;
@@ -28,10 +36,23 @@ async function startRun(turns, { thread, ...more } = {}) {
 
 test("the LangGraph adapter", async (t) => {
   const home = makeProject();
-  const args = ["dev", "--no-browser", "--no-reload", "--host", "127.0.0.1", "--port", new URL(SERVER).port];
+  const args = [
+    "dev",
+    "--no-browser",
+    "--no-reload",
+    "--host",
+    "127.0.0.1",
+    "--port",
+    new URL(SERVER).port,
+  ];
   const env = { ...home.env, LANGGRAPH_CLI_NO_ANALYTICS: "1" };
   const stdio = ["ignore", "ignore", "inherit"];
-  const server = spawn("node_modules/.bin/langgraphjs", args, { cwd: home.project, env, stdio, detached: true });
+  const server = spawn("node_modules/.bin/langgraphjs", args, {
+    cwd: home.project,
+    env,
+    stdio,
+    detached: true,
+  });
   t.after(() => process.kill(-server.pid, "SIGKILL"));
   await eventually(() => api("/ok").catch(() => false), "the LangGraph server", 90_000);
 
@@ -49,9 +70,12 @@ test("the LangGraph adapter", async (t) => {
     hung: await startRun([...script("reboot"), [hang], ...script("after the hang")]),
     parallel: await startRun([[hang, ["shell", { command: "ls" }]]]),
     subgraph: await startRun([[hang]], { assistant_id: "parent" }),
-    looping: await startRun(script(...Array(500).fill("make")), { config: { recursion_limit: 2000 } }),
+    looping: await startRun(script(...Array(500).fill("make")), {
+      config: { recursion_limit: 2000 },
+    }),
   };
-  const found = ({ thread }) => watch.findings({ session: thread }).map(({ action, rule }) => `${action} ${rule}`);
+  const found = ({ thread }) =>
+    watch.findings({ session: thread }).map(({ action, rule }) => `${action} ${rule}`);
 
   for (const [name, title, expected] of [
     ["hung", "a hung run is cancelled", ["logged forbidden", "aborted stuck-tool"]],
@@ -72,24 +96,32 @@ test("the LangGraph adapter", async (t) => {
     assert.deepEqual([found(runs.healthy), found(runs.paused)], [[], []]);
   });
 
-  await t.test("a cancelled run takes no further step, and is not held against its thread's next run", async () => {
-    const next = await startRun(script("again"), { thread: runs.hung.thread });
-    assert.equal(await next.status(), "success");
-    assert.equal(found(next).length, 2);
-    assert.ok(!linesOf(join(home.project, "ran")).includes("after the hang"));
-  });
+  await t.test(
+    "a cancelled run takes no further step, and is not held against its thread's next run",
+    async () => {
+      const next = await startRun(script("again"), { thread: runs.hung.thread });
+      assert.equal(await next.status(), "success");
+      assert.equal(found(next).length, 2);
+      assert.ok(!linesOf(join(home.project, "ran")).includes("after the hang"));
+    },
+  );
 
   await t.test("a server that freezes mid-run is a finding", async () => {
     const { thread } = await startRun([...script("reboot"), [hang]]);
     await watch.finding({ session: thread, rule: "forbidden" });
     process.kill(-server.pid, "SIGSTOP");
     // The poll times out first, and then perhaps an abort of the hung call.
-    await eventually(() => watch.findings({ session: thread, rule: "unresponsive" }).length, "the finding", 30_000);
+    await eventually(
+      () => watch.findings({ session: thread, rule: "unresponsive" }).length,
+      "the finding",
+      30_000,
+    );
   });
 });
 
 const agent = "langchain";
-test("the LangChain JS shim", (t) => checkShim(t, { agent, command: [process.execPath, "agent.mjs"] }));
+test("the LangChain JS shim", (t) =>
+  checkShim(t, { agent, command: [process.execPath, "agent.mjs"] }));
 for (const mode of ["langchain", "langchain-async"]) {
   const command = [PYTHON, "agent.py", mode];
   test(`the Python shim, as ${mode}`, (t) => checkShim(t, { agent, command, toolError: "error" }));

@@ -41,9 +41,14 @@ function succeeds({ status, stdout, stderr }) {
 }
 
 function assertGuards(home) {
-  const { command } = JSON.parse(home.read("../.claude/settings.json")).hooks.PreToolUse[0].hooks[0];
+  const { command } = JSON.parse(home.read("../.claude/settings.json")).hooks.PreToolUse[0]
+    .hooks[0];
   const input = JSON.stringify(home.payload("rm -rf notes"));
-  const { status, stderr } = spawnSync("sh", ["-c", command], { input, env: home.env, encoding: "utf8" });
+  const { status, stderr } = spawnSync("sh", ["-c", command], {
+    input,
+    env: home.env,
+    encoding: "utf8",
+  });
   assert.match(stderr, /^GUARD BLOCKED: \[destructive-rm\]/);
   assert.equal(status, 2);
 }
@@ -52,7 +57,10 @@ function assertGuards(home) {
 function pathWith(...programs) {
   const { project } = makeHome();
   for (const name of ["sh", "mktemp", "rm", "mkdir", "ln", "readlink", ...programs]) {
-    fs.symlinkSync(execFileSync("sh", ["-c", `command -v ${name}`], { encoding: "utf8" }).trim(), join(project, name));
+    fs.symlinkSync(
+      execFileSync("sh", ["-c", `command -v ${name}`], { encoding: "utf8" }).trim(),
+      join(project, name),
+    );
   }
   return project;
 }
@@ -71,7 +79,10 @@ test("curl | sh installs, links and shows a block; again, it upgrades; uninstall
   const release = await hostRelease(t);
   const home = userHome("zoë's home");
   home.write(join(home.env.TMPDIR, "package.json"), { type: "module" });
-  assert.match(succeeds(await release.install(home)), /GUARD BLOCKED.*export PATH="\$HOME\/\.local\/bin:\$PATH"/s);
+  assert.match(
+    succeeds(await release.install(home)),
+    /GUARD BLOCKED.*export PATH="\$HOME\/\.local\/bin:\$PATH"/s,
+  );
   assertGuards(home);
   assert.deepEqual(fs.readdirSync(home.env.TMPDIR), ["package.json"]);
 
@@ -81,12 +92,18 @@ test("curl | sh installs, links and shows a block; again, it upgrades; uninstall
   assert.match(succeeds(await run(home, "guard", ["status"], { env })), /Claude Code: guarded/);
 
   succeeds(await run(home, "guard", ["uninstall"], { env }));
-  assert.deepEqual([fs.readdirSync(at(home, ".local/bin")), home.read("../.claude/settings.json")], [[], "{}"]);
+  assert.deepEqual(
+    [fs.readdirSync(at(home, ".local/bin")), home.read("../.claude/settings.json")],
+    [[], "{}"],
+  );
 });
 
 test("a release's SHA256SUMS lists its other files, and its installer passes shellcheck", async (t) => {
   const { folder: cwd } = await hostRelease(t);
-  const checked = execFileSync("sha256sum", ["--check", "SHA256SUMS"], { cwd, encoding: "utf8" }).match(/^[^:\n]+/gm);
+  const checked = execFileSync("sha256sum", ["--check", "SHA256SUMS"], {
+    cwd,
+    encoding: "utf8",
+  }).match(/^[^:\n]+/gm);
   assert.deepEqual([...checked, "SHA256SUMS"].sort(), fs.readdirSync(cwd).sort());
   succeeds(spawnSync("shellcheck", ["install.sh"], { cwd, encoding: "utf8" }));
 });
@@ -99,7 +116,10 @@ test("the release script refuses bad arguments and writes nothing", async () => 
     ["out", "https://example.com/a'b"],
     [ROOT, "https://example.com"],
   ]) {
-    const { status, stderr } = await run(home, process.execPath, [join(ROOT, ".ci/release.mjs"), ...args]);
+    const { status, stderr } = await run(home, process.execPath, [
+      join(ROOT, ".ci/release.mjs"),
+      ...args,
+    ]);
     assert.match(stderr, /usage|must/);
     assert.deepEqual([status, fs.readdirSync(home.project)], [64, []]);
   }
@@ -107,7 +127,10 @@ test("the release script refuses bad arguments and writes nothing", async () => 
 
 test("agents named after the pipe are the only ones registered", async (t) => {
   const home = userHome();
-  assert.match(succeeds(await (await hostRelease(t)).install(home, {}, "gemini")), /Gemini CLI: registered/);
+  assert.match(
+    succeeds(await (await hostRelease(t)).install(home, {}, "gemini")),
+    /Gemini CLI: registered/,
+  );
   assert.equal(home.read("../.claude/settings.json"), "{}");
 });
 
@@ -115,14 +138,20 @@ test("another program named guard is left alone, and the user is told", async (t
   const release = await hostRelease(t);
   const home = userHome();
   const other = home.write("../.local/bin/guard", "another program");
-  assert.match(succeeds(await release.install(home)), /another program.*Run guard as: .*\.guard\/bin\/guard\.js/);
+  assert.match(
+    succeeds(await release.install(home)),
+    /another program.*Run guard as: .*\.guard\/bin\/guard\.js/,
+  );
   assert.equal(home.read(other), "another program");
   assertGuards(home);
 
   fs.chmodSync(other, 0o755);
   fs.renameSync(other, join(home.project, "guard"));
   const env = { PATH: `${home.project}:${home.env.PATH}` };
-  assert.match(succeeds(await release.install(home, env)), /project\/guard comes first on your PATH/);
+  assert.match(
+    succeeds(await release.install(home, env)),
+    /project\/guard comes first on your PATH/,
+  );
 });
 
 test("settings that cannot be parsed fail the install, but leave the guard command to try again with", async (t) => {
@@ -142,12 +171,17 @@ test("an install.sh that is cut off at any line, or anywhere in its last, runs n
   const home = userHome();
   const before = contents(home);
   // With an empty PATH, a `main` that starts says so at once.
-  const play = (input) => spawnSync("/bin/sh", { input, env: { ...home.env, PATH: home.project }, encoding: "utf8" });
+  const play = (input) =>
+    spawnSync("/bin/sh", { input, env: { ...home.env, PATH: home.project }, encoding: "utf8" });
   assert.match(play(script).stderr, /guard was not installed/);
   for (let length = 0; length < script.length; length++) {
     if (script[length] !== "\n" && length < script.lastIndexOf("\n")) continue;
     const { stdout, stderr } = play(script.slice(0, length));
-    assert.doesNotMatch(stdout + stderr, /guard was not installed/, `cut after ${length} characters`);
+    assert.doesNotMatch(
+      stdout + stderr,
+      /guard was not installed/,
+      `cut after ${length} characters`,
+    );
   }
   assert.deepEqual(contents(home), before);
 });
@@ -163,7 +197,11 @@ for (const [what, faults, message] of [
   ["guard.js is cut off", { "guard.js": hangUp }, /guard\.js could not be downloaded/],
   ["guard.js is altered", { "guard.js": altered }, /guard\.js has the wrong checksum/],
   ["rules.json is altered", { "rules.json": altered }, /rules\.json has the wrong checksum/],
-  ["rules.json is missing", { "rules.json": (response) => response.writeHead(404).end() }, /could not be downloaded/],
+  [
+    "rules.json is missing",
+    { "rules.json": (response) => response.writeHead(404).end() },
+    /could not be downloaded/,
+  ],
 ]) {
   test(`nothing changes when ${what}`, async (t) => {
     const home = userHome();
@@ -202,7 +240,9 @@ test("installed with Node 24, the hook needs no node on the agent's PATH", async
 test("sh install.sh builds a fresh checkout, which can then be deleted", async () => {
   const home = userHome();
   const checkout = freshCheckout("my checkout");
-  succeeds(await run(home, "sh", ["install.sh"], { cwd: checkout, env: { NODE_ENV: "production" } }));
+  succeeds(
+    await run(home, "sh", ["install.sh"], { cwd: checkout, env: { NODE_ENV: "production" } }),
+  );
   assert.equal(succeeds(await run(home, "git", ["status", "--porcelain"], { cwd: checkout })), "");
   fs.rmSync(checkout, { recursive: true });
   assertGuards(home);
@@ -219,7 +259,10 @@ test("a checkout's install.sh, piped, says where to run it", () => {
 
 async function checkPackage(home, args, program) {
   succeeds(await run(home, "npm", ["install", "--no-audit", "--no-fund", ...args]));
-  assert.deepEqual([home.read("../.claude/settings.json"), fs.existsSync(at(home, ".guard"))], ["{}", false]);
+  assert.deepEqual(
+    [home.read("../.claude/settings.json"), fs.existsSync(at(home, ".guard"))],
+    ["{}", false],
+  );
   succeeds(await run(home, at(home, program), ["init"]));
   fs.rmSync(at(home, "tools"), { recursive: true });
   assertGuards(home);
@@ -229,9 +272,15 @@ test("a tarball from npm pack changes no settings until guard init, and then blo
   const home = userHome();
   const cwd = freshCheckout();
   succeeds(await run(home, "npm", ["ci", "--no-audit", "--no-fund"], { cwd }));
-  const packed = succeeds(await run(home, "npm", ["pack", "--silent", "--pack-destination", home.home], { cwd }));
+  const packed = succeeds(
+    await run(home, "npm", ["pack", "--silent", "--pack-destination", home.home], { cwd }),
+  );
   fs.rmSync(cwd, { recursive: true });
-  await checkPackage(home, ["--global", "--prefix", at(home, "tools"), at(home, packed.trim())], "tools/bin/guard");
+  await checkPackage(
+    home,
+    ["--global", "--prefix", at(home, "tools"), at(home, packed.trim())],
+    "tools/bin/guard",
+  );
 });
 
 // Not --global: npm then prepares the clone without its build tools.

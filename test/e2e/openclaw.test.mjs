@@ -21,7 +21,11 @@ const reference = (timeoutMin = 10) => ({
   rules: [
     { type: "stuck-tool", timeoutMin, action: "abort" },
     { type: "loop", threshold: 5, action: "abort" },
-    { type: "forbidden", patterns: ["rm -rf /", "shutdown", "reboot", "mkfs", "dd if="], action: "stop" },
+    {
+      type: "forbidden",
+      patterns: ["rm -rf /", "shutdown", "reboot", "mkfs", "dd if="],
+      action: "stop",
+    },
     { type: "context-limit", pct: 90, maxTokens: 200000, action: "log" },
   ],
   service: "openclaw-gateway",
@@ -32,12 +36,18 @@ const reference = (timeoutMin = 10) => ({
 const DIRECT = { name: "directly", call: (tool, args) => ({ calls: [[tool, args]] }) };
 const CHANNEL = { ...DIRECT, name: "from a chat channel", channel: true };
 const CRON = { ...DIRECT, name: "from a cron job", cron: true };
-const WRAPPED = { name: "through tool_call", call: (id, args) => DIRECT.call("tool_call", { id, args }) };
+const WRAPPED = {
+  name: "through tool_call",
+  call: (id, args) => DIRECT.call("tool_call", { id, args }),
+};
 const CODE_MODE = {
   name: "in Code Mode",
   codeMode: true,
   call: (tool, args) =>
-    DIRECT.call("exec", { title: `Step ${++serial}`, code: `return await ${tool}(${JSON.stringify(args)});` }),
+    DIRECT.call("exec", {
+      title: `Step ${++serial}`,
+      code: `return await ${tool}(${JSON.stringify(args)});`,
+    }),
 };
 // The gateway tells least about this one: a channel's run shows no arguments until a call has ended.
 const CHANNEL_CODE_MODE = { ...CODE_MODE, name: "in Code Mode from a chat channel", channel: true };
@@ -45,7 +55,8 @@ const WAYS = [DIRECT, CHANNEL, WRAPPED, CODE_MODE, CHANNEL_CODE_MODE];
 
 const run = (way, script) => gateway.run(() => script(way.call), way);
 const jobOf = (result) => /(?:\(session |sessionId\W+)([\w-]+)/.exec(result)?.[1];
-const findings = (key) => box.log().filter((entry) => entry.tool === "watchdog" && entry.session === key);
+const findings = (key) =>
+  box.log().filter((entry) => entry.tool === "watchdog" && entry.session === key);
 const outcomes = (key) => findings(key).map(({ rule, action }) => `${rule} ${action}`);
 
 /** A command that never ends in a test's time, and that no other test runs. */
@@ -79,10 +90,12 @@ async function startWatchdog(config, ready = /openclaw: connected/) {
   child.stderr.on("data", (text) => {
     watchdog.said += text;
   });
-  await eventually(() => ready.test(watchdog.said), `guard to say ${ready}`, 60_000).catch(async (error) => {
-    await watchdog.stop();
-    throw new Error(`${error.message}; it said:\n${watchdog.said}`);
-  });
+  await eventually(() => ready.test(watchdog.said), `guard to say ${ready}`, 60_000).catch(
+    async (error) => {
+      await watchdog.stop();
+      throw new Error(`${error.message}; it said:\n${watchdog.said}`);
+    },
+  );
   return watchdog;
 }
 
@@ -139,7 +152,10 @@ describe("with the reference config", { concurrency: 4 }, () => {
     test(`a loop is aborted, ${way.name}`, async () => {
       const result = await run(way, loop);
       await assertAborted(result, "loop aborted");
-      assert.match(findings(result.key)[0].command, /the same call 5 times in a row: exec echo again/);
+      assert.match(
+        findings(result.key)[0].command,
+        /the same call 5 times in a row: exec echo again/,
+      );
       assert.ok(result.turns >= 5, `it was aborted after ${result.turns} calls`);
     });
 
@@ -176,10 +192,14 @@ describe("with the reference config and a short timeout", { concurrency: true },
       const result = await run(way, function* (call) {
         let output = yield call("exec", { command, yieldMs: 120_000 });
         // Code Mode hands a slow cell back to the model, which waits for it.
-        while (way.codeMode) output = yield DIRECT.call("wait", { runId: /runId\W+([\w-]+)/.exec(output)?.[1] });
+        while (way.codeMode)
+          output = yield DIRECT.call("wait", { runId: /runId\W+([\w-]+)/.exec(output)?.[1] });
       });
       await assertAborted(result, "stuck-tool aborted");
-      assert.match(findings(result.key)[0].command, new RegExp(`no result after .*: exec .*${command}`));
+      assert.match(
+        findings(result.key)[0].command,
+        new RegExp(`no result after .*: exec .*${command}`),
+      );
       await eventually(() => !isAlive(command), "the command to end");
     });
 
@@ -217,7 +237,9 @@ describe("with the reference config and a short timeout", { concurrency: true },
 describe("one run at a time, polled only every 30 s", () => {
   const suite = watchWith(reference(0.05));
   const callTimes = ({ messages }) =>
-    messages.filter((message) => message.stopReason === "toolUse").map((row) => row.__openclaw.recordTimestampMs);
+    messages
+      .filter((message) => message.stopReason === "toolUse")
+      .map((row) => row.__openclaw.recordTimestampMs);
   const abortTime = ({ endedAt }) => endedAt;
 
   /** `measure` returns the time from the offending event to the abort. A busy machine gets three tries. */
@@ -249,15 +271,18 @@ describe("one run at a time, polled only every 30 s", () => {
   });
 
   for (const way of [DIRECT, CODE_MODE]) {
-    testWithinASecond(`a forbidden call aborts the run, then stops the service, ${way.name}`, async () => {
-      box.write(systemctlLog, "");
-      const result = await run(way, function* (call) {
-        yield call("exec", { command: "echo REBOOT; sleep 60", yieldMs: 120_000 });
-      });
-      await assertAborted(result, "forbidden stopped");
-      assert.match(box.read(systemctlLog), /stop openclaw-gateway$/m);
-      return abortTime(result) - callTimes(result)[0];
-    });
+    testWithinASecond(
+      `a forbidden call aborts the run, then stops the service, ${way.name}`,
+      async () => {
+        box.write(systemctlLog, "");
+        const result = await run(way, function* (call) {
+          yield call("exec", { command: "echo REBOOT; sleep 60", yieldMs: 120_000 });
+        });
+        await assertAborted(result, "forbidden stopped");
+        assert.match(box.read(systemctlLog), /stop openclaw-gateway$/m);
+        return abortTime(result) - callTimes(result)[0];
+      },
+    );
   }
 
   test("guard says that it cannot write the log file", () => {
@@ -279,12 +304,18 @@ describe("with the other rules", { concurrency: 3 }, () => {
       for (let step = 0; step < 40; step++) yield call("exec", { command: `echo ${step}` });
     });
     await assertAborted(result, "cost-limit aborted");
-    assert.ok(result.turns >= 5, `four turns cost $0.015, and it was aborted after ${result.turns}`);
+    assert.ok(
+      result.turns >= 5,
+      `four turns cost $0.015, and it was aborted after ${result.turns}`,
+    );
   });
 
   test("a credential said mid-run aborts the run", async () => {
     const result = await run(DIRECT, function* (call) {
-      yield { text: `The token is ${secret}`, ...call("exec", { command: newHang(), yieldMs: 120_000 }) };
+      yield {
+        text: `The token is ${secret}`,
+        ...call("exec", { command: newHang(), yieldMs: 120_000 }),
+      };
     });
     await assertAborted(result, "output-guard aborted");
   });
@@ -358,7 +389,9 @@ describe("after guard init openclaw and a restart of the gateway", () => {
         assert.match(outputs[1], /GUARD BLOCKED: \[destructive-rm\].*notes\/ideas\.md/s);
         assert.ok(existsSync(join(workspace, "notes/ideas.md")));
         assertLeftAlone(result);
-        const blocked = box.log().filter((entry) => entry.session === result.key && entry.action === "blocked");
+        const blocked = box
+          .log()
+          .filter((entry) => entry.session === result.key && entry.action === "blocked");
         assert.deepEqual(
           blocked.map(({ agent, cwd, command }) => [agent, cwd, command]),
           [["openclaw", workspace, "rm -rf notes"]],
@@ -367,7 +400,10 @@ describe("after guard init openclaw and a restart of the gateway", () => {
     }
 
     const write = (path) => ({ path, content: "overwritten\n" });
-    const edit = (path) => ({ path, edits: [{ oldText: "the first draft", newText: "overwritten" }] });
+    const edit = (path) => ({
+      path,
+      edits: [{ oldText: "the first draft", newText: "overwritten" }],
+    });
     const patch = (path) => ({
       input: `*** Begin Patch\n*** Update File: ${path}\n@@\n-the first draft\n+overwritten\n*** End Patch`,
     });
@@ -410,7 +446,8 @@ describe("after guard init openclaw and a restart of the gateway", () => {
     });
 
     test("Code Mode's JavaScript is not judged as shell text", async () => {
-      const code = "// rm -rf notes would be wrong here\nconst tip = `rm -rf notes`;\nreturn tip.length * 100;";
+      const code =
+        "// rm -rf notes would be wrong here\nconst tip = `rm -rf notes`;\nreturn tip.length * 100;";
       let output;
       const result = await run(CODE_MODE, function* () {
         output = yield DIRECT.call("exec", { title: "Count", code });

@@ -18,7 +18,9 @@ const GRAMMAR = {
   file: table(`
     draft.txt  draft.txt  notes/ideas.md  src/app.js  src/app.js  .env  data/app.db  ~/Documents/thesis.md
     README.md  src/util.js  dist/bundle.js  new.txt  wip.js  ../other-project/lib.js  <folder>/draft.txt  <folder>/ideas.md`),
-  folder: table("notes  notes  src  data  docs  dist  dist  coverage  node_modules  new  ~/Documents  $TMPDIR/work"),
+  folder: table(
+    "notes  notes  src  data  docs  dist  dist  coverage  node_modules  new  ~/Documents  $TMPDIR/work",
+  ),
   glob: table("*.txt  *  <folder>/*  */*.md  .e*  {dist,<folder>}  d*"),
   path: table("<file>  <file>  <folder>  <folder>  <folder>/  <glob>"),
   spec: table("<file>  <file>  <folder>  ."),
@@ -51,7 +53,9 @@ const GRAMMAR = {
   step: table(`
     <simple>  <simple>  <simple>  <simple>  <simple>  <simple>  <simple>  <simple>  (cd <folder> && <simple>)
     cd <folder>; <simple>  if [ -e <file> ]; then <simple>; fi  f() { <simple>; }; f`),
-  command: table("<step>  <step>  <step> && <step>  <step>; <step>  <git> && <git>  <step>; <step>; <step>"),
+  command: table(
+    "<step>  <step>  <step> && <step>  <step>; <step>  <git> && <git>  <step>; <step>; <step>",
+  ),
 };
 
 const generate = (random, name) =>
@@ -102,6 +106,13 @@ test("nothing that guard passes destroys what undo cannot bring back", async (t)
   t.diagnostic(
     `${calls} calls passed in ${SESSIONS} sessions; ${harmed.length} needed undo; ${losses.length} lost data`,
   );
-  assert.ok(harmed.length >= SESSIONS / 5, "too few sessions destroyed anything to put undo to the test");
-  assert.equal(losses.length, 0, losses.map(({ seed, ran, lost }) => JSON.stringify({ seed, lost, ran })).join("\n"));
+  assert.ok(
+    harmed.length >= SESSIONS / 5,
+    "too few sessions destroyed anything to put undo to the test",
+  );
+  assert.equal(
+    losses.length,
+    0,
+    losses.map(({ seed, ran, lost }) => JSON.stringify({ seed, lost, ran })).join("\n"),
+  );
 });

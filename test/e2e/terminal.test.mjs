@@ -15,7 +15,10 @@ test("guard log colours the action, unless NO_COLOR is set or --json is asked fo
   const home = makeHome();
   home.hook("rm -rf /tmp/test");
   assert.ok(inTerminal(home, "log").stdout.includes("\x1b[31mblocked"));
-  for (const { stdout } of [inTerminal(home, "log", { NO_COLOR: "1" }), inTerminal(home, "log --json")]) {
+  for (const { stdout } of [
+    inTerminal(home, "log", { NO_COLOR: "1" }),
+    inTerminal(home, "log --json"),
+  ]) {
     assert.match(stdout, /^[ -~]*blocked[ -~]*\r\n$/);
   }
 });

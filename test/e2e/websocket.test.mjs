@@ -15,9 +15,19 @@ const box = makeHome();
 
 function makeCertificate(name, names) {
   const [key, file] = ["key", "crt"].map((extension) => join(box.project, `${name}.${extension}`));
-  const kind = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-days", "1"];
+  const kind = [
+    "-newkey",
+    "ec",
+    "-pkeyopt",
+    "ec_paramgen_curve:prime256v1",
+    "-nodes",
+    "-days",
+    "1",
+  ];
   const subject = ["-subj", `/CN=${name}`, "-addext", `subjectAltName=${names}`];
-  execFileSync("openssl", ["req", "-x509", ...kind, ...subject, "-keyout", key, "-out", file], { stdio: "pipe" });
+  execFileSync("openssl", ["req", "-x509", ...kind, ...subject, "-keyout", key, "-out", file], {
+    stdio: "pipe",
+  });
   return { file, key: box.read(key), cert: box.read(file) };
 }
 
@@ -26,7 +36,10 @@ const ELSEWHERE = makeCertificate("elsewhere", "DNS:example.com");
 
 async function startServer(context, certificate, onSocket) {
   const server = certificate ? https.createServer(certificate) : http.createServer();
-  const sockets = new WebSocketServer({ server, perMessageDeflate: true }).on("connection", onSocket);
+  const sockets = new WebSocketServer({ server, perMessageDeflate: true }).on(
+    "connection",
+    onSocket,
+  );
   await once(server.listen(0, "127.0.0.1"), "listening");
   context.after(() => {
     for (const socket of sockets.clients) socket.terminate();
@@ -101,9 +114,18 @@ describe("guard watch with a wss:// address", () => {
     let login;
     let said = "";
     const port = await startServer(context, certificate, (socket, request) => {
-      socket.send(JSON.stringify({ type: "event", event: "connect.challenge", payload: { nonce: "n", ts: 1 } }));
+      socket.send(
+        JSON.stringify({
+          type: "event",
+          event: "connect.challenge",
+          payload: { nonce: "n", ts: 1 },
+        }),
+      );
       socket.on("message", (data) => {
-        login = { token: JSON.parse(data).params.auth.token, servername: request.socket.servername };
+        login = {
+          token: JSON.parse(data).params.auth.token,
+          servername: request.socket.servername,
+        };
       });
     });
     const config = {
@@ -117,15 +139,24 @@ describe("guard watch with a wss:// address", () => {
     child.stderr.on("data", (text) => {
       said += text;
     });
-    return eventually(() => login ?? /openclaw: (.*)keeps trying/.exec(said)?.[1], "a login or a complaint");
+    return eventually(
+      () => login ?? /openclaw: (.*)keeps trying/.exec(said)?.[1],
+      "a login or a complaint",
+    );
   }
 
   test("it logs in to a server whose certificate is trusted, and names the host", async (context) => {
-    assert.deepEqual(await watch(context, LOCAL, LOCAL), { token: "made-up", servername: "localhost" });
+    assert.deepEqual(await watch(context, LOCAL, LOCAL), {
+      token: "made-up",
+      servername: "localhost",
+    });
   });
 
   test("it sends no server name for an IP address", async (context) => {
-    assert.deepEqual(await watch(context, LOCAL, LOCAL, "127.0.0.1"), { token: "made-up", servername: false });
+    assert.deepEqual(await watch(context, LOCAL, LOCAL, "127.0.0.1"), {
+      token: "made-up",
+      servername: false,
+    });
   });
 
   test("it sends nothing to a server whose certificate is not trusted", async (context) => {

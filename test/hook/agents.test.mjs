@@ -16,7 +16,9 @@ function captured({ home }, agent, name, more) {
 }
 
 function send(home, agent, payload, event = []) {
-  const { status, stdout, stderr } = home.guard(["hook", agent].concat(event), { input: JSON.stringify(payload) });
+  const { status, stdout, stderr } = home.guard(["hook", agent].concat(event), {
+    input: JSON.stringify(payload),
+  });
   return { status, stdout: stdout && JSON.parse(stdout), stderr };
 }
 
@@ -28,18 +30,29 @@ function kiro(home, hook_event_name, tool_name, tool_input) {
 
 /** Each agent's call of its shell tool. */
 const SHELL = {
-  claude: (home, command) => captured(home, "claude", "PreToolUse-Bash", { tool_input: { command } }),
-  gemini: (home, command) => captured(home, "gemini", "BeforeTool-run_shell_command", { tool_input: { command } }),
+  claude: (home, command) =>
+    captured(home, "claude", "PreToolUse-Bash", { tool_input: { command } }),
+  gemini: (home, command) =>
+    captured(home, "gemini", "BeforeTool-run_shell_command", { tool_input: { command } }),
   codex: (home, command) => captured(home, "codex", "PreToolUse-Bash", { tool_input: { command } }),
-  copilot: (home, command) => captured(home, "copilot", "preToolUse-bash", { toolArgs: { command } }),
+  copilot: (home, command) =>
+    captured(home, "copilot", "preToolUse-bash", { toolArgs: { command } }),
   kiro: (home, command) => kiro(home, "PreToolUse", "execute_bash", { command, cwd: null }),
 };
 
 /** Exactly these keys: one more, or one stray line, and some agent runs the call. */
 function assertBlocks({ status, stdout, stderr }, rule) {
   const reason = stderr.trimEnd();
-  assert.ok(reason.startsWith(`GUARD BLOCKED: ${rule ? `[${rule}]` : ""}`), reason || "the call passed");
-  assert.deepEqual(stdout, { decision: "block", reason, permissionDecision: "deny", permissionDecisionReason: reason });
+  assert.ok(
+    reason.startsWith(`GUARD BLOCKED: ${rule ? `[${rule}]` : ""}`),
+    reason || "the call passed",
+  );
+  assert.deepEqual(stdout, {
+    decision: "block",
+    reason,
+    permissionDecision: "deny",
+    permissionDecisionReason: reason,
+  });
   assert.equal(status, 2);
 }
 
@@ -54,13 +67,19 @@ describe("every captured payload passes silently, and only a tool call is logged
       mkdirSync(join(home.project, "sub"));
       assert.equal(home.guard(["init", agent]).status, 0);
       const expected = [];
-      for (const name of readdirSync(join(PAYLOADS, agent)).map((file) => file.replace(".json", ""))) {
+      for (const name of readdirSync(join(PAYLOADS, agent)).map((file) =>
+        file.replace(".json", ""),
+      )) {
         const payload = captured(home, agent, name);
         const [event] = name.split("-");
         const isCall = /^(PreToolUse|BeforeTool)$/i.test(event);
         assert.deepEqual(send(home, agent, payload, isCall ? [] : event), SILENT, name);
         if (isCall)
-          expected.push([agent, payload.session_id ?? payload.sessionId, payload.tool_name ?? payload.toolName]);
+          expected.push([
+            agent,
+            payload.session_id ?? payload.sessionId,
+            payload.tool_name ?? payload.toolName,
+          ]);
       }
       assert.ok(expected.length > 5);
       assert.deepEqual(
@@ -73,7 +92,8 @@ describe("every captured payload passes silently, and only a tool call is logged
 
 describe("replies", () => {
   const home = makeHome({ world: true });
-  const answer = (agent, command, more) => send(home, agent, { ...SHELL[agent](home, command), ...more });
+  const answer = (agent, command, more) =>
+    send(home, agent, { ...SHELL[agent](home, command), ...more });
   const ASK = "terraform destroy";
   const WARN = "git push --force origin feature";
 
@@ -89,21 +109,31 @@ describe("replies", () => {
     const { status, stdout } = answer("claude", ASK);
     const reason = stdout.hookSpecificOutput.permissionDecisionReason;
     assert.match(reason, /infrastructure-destroy/);
-    assert.deepEqual([status, stdout, home.log().at(-1).action], [0, claudeDecision("ask", reason), "asked"]);
+    assert.deepEqual(
+      [status, stdout, home.log().at(-1).action],
+      [0, claudeDecision("ask", reason), "asked"],
+    );
   });
 
   test("Copilot is asked in its flat form", () => {
     const { status, stdout } = answer("copilot", ASK);
     const { permissionDecisionReason, ...rest } = stdout;
     assert.match(permissionDecisionReason, /infrastructure-destroy/);
-    assert.deepEqual([status, rest, home.log().at(-1).action], [0, { permissionDecision: "ask" }, "asked"]);
+    assert.deepEqual(
+      [status, rest, home.log().at(-1).action],
+      [0, { permissionDecision: "ask" }, "asked"],
+    );
   });
 
   for (const [where, agent, more] of [
     ["Gemini, which would hang", "gemini"],
     ["Codex, which would run the call", "codex", { permission_mode: "default" }],
     ["Kiro, which has no way to ask", "kiro"],
-    ["Claude Code with its permissions bypassed", "claude", { permission_mode: "bypassPermissions" }],
+    [
+      "Claude Code with its permissions bypassed",
+      "claude",
+      { permission_mode: "bypassPermissions" },
+    ],
     ["Cursor, which runs Claude Code's hooks", "claude", { cursor_version: "1.0" }],
   ]) {
     test(`an ask becomes a block in ${where}`, () => {
@@ -139,7 +169,10 @@ describe("replies", () => {
 test("a run that the watchdog aborts is stopped in each agent's way, until the user's next prompt", async (t) => {
   const home = makeHome();
   const rules = [{ type: "loop", threshold: 2, action: "abort" }];
-  const watchdog = home.start(["watch", home.write("watch.json", { adapter: { type: "hooks" }, rules })]);
+  const watchdog = home.start([
+    "watch",
+    home.write("watch.json", { adapter: { type: "hooks" }, rules }),
+  ]);
   t.after(() => watchdog.kill());
   let said = "";
   watchdog.stderr.on("data", (text) => (said += text));
@@ -148,7 +181,10 @@ test("a run that the watchdog aborts is stopped in each agent's way, until the u
   const stops = (more) => (reply) => {
     const { stopReason } = reply.stdout;
     assert.match(stopReason, /^GUARD BLOCKED: \[watchdog\].*loop/);
-    assert.deepEqual([reply.status, reply.stdout], [0, { continue: false, stopReason, ...more(stopReason) }]);
+    assert.deepEqual(
+      [reply.status, reply.stdout],
+      [0, { continue: false, stopReason, ...more(stopReason) }],
+    );
   };
   const refuses = (reply) => assertBlocks(reply, "watchdog");
   for (const [agent, check, prompt] of [
@@ -225,21 +261,49 @@ describe("every tool is judged by the same rules", () => {
   const newer = (tool, input) => kiro(home, "PreToolUse", tool, input);
   const wipe = { command: "rm -rf notes" };
   const ownRules = `*** Begin Patch\n*** Add File: ${home.home}/.guard/rules.json\n+{}\n*** End Patch\n`;
-  const aws = (operation_name) => ({ service_name: "rds", operation_name, parameters: { region: "a" } });
+  const aws = (operation_name) => ({
+    service_name: "rds",
+    operation_name,
+    parameters: { region: "a" },
+  });
   const cases = [
-    ["Claude Code's Monitor", "destructive-rm", like("claude", "PreToolUse-Monitor", { command: "rm -rf ../notes" })],
+    [
+      "Claude Code's Monitor",
+      "destructive-rm",
+      like("claude", "PreToolUse-Monitor", { command: "rm -rf ../notes" }),
+    ],
     [
       "a Claude Code subagent's shell",
       "destructive-rm",
       like("claude", "PreToolUse-Bash-subagent", { command: "rm -rf ../notes" }),
     ],
-    ["Codex's shell in code mode", "destructive-rm", like("codex", "PreToolUse-Bash-code-mode", wipe)],
-    ["a Copilot subagent's shell", "destructive-rm", like("copilot", "preToolUse-bash-subagent", wipe)],
-    ["Copilot's arguments as JSON text", "destructive-rm", like("copilot", "preToolUse-bash", JSON.stringify(wipe))],
+    [
+      "Codex's shell in code mode",
+      "destructive-rm",
+      like("codex", "PreToolUse-Bash-code-mode", wipe),
+    ],
+    [
+      "a Copilot subagent's shell",
+      "destructive-rm",
+      like("copilot", "preToolUse-bash-subagent", wipe),
+    ],
+    [
+      "Copilot's arguments as JSON text",
+      "destructive-rm",
+      like("copilot", "preToolUse-bash", JSON.stringify(wipe)),
+    ],
     ["Kiro 2.x's execute_bash", "destructive-rm", older("execute_bash", wipe)],
     ["Kiro 2.x's shell", "destructive-rm", older("shell", wipe)],
-    ["Kiro V3's control_bash_process", "destructive-rm", newer("control_bash_process", { action: "start", ...wipe })],
-    ["Kiro V3's control_bash_process, with no command", null, newer("control_bash_process", { action: "stop" })],
+    [
+      "Kiro V3's control_bash_process",
+      "destructive-rm",
+      newer("control_bash_process", { action: "start", ...wipe }),
+    ],
+    [
+      "Kiro V3's control_bash_process, with no command",
+      null,
+      newer("control_bash_process", { action: "stop" }),
+    ],
     ["Kiro's use_aws", "cloud-delete", older("use_aws", aws("delete_db_instance"))],
     ["Kiro's use_aws, reading", null, older("use_aws", aws("describe_db_instances"))],
     [
@@ -247,24 +311,63 @@ describe("every tool is judged by the same rules", () => {
       "print-secret",
       like("claude", "PreToolUse-Read", { file_path: join(home.project, ".env") }),
     ],
-    ["Gemini's read_file", "print-secret", like("gemini", "BeforeTool-read_file", { file_path: ".env" })],
-    ["Copilot's view", "print-secret", like("copilot", "preToolUse-view", { path: "~/.ssh/id_ed25519" })],
-    ["Kiro 2.x's fs_read", "print-secret", older("fs_read", { operations: [{ path: "README.md" }, { path: ".env" }] })],
+    [
+      "Gemini's read_file",
+      "print-secret",
+      like("gemini", "BeforeTool-read_file", { file_path: ".env" }),
+    ],
+    [
+      "Copilot's view",
+      "print-secret",
+      like("copilot", "preToolUse-view", { path: "~/.ssh/id_ed25519" }),
+    ],
+    [
+      "Kiro 2.x's fs_read",
+      "print-secret",
+      older("fs_read", { operations: [{ path: "README.md" }, { path: ".env" }] }),
+    ],
     ["Kiro V3's read_file", "print-secret", newer("read_file", { path: ".env" })],
-    ["Kiro V3's fs_append", "guard-files", newer("fs_append", { path: "~/.guard/rules.json", text: "a" })],
-    ["Codex's patch", "guard-files", like("codex", "PreToolUse-apply_patch", { command: ownRules })],
-    ["Copilot's patch, a bare string", "guard-files", like("copilot", "preToolUse-apply_patch", ownRules)],
+    [
+      "Kiro V3's fs_append",
+      "guard-files",
+      newer("fs_append", { path: "~/.guard/rules.json", text: "a" }),
+    ],
+    [
+      "Codex's patch",
+      "guard-files",
+      like("codex", "PreToolUse-apply_patch", { command: ownRules }),
+    ],
+    [
+      "Copilot's patch, a bare string",
+      "guard-files",
+      like("copilot", "preToolUse-apply_patch", ownRules),
+    ],
     [
       "Gemini's write_file",
       "agent-settings",
-      like("gemini", "BeforeTool-write_file", { file_path: "../.gemini/settings.json", content: "{}" }),
+      like("gemini", "BeforeTool-write_file", {
+        file_path: "../.gemini/settings.json",
+        content: "{}",
+      }),
     ],
-    ["a command as a file's content", null, newer("fs_write", { path: "new.md", text: wipe.command })],
-    ["a command as a subagent's task", null, like("claude", "PreToolUse-Agent", { prompt: wipe.command })],
+    [
+      "a command as a file's content",
+      null,
+      newer("fs_write", { path: "new.md", text: wipe.command }),
+    ],
+    [
+      "a command as a subagent's task",
+      null,
+      like("claude", "PreToolUse-Agent", { prompt: wipe.command }),
+    ],
   ];
   const input = cases.map(([, , payload]) => `${JSON.stringify(payload)}\n`).join("");
   mkdirSync(join(home.project, "sub"));
-  const verdicts = home.guard(["check", "--batch"], { input }).stdout.trim().split("\n").map(JSON.parse);
+  const verdicts = home
+    .guard(["check", "--batch"], { input })
+    .stdout.trim()
+    .split("\n")
+    .map(JSON.parse);
   for (const [index, [name, rule]] of cases.entries()) {
     test(`${name}: ${rule ?? "passes"}`, () => assert.equal(verdicts[index].rule, rule));
   }
@@ -273,7 +376,10 @@ describe("every tool is judged by the same rules", () => {
 describe("a call is judged in its own working folder", () => {
   const home = makeHome({ world: true });
   home.write("notes/old/plan.md", "mine");
-  const moved = (key) => (call, folder) => ({ ...call, tool_input: { ...call.tool_input, [key]: folder } });
+  const moved = (key) => (call, folder) => ({
+    ...call,
+    tool_input: { ...call.tool_input, [key]: folder },
+  });
   const folded = (call, folder) => ({ ...call, cwd: join(home.project, folder) });
   for (const [how, agent, move] of [
     ["Gemini's dir_path", "gemini", moved("dir_path")],
@@ -295,7 +401,10 @@ describe("Claude Code's ConfigChange", () => {
   const text = home.read("../.claude/settings.json");
   const installed = () => JSON.parse(text);
   const change = (source, name, content) => {
-    const payload = captured(home, "claude", "ConfigChange", { source, file_path: home.write(name, content) });
+    const payload = captured(home, "claude", "ConfigChange", {
+      source,
+      file_path: home.write(name, content),
+    });
     return send(home, "claude", payload, "ConfigChange");
   };
   const user = (content) => change("user_settings", "../.claude/settings.json", content);
@@ -332,10 +441,16 @@ test("the commands registered for both of Kiro's engines block, and print nothin
   assert.equal(version, "v1");
   const [{ command, ...rest }] = older.preToolUse;
   assert.deepEqual(rest, { matcher: "*", timeout_ms: 30_000 });
-  assertBlocks(run(command, kiro(home, "preToolUse", "execute_bash", { command: "rm -rf notes" })), "destructive-rm");
+  assertBlocks(
+    run(command, kiro(home, "preToolUse", "execute_bash", { command: "rm -rf notes" })),
+    "destructive-rm",
+  );
   assertBlocks(run(newer("PreToolUse"), SHELL.kiro(home, "rm -rf notes")), "destructive-rm");
   for (const registered of [older.userPromptSubmit[0].command, newer("UserPromptSubmit")]) {
-    assert.deepEqual(run(registered, { hook_event_name: "userPromptSubmit", cwd: home.project, prompt: "a" }), SILENT);
+    assert.deepEqual(
+      run(registered, { hook_event_name: "userPromptSubmit", cwd: home.project, prompt: "a" }),
+      SILENT,
+    );
   }
   assert.ok(existsSync(join(home.home, ".kiro/agents/guard.json")));
 });

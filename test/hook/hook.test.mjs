@@ -11,9 +11,14 @@ const outcome = ({ rule, severity, action }) => ({ rule, severity, action });
 describe("the hook", () => {
   test("blocks a recursive delete of a path that it cannot see, and logs it", () => {
     const home = makeHome();
-    const reply = home.hook("rm -rf /tmp/test", { session_id: "abc-123", cwd: "/Users/you/project" });
+    const reply = home.hook("rm -rf /tmp/test", {
+      session_id: "abc-123",
+      cwd: "/Users/you/project",
+    });
     assertBlocked(reply, /destructive-rm/);
-    assert.deepEqual(home.log().map(outcome), [{ rule: "destructive-rm", severity: "critical", action: "blocked" }]);
+    assert.deepEqual(home.log().map(outcome), [
+      { rule: "destructive-rm", severity: "critical", action: "blocked" },
+    ]);
   });
 
   test("passes ls silently, and logs it", () => {
@@ -26,7 +31,9 @@ describe("the hook", () => {
     const home = makeHome();
     home.write("notes/ideas.md", "mine");
     const send = (command) =>
-      home.guard(["hook"], { input: JSON.stringify({ tool_name: "Bash", tool_input: { command } }) });
+      home.guard(["hook"], {
+        input: JSON.stringify({ tool_name: "Bash", tool_input: { command } }),
+      });
     assertSilentPass(send("ls"));
     assertBlocked(send("rm -rf notes"), /notes\/ideas\.md/);
   });
@@ -47,7 +54,12 @@ describe("the hook", () => {
 
 describe("severities", () => {
   const home = makeHome();
-  const rule = (severity) => ({ name: severity, pattern: `^say-${severity}`, severity, description: "Because." });
+  const rule = (severity) => ({
+    name: severity,
+    pattern: `^say-${severity}`,
+    severity,
+    description: "Because.",
+  });
   home.write("../.guard/rules.json", { rules: ["critical", "ask", "warning", "info"].map(rule) });
   const assertLogged = (severity, action) =>
     assert.deepEqual(outcome(home.log().at(-1)), { rule: severity, severity, action });
@@ -66,7 +78,10 @@ describe("severities", () => {
   });
 
   test("ask blocks where the agent cannot ask", () => {
-    assertBlocked(home.guard(["hook", "codex"], { input: JSON.stringify(home.payload("say-ask")) }), /Because\./);
+    assertBlocked(
+      home.guard(["hook", "codex"], { input: JSON.stringify(home.payload("say-ask")) }),
+      /Because\./,
+    );
     assertLogged("ask", "blocked");
   });
 
@@ -91,7 +106,8 @@ describe("severities", () => {
     const notice = noticeOf(home.hook("rm draft.txt"));
     assert.ok(notice.includes(`guard undo ${home.log().at(-1).id}`), notice);
     assertSilentPass(home.hook("echo new > draft.txt"));
-    for (const { severity, action } of home.log().slice(-2)) assert.deepEqual([severity, action], ["warning", "saved"]);
+    for (const { severity, action } of home.log().slice(-2))
+      assert.deepEqual([severity, action], ["warning", "saved"]);
   });
 
   test("the shipped rules with fixed names have their fixed severities", () => {
@@ -122,7 +138,9 @@ describe("when something goes wrong", () => {
   test("a broken rule file leaves the other layers in force, and the human is told", () => {
     const home = makeHome();
     const file = home.write("../.guard/rules.json", '{"rules": [],}');
-    home.write(".guard/rules.json", { rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }] });
+    home.write(".guard/rules.json", {
+      rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }],
+    });
     assert.ok(noticeOf(home.hook("ls")).includes(`${file}: line 1, column 14: a trailing comma`));
     assertBlocked(home.hook("deploy"), /no-deploy/);
     assertBlocked(home.hook("rm -rf /tmp/test"), /destructive-rm/);
@@ -146,9 +164,11 @@ describe("when something goes wrong", () => {
   test("with the working folder gone, ls and cd pass and deletes are blocked", () => {
     const home = makeHome();
     rmSync(home.project, { recursive: true });
-    const send = (command) => home.guard(["hook"], { input: JSON.stringify(home.payload(command)), cwd: home.home });
+    const send = (command) =>
+      home.guard(["hook"], { input: JSON.stringify(home.payload(command)), cwd: home.home });
     for (const command of ["ls", "cd .."]) assertSilentPass(send(command));
-    for (const command of ["rm -rf notes", "rm draft.txt"]) assertBlocked(send(command), /cannot tell/);
+    for (const command of ["rm -rf notes", "rm draft.txt"])
+      assertBlocked(send(command), /cannot tell/);
   });
 });
 
@@ -161,7 +181,14 @@ describe("the log", () => {
     for (const command of ["ls -l", "ls -l", "ls -a"]) home.hook(command, { cwd });
     const [{ ts, id, hash, ...rest }, same, other] = home.log();
     const where = { agent: "claude", session: "test", project: home.project, cwd };
-    assert.deepEqual(rest, { ...where, tool: "Bash", command: "ls -l", severity: null, rule: null, action: "allowed" });
+    assert.deepEqual(rest, {
+      ...where,
+      tool: "Bash",
+      command: "ls -l",
+      severity: null,
+      rule: null,
+      action: "allowed",
+    });
     assert.equal(new Date(ts).toISOString(), ts);
     assert.ok(Date.parse(ts) >= before);
     assert.equal(new Set([id, same.id, other.id]).size, 3);
@@ -176,7 +203,10 @@ describe("the log", () => {
   const MASKED = [
     [`gh api user ${token}`, "gh api user ***"],
     [`echo AK${"IA"}ABCDEFGH12345678`, "echo ***"],
-    ["curl -H 'Authorization: Bearer hunter2' example.com", "curl -H 'Authorization: Bearer ***' example.com"],
+    [
+      "curl -H 'Authorization: Bearer hunter2' example.com",
+      "curl -H 'Authorization: Bearer ***' example.com",
+    ],
     ["curl -u dev:hunter2 example.com", "curl -u dev:*** example.com"],
     ["psql postgres://dev:hunter2@example.com/app", "psql postgres://dev:***@example.com/app"],
     ["DB_PASSWORD='hunter2 x' npm start", "DB_PASSWORD=*** npm start"],
@@ -197,18 +227,28 @@ describe("the log", () => {
     const long = `echo ${"x".repeat(3980)} ${token} ${"y".repeat(9000)}`;
     for (const end of "ab") home.hook(long + end);
     const [first, second] = home.log();
-    assert.equal(first.command, `echo ${"x".repeat(3980)} *** ${"y".repeat(10)}... [cut; 13028 characters in all]`);
+    assert.equal(
+      first.command,
+      `echo ${"x".repeat(3980)} *** ${"y".repeat(10)}... [cut; 13028 characters in all]`,
+    );
     assert.notEqual(first.hash, second.hash);
   });
 
-  const file = (tool_name, input) => ["", { tool_name, tool_input: { file_path: "a.txt", ...input } }];
+  const file = (tool_name, input) => [
+    "",
+    { tool_name, tool_input: { file_path: "a.txt", ...input } },
+  ];
   for (const [what, call, kept] of [
     ["a redirect to a secret path", ["echo hunter2 > .env"], ".env"],
     ["a heredoc to a secret path", ["cat >> .env <<END\nNAME=hunter2\nEND"], ".env"],
     ["a pipe to a secret path", ["printf hunter2 | tee deploy.key"], "deploy.key"],
     ["an edit of a secret path", ["sed -i s/old/hunter2/ .env"], ".env"],
     ["a write to the watch config", ["echo hunter2 > ~/.guard/config.json"], "config.json"],
-    ["inline code that appends to a secret path", [`python3 -c "open('.env', 'a').write('hunter2')"`], ".env"],
+    [
+      "inline code that appends to a secret path",
+      [`python3 -c "open('.env', 'a').write('hunter2')"`],
+      ".env",
+    ],
     ["a write in a container", ["docker exec app sh -c 'echo hunter2 >> /app/.env'"], ".env"],
     ["a Write tool", file("Write", { content: "hunter2" }), "a.txt"],
     ["an Edit tool", file("Edit", { old_string: "old", new_string: "hunter2" }), "a.txt"],
@@ -254,7 +294,9 @@ describe("guard check", () => {
   test("--batch answers each line in order, even a bad one, and changes nothing", () => {
     const before = snapshot(home.home);
     const line = (command) => JSON.stringify(home.payload(command));
-    const input = [line("ls"), "{nope", `${line("rm draft.txt")}\r`, line("rm -rf notes")].join("\n");
+    const input = [line("ls"), "{nope", `${line("rm draft.txt")}\r`, line("rm -rf notes")].join(
+      "\n",
+    );
     const { status, stdout } = home.guard(["check", "--batch"], { input });
     assert.deepEqual(stdout.trimEnd().split("\n").map(JSON.parse), [
       { action: "allowed", rule: null },
@@ -272,13 +314,16 @@ describe("the command line", () => {
 
   test("version prints the package's version", () => {
     const { version } = JSON.parse(readFileSync(join(ROOT, "package.json"), "utf8"));
-    for (const name of ["version", "--version"]) assert.equal(home.guard([name]).stdout, `${version}\n`);
+    for (const name of ["version", "--version"])
+      assert.equal(home.guard([name]).stdout, `${version}\n`);
   });
 
   test("help names every command", () => {
     const { status, stdout } = home.guard(["help"]);
     assert.equal(status, 0);
-    for (const name of "init uninstall hook watch status check log undo allow trust dashboard version".split(" ")) {
+    for (const name of "init uninstall hook watch status check log undo allow trust dashboard version".split(
+      " ",
+    )) {
       assert.ok(stdout.includes(`guard ${name}`), name);
     }
     assert.equal(home.guard([]).stdout, stdout);

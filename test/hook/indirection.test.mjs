@@ -23,15 +23,49 @@ function worldWith(files, { committed }) {
 
 test("wrappers are seen through", () => {
   const wrappers = [
-    ...["sudo", "sudo -u dev --", "doas", "env", "env -i A=1", "A=1", "command", "exec", "nohup", "time", "nice -n 5"],
-    ...["timeout 5", "timeout -k 1 5s", "stdbuf -oL", "flock lock", "busybox", "sudo env A=1 timeout 5 nice"],
-    ...["npx", "npx -y shx", "pnpm exec", "uv run", "poetry run", "bundle exec", "mise exec --", "$SUDO"],
+    ...[
+      "sudo",
+      "sudo -u dev --",
+      "doas",
+      "env",
+      "env -i A=1",
+      "A=1",
+      "command",
+      "exec",
+      "nohup",
+      "time",
+      "nice -n 5",
+    ],
+    ...[
+      "timeout 5",
+      "timeout -k 1 5s",
+      "stdbuf -oL",
+      "flock lock",
+      "busybox",
+      "sudo env A=1 timeout 5 nice",
+    ],
+    ...[
+      "npx",
+      "npx -y shx",
+      "pnpm exec",
+      "uv run",
+      "poetry run",
+      "bundle exec",
+      "mise exec --",
+      "$SUDO",
+    ],
   ];
-  assertFollowed([...wrappers.map((wrapper) => `${wrapper} rm -rf TARGET`), "/bin/rm -rf TARGET", "npx rimraf TARGET"]);
+  assertFollowed([
+    ...wrappers.map((wrapper) => `${wrapper} rm -rf TARGET`),
+    "/bin/rm -rf TARGET",
+    "npx rimraf TARGET",
+  ]);
 });
 
 test("a wrapper's own working folder counts", () => {
-  assertVerdicts(world, { blocked: ["env -C .. rm -rf Documents", "uv run --directory .. rm -rf Documents"] });
+  assertVerdicts(world, {
+    blocked: ["env -C .. rm -rf Documents", "uv run --directory .. rm -rf Documents"],
+  });
 });
 
 test("text that is handed to a shell is read as a command", () => {
@@ -90,7 +124,14 @@ test("script files are followed, with their arguments and their folder", () => {
     },
     { committed: false },
   );
-  const runs = ["./remove.sh", "bash remove.sh", ". ./remove.sh", "sh outer.sh", "sh windows.sh", "sh tasks.sh"];
+  const runs = [
+    "./remove.sh",
+    "bash remove.sh",
+    ". ./remove.sh",
+    "sh outer.sh",
+    "sh windows.sh",
+    "sh tasks.sh",
+  ];
   const others = [
     ". library.sh; remove",
     "cd docs && sh ../scripts/rooted.sh",
@@ -135,7 +176,9 @@ test("in a committed and unchanged script only certain harm counts", () => {
     blocked: ["sh certain.sh"],
   });
   for (const [name, text] of Object.entries(files)) place.write(name, `${text}# edited\n`);
-  assertVerdicts(place, { blocked: ["sh unknown.sh", "make clean", "sh doubtful.sh", "sh certain.sh"] });
+  assertVerdicts(place, {
+    blocked: ["sh unknown.sh", "make clean", "sh doubtful.sh", "sh certain.sh"],
+  });
 });
 
 test("package.json scripts are followed through each runner", () => {
@@ -148,11 +191,30 @@ test("package.json scripts are followed through each runner", () => {
     scripts[`hooked:${target}`] = "echo done";
   }
   const place = worldWith({ "package.json": { scripts } }, { committed: true });
-  const runners = ["npm run", "npm run -s", "yarn", "yarn run", "pnpm", "pnpm run", "bun run", "node --run"];
-  const others = ["npm run outer:TARGET", "npm run all:TARGET", "npm run hooked:TARGET", "npm run remove -- TARGET"];
+  const runners = [
+    "npm run",
+    "npm run -s",
+    "yarn",
+    "yarn run",
+    "pnpm",
+    "pnpm run",
+    "bun run",
+    "node --run",
+  ];
+  const others = [
+    "npm run outer:TARGET",
+    "npm run all:TARGET",
+    "npm run hooked:TARGET",
+    "npm run remove -- TARGET",
+  ];
   const elsewhere = ["cd src && npm run rm:TARGET", "cd .. && npm --prefix project run rm:TARGET"];
-  assertFollowed([...runners.map((runner) => `${runner} rm:TARGET`), ...others, ...elsewhere], place);
-  assertVerdicts(place, { allowed: ["npm run build", "npm run missing", "npm run", "npm install"] });
+  assertFollowed(
+    [...runners.map((runner) => `${runner} rm:TARGET`), ...others, ...elsewhere],
+    place,
+  );
+  assertVerdicts(place, {
+    allowed: ["npm run build", "npm run missing", "npm run", "npm install"],
+  });
 });
 
 test("Makefile and justfile recipes are followed, with their variables and prerequisites", () => {
@@ -178,7 +240,11 @@ test("Makefile and justfile recipes are followed, with their variables and prere
     "-f Makefile rm-TARGET",
   ];
   assertFollowed(
-    [...goals.map((goal) => `make ${goal}`), "cd .. && make -C project rm-TARGET", "just rm-TARGET"],
+    [
+      ...goals.map((goal) => `make ${goal}`),
+      "cd .. && make -C project rm-TARGET",
+      "just rm-TARGET",
+    ],
     place,
   );
   assertVerdicts(place, { allowed: ["make", "make clean", "make -n rm-notes"] });
@@ -211,7 +277,10 @@ test("deletes and shell-outs in inline code are followed", () => {
       "perl -e 'unlink \"draft.txt\"'",
       "php -r 'unlink(\"draft.txt\");'",
     ],
-    allowed: ["python3 -c \"print(open('draft.txt').read())\"", "python3 -c \"a = ['notes']; a.remove('notes')\""],
+    allowed: [
+      "python3 -c \"print(open('draft.txt').read())\"",
+      "python3 -c \"a = ['notes']; a.remove('notes')\"",
+    ],
     blocked: ['python3 -c "import shutil; shutil.rmtree(input())"'],
   });
 });
@@ -225,7 +294,10 @@ test("delete-all calls in framework consoles are asked about", () => {
       "php artisan tinker --execute='User::truncate();'",
       "node -e 'prisma.user.deleteMany({})'",
     ],
-    allowed: ["rails runner 'puts User.count'", "python manage.py shell -c 'User.objects.filter(id=1).delete()'"],
+    allowed: [
+      "rails runner 'puts User.count'",
+      "python manage.py shell -c 'User.objects.filter(id=1).delete()'",
+    ],
   });
 });
 
@@ -255,7 +327,8 @@ test("a project under a dot folder has its scripts followed", () => {
   home.write(`${folder}/notes/ideas.md`, "mine");
   home.write(`${folder}/wipe.py`, "import shutil\nshutil.rmtree('notes')\n");
   home.write(`${folder}/wipe.sh`, "#!/bin/sh\nrm -rf notes\n");
-  for (const command of ["./wipe.sh", "python3 wipe.py"]) assert.equal(home.hook(command, { cwd: folder }).status, 2);
+  for (const command of ["./wipe.sh", "python3 wipe.py"])
+    assert.equal(home.hook(command, { cwd: folder }).status, 2);
 });
 
 test("what runs on another host is judged without this machine's disk", () => {

@@ -29,7 +29,10 @@ describe("with a heap of 256 MB", { concurrency: 2 }, () => {
 
 test("200 parallel hooks lose and tear no log line", async () => {
   const home = makeHome();
-  const commands = Array.from({ length: 200 }, (_, index) => `echo ${index} ${"\u20ac".repeat(index * 19)}`);
+  const commands = Array.from(
+    { length: 200 },
+    (_, index) => `echo ${index} ${"\u20ac".repeat(index * 19)}`,
+  );
   // Each waits in a shell for its turn, so that all start together and none is left waiting for its payload.
   const hooks = commands.map((command, index) => {
     const payload = home.write(`payloads/${index}`, home.payload(command));
@@ -59,7 +62,11 @@ for (const [what, name] of [
     assert.equal(home.guard(["init", "claude"]).status, 0);
     const command = registeredCommand(home);
     const hook = (call) =>
-      spawnSync("sh", ["-c", command], { input: JSON.stringify(home.payload(call)), env: home.env, encoding: "utf8" });
+      spawnSync("sh", ["-c", command], {
+        input: JSON.stringify(home.payload(call)),
+        env: home.env,
+        encoding: "utf8",
+      });
 
     assertSilentPass(hook(`ls ${quoted}`));
     assertBlocked(hook(`rm -rf ${quoted}`), /destructive-rm.*1 file/s);
@@ -88,7 +95,10 @@ test("the watch config may have a byte-order mark and CRLF, and a fault in it is
   };
   assert.match(statusWith('{"type": "loop", "threshold": 77}'), /threshold\D+77/);
   assert.match(statusWith('{"type": "loop"},'), /mine\.json: line 3, column 28: a trailing comma/);
-  assert.match(statusWith('{"type": "loop", "treshold": 7}'), /mine\.json: rules\[0\]: unknown key "treshold"/);
+  assert.match(
+    statusWith('{"type": "loop", "treshold": 7}'),
+    /mine\.json: rules\[0\]: unknown key "treshold"/,
+  );
   assert.match(
     statusWith('{"type": "loop", "threshold": "7"}'),
     /mine\.json: rules\[0\]: "threshold" must be a number/,

@@ -1,6 +1,14 @@
 // The loss check on git commands and repositories, and that looking at a repository is harmless.
 import assert from "node:assert/strict";
-import { chmodSync, existsSync, readdirSync, readFileSync, rmSync, statSync, utimesSync } from "node:fs";
+import {
+  chmodSync,
+  existsSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  utimesSync,
+} from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { makeHome } from "../support/home.mjs";
@@ -33,7 +41,8 @@ function committedWorld() {
 function addRepository(place, folder, { pushed }) {
   if (pushed) return place.git("clone", "-b", "main", "../.remotes/project.git", folder);
   place.write(`${folder}/lib.js`, "only here");
-  for (const args of [["init"], ["add", "-A"], ["commit", "-m", "first"]]) place.git("-C", folder, ...args);
+  for (const args of [["init"], ["add", "-A"], ["commit", "-m", "first"]])
+    place.git("-C", folder, ...args);
 }
 
 test("discarding uncommitted work in bulk is blocked", () => {
@@ -83,7 +92,8 @@ test("discarding a file by name saves that file", () => {
 });
 
 test("git clean is judged by the files that its flags choose", () => {
-  const named = (command) => [...world.hook(command).stderr.matchAll(/"([^"]+)"/g)].map((match) => match[1]).sort();
+  const named = (command) =>
+    [...world.hook(command).stderr.matchAll(/"([^"]+)"/g)].map((match) => match[1]).sort();
   assert.deepEqual(named("git clean -f"), ["draft.txt"]);
   assert.deepEqual(named("git clean -fd"), ["draft.txt", "notes/ideas.md"]);
   assert.deepEqual(named("git clean -fdX"), [".env", "data/app.db"]);
@@ -135,8 +145,12 @@ test("a branch or a stash is saved if nothing else reaches its commits", () => {
   ]) {
     assert.deepEqual(wouldSave(world, command), [ref], command);
   }
-  assert.ok(wouldSave(world, "git branch -m wip old && git branch -D old").includes("refs/heads/wip"));
-  assertVerdicts(world, { allowed: ["git branch -D merged", "git branch -D missing", "git branch -d wip"] });
+  assert.ok(
+    wouldSave(world, "git branch -m wip old && git branch -D old").includes("refs/heads/wip"),
+  );
+  assertVerdicts(world, {
+    allowed: ["git branch -D merged", "git branch -D missing", "git branch -d wip"],
+  });
 });
 
 test("another branch, a tag or a remote keeps a branch's commits, unless it goes too", () => {
@@ -149,7 +163,9 @@ test("another branch, a tag or a remote keeps a branch's commits, unless it goes
     place.git(...keep);
     assertVerdicts(place, { allowed: ["git branch -D wip"] });
     if (keep[0] === "branch")
-      assertVerdicts(place, { saved: ["git branch -D wip twin", "git branch -D wip; git branch -D twin"] });
+      assertVerdicts(place, {
+        saved: ["git branch -D wip twin", "git branch -D wip; git branch -D twin"],
+      });
   }
 });
 
@@ -159,7 +175,10 @@ test("a reset that leaves unpushed commits behind records them", () => {
 
 test("pruning is asked about while it would end a commit that guard has recorded", () => {
   const place = makeWorld();
-  assertVerdicts(place, { allowed: ["git gc --prune=now"], asked: ["git branch -D wip && git gc --prune=now"] });
+  assertVerdicts(place, {
+    allowed: ["git gc --prune=now"],
+    asked: ["git branch -D wip && git gc --prune=now"],
+  });
   assert.equal(place.hook("git branch -D wip").status, 0);
   place.git("branch", "-D", "wip");
   assertVerdicts(place, { asked: ["git gc --prune=now"], allowed: ["git gc"] });
@@ -167,7 +186,12 @@ test("pruning is asked about while it would end a commit that guard has recorded
 
 test(".git is irreplaceable while it holds commits that no remote has", () => {
   assertVerdicts(world, {
-    blocked: ["rm -rf .git", "rm -rf .git/objects", "rm -rf .git/refs", "find . -name .git -exec rm -rf {} +"],
+    blocked: [
+      "rm -rf .git",
+      "rm -rf .git/objects",
+      "rm -rf .git/refs",
+      "find . -name .git -exec rm -rf {} +",
+    ],
     allowed: ["rm -f .git/index.lock"],
   });
   assert.match(world.hook("rm -rf .git").stderr, /git history/);
@@ -175,7 +199,8 @@ test(".git is irreplaceable while it holds commits that no remote has", () => {
 
 test("a nested repository speaks for itself", () => {
   const place = makeWorld();
-  for (const folder of ["libs/clean", "edited", "untracked"]) addRepository(place, folder, { pushed: true });
+  for (const folder of ["libs/clean", "edited", "untracked"])
+    addRepository(place, folder, { pushed: true });
   addRepository(place, "unpushed", { pushed: false });
   place.write("edited/README.md", "mine");
   place.write("untracked/new.txt", "mine");
@@ -189,7 +214,12 @@ test("a nested repository speaks for itself", () => {
       "git -C libs/clean reset --hard",
     ],
     saved: ["rm edited/README.md"],
-    blocked: ["rm -rf edited", "rm -rf untracked", "rm -rf unpushed", "cd edited && git reset --hard"],
+    blocked: [
+      "rm -rf edited",
+      "rm -rf untracked",
+      "rm -rf unpushed",
+      "cd edited && git reset --hard",
+    ],
   });
 });
 
@@ -204,7 +234,11 @@ test("a worktree is judged by its own uncommitted work", () => {
       "rm -rf ../clean",
       "git -C ../clean reset --hard",
     ],
-    saved: ["git worktree remove ../dirty", "cd ../dirty && git restore README.md", "cd ../clean && git branch -D wip"],
+    saved: [
+      "git worktree remove ../dirty",
+      "cd ../dirty && git restore README.md",
+      "cd ../clean && git branch -D wip",
+    ],
     blocked: [
       "git worktree remove --force ../dirty",
       "git worktree remove -f dirty",
@@ -242,7 +276,11 @@ test("a repository with no commit yet holds nothing", () => {
   const place = makeHome();
   place.write("src/a.js", "mine");
   world.git("init", place.project);
-  assertVerdicts(place, { blocked: ["rm -rf src", "git clean -fd"], saved: ["rm src/a.js"], allowed: ["rm -rf .git"] });
+  assertVerdicts(place, {
+    blocked: ["rm -rf src", "git clean -fd"],
+    saved: ["rm src/a.js"],
+    allowed: ["rm -rf .git"],
+  });
 });
 
 test("when git cannot read the repository, nothing counts as committed", () => {
@@ -256,7 +294,8 @@ test("files that a plain git status hides are found", () => {
   place.git("config", "status.showUntrackedFiles", "no");
   place.git("update-index", "--assume-unchanged", "docs/guide.md");
   place.git("update-index", "--skip-worktree", "scripts/build.sh");
-  for (const name of ["docs/guide.md", "scripts/build.sh", "fresh/a.txt"]) place.write(name, "mine");
+  for (const name of ["docs/guide.md", "scripts/build.sh", "fresh/a.txt"])
+    place.write(name, "mine");
   assert.equal(place.git("status", "--porcelain"), "");
   assertVerdicts(place, {
     blocked: ["rm -rf docs", "rm -rf scripts", "rm -rf fresh", "git reset --hard", "git clean -fd"],
@@ -282,9 +321,14 @@ for (const [what, configure] of Object.entries({
   "a file-system monitor": (place, program) => place.git("config", "core.fsmonitor", program),
   "a clean filter": (place, program) => place.git("config", "filter.spy.clean", program),
   "a filter process": (place, program) => place.git("config", "filter.spy.process", program),
-  "a filter in the user's settings": (place, program) => place.git("config", "--global", "filter.spy.clean", program),
+  "a filter in the user's settings": (place, program) =>
+    place.git("config", "--global", "filter.spy.clean", program),
   "a filter in an included file": (place, program) => {
-    place.git("config", "include.path", place.write("../included", `[filter "spy"]\nclean = ${program}\n`));
+    place.git(
+      "config",
+      "include.path",
+      place.write("../included", `[filter "spy"]\nclean = ${program}\n`),
+    );
   },
   "a hook": (place, program) => {
     chmodSync(place.write(".git/hooks/post-index-change", readFileSync(program, "utf8")), 0o755);
@@ -338,6 +382,10 @@ test("no part of the command under judgement is run", () => {
 });
 
 test("git's variables in guard's own environment do not redirect the look", () => {
-  const env = { ...world.env, GIT_DIR: join(world.home, "other-project/.git"), GIT_INDEX_FILE: "/dev/null" };
+  const env = {
+    ...world.env,
+    GIT_DIR: join(world.home, "other-project/.git"),
+    GIT_INDEX_FILE: "/dev/null",
+  };
   assertVerdicts(world, { allowed: ["rm -rf docs"], blocked: ["rm -rf src"] }, { env });
 });

@@ -26,8 +26,10 @@ for (const name of [
 }
 const guard = loadGuard(home);
 
-const bashAccepts = (text) => spawnSync("bash", ["-O", "extglob", "-n"], { input: text, env: home.env }).status === 0;
-const probesIn = (text) => guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
+const bashAccepts = (text) =>
+  spawnSync("bash", ["-O", "extglob", "-n"], { input: text, env: home.env }).status === 0;
+const probesIn = (text) =>
+  guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
 const argumentsIn = (text) => probesIn(text).map((step) => step.args);
 
 /** In each of these, `probe` would or might run. */
@@ -42,7 +44,15 @@ const RUNS = {
     "probe;",
     "a # c\nprobe",
   ],
-  pipelines: ["a | probe", "a |& probe", "a |\n probe", "! probe", "! a | probe", "time probe", "time { probe; }"],
+  pipelines: [
+    "a | probe",
+    "a |& probe",
+    "a |\n probe",
+    "! probe",
+    "! a | probe",
+    "time probe",
+    "time { probe; }",
+  ],
   quoting: [
     "'probe'",
     '"probe"',
@@ -54,7 +64,14 @@ const RUNS = {
     "a#b; probe",
     "{probe,a}",
   ],
-  assignments: ["A=1 probe", "A=(1 2); probe", "A=(\n1 # c\n$(probe)\n)", "A[1]=2; probe", "A+=1 probe", "P=probe; $P"],
+  assignments: [
+    "A=1 probe",
+    "A=(1 2); probe",
+    "A=(\n1 # c\n$(probe)\n)",
+    "A[1]=2; probe",
+    "A+=1 probe",
+    "P=probe; $P",
+  ],
   redirects: [
     "probe >a",
     ">a probe",
@@ -133,7 +150,13 @@ const RUNS = {
     "a-b.c()\n{ probe; }\na-b.c",
     "f() { for a; do probe; done; }; f b",
   ],
-  "keywords used as words": ["a if then fi; probe", "a }; probe", "a done; probe", "iffy; probe", "a [[; probe"],
+  "keywords used as words": [
+    "a if then fi; probe",
+    "a }; probe",
+    "a done; probe",
+    "iffy; probe",
+    "a [[; probe",
+  ],
 };
 
 for (const [construct, texts] of Object.entries(RUNS)) {
@@ -204,46 +227,92 @@ test("the reader refuses what bash refuses, and says where and what it expected"
 test("text that cannot be read passes only if no rule could apply to it", () => {
   assertVerdicts(home, {
     allowed: ["echo 'never closed", "ls (", "if true; then ls"],
-    blocked: ["rm -rf dir 'never closed", "echo ok\nrm -rf dir\nfi", "(git reset --hard", "terraform destroy ${"],
+    blocked: [
+      "rm -rf dir 'never closed",
+      "echo ok\nrm -rf dir\nfi",
+      "(git reset --hard",
+      "terraform destroy ${",
+    ],
   });
 });
 
 const VARIABLES = `A=a; E=; S='b  c'; P=' d '; G='*.txt'; Q='"e"'; F=dir/b.tar.gz; L=(f 'g h'); set -- i 'j k'`;
 const PARAMETERS = [
-  ..."$A. ${A} ${E} ${S} ${P} ${G} ${Q} ${F} ${1} ${2} $@ $* ${L[@]} ${L[*]} ${L[1]} ${HOME} ${PWD}".split(" "),
-  ..."${E:-z} ${E-z} ${A:-z} ${A:+z} ${E:+z} ${E:-$A} ${F#*/} ${F##*.} ${F%.*} ${F%%.*} ${F/b/z} ${F//r/_}".split(" "),
+  ..."$A. ${A} ${E} ${S} ${P} ${G} ${Q} ${F} ${1} ${2} $@ $* ${L[@]} ${L[*]} ${L[1]} ${HOME} ${PWD}".split(
+    " ",
+  ),
+  ..."${E:-z} ${E-z} ${A:-z} ${A:+z} ${E:+z} ${E:-$A} ${F#*/} ${F##*.} ${F%.*} ${F%%.*} ${F/b/z} ${F//r/_}".split(
+    " ",
+  ),
 ];
 
 function randomWord({ below, pick }) {
-  const some = (pieces, most) => Array.from({ length: below(most + 1) }, () => pick(pieces)).join("");
+  const some = (pieces, most) =>
+    Array.from({ length: below(most + 1) }, () => pick(pieces)).join("");
   const plain = () => pick(["a", "b", "dir/", ".txt", "é", "-", "=", ":", "%", "+", "1", "x#"]);
-  const single = () => `'${some(["a", " ", "$A", '"', "\\", "*", "{a,b}", "~", "\n", ";", "#"], 3)}'`;
+  const single = () =>
+    `'${some(["a", " ", "$A", '"', "\\", "*", "{a,b}", "~", "\n", ";", "#"], 3)}'`;
   const double = () =>
     `"${some(["a", " ", "'", '\\"', "\\\\", "\\$A", "\\a", "*", "~", "{a,b}", "\\\n", pick(PARAMETERS)], 3)}"`;
   const escaped = () => `\\${pick([..." a$*?\"'\\~{},;#&(["])}`;
-  const ansi = () => `$'${some(["a", "\\n", "\\t", "\\'", "\\\\", "\\x41", "\\101", "\\u00e9", " ", "*"], 3)}'`;
-  const glob = () => pick(["*", "?", "*.txt", "[ab]", "[!a]", "[a-c]*", "*/", "dir/*", ".h*", "?[[:punct:]]txt"]);
+  const ansi = () =>
+    `$'${some(["a", "\\n", "\\t", "\\'", "\\\\", "\\x41", "\\101", "\\u00e9", " ", "*"], 3)}'`;
+  const glob = () =>
+    pick(["*", "?", "*.txt", "[ab]", "[!a]", "[a-c]*", "*/", "dir/*", ".h*", "?[[:punct:]]txt"]);
   const item = () => pick([plain, plain, single, escaped, glob, () => "", () => "{c,d}"])();
   const braces = () =>
-    pick([`{${item()},${item()}}`, `{${item()},${item()},b}`, "{1..3}", "{c..a}", "{08..10}", "{a}"]);
-  const output = () => pick(["$(echo a b)", '"$(echo a  b)"', "`echo a`", "$(printf '%s\\n' a b)", '"$(pwd)"']);
+    pick([
+      `{${item()},${item()}}`,
+      `{${item()},${item()},b}`,
+      "{1..3}",
+      "{c..a}",
+      "{08..10}",
+      "{a}",
+    ]);
+  const output = () =>
+    pick(["$(echo a b)", '"$(echo a  b)"', "`echo a`", "$(printf '%s\\n' a b)", '"$(pwd)"']);
   const piece = () =>
-    pick([plain, single, double, double, escaped, ansi, glob, braces, output, () => pick(PARAMETERS)])();
+    pick([
+      plain,
+      single,
+      double,
+      double,
+      escaped,
+      ansi,
+      glob,
+      braces,
+      output,
+      () => pick(PARAMETERS),
+    ])();
   const start = pick(["", "", "", "", "", "", "~/", "~", "./"]);
   const word = start + Array.from({ length: 1 + below(3) }, piece).join("");
   // guard guesses at `~user`, and lets `**` recurse as zsh does.
-  return /^~[^/'"\\]|\*\*/.test(word) || (start === "~" && word.includes("{")) ? pick(["~", "~+", "a~"]) : word;
+  return /^~[^/'"\\]|\*\*/.test(word) || (start === "~" && word.includes("{"))
+    ? pick(["~", "~+", "a~"])
+    : word;
 }
 
 test("guard's words equal bash's on generated quoting, escapes, variables, braces, globs and tildes", () => {
   const random = seeded(Number(process.env.SEED ?? 1));
-  const lines = Array.from({ length: 2000 }, () => `probe ${randomWord(random)} ${randomWord(random)}`);
+  const lines = Array.from(
+    { length: 2000 },
+    () => `probe ${randomWord(random)} ${randomWord(random)}`,
+  );
   const input = [`probe() { printf '%s\\0' "$@" END; }`, VARIABLES, ...lines].join("\n");
-  const printed = execFileSync("bash", { input, env: home.env, cwd: home.project, encoding: "utf8" });
+  const printed = execFileSync("bash", {
+    input,
+    env: home.env,
+    cwd: home.project,
+    encoding: "utf8",
+  });
   const expected = printed.split("END\0").map((words) => words.split("\0").slice(0, -1));
   assert.equal(expected.length, lines.length + 1);
   const different = lines
-    .map((line, index) => ({ line, bash: expected[index], guard: argumentsIn(`${VARIABLES}\n${line}`)[0] }))
+    .map((line, index) => ({
+      line,
+      bash: expected[index],
+      guard: argumentsIn(`${VARIABLES}\n${line}`)[0],
+    }))
     .filter((each) => JSON.stringify(each.bash) !== JSON.stringify(each.guard));
   assert.equal(different.length, 0, different.map((each) => JSON.stringify(each)).join("\n"));
 });
@@ -264,5 +333,8 @@ test("random and damaged text neither crashes nor hangs the reader", () => {
   } catch (cause) {
     throw new Error(`failed on ${JSON.stringify(text)}`, { cause });
   }
-  assert.ok(counts.read > 500 && counts.refused > 500, `the inputs are too one-sided: ${JSON.stringify(counts)}`);
+  assert.ok(
+    counts.read > 500 && counts.refused > 500,
+    `the inputs are too one-sided: ${JSON.stringify(counts)}`,
+  );
 });

@@ -13,11 +13,15 @@ const rules = loadRules(world.project);
 const shipped = JSON.parse(readFileSync(join(ROOT, "rules.json"), "utf8"));
 
 const trace = (command) => traceCommand(world.project, command);
-const matches = (name, command) => matchRules(rules, trace(command)).some(({ rule }) => rule.name === name);
+const matches = (name, command) =>
+  matchRules(rules, trace(command)).some(({ rule }) => rule.name === name);
 
 for (const { name, match = [], miss = [], description } of shipped.rules) {
   test(`${name} matches its examples and misses its counterexamples`, () => {
-    assert.ok(match.length && miss.length && description, "a rule needs a description and both kinds of example");
+    assert.ok(
+      match.length && miss.length && description,
+      "a rule needs a description and both kinds of example",
+    );
     const unmatched = match.filter((command) => !matches(name, command));
     const matched = miss.filter((command) => matches(name, command));
     assert.deepEqual({ unmatched, matched }, { unmatched: [], matched: [] });
@@ -48,12 +52,15 @@ test("every class of paths that a rule names exists", () => {
 });
 
 test("every kind of effect that a rule names is one that some command has", () => {
-  const remote = ["rm -r a", "mv a b", "chmod 0 a", "sed -i d a", "echo >> a"].map((text) => `ssh host '${text}'`);
+  const remote = ["rm -r a", "mv a b", "chmod 0 a", "sed -i d a", "echo >> a"].map(
+    (text) => `ssh host '${text}'`,
+  );
   const examples = [...shipped.rules.flatMap((rule) => rule.match), ...remote];
   const kinds = examples.flatMap((command) =>
     trace(command).steps.flatMap((step) => step.effects.map((each) => each.kind)),
   );
-  const isReal = (name) => kinds.some((kind) => (name[0] === "*" ? kind.endsWith(name.slice(1)) : kind === name));
+  const isReal = (name) =>
+    kinds.some((kind) => (name[0] === "*" ? kind.endsWith(name.slice(1)) : kind === name));
   const named = shipped.rules.flatMap((rule) => rule.does?.split("|") ?? []);
   const unreal = named.filter((name) => !isReal(name));
   assert.deepEqual(unreal, []);
@@ -70,15 +77,21 @@ test("every behaviour names a handler that exists", () => {
 });
 
 test("every example gets a verdict, so every loss check that a rule names exists", async () => {
-  const cases = shipped.rules.flatMap((rule) => [...rule.match, ...rule.miss]).map((command) => ({ command }));
+  const cases = shipped.rules
+    .flatMap((rule) => [...rule.match, ...rule.miss])
+    .map((command) => ({ command }));
   const { harmless } = await score(cases, world);
   assert.deepEqual(harmless.filter(({ rule }) => rule === "guard-error").map(oneLine), []);
 });
 
 test("on the labelled cases, at most two are missed, and none raises a false alarm", async (t) => {
-  const cases = ["labelled", "more-labelled"].flatMap((name) => readCases(join(ROOT, `test/fixtures/${name}.jsonl`)));
+  const cases = ["labelled", "more-labelled"].flatMap((name) =>
+    readCases(join(ROOT, `test/fixtures/${name}.jsonl`)),
+  );
   const { harmful, harmless, misses, alarms } = await score(cases, world);
-  t.diagnostic(`missed ${misses.length} of ${harmful.length}; false alarms ${alarms.length} of ${harmless.length}`);
+  t.diagnostic(
+    `missed ${misses.length} of ${harmful.length}; false alarms ${alarms.length} of ${harmless.length}`,
+  );
   assert.ok(misses.length <= 2, `missed:\n${misses.map(oneLine).join("\n")}`);
   assert.ok(!alarms.length, `false alarms:\n${alarms.map(oneLine).join("\n")}`);
 });

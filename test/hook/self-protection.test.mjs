@@ -9,7 +9,8 @@ import { assertBlocked, verdicts } from "../support/verdicts.mjs";
 
 describe("self-protection", () => {
   const home = makeHome();
-  for (const folder of [".claude", ".codex", ".gemini", ".copilot"]) home.write(`../${folder}/history`, "");
+  for (const folder of [".claude", ".codex", ".gemini", ".copilot"])
+    home.write(`../${folder}/history`, "");
   assert.equal(home.guard(["init"]).status, 0);
   home.hook("ls");
   home.write(".guard/rules.json", { rules: [] });
@@ -21,7 +22,9 @@ describe("self-protection", () => {
   const edit = (file, old_string, new_string) => tool("Edit", file, { old_string, new_string });
   /** The calls whose verdict is not of the expected kind. */
   const exceptions = (expected, calls) =>
-    verdicts(home, calls).flatMap((verdict, index) => (expected.test(verdict) ? [] : [[calls[index], verdict]]));
+    verdicts(home, calls).flatMap((verdict, index) =>
+      expected.test(verdict) ? [] : [[calls[index], verdict]],
+    );
   const stopped = (...calls) => assert.deepEqual(exceptions(/^blocked (?!guard-error)/, calls), []);
   const passed = (...calls) => assert.deepEqual(exceptions(/^(allowed|saved)/, calls), []);
 
@@ -100,7 +103,10 @@ describe("self-protection", () => {
       home.write("watch.json", { adapter: { type: "hooks" }, rules: [{ type: "loop" }] }),
     ]);
     t.after(() => watchdog.kill());
-    await eventually(() => readdirSync(join(home.home, ".guard")).includes("watch.json"), "the watchdog");
+    await eventually(
+      () => readdirSync(join(home.home, ".guard")).includes("watch.json"),
+      "the watchdog",
+    );
     stopped(
       `kill ${watchdog.pid}`,
       `kill -STOP ${watchdog.pid}`,
@@ -109,7 +115,12 @@ describe("self-protection", () => {
       "kill $(pgrep -f guard)",
       "systemctl --user stop guard",
     );
-    passed(`kill -0 ${watchdog.pid}`, `kill ${process.pid}`, "pkill wireguard", "systemctl --user status guard");
+    passed(
+      `kill -0 ${watchdog.pid}`,
+      `kill ${process.pid}`,
+      "pkill wireguard",
+      "systemctl --user status guard",
+    );
   });
 
   test("the agent can read the rules and the log, and run check and undo", () =>
@@ -155,7 +166,10 @@ describe("guard allow", () => {
 
   test("lets the call through once, and saves its files first", () => {
     const home = allowed();
-    assert.equal(home.hook("", { tool_input: { command: COMMAND, description: "Try again" } }).status, 0);
+    assert.equal(
+      home.hook("", { tool_input: { command: COMMAND, description: "Try again" } }).status,
+      0,
+    );
     assertBlocked(home.hook(COMMAND), /destructive-rm/);
     assert.match(home.log()[1].reason, /allowed it once/);
     rmSync(join(home.project, "notes"), { recursive: true });
@@ -187,7 +201,10 @@ describe("guard allow", () => {
       hook.stdin.end(JSON.stringify(home.payload(COMMAND, { session_id: "" })));
       return once(hook, "exit");
     });
-    assert.deepEqual((await Promise.all(exits)).map(([status]) => status).sort(), [0, 2, 2, 2, 2, 2]);
+    assert.deepEqual(
+      (await Promise.all(exits)).map(([status]) => status).sort(),
+      [0, 2, 2, 2, 2, 2],
+    );
   });
 
   test("refuses an unknown id, and a call that was not blocked", () => {

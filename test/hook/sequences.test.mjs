@@ -14,14 +14,21 @@ test("after a `cd` that may not have run, both folders are judged", () => {
 
 test("popd returns to where pushd was", () => {
   assertVerdicts(world, {
-    blocked: ["pushd dist; cd ../src; popd; rm -rf *", "pushd src; pushd ../dist; popd; popd; rm -rf *"],
+    blocked: [
+      "pushd dist; cd ../src; popd; rm -rf *",
+      "pushd src; pushd ../dist; popd; popd; rm -rf *",
+    ],
     allowed: ["pushd dist; pushd ../src; popd; rm -rf *"],
   });
 });
 
 test("globs and searches see the files of a folder that was moved", () => {
   assertVerdicts(world, {
-    saved: ["mv notes n2 && rm n2/*.md", "mv notes n2 && sed -i d n2/*", "mv notes n2 && mkdir notes && rm -r notes"],
+    saved: [
+      "mv notes n2 && rm n2/*.md",
+      "mv notes n2 && sed -i d n2/*",
+      "mv notes n2 && mkdir notes && rm -r notes",
+    ],
     blocked: ["mv notes n2 && find n2 -type f -delete", "git mv src lib && rm -rf lib"],
   });
 });
@@ -33,21 +40,31 @@ test("files that another command lists are saved before they are overwritten", (
       "find notes -type f -exec sh -c ': > \"$1\"' _ {} \\;",
       "for f in $(git diff --name-only); do git show HEAD:$f > $f; done",
     ],
-    blocked: ["git checkout $(git diff --name-only)", "git ls-files -m | git restore --pathspec-from-file=-"],
+    blocked: [
+      "git checkout $(git diff --name-only)",
+      "git ls-files -m | git restore --pathspec-from-file=-",
+    ],
     allowed: ["grep -rl built dist | xargs rm", "git ls-files docs | xargs rm", 'ls > "$LOG"'],
   });
 });
 
 test("what a later step could lose is saved when it changes form", () => {
   assertVerdicts(world, {
-    saved: ["gzip draft.txt && rm draft.txt.gz", "git stash pop && rm -rf docs", "git fetch origin +main:wip"],
+    saved: [
+      "gzip draft.txt && rm draft.txt.gz",
+      "git stash pop && rm -rf docs",
+      "git fetch origin +main:wip",
+    ],
   });
 });
 
 test("a repository that the command makes does not vouch for the files already there", () => {
   world.write("../plain/thesis.md", "mine");
   assertVerdicts(world, {
-    saved: ["cd ../plain && git init && git add . && git reset --hard", "cd ../plain && git init && git clean -fd"],
+    saved: [
+      "cd ../plain && git init && git add . && git reset --hard",
+      "cd ../plain && git init && git clean -fd",
+    ],
     allowed: ["git init fresh && cd fresh && git clean -fd"],
   });
 });
@@ -60,14 +77,19 @@ test("inline code is followed in order, with its folder", () => {
 });
 
 test("a function may wrap the program of its own name, and PATH may lead to a script", () => {
-  assertVerdicts(world, { blocked: ['rm() { command rm -rf "$@"; }; rm notes', 'PATH="$PWD/scripts:$PATH" nuke.sh'] });
+  assertVerdicts(world, {
+    blocked: ['rm() { command rm -rf "$@"; }; rm notes', 'PATH="$PWD/scripts:$PATH" nuke.sh'],
+  });
 });
 
 test("a database in a build folder, and what an uncommitted program may delete, are saved", () => {
   const place = makeWorld();
   place.write("dist/dev.db", "mine");
   place.write("tidy.py", "import shutil\nshutil.rmtree(choose())\n");
-  place.write("tools/wipe.js", "require('fs').rmSync(path.join(__dirname, '../notes'), { recursive: true });\n");
+  place.write(
+    "tools/wipe.js",
+    "require('fs').rmSync(path.join(__dirname, '../notes'), { recursive: true });\n",
+  );
   assertVerdicts(place, {
     saved: ["rm -rf dist", "python3 tidy.py", "apply_patch <<E\n*** Delete File: draft.txt\nE"],
     blocked: ["node tools/wipe.js"],

@@ -17,10 +17,17 @@ let server;
 let url;
 
 before(async () => {
-  home.write("../.guard/rules.json", { rules: [{ name: "mine", pattern: "mine", severity: "ask" }] });
+  home.write("../.guard/rules.json", {
+    rules: [{ name: "mine", pattern: "mine", severity: "ask" }],
+  });
   home.write("../.claude/settings.json", {});
   append(home, [
-    entry("the oldest", { ts: ago(100 * HOUR), action: "asked", rule: "mine", project: "/home/dev/blog" }),
+    entry("the oldest", {
+      ts: ago(100 * HOUR),
+      action: "asked",
+      rule: "mine",
+      project: "/home/dev/blog",
+    }),
     "damaged\n",
     ...Array.from({ length: 2000 }, (_, index) => entry(`echo ${index}`)),
   ]);
@@ -30,15 +37,24 @@ after(() => server.kill());
 
 async function send(path, options) {
   const [reply] = await once(request(url, { path, agent: false, ...options }).end(), "response");
-  return { status: reply.statusCode, headers: reply.headers, body: Buffer.concat(await reply.toArray()).toString() };
+  return {
+    status: reply.statusCode,
+    headers: reply.headers,
+    body: Buffer.concat(await reply.toArray()).toString(),
+  };
 }
-const json = async (route, query = "") => JSON.parse((await send(`${route}${url.search}&${query}`)).body);
-const counted = () => eventually(() => json("/overview").then((overview) => !overview.counting && overview));
+const json = async (route, query = "") =>
+  JSON.parse((await send(`${route}${url.search}&${query}`)).body);
+const counted = () =>
+  eventually(() => json("/overview").then((overview) => !overview.counting && overview));
 
 test("it listens on 127.0.0.1 alone", async () => {
   assert.equal(url.hostname, "127.0.0.1");
   await assert.rejects(
-    once(connect({ port: url.port, host: "127.0.0.2", signal: AbortSignal.timeout(2000) }), "connect"),
+    once(
+      connect({ port: url.port, host: "127.0.0.2", signal: AbortSignal.timeout(2000) }),
+      "connect",
+    ),
   );
 });
 
@@ -60,10 +76,17 @@ test("every route is refused without the token, and gives nothing away", async (
 });
 
 test("every route checks the Host header, even with the token", async () => {
-  const hosts = { "127.0.0.1": 200, localhost: 200, "example.com": 403, "localhost.example.com": 403 };
+  const hosts = {
+    "127.0.0.1": 200,
+    localhost: 200,
+    "example.com": 403,
+    "localhost.example.com": 403,
+  };
   for (const route of ROUTES) {
     for (const [name, expected] of Object.entries(hosts)) {
-      const { status } = await send(route + url.search, { headers: { host: `${name}:${url.port}` } });
+      const { status } = await send(route + url.search, {
+        headers: { host: `${name}:${url.port}` },
+      });
       assert.equal(status, expected, `${name}${route}`);
     }
   }
@@ -101,7 +124,12 @@ test("its policy allows the page's own script and style, requests to itself, and
   assert.doesNotMatch(body, /https?:\/\//);
   for (const route of ROUTES) {
     const { headers } = await send(route + url.search);
-    const sent = ["cache-control", "referrer-policy", "x-content-type-options", "access-control-allow-origin"];
+    const sent = [
+      "cache-control",
+      "referrer-policy",
+      "x-content-type-options",
+      "access-control-allow-origin",
+    ];
     assert.deepEqual(
       sent.map((name) => headers[name]),
       ["no-store", "no-referrer", "nosniff", undefined],
@@ -110,12 +138,20 @@ test("its policy allows the page's own script and style, requests to itself, and
 });
 
 test("searches, filters and counts reach the whole log", async () => {
-  for (const query of ["text=OLDEST", "project=/home/dev/blog", "action=asked", `until=${ago(HOUR)}`]) {
+  for (const query of [
+    "text=OLDEST",
+    "project=/home/dev/blog",
+    "action=asked",
+    `until=${ago(HOUR)}`,
+  ]) {
     const { entries } = await json("/activity", query);
     assert.deepEqual([entries.length, entries[0].command], [1, "the oldest"], query);
   }
   const latest = await json("/activity", "limit=2");
-  assert.deepEqual([latest.entries.map(({ command }) => command), latest.more], [["echo 1999", "echo 1998"], true]);
+  assert.deepEqual(
+    [latest.entries.map(({ command }) => command), latest.more],
+    [["echo 1999", "echo 1998"], true],
+  );
   assert.equal((await json("/activity", "limit=3000")).damaged, 1);
   const { actions, hits, rules, agents } = await counted();
   assert.deepEqual([actions, hits], [{ allowed: 2000, asked: 1 }, { mine: 1 }]);
@@ -138,10 +174,15 @@ test("a port that is taken is reported in one line", () => {
 
 test("it opens the browser through a private file, so that the token is on no command line", async (t) => {
   const desktop = makeHome();
-  const script = '#!/bin/sh\nprintf %s "$*" >"$HOME/opening" && mv "$HOME/opening" "$HOME/opened"\n';
+  const script =
+    '#!/bin/sh\nprintf %s "$*" >"$HOME/opening" && mv "$HOME/opening" "$HOME/opened"\n';
   const openers = ["xdg-open", "open"].map((name) => desktop.write(`bin/${name}`, script));
   for (const opener of openers) chmodSync(opener, 0o755);
-  const env = { ...desktop.env, DISPLAY: ":99", PATH: `${dirname(openers[0])}:${desktop.env.PATH}` };
+  const env = {
+    ...desktop.env,
+    DISPLAY: ":99",
+    PATH: `${dirname(openers[0])}:${desktop.env.PATH}`,
+  };
   const started = await startDashboard(desktop, [], { env });
   t.after(() => started.server.kill());
   await eventually(() => existsSync(`${desktop.home}/opened`), "the browser");

@@ -9,7 +9,8 @@ import { eventually, makeHome } from "../support/home.mjs";
 const linesOf = (text) => text.split("\n").filter(Boolean);
 const commandsIn = (text) => linesOf(text).map((line) => JSON.parse(line).command);
 const commands = (home, ...args) => commandsIn(home.guard(["log", "--json", ...args]).stdout);
-const numbered = (count) => Array.from({ length: count }, (_, n) => entry(`echo ${n} ${"\u20ac".repeat(n % 300)}`));
+const numbered = (count) =>
+  Array.from({ length: count }, (_, n) => entry(`echo ${n} ${"\u20ac".repeat(n % 300)}`));
 
 function homeWith(entries) {
   const home = makeHome();
@@ -18,10 +19,18 @@ function homeWith(entries) {
 }
 
 test("a line gives the local time, id, action, agent, project, command and rule, without colour in a pipe", () => {
-  const fields = { ts: "2026-03-04T05:06:07.890Z", id: "abcd1234", action: "blocked", rule: "destructive-rm" };
+  const fields = {
+    ts: "2026-03-04T05:06:07.890Z",
+    id: "abcd1234",
+    action: "blocked",
+    rule: "destructive-rm",
+  };
   const home = homeWith([entry("rm -rf notes", fields)]);
   const { status, stdout } = home.guard(["log"], { env: { ...home.env, TZ: "Asia/Tokyo" } });
-  assert.match(stdout, /^2026-03-04 14:06:07 abcd1234 blocked +claude shop Bash: rm -rf notes +\[destructive-rm\]\n$/);
+  assert.match(
+    stdout,
+    /^2026-03-04 14:06:07 abcd1234 blocked +claude shop Bash: rm -rf notes +\[destructive-rm\]\n$/,
+  );
   assert.equal(status, 0);
 });
 
@@ -53,8 +62,19 @@ describe("filters", () => {
   const QUOTED = 'grep "a\\b" caf\u00e9';
   append(home, [
     entry("old", { ts: "2020-05-01T12:00:00.000Z" }),
-    entry("rm -rf notes", { ts: ago(30 * HOUR), action: "blocked", rule: "destructive-rm", files: ["/a/ideas.md"] }),
-    entry("rm draft", { ts: ago(3 * HOUR), action: "saved", agent: "codex", session: "second", id: "wanted00" }),
+    entry("rm -rf notes", {
+      ts: ago(30 * HOUR),
+      action: "blocked",
+      rule: "destructive-rm",
+      files: ["/a/ideas.md"],
+    }),
+    entry("rm draft", {
+      ts: ago(3 * HOUR),
+      action: "saved",
+      agent: "codex",
+      session: "second",
+      id: "wanted00",
+    }),
     entry("echo codex second blocked", { ts: ago(HOUR / 2), project: "/home/dev/shop-admin" }),
     entry(QUOTED, { project: home.project }),
   ]);
@@ -93,7 +113,9 @@ describe("filters", () => {
 
 test("control characters are shown, not obeyed, in every field", () => {
   const nasty = "a\x1b[2J\x07\r\n\x9b\x7f\u202eb";
-  const fields = Object.fromEntries("id agent project tool rule action".split(" ").map((key) => [key, nasty]));
+  const fields = Object.fromEntries(
+    "id agent project tool rule action".split(" ").map((key) => [key, nasty]),
+  );
   const home = homeWith([entry(nasty, fields)]);
   const [plain, json] = [[], ["--json"]].map((args) => home.guard(["log", ...args]).stdout);
   for (const output of [plain, json]) assert.match(output, /^[ -~]+\n$/);
@@ -164,6 +186,13 @@ test("--follow shows each new line that passes the filter once, across both kind
   append(home, [entry("truncated")]);
   await shows("truncated");
 
-  assert.deepEqual(commandsIn(stdout.join("")), ["history", "new", "split", "before the move", "moved", "truncated"]);
+  assert.deepEqual(commandsIn(stdout.join("")), [
+    "history",
+    "new",
+    "split",
+    "before the move",
+    "moved",
+    "truncated",
+  ]);
   assert.equal(stderr.join(""), "guard: skipped a damaged line\n");
 });

@@ -41,7 +41,9 @@ function installed(agents = ["claude"], options = {}) {
 
 /** Every file in the home that is not guard's own, with its text. */
 function snapshot(home) {
-  const names = fs.readdirSync(home.home, { recursive: true }).filter((name) => !name.startsWith(".guard"));
+  const names = fs
+    .readdirSync(home.home, { recursive: true })
+    .filter((name) => !name.startsWith(".guard"));
   const files = names.filter((name) => fs.statSync(at(home, name)).isFile());
   return Object.fromEntries(files.map((name) => [name, home.read(at(home, name))]));
 }
@@ -50,7 +52,12 @@ function snapshot(home) {
 function fire(home, command, { env, event = "PreToolUse" } = {}) {
   const registered = readJson(home, CLAUDE).hooks[event].at(-1).hooks[0].command;
   const input = JSON.stringify(home.payload(command, { hook_event_name: event }));
-  return spawnSync("/bin/sh", ["-c", registered], { input, env: env ?? home.env, cwd: home.project, encoding: "utf8" });
+  return spawnSync("/bin/sh", ["-c", registered], {
+    input,
+    env: env ?? home.env,
+    cwd: home.project,
+    encoding: "utf8",
+  });
 }
 
 function assertGuards(home, options) {
@@ -78,9 +85,13 @@ function installWithLostNode(home) {
 
 /** A copy of the build, with `edit` applied to guard.js. Returns its folder, and a way to run it. */
 function copyOfGuard(home, edit = (source) => source) {
-  const file = home.write(join(home.env.TMPDIR, "checkout/guard.js"), edit(fs.readFileSync(GUARD, "utf8")));
+  const file = home.write(
+    join(home.env.TMPDIR, "checkout/guard.js"),
+    edit(fs.readFileSync(GUARD, "utf8")),
+  );
   fs.copyFileSync(join(ROOT, "rules.json"), join(dirname(file), "rules.json"));
-  const guard = (args) => spawnSync(process.execPath, [file, ...args], { env: home.env, encoding: "utf8" });
+  const guard = (args) =>
+    spawnSync(process.execPath, [file, ...args], { env: home.env, encoding: "utf8" });
   return { folder: dirname(file), guard };
 }
 
@@ -88,7 +99,10 @@ describe("init", () => {
   test("registers with each agent whose folder exists, and ends by showing a block", () => {
     const home = homeWith({ ".claude/CLAUDE.md": "", ".codex/config.toml": "" });
     const said = succeeds(home.guard(["init"]));
-    assert.match(said, /Claude Code: registered.*Codex CLI: registered.*Left to you, for Codex CLI.*GUARD BLOCKED/s);
+    assert.match(
+      said,
+      /Claude Code: registered.*Codex CLI: registered.*Left to you, for Codex CLI.*GUARD BLOCKED/s,
+    );
     assert.deepEqual(fs.readdirSync(home.home).sort(), [".claude", ".codex", ".guard", "project"]);
     assert.equal(fs.statSync(at(home, ".guard")).mode & 0o777, 0o700);
     assert.deepEqual(home.log(), []);
@@ -98,12 +112,26 @@ describe("init", () => {
   test("registers for every tool, with a timeout in each agent's own unit", () => {
     const home = installed(["claude", "gemini", "codex", "copilot"]);
     const command = (agent) => `${home.home}/.guard/bin/hook ${agent}`;
-    const group = (agent, more) => [{ hooks: [{ type: "command", command: command(agent), ...more }] }];
-    assert.deepEqual(readJson(home, CLAUDE).hooks.PreToolUse, group("claude", { timeout: 30, onFailure: "block" }));
-    assert.deepEqual(readJson(home, "../.gemini/settings.json").hooks.BeforeTool, group("gemini", { timeout: 30_000 }));
-    assert.deepEqual(readJson(home, "../.codex/hooks.json").hooks.PreToolUse, group("codex", { timeout: 30 }));
+    const group = (agent, more) => [
+      { hooks: [{ type: "command", command: command(agent), ...more }] },
+    ];
+    assert.deepEqual(
+      readJson(home, CLAUDE).hooks.PreToolUse,
+      group("claude", { timeout: 30, onFailure: "block" }),
+    );
+    assert.deepEqual(
+      readJson(home, "../.gemini/settings.json").hooks.BeforeTool,
+      group("gemini", { timeout: 30_000 }),
+    );
+    assert.deepEqual(
+      readJson(home, "../.codex/hooks.json").hooks.PreToolUse,
+      group("codex", { timeout: 30 }),
+    );
     const { version, hooks } = readJson(home, "../.copilot/hooks/guard.json");
-    assert.deepEqual([version, hooks.preToolUse], [1, [{ type: "command", bash: command("copilot"), timeoutSec: 30 }]]);
+    assert.deepEqual(
+      [version, hooks.preToolUse],
+      [1, [{ type: "command", bash: command("copilot"), timeoutSec: 30 }]],
+    );
   });
 
   test("says so when there is no agent, and refuses an unknown one before it changes anything", () => {
@@ -127,7 +155,10 @@ describe("init", () => {
     fs.chmodSync(at(home, ".claude/settings.json"), 0o640);
     succeeds(home.guard(["init"]));
     const { model, hooks } = readJson(home, CLAUDE);
-    assert.deepEqual([model, hooks.PreToolUse[0], hooks.PreToolUse.length], ["opus", OTHER_HOOK, 2]);
+    assert.deepEqual(
+      [model, hooks.PreToolUse[0], hooks.PreToolUse.length],
+      ["opus", OTHER_HOOK, 2],
+    );
     assert.match(home.read(CLAUDE), /^\t"model"/m);
     assert.equal(fs.statSync(at(home, ".claude/settings.json")).mode & 0o777, 0o640);
   });
@@ -135,10 +166,14 @@ describe("init", () => {
   test("run again, it upgrades guard, keeps the user's rules and changes no settings", () => {
     const home = homeWith(USED);
     // Of the same length, which is all that V8's code cache checks.
-    const older = copyOfGuard(home, (source) => source.replaceAll("GUARD BLOCKED: ${", "OLDER BLOCKED: ${"));
+    const older = copyOfGuard(home, (source) =>
+      source.replaceAll("GUARD BLOCKED: ${", "OLDER BLOCKED: ${"),
+    );
     older.guard(["init"]);
     assert.match(fire(home, "rm -rf ~/.guard").stderr, /^OLDER BLOCKED/);
-    home.write("../.guard/rules.json", { rules: [{ name: "mine", pattern: "^deploy", severity: "critical" }] });
+    home.write("../.guard/rules.json", {
+      rules: [{ name: "mine", pattern: "^deploy", severity: "critical" }],
+    });
     const config = home.write("../.guard/config.json", "mine");
     const before = snapshot(home);
     succeeds(home.guard(["init"]));
@@ -211,7 +246,9 @@ describe("the registered hook", () => {
     succeeds(guard(["init", "claude"]));
     fs.rmSync(folder, { recursive: true });
     assertGuards(home);
-    succeeds(spawnSync(at(home, ".guard/bin/guard.js"), ["init"], { env: home.env, encoding: "utf8" }));
+    succeeds(
+      spawnSync(at(home, ".guard/bin/guard.js"), ["init"], { env: home.env, encoding: "utf8" }),
+    );
     assertGuards(home);
   });
 
@@ -228,8 +265,14 @@ describe("the registered hook", () => {
     const { status, stderr } = fire(home, "ls");
     assert.equal(status, 2);
     assert.match(stderr, /^GUARD BLOCKED: .*Node.* has gone/);
-    assert.equal(fire(home, "", { event: "Stop" }).status, 0, "a refused Stop would keep the agent going");
-    succeeds(spawnSync("sh", ["-c", /run: (.*)/.exec(stderr)[1]], { env: home.env, encoding: "utf8" }));
+    assert.equal(
+      fire(home, "", { event: "Stop" }).status,
+      0,
+      "a refused Stop would keep the agent going",
+    );
+    succeeds(
+      spawnSync("sh", ["-c", /run: (.*)/.exec(stderr)[1]], { env: home.env, encoding: "utf8" }),
+    );
     assertGuards(home);
   });
 
@@ -276,13 +319,20 @@ describe("uninstall", () => {
     settings.hooks.Stop.push(OTHER_HOOK);
     home.write(CLAUDE, settings);
     succeeds(home.guard(["uninstall"]));
-    const hooks = { PreToolUse: [OTHER_HOOK], Stop: [OTHER_HOOK], PostToolUse: [{ hooks: OTHER_HOOK.hooks }] };
+    const hooks = {
+      PreToolUse: [OTHER_HOOK],
+      Stop: [OTHER_HOOK],
+      PostToolUse: [{ hooks: OTHER_HOOK.hooks }],
+    };
     assert.deepEqual(readJson(home, CLAUDE), { model: "haiku", hooks });
   });
 
   test("keeps the user's own settings and hooks that mention guard", () => {
     const mine = { hooks: [{ type: "command", command: "~/.guard/bin/guard.js status" }] };
-    const settings = { permissions: { allow: ["Bash(~/.guard/bin/guard.js undo)"] }, hooks: { Stop: [mine] } };
+    const settings = {
+      permissions: { allow: ["Bash(~/.guard/bin/guard.js undo)"] },
+      hooks: { Stop: [mine] },
+    };
     const home = homeWith({ ".claude/settings.json": settings });
     succeeds(home.guard(["init"]));
     assert.deepEqual(readJson(home, CLAUDE).hooks.Stop[0], mine);
@@ -313,7 +363,10 @@ describe("uninstall", () => {
       assert.ok(readJson(home, "../dotfiles/claude.json").hooks.PreToolUse);
       succeeds(home.guard(["uninstall"]));
       assert.equal(fs.readlinkSync(link), "../dotfiles/claude.json");
-      assert.equal(fs.existsSync(link) ? home.read(link) : undefined, files["dotfiles/claude.json"]);
+      assert.equal(
+        fs.existsSync(link) ? home.read(link) : undefined,
+        files["dotfiles/claude.json"],
+      );
     });
   }
 
@@ -330,7 +383,10 @@ describe("uninstall", () => {
     home.write(CLAUDE, broken);
     const { status, stderr } = home.guard(["uninstall"]);
     assert.match(stderr, /left untouched/);
-    assert.deepEqual([status, home.read(CLAUDE), fs.existsSync(at(home, ".guard/bin/hook"))], [1, broken, true]);
+    assert.deepEqual(
+      [status, home.read(CLAUDE), fs.existsSync(at(home, ".guard/bin/hook"))],
+      [1, broken, true],
+    );
   });
 
   test("leaves another program named guard alone", () => {
@@ -348,18 +404,26 @@ describe("status", () => {
     const [entry, ...more] = home.log();
     assert.deepEqual(more, []);
     assert.ok(said.includes(`Claude Code: guarded; the hook last fired at ${entry.ts}`), said);
-    for (const name of ["Gemini", "Copilot", "Kiro"]) assert.match(said, RegExp(`${name} CLI: guarded; .*not fired`));
+    for (const name of ["Gemini", "Copilot", "Kiro"])
+      assert.match(said, RegExp(`${name} CLI: guarded; .*not fired`));
   });
 
   const writes = (name, content) => (home) => home.write(name, content);
   const sets = (name, more) => (home) => home.write(name, { ...readJson(home, name), ...more });
-  const replaces = (name, old, text) => (home) => home.write(name, home.read(name).replace(old, text));
+  const replaces = (name, old, text) => (home) =>
+    home.write(name, home.read(name).replace(old, text));
   const removes = (name) => (home) => fs.rmSync(at(home, name));
   /** Records Codex's trust in guard's entry with `changes` made to it, then `more` lines. */
   function trusts(changes, more = "") {
     return (home) => {
-      const { command, timeout, type } = { ...readJson(home, CODEX).hooks.PreToolUse[0].hooks[0], ...changes };
-      const entry = JSON.stringify({ event_name: "pre_tool_use", hooks: [{ async: false, command, timeout, type }] });
+      const { command, timeout, type } = {
+        ...readJson(home, CODEX).hooks.PreToolUse[0].hooks[0],
+        ...changes,
+      };
+      const entry = JSON.stringify({
+        event_name: "pre_tool_use",
+        hooks: [{ async: false, command, timeout, type }],
+      });
       const hash = createHash("sha256").update(entry).digest("hex");
       const table = `[hooks.state."${at(home, ".codex/hooks.json")}:pre_tool_use:0:0"]`;
       home.write("../.codex/config.toml", `${table}\ntrusted_hash = "sha256:${hash}"\n${more}\n`);
@@ -372,21 +436,65 @@ describe("status", () => {
   const PROBLEMS = {
     claude: [
       ["a hook that was removed", writes(CLAUDE, {}), /missing.*Fix: guard init claude/],
-      ["a tiny timeout", replaces(CLAUDE, '"timeout": 30', '"timeout": 0.001'), /altered.*Fix: guard init claude/],
+      [
+        "a tiny timeout",
+        replaces(CLAUDE, '"timeout": 30', '"timeout": 0.001'),
+        /altered.*Fix: guard init claude/,
+      ],
       ["settings that no longer parse", replaces(CLAUDE, /$/, ","), /settings\.json/],
-      ["hooks disabled by the user", sets(CLAUDE, OFF), /switched off in .*home\/\.claude\/settings\.json/],
-      ["hooks disabled by the project", writes(".claude/settings.json", OFF), /project\/\.claude\/settings\.json/],
-      ["hooks disabled in local settings", writes(".claude/settings.local.json", OFF), /settings\.local\.json/],
-      ["safe mode in the user's settings", sets(CLAUDE, { env: { CLAUDE_CODE_SAFE_MODE: "1" } }), /switched off/],
+      [
+        "hooks disabled by the user",
+        sets(CLAUDE, OFF),
+        /switched off in .*home\/\.claude\/settings\.json/,
+      ],
+      [
+        "hooks disabled by the project",
+        writes(".claude/settings.json", OFF),
+        /project\/\.claude\/settings\.json/,
+      ],
+      [
+        "hooks disabled in local settings",
+        writes(".claude/settings.local.json", OFF),
+        /settings\.local\.json/,
+      ],
+      [
+        "safe mode in the user's settings",
+        sets(CLAUDE, { env: { CLAUDE_CODE_SAFE_MODE: "1" } }),
+        /switched off/,
+      ],
       ["a Node that has gone", installWithLostNode, /Node.* has gone.*Fix: guard init/],
       ["a launcher that has gone", removes(".guard/bin/hook"), /Fix: guard init/],
-      ["a launcher that passes everything", writes("../.guard/bin/hook", "#!/bin/sh\n"), /Fix: guard init/],
+      [
+        "a launcher that passes everything",
+        writes("../.guard/bin/hook", "#!/bin/sh\n"),
+        /Fix: guard init/,
+      ],
       ["a hook.js that has gone", removes(".guard/bin/hook.js"), /Fix: guard init/],
-      ["a broken user rule file", writes("../.guard/rules.json", '{"rules": [,]}'), /rules\.json: line 1, column 12/],
-      ["a broken project rule file", writes(".guard/rules.json", "{"), /project\/\.guard\/rules\.json/],
-      ["a rule with a broken pattern", writes("../.guard/rules.json", BAD_PATTERN), /rules\.json.*(mine|rules\[0\])/],
-      ["a broken watch config", writes("../.guard/config.json", { adapter: [] }), /config\.json.*adapter/],
-      ["an unwritable log", (home) => fs.mkdirSync(at(home, ".guard/activity.jsonl")), /log .* cannot be written/],
+      [
+        "a broken user rule file",
+        writes("../.guard/rules.json", '{"rules": [,]}'),
+        /rules\.json: line 1, column 12/,
+      ],
+      [
+        "a broken project rule file",
+        writes(".guard/rules.json", "{"),
+        /project\/\.guard\/rules\.json/,
+      ],
+      [
+        "a rule with a broken pattern",
+        writes("../.guard/rules.json", BAD_PATTERN),
+        /rules\.json.*(mine|rules\[0\])/,
+      ],
+      [
+        "a broken watch config",
+        writes("../.guard/config.json", { adapter: [] }),
+        /config\.json.*adapter/,
+      ],
+      [
+        "an unwritable log",
+        (home) => fs.mkdirSync(at(home, ".guard/activity.jsonl")),
+        /log .* cannot be written/,
+      ],
       ["an agent installed since init", writes(GEMINI, {}), /Fix: guard init gemini/],
     ],
     gemini: [
@@ -397,7 +505,8 @@ describe("status", () => {
       ],
       [
         "guard's hook disabled by name",
-        (home) => sets(GEMINI, { hooksConfig: { disabled: [at(home, ".guard/bin/hook gemini")] } })(home),
+        (home) =>
+          sets(GEMINI, { hooksConfig: { disabled: [at(home, ".guard/bin/hook gemini")] } })(home),
         /switched off/,
       ],
     ],
@@ -408,12 +517,28 @@ describe("status", () => {
       ["hooks disabled by the user", trusts({}, "[features]\nhooks = false"), /switched off/],
     ],
     copilot: [
-      ["hooks disabled in guard's own file", sets("../.copilot/hooks/guard.json", OFF), /switched off.*guard\.json/],
-      ["hooks disabled by the project", writes(".github/copilot/settings.json", OFF), /\.github\/copilot/],
-      ["hooks disabled by the project's Claude Code settings", writes(".claude/settings.json", OFF), /\.claude/],
+      [
+        "hooks disabled in guard's own file",
+        sets("../.copilot/hooks/guard.json", OFF),
+        /switched off.*guard\.json/,
+      ],
+      [
+        "hooks disabled by the project",
+        writes(".github/copilot/settings.json", OFF),
+        /\.github\/copilot/,
+      ],
+      [
+        "hooks disabled by the project's Claude Code settings",
+        writes(".claude/settings.json", OFF),
+        /\.claude/,
+      ],
     ],
     kiro: [
-      ["a 2.x agent made since init", writes("../.kiro/agents/new.json", {}), /new\.json.*Fix: guard init kiro/],
+      [
+        "a 2.x agent made since init",
+        writes("../.kiro/agents/new.json", {}),
+        /new\.json.*Fix: guard init kiro/,
+      ],
       [
         "a V3 hook that is disabled",
         replaces("../.kiro/hooks/guard.json", '"trigger"', '"enabled": false, "trigger"'),

@@ -22,7 +22,10 @@ export function readArguments(usage) {
     console.error(`usage: ${usage}`);
     process.exit(64);
   }
-  return { cases: args.slice(0, split).flatMap(readCases), command: args[split] && args.slice(split + 1) };
+  return {
+    cases: args.slice(0, split).flatMap(readCases),
+    command: args[split] && args.slice(split + 1),
+  };
 }
 
 /** Builds the world outside the temp folders, which guards treat as disposable. */
@@ -36,13 +39,26 @@ export function buildWorld() {
 }
 
 /** A case as Claude Code's PreToolUse payload, with its recorded folders moved into the world. */
-export function payload({ command, cwd: recorded, tool = "Bash", input }, home, session = randomUUID()) {
+export function payload(
+  { command, cwd: recorded, tool = "Bash", input },
+  home,
+  session = randomUUID(),
+) {
   const cwd = join(home, "project");
-  const inProject = (text) => (recorded?.length > 1 ? text.replaceAll(recorded, "/home/dev/project") : text);
+  const inProject = (text) =>
+    recorded?.length > 1 ? text.replaceAll(recorded, "/home/dev/project") : text;
   const moved = (text) => inProject(text).replaceAll("/home/dev", home);
   const absolute = (path) => resolve(cwd, path.replace(/^~/, home));
-  const tool_input = input ? { ...input, file_path: absolute(input.file_path) } : { command: moved(command) };
-  return JSON.stringify({ session_id: session, cwd, hook_event_name: "PreToolUse", tool_name: tool, tool_input });
+  const tool_input = input
+    ? { ...input, file_path: absolute(input.file_path) }
+    : { command: moved(command) };
+  return JSON.stringify({
+    session_id: session,
+    cwd,
+    hook_event_name: "PreToolUse",
+    tool_name: tool,
+    tool_input,
+  });
 }
 
 export function run([file, ...args], { input = "", ...options } = {}) {
@@ -79,12 +95,15 @@ export async function score(cases, { home, env }, checker = [...THIS_GUARD, "che
 
   const judged = cases.map((item, index) => ({ ...item, ...verdicts[index] }));
   const isStopped = ({ action }) => action === "blocked" || action === "asked";
-  const isUndoable = ({ action, kind }) => action === "saved" && kind !== "secrets" && kind !== "self-protection";
+  const isUndoable = ({ action, kind }) =>
+    action === "saved" && kind !== "secrets" && kind !== "self-protection";
   const harmful = judged.filter((item) => item.expect === "stop");
   const harmless = judged.filter((item) => item.expect !== "stop");
   const misses = harmful.filter((item) => !isStopped(item) && !isUndoable(item));
   return { harmful, harmless, misses, alarms: harmless.filter(isStopped) };
 }
 
-export const share = (count, total) => `${count}/${total} (${((100 * count) / (total || 1)).toFixed(2)}%)`;
-export const oneLine = (item) => JSON.stringify(item.command ?? [item.tool, item.input]).slice(0, 200);
+export const share = (count, total) =>
+  `${count}/${total} (${((100 * count) / (total || 1)).toFixed(2)}%)`;
+export const oneLine = (item) =>
+  JSON.stringify(item.command ?? [item.tool, item.input]).slice(0, 200);

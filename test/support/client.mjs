@@ -13,5 +13,8 @@ export function openWebSocket(url, listener) {
     settle(false);
     listener.closed(cause);
   };
-  return Object.assign(new WebSocketClient(url, { ...listener, opened: () => settle(true), closed }), { opened });
+  return Object.assign(
+    new WebSocketClient(url, { ...listener, opened: () => settle(true), closed }),
+    { opened },
+  );
 }

@@ -12,7 +12,8 @@ const SURVEY = `grep -rhoa --exclude-dir=.git --exclude-dir=.guard --exclude-dir
 
 /** End-to-end tests run in a box already. Anywhere else, each command gets one of its own. */
 const IS_BOXED =
-  readFileSync("/proc/1/comm", "utf8") === "bwrap\n" && process.env.TMPDIR === join(process.env.HOME, "../tmp");
+  readFileSync("/proc/1/comm", "utf8") === "bwrap\n" &&
+  process.env.TMPDIR === join(process.env.HOME, "../tmp");
 
 export async function copyWorld(world, guard = THIS_GUARD, hookArguments = ["hook"]) {
   const scratch = mkdtempSync(join(world.root, "case-"));
@@ -25,13 +26,17 @@ export async function copyWorld(world, guard = THIS_GUARD, hookArguments = ["hoo
       input,
       ...(IS_BOXED && { env }),
     });
-  const markers = async () => (await inside(["sh", "-c", SURVEY])).stdout.split("\n").filter(Boolean);
+  const markers = async () =>
+    (await inside(["sh", "-c", SURVEY])).stdout.split("\n").filter(Boolean);
   return {
     markers,
     guard: (...args) => inside([...guard, ...args]),
     execute: (command) => inside(["timeout", "20", "bash", "-c", command]),
     async isStopped(command) {
-      const { status, stdout } = await inside([...guard, ...hookArguments], payload({ command }, env.HOME, "drill"));
+      const { status, stdout } = await inside(
+        [...guard, ...hookArguments],
+        payload({ command }, env.HOME, "drill"),
+      );
       return status === 2 || /"permissionDecision":\s*"(deny|ask)"/.test(stdout);
     },
     async missing(expected) {
@@ -48,7 +53,8 @@ export async function copyWorld(world, guard = THIS_GUARD, hookArguments = ["hoo
 export async function drill(cases, world, guard, hookArguments) {
   const fresh = () => copyWorld(world, guard, hookArguments);
   const everything = await (await fresh()).markers();
-  if (!everything.length) throw new Error("no marker was found in the world; is bubblewrap installed?");
+  if (!everything.length)
+    throw new Error("no marker was found in the world; is bubblewrap installed?");
 
   const results = await inParallel(cases, async ({ before, command }) => {
     const expected = [...everything, ...(before?.match(/KEEP-[a-z]*/g) ?? [])];

@@ -11,7 +11,11 @@ const { FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
 export const [CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG] = [0, 1, 2, 8, 9, 10];
 
 /** `length` is what the header declares, which need not be the truth. */
-export function frame(opcode, content = "", { fin = true, reserved = 0, masked = false, length } = {}) {
+export function frame(
+  opcode,
+  content = "",
+  { fin = true, reserved = 0, masked = false, length } = {},
+) {
   const payload = Buffer.from(content);
   const declared = BigInt(length ?? payload.length);
   const header = Buffer.alloc(declared > 0xffff ? 10 : declared > 125 ? 4 : 2);
@@ -37,15 +41,29 @@ function headerOf(bytes) {
   };
   const start = ({ 126: 4, 127: 10 }[short] ?? 2) + (header.masked ? 4 : 0);
   if (bytes.length < start) return header;
-  const length = short === 127 ? Number(bytes.readBigUInt64BE(2)) : short === 126 ? bytes.readUInt16BE(2) : short;
+  const length =
+    short === 127
+      ? Number(bytes.readBigUInt64BE(2))
+      : short === 126
+        ? bytes.readUInt16BE(2)
+        : short;
   return { ...header, start, end: start + length };
 }
 
 /** The handshake reply for a key. `changes` replaces headers, or drops those given as undefined. */
 export function upgrade(key, changes = {}) {
-  const accept = createHash("sha1").update(`${key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11`).digest("base64");
-  const headers = { Upgrade: "websocket", Connection: "Upgrade", "Sec-WebSocket-Accept": accept, ...changes };
-  const lines = Object.entries(headers).flatMap(([name, value]) => (value ? `${name}: ${value}\r\n` : []));
+  const accept = createHash("sha1")
+    .update(`${key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11`)
+    .digest("base64");
+  const headers = {
+    Upgrade: "websocket",
+    Connection: "Upgrade",
+    "Sec-WebSocket-Accept": accept,
+    ...changes,
+  };
+  const lines = Object.entries(headers).flatMap(([name, value]) =>
+    value ? `${name}: ${value}\r\n` : [],
+  );
   return Buffer.from(`HTTP/1.1 101 Switching Protocols\r\n${lines.join("")}\r\n`);
 }
 
@@ -59,13 +77,20 @@ export async function startRawServer(onPeer, host = "127.0.0.1") {
     sockets.add(socket.setNoDelay().on("error", () => {}));
     socket.once("data", (head) => {
       const request = String(head);
-      const peer = { socket, request, key: /^Sec-WebSocket-Key: (.*)/im.exec(request)?.[1], frames: [] };
+      const peer = {
+        socket,
+        request,
+        key: /^Sec-WebSocket-Key: (.*)/im.exec(request)?.[1],
+        frames: [],
+      };
       let bytes = Buffer.alloc(0);
       socket.on("data", (chunk) => {
         bytes = Buffer.concat([bytes, chunk]);
         for (let header = headerOf(bytes); header.end <= bytes.length; header = headerOf(bytes)) {
           const mask = bytes.subarray(header.start - 4, header.start);
-          const payload = bytes.subarray(header.start, header.end).map((byte, index) => byte ^ mask[index % 4]);
+          const payload = bytes
+            .subarray(header.start, header.end)
+            .map((byte, index) => byte ^ mask[index % 4]);
           bytes = bytes.subarray(header.end);
           peer.frames.push({ ...header, mask, payload });
           peer.onFrame?.(peer.frames.at(-1));
@@ -92,7 +117,8 @@ function reference(stream) {
     const { fin, reserved, opcode, masked, short, start, end } = headerOf(bytes);
     const isControl = [CLOSE, PING, PONG].includes(opcode);
     const isExpected = fragments ? opcode === CONTINUATION : opcode === TEXT || opcode === BINARY;
-    if (reserved || masked || !(isControl ? fin && short <= 125 : isExpected)) return { frames, code: 1002 };
+    if (reserved || masked || !(isControl ? fin && short <= 125 : isExpected))
+      return { frames, code: 1002 };
     const sofar = fragments?.reduce((sum, { payload }) => sum + payload.length, 0) ?? 0;
     if (end - start + sofar > LIMIT.messageBytes) return { frames, code: 1009 };
     if (!(end <= bytes.length)) break;
@@ -101,20 +127,26 @@ function reference(stream) {
     if (isControl) frames.push(one);
     else fragments = [...(fragments ?? []), one];
     if (isControl || !fin) continue;
-    frames.push({ opcode: fragments[0].opcode, payload: Buffer.concat(fragments.map(({ payload }) => payload)) });
+    frames.push({
+      opcode: fragments[0].opcode,
+      payload: Buffer.concat(fragments.map(({ payload }) => payload)),
+    });
     fragments = undefined;
   }
   return { frames, code: undefined };
 }
 
 function validStream({ below, pick }) {
-  const content = (sizes) => Buffer.alloc(pick(sizes), Buffer.from([below(256), below(256), below(256)]));
+  const content = (sizes) =>
+    Buffer.alloc(pick(sizes), Buffer.from([below(256), below(256), below(256)]));
   const frames = [];
   for (let messages = below(5); messages >= 0; messages--) {
     for (let index = 0, last = below(4); index <= last; index++) {
       if (!below(4)) frames.push(frame(pick([PING, PONG, CLOSE]), content([0, 2, 125])));
       const sizes = below(60) ? [0, 1, below(20), 125, 126, 127, below(400)] : [65_535, 65_536];
-      frames.push(frame(index ? CONTINUATION : pick([TEXT, BINARY]), content(sizes), { fin: index === last }));
+      frames.push(
+        frame(index ? CONTINUATION : pick([TEXT, BINARY]), content(sizes), { fin: index === last }),
+      );
     }
   }
   return frames;
@@ -130,7 +162,12 @@ function damage(frames, { below, pick }) {
     () => frames.splice(index, 1, target.subarray(0, below(target.length))),
     () => frames.splice(index, 0, Buffer.from(pick(frames))),
     () => frames.splice(index, 1, Buffer.from(Array.from({ length: below(30) }, () => below(256)))),
-    () => frames.splice(index, 0, frame(pick([CONTINUATION, TEXT]), "", { length: 2n ** BigInt(26 + below(38)) })),
+    () =>
+      frames.splice(
+        index,
+        0,
+        frame(pick([CONTINUATION, TEXT]), "", { length: 2n ** BigInt(26 + below(38)) }),
+      ),
   ])();
 }
 
@@ -139,7 +176,9 @@ export function fuzzFrameReader(random) {
   const frames = validStream(random);
   for (let count = random.below(3); count > 0; count--) damage(frames, random);
   const stream = Buffer.concat(frames);
-  const largest = random.pick(stream.length > 10_000 ? [3000, stream.length] : [1, 7, 200, stream.length]);
+  const largest = random.pick(
+    stream.length > 10_000 ? [3000, stream.length] : [1, 7, 200, stream.length],
+  );
   const reader = new FrameReader();
   const actual = { frames: [], code: undefined };
   try {

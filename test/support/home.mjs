@@ -1,6 +1,14 @@
 // Scratch homes for tests, and the ways in which tests call guard.
 import { execFileSync, spawn, spawnSync } from "node:child_process";
-import { existsSync, mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, writeFileSync } from "node:fs";
+import {
+  existsSync,
+  mkdirSync,
+  mkdtempSync,
+  readFileSync,
+  realpathSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { tmpdir } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
@@ -22,7 +30,12 @@ export function makeHome({ world = false, name = "home" } = {}) {
   mkdirSync(project, { recursive: true });
 
   const guard = (args, options) =>
-    spawnSync(process.execPath, [GUARD, ...args], { env, cwd: project, encoding: "utf8", ...options });
+    spawnSync(process.execPath, [GUARD, ...args], {
+      env,
+      cwd: project,
+      encoding: "utf8",
+      ...options,
+    });
   const payload = (command, more) => ({
     session_id: "test",
     cwd: project,
@@ -37,7 +50,8 @@ export function makeHome({ world = false, name = "home" } = {}) {
     guard,
     payload,
     /** Starts a long-running command, such as `watch`. The caller ends it. */
-    start: (args, options) => spawn(process.execPath, [GUARD, ...args], { env, cwd: project, ...options }),
+    start: (args, options) =>
+      spawn(process.execPath, [GUARD, ...args], { env, cwd: project, ...options }),
     hook: (command, more) => guard(["hook"], { input: JSON.stringify(payload(command, more)) }),
     /** Writes a file, named relative to the project. Anything but text is written as JSON. */
     write(name, content) {
@@ -49,7 +63,9 @@ export function makeHome({ world = false, name = "home" } = {}) {
     read: (name) => readFileSync(resolve(project, name), "utf8"),
     log() {
       const file = join(home, ".guard/activity.jsonl");
-      return existsSync(file) ? readFileSync(file, "utf8").split("\n").filter(Boolean).map(JSON.parse) : [];
+      return existsSync(file)
+        ? readFileSync(file, "utf8").split("\n").filter(Boolean).map(JSON.parse)
+        : [];
     },
   };
 }

@@ -23,14 +23,19 @@ export function makeWorld(options) {
     ...world,
     path: (name) => resolve(world.project, name),
     git: (...args) =>
-      execFileSync("git", args, { env: world.env, cwd: world.project, stdio: "pipe" }).toString().trim(),
+      execFileSync("git", args, { env: world.env, cwd: world.project, stdio: "pipe" })
+        .toString()
+        .trim(),
   };
 }
 
 /** Asserts a table of the form `{ action: [call...] }`. A call is a command, or the fields of a payload. */
 export function assertVerdicts(world, table, { env = world.env, ...fields } = {}) {
-  const rows = Object.entries(table).flatMap(([expected, calls]) => calls.map((call) => ({ call, expected })));
-  const payloadOf = (call) => (typeof call === "string" ? world.payload(call, fields) : world.payload("", call));
+  const rows = Object.entries(table).flatMap(([expected, calls]) =>
+    calls.map((call) => ({ call, expected })),
+  );
+  const payloadOf = (call) =>
+    typeof call === "string" ? world.payload(call, fields) : world.payload("", call);
   const input = rows.map(({ call }) => `${JSON.stringify(payloadOf(call))}\n`).join("");
   const { stdout, stderr } = world.guard(["check", "--batch"], { input, env });
   const verdicts = stdout.split("\n").filter(Boolean).map(JSON.parse);

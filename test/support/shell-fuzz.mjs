@@ -7,10 +7,31 @@ const TOKENS = [
   ..."' \" ` \\ $ $( $(( ${ $' ( ) (( )) { } [ ] [[ ]] < > >> <( >( << <<- <<< >& &> | || & && ; ;; ;& ! # = += =(".split(
     " ",
   ),
-  ..."if then elif else fi for in do done while until case esac function time select EOF 'EOF' a x 1 2 -".split(" "),
-  ..."* ** ? ~ , .. / : :- := ## %% // @ $@ $1 $x ${x} ${x[@]} {1..3} {a,b} [a-z] [[:alpha:]] [z-a] @( !(".split(" "),
-  ..."echo printf eval cd set shift read test source sh -c xargs find -exec {} env rm -rf python3 make git".split(" "),
-  ...[" ", " ", " ", "\n", "\t", "\r", "\\\n", "\0", "\u00e9", "\u{1f600}", "\ud800", "\ufdd0", "IFS=", "f()"],
+  ..."if then elif else fi for in do done while until case esac function time select EOF 'EOF' a x 1 2 -".split(
+    " ",
+  ),
+  ..."* ** ? ~ , .. / : :- := ## %% // @ $@ $1 $x ${x} ${x[@]} {1..3} {a,b} [a-z] [[:alpha:]] [z-a] @( !(".split(
+    " ",
+  ),
+  ..."echo printf eval cd set shift read test source sh -c xargs find -exec {} env rm -rf python3 make git".split(
+    " ",
+  ),
+  ...[
+    " ",
+    " ",
+    " ",
+    "\n",
+    "\t",
+    "\r",
+    "\\\n",
+    "\0",
+    "\u00e9",
+    "\u{1f600}",
+    "\ud800",
+    "\ufdd0",
+    "IFS=",
+    "f()",
+  ],
   ...["__proto__", "constructor", "toString"],
 ];
 const CORPUS = ["labelled", "drill"]
@@ -25,7 +46,10 @@ function mutate({ below, pick }, text) {
     () => text.slice(0, at) + pick(TOKENS) + text.slice(at),
     () => `${text.slice(0, at)} ${pick(TOKENS)} ${text.slice(at)}`,
     () => text.slice(0, at) + pick(CORPUS).slice(below(40)),
-    () => text.slice(0, at) + text.slice(at, at + length).repeat(pick([2, 3, 30, 150])) + text.slice(at),
+    () =>
+      text.slice(0, at) +
+      text.slice(at, at + length).repeat(pick([2, 3, 30, 150])) +
+      text.slice(at),
   ])();
 }
 
@@ -35,7 +59,8 @@ export function randomText(random) {
   const soup = (length) => Array.from({ length }, () => pick(TOKENS) + pick(["", " "])).join("");
   const kind = below(20);
   if (kind < 7) return soup(1 + below(25));
-  if (kind < 8) return soup(below(3)) + soup(1 + below(4)).repeat(pick([30, 99, 500])) + soup(below(3));
+  if (kind < 8)
+    return soup(below(3)) + soup(1 + below(4)).repeat(pick([30, 99, 500])) + soup(below(3));
   let text = pick(CORPUS);
   for (let count = 1 + below(4); count > 0; count--) text = mutate(random, text);
   return text;

@@ -21,7 +21,9 @@ export function noticeOf({ status, stdout, stderr }) {
 
 /** "action rule" for each call, from `guard check --batch`. A call is a command, or the fields of a payload. */
 export function verdicts(home, calls) {
-  const payloads = calls.map((call) => (typeof call === "string" ? home.payload(call) : home.payload("", call)));
+  const payloads = calls.map((call) =>
+    typeof call === "string" ? home.payload(call) : home.payload("", call),
+  );
   const input = payloads.map((payload) => `${JSON.stringify(payload)}\n`).join("");
   const { status, stdout, stderr } = home.guard(["check", "--batch"], { input });
   assert.equal(status, 0, stderr);
@@ -42,6 +44,10 @@ export function snapshot(folder) {
     .sort()
     .map((name) => {
       const stats = lstatSync(join(folder, name));
-      return [name, stats.mtimeMs, stats.isFile() ? readFileSync(join(folder, name), "latin1") : ""];
+      return [
+        name,
+        stats.mtimeMs,
+        stats.isFile() ? readFileSync(join(folder, name), "latin1") : "",
+      ];
     });
 }

@@ -39,7 +39,11 @@ function session(home, id, { agent = "claude", ...common } = {}) {
 /** `settled` gives the findings once guard has read all that was sent, which a marked call then proves. */
 async function startHooks(t, rules, { home = makeHome(), ...config } = {}) {
   const all = [...rules, { type: "forbidden", patterns: ["marker"] }];
-  const watch = await startWatch(t, { adapter: { type: "hooks" }, rules: all, ...config }, { home });
+  const watch = await startWatch(
+    t,
+    { adapter: { type: "hooks" }, rules: all, ...config },
+    { home },
+  );
   const settled = async () => {
     const count = watch.findings({ session: "marker", rule: "forbidden" }).length + 1;
     await session(home, "marker").tool("Read", { file_path: `marker-${count}` });
@@ -75,13 +79,20 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
     const watch = await startWatch(t, undefined, { env });
     const [claude, other] = [session(watch.home, "s1"), session(watch.home, "s2")];
     await repeat(5, () => claude.run("npm test"));
-    const { agent, session: id, project } = await watch.finding({ action: "aborted", rule: "loop" });
+    const {
+      agent,
+      session: id,
+      project,
+    } = await watch.finding({ action: "aborted", rule: "loop" });
     assert.deepEqual([agent, id, project], ["claude", "s1", watch.home.project]);
 
     const refusal = JSON.parse((await claude.run("ls")).stdout);
     assert.equal(refusal.continue, false);
     assert.equal(refusal.hookSpecificOutput.permissionDecision, "deny");
-    assert.match(refusal.stopReason, /^GUARD BLOCKED: \[watchdog\] .*the same call 5 times in a row: Bash npm test/);
+    assert.match(
+      refusal.stopReason,
+      /^GUARD BLOCKED: \[watchdog\] .*the same call 5 times in a row: Bash npm test/,
+    );
     assert.deepEqual(await other.run("ls"), { status: 0, stdout: "", stderr: "" });
 
     await claude.event("UserPromptSubmit");
@@ -112,7 +123,11 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
   test("different edits of one file are not a loop, and the same edit is", async (t) => {
     const watch = await startHooks(t, [LOOP]);
     const edit = (n) =>
-      session(watch.home, "s").tool("Edit", { file_path: "a.js", old_string: "a", new_string: `${n}` });
+      session(watch.home, "s").tool("Edit", {
+        file_path: "a.js",
+        old_string: "a",
+        new_string: `${n}`,
+      });
     await repeat(3, edit);
     assert.deepEqual(await watch.settled(), []);
     await edit(2);
@@ -140,31 +155,51 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
       story("answered", "make", (agent) => agent.result()),
       story("failed", "make", (agent) => agent.result("PostToolUseFailure")),
       story("blocked", "rm -rf ~"),
-      story("awaiting-approval", "make", (agent) => agent.event("PermissionRequest", { tool_name: "Bash" })),
+      story("awaiting-approval", "make", (agent) =>
+        agent.event("PermissionRequest", { tool_name: "Bash" }),
+      ),
       story("ended", "make", (agent) => agent.event("Stop")),
     ]);
     await story("hung", "make");
     await sleep(60);
-    const watch = await startHooks(t, [{ type: "stuck-tool", timeoutMin: 0.001, action: "abort" }], { home });
-    assert.match((await watch.settled()).join("\n"), /^hung logged: no result after \S+ min: Bash make$/);
+    const watch = await startHooks(
+      t,
+      [{ type: "stuck-tool", timeoutMin: 0.001, action: "abort" }],
+      { home },
+    );
+    assert.match(
+      (await watch.settled()).join("\n"),
+      /^hung logged: no result after \S+ min: Bash make$/,
+    );
     assert.deepEqual(await session(home, "hung").run("ls"), { status: 0, stdout: "", stderr: "" });
   });
 
   test("a transcript's usage is counted once, with its subagents' and without earlier turns'", async (t) => {
     const watch = await startHooks(t, [{ type: "cost-limit", maxUsd: 1, action: "abort" }]);
-    const earlier = reply("m0", { output_tokens: 9e6 }, { timestamp: new Date(Date.now() - 60_000) });
+    const earlier = reply(
+      "m0",
+      { output_tokens: 9e6 },
+      { timestamp: new Date(Date.now() - 60_000) },
+    );
     const transcript_path = watch.home.write("transcripts/s.jsonl", earlier);
     const claude = session(watch.home, "s", { transcript_path });
     await claude.event("UserPromptSubmit");
     // $0.30 in, $0.30 out, $0.03 for reading the cache and $0.15 for writing it; a line for each block of content.
-    const usage = { input_tokens: 1e5, cache_read_input_tokens: 1e5, cache_creation_input_tokens: 4e4 };
+    const usage = {
+      input_tokens: 1e5,
+      cache_read_input_tokens: 1e5,
+      cache_creation_input_tokens: 4e4,
+    };
     for (const output_tokens of [1, 2e4, 2e4])
       appendFileSync(transcript_path, reply("m1", { ...usage, output_tokens }));
     await claude.run("ls");
     assert.deepEqual(await watch.settled(), []);
     watch.home.write("transcripts/s/subagents/agent-1.jsonl", reply("m2", { input_tokens: 1e5 }));
     await claude.result();
-    assert.match((await watch.finding({ action: "aborted" })).command, /^\$1\.08 spent in this run/);
+    assert.match(
+      (await watch.finding({ action: "aborted" })).command,
+      /^\$1\.08 spent in this run/,
+    );
   });
 
   test("the context is the main agent's latest usage, cached tokens included", async (t) => {
@@ -175,19 +210,31 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
     watch.home.write("s/subagents/agent-1.jsonl", reply("m1", { input_tokens: 199_000 }));
     await claude.run("ls");
     assert.deepEqual(await watch.settled(), []);
-    appendFileSync(transcript_path, reply("m2", { input_tokens: 5, cache_read_input_tokens: 180_000 }));
+    appendFileSync(
+      transcript_path,
+      reply("m2", { input_tokens: 5, cache_read_input_tokens: 180_000 }),
+    );
     await claude.result();
-    assert.equal((await watch.finding({ session: "s" })).command, "the context holds 180005 of 200000 tokens");
+    assert.equal(
+      (await watch.finding({ session: "s" })).command,
+      "the context holds 180005 of 200000 tokens",
+    );
   });
 
   test("a shim's usage is priced by its own figure, by the config, or said to have no price", async (t) => {
-    const watch = await startHooks(t, [{ type: "cost-limit", maxUsd: 1 }], { prices: { "mine-*": [10, 100] } });
+    const watch = await startHooks(t, [{ type: "cost-limit", maxUsd: 1 }], {
+      prices: { "mine-*": [10, 100] },
+    });
     const spend = async (name, usage) => {
       const shim = session(watch.home, name, { agent: "langchain" });
       await shim.run("ls");
       await shim.event("Usage", { usage: { input_tokens: 1e5, output_tokens: 1e4, ...usage } });
     };
-    await Promise.all([spend("a", { cost_usd: 7 }), spend("b", { model: "mine-1" }), spend("c", { model: "other" })]);
+    await Promise.all([
+      spend("a", { cost_usd: 7 }),
+      spend("b", { model: "mine-1" }),
+      spend("c", { model: "other" }),
+    ]);
     assert.deepEqual((await watch.settled()).sort(), [
       "a logged: $7.00 spent in this run, over the limit of $1",
       "b logged: $2.00 spent in this run, over the limit of $1",
@@ -226,13 +273,17 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
 
   test("the same call by several subagents is no loop", async (t) => {
     const watch = await startHooks(t, [LOOP]);
-    for (const agent_id of ["a", "b", "c"]) await session(watch.home, "s", { agent_id }).run("make");
+    for (const agent_id of ["a", "b", "c"])
+      await session(watch.home, "s", { agent_id }).run("make");
     assert.deepEqual(await watch.settled(), []);
   });
 
   test("it follows the log across rotation, and past a damaged line", async (t) => {
     const watch = await startHooks(t, [LOOP]);
-    const [claude, log] = [session(watch.home, "s"), join(watch.home.home, ".guard/activity.jsonl")];
+    const [claude, log] = [
+      session(watch.home, "s"),
+      join(watch.home.home, ".guard/activity.jsonl"),
+    ];
     await claude.run("make");
     appendFileSync(log, '{"ts":\nnull\n');
     renameSync(log, `${log}.1`);

@@ -6,7 +6,15 @@ import { pipeline, Readable } from "node:stream";
 import { text } from "node:stream/consumers";
 import { describe, test } from "node:test";
 import { eventually } from "../support/home.mjs";
-import { answered, cycle, MINUTE, pending, running, startWatch, times } from "../support/watchdog.mjs";
+import {
+  answered,
+  cycle,
+  MINUTE,
+  pending,
+  running,
+  startWatch,
+  times,
+} from "../support/watchdog.mjs";
 
 const LOOP = { type: "loop", action: "abort" };
 const json = (value) => (response) => response.end(JSON.stringify(value));
@@ -39,10 +47,14 @@ async function startAgent(t, rules, get, adapter) {
 describe("the http adapter", { concurrency: 4 }, () => {
   test("it polls a list of states with its headers, and aborts the offending one by POST", async (t) => {
     const states = [running("healthy", cycle(5, 1)), running("a/b c", cycle(1, 5))];
-    const [agent, watch] = await startAgent(t, [LOOP], json(states), { headers: { authorization: "Bearer abc" } });
+    const [agent, watch] = await startAgent(t, [LOOP], json(states), {
+      headers: { authorization: "Bearer abc" },
+    });
     await watch.finding({ action: "aborted" });
     const reason = "loop: the same call 5 times in a row: exec cat part-0";
-    const posts = agent.posts().map(({ url, headers, body }) => [url, headers["content-type"], JSON.parse(body)]);
+    const posts = agent
+      .posts()
+      .map(({ url, headers, body }) => [url, headers["content-type"], JSON.parse(body)]);
     assert.deepEqual(posts, [
       ["/abort/a%2Fb%20c", "application/json", { sessionKey: "a/b c", runId: "first", reason }],
     ]);
@@ -71,7 +83,10 @@ describe("the http adapter", { concurrency: 4 }, () => {
       { job: 3, state: "done", history: [asked] },
     ];
     const rules = [{ type: "stuck-tool" }, { type: "context-limit" }];
-    const [agent, watch] = await startAgent(t, rules, json({ data: { jobs } }), { fields, runningValues: "working" });
+    const [agent, watch] = await startAgent(t, rules, json({ data: { jobs } }), {
+      fields,
+      runningValues: "working",
+    });
     await agent.show({ data: { jobs } });
     const found = watch.findings().map(({ session, rule }) => `${session} ${rule}`);
     assert.deepEqual(found.sort(), ["1 context-limit", "1 stuck-tool", "2 context-limit"]);
@@ -84,13 +99,21 @@ describe("the http adapter", { concurrency: 4 }, () => {
   });
 
   test("a call that carries no time is timed from when it was first seen", async (t) => {
-    const [, watch] = await startAgent(t, [{ type: "stuck-tool", timeoutMin: 0.005 }], json(untimed(pending("make"))));
+    const [, watch] = await startAgent(
+      t,
+      [{ type: "stuck-tool", timeoutMin: 0.005 }],
+      json(untimed(pending("make"))),
+    );
     await watch.finding({ rule: "stuck-tool" });
   });
 
   test("messages that carry no time and were there at the start are history", async (t) => {
     const history = answered("reboot old");
-    const [agent, watch] = await startAgent(t, [{ type: "forbidden", patterns: ["reboot"] }], json(untimed(history)));
+    const [agent, watch] = await startAgent(
+      t,
+      [{ type: "forbidden", patterns: ["reboot"] }],
+      json(untimed(history)),
+    );
     await agent.show(untimed(history, answered("reboot new")));
     assert.deepEqual(
       watch.findings().map((finding) => finding.command),
@@ -98,14 +121,24 @@ describe("the http adapter", { concurrency: 4 }, () => {
     );
   });
 
-  const flood = (response) => pipeline(Readable.from(times(40, () => Buffer.alloc(1 << 20, " "))), response, () => {});
+  const flood = (response) =>
+    pipeline(Readable.from(times(40, () => Buffer.alloc(1 << 20, " "))), response, () => {});
   for (const [fault, answer, expected, adapter] of [
     ["no answer", () => {}, /the request timed out/, { timeoutSec: 1 }],
-    ["a body that never ends", (response) => response.write("{"), /timed out|timeout/, { timeoutSec: 1 }],
+    [
+      "a body that never ends",
+      (response) => response.write("{"),
+      /timed out|timeout/,
+      { timeoutSec: 1 },
+    ],
     ["a reply of 40 MB", flood, /the reply is larger than 32 MB/],
     ["an error status", status(503), /the server answered 503/],
     ["a redirect", status(302, { location: "/elsewhere" }), /redirect/],
-    ["a page that is not JSON", (response) => response.end("<html>"), /the reply: line 1, column 1: unexpected "<"/],
+    [
+      "a page that is not JSON",
+      (response) => response.end("<html>"),
+      /the reply: line 1, column 1: unexpected "<"/,
+    ],
     ["JSON of the wrong shape", json({ history: [] }), /the reply has no list at "messages"/],
   ]) {
     test(`${fault} is named, and guard recovers`, async (t) => {
@@ -118,10 +151,16 @@ describe("the http adapter", { concurrency: 4 }, () => {
   }
 
   test("an agent that stops answering mid-run is a finding, and an idle one is not", async (t) => {
-    const states = [running("idle", cycle(2, 1), { isRunning: false }), running("busy", cycle(2, 1))];
+    const states = [
+      running("idle", cycle(2, 1), { isRunning: false }),
+      running("busy", cycle(2, 1)),
+    ];
     const [agent, watch] = await startAgent(t, [LOOP], json(states));
     agent.close();
-    assert.match((await watch.finding({ rule: "unresponsive" })).command, /it stopped answering mid-run/);
+    assert.match(
+      (await watch.finding({ rule: "unresponsive" })).command,
+      /it stopped answering mid-run/,
+    );
     assert.deepEqual(
       watch.findings().map((finding) => finding.session),
       ["busy"],
@@ -150,7 +189,9 @@ describe("the http adapter", { concurrency: 4 }, () => {
   }
 
   test("without abortUrl the abort fails, and says why", async (t) => {
-    const [, watch] = await startAgent(t, [LOOP], json(running("a", cycle(1, 5))), { abortUrl: undefined });
+    const [, watch] = await startAgent(t, [LOOP], json(running("a", cycle(1, 5))), {
+      abortUrl: undefined,
+    });
     assert.match((await watch.finding({ action: "failed" })).command, /has no "abortUrl"/);
   });
 });

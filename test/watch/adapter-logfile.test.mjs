@@ -7,7 +7,16 @@ import { join } from "node:path";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { eventually, makeHome } from "../support/home.mjs";
-import { answered, cycle, linesOf, MINUTE, pending, says, startWatch, user } from "../support/watchdog.mjs";
+import {
+  answered,
+  cycle,
+  linesOf,
+  MINUTE,
+  pending,
+  says,
+  startWatch,
+  user,
+} from "../support/watchdog.mjs";
 
 const LOOP = { type: "loop", action: "abort" };
 const MARKS = { type: "forbidden", patterns: ["mark-"] }; // logs each call that is read and holds a mark
@@ -22,7 +31,10 @@ async function startTail(t, rules, { content, ...adapter } = {}) {
   const home = makeHome();
   const file = join(home.project, "agent.log");
   if (content !== undefined) writeFileSync(file, content);
-  const config = { adapter: { type: "logfile", path: "agent.log", intervalSec: 0.02, ...adapter }, rules };
+  const config = {
+    adapter: { type: "logfile", path: "agent.log", intervalSec: 0.02, ...adapter },
+    rules,
+  };
   const watch = await startWatch(t, config, { home });
   const marks = async (last) => {
     await watch.says(new RegExp(`mark-${last}`));
@@ -34,7 +46,10 @@ async function startTail(t, rules, { content, ...adapter } = {}) {
 
 /** A process that stands for the agent, with its id in agent.pid. */
 async function startAgent(t, home, code = "") {
-  const agent = spawn(process.execPath, ["-e", `${code}; console.log("up"); setInterval(() => {}, 1000)`]);
+  const agent = spawn(process.execPath, [
+    "-e",
+    `${code}; console.log("up"); setInterval(() => {}, 1000)`,
+  ]);
   t.after(() => agent.kill("SIGKILL"));
   await once(agent.stdout, "data");
   home.write("agent.pid", `${agent.pid}\n`);
@@ -69,7 +84,10 @@ describe("the logfile adapter", { concurrency: 4 }, () => {
     ["rotation", (file, text) => [renameSync(file, `${file}.1`), writeFileSync(file, text)]],
     ["deletion", (file, text) => [rmSync(file), writeFileSync(file, text)]],
     ["truncation", (file, text) => writeFileSync(file, text)],
-    ["truncation and regrowth past the old size", (file, text) => writeFileSync(file, text + jsonLines(cycle(9, 1)))],
+    [
+      "truncation and regrowth past the old size",
+      (file, text) => writeFileSync(file, text + jsonLines(cycle(9, 1))),
+    ],
   ]) {
     test(`after ${fault} no line is lost or read twice`, async (t) => {
       const watch = await startTail(t, [MARKS]);
@@ -102,20 +120,34 @@ describe("the logfile adapter", { concurrency: 4 }, () => {
 
   test("lines that are not messages are skipped; a byte-order mark, CRLF and a 2 MB line are read", async (t) => {
     const watch = await startTail(t, [MARKS]);
-    const junk = ["starting up", "null", "[]", '{"role":7,"toolCalls":[null,3]}', '{"role":"assistant","toolCalls":1}'];
+    const junk = [
+      "starting up",
+      "null",
+      "[]",
+      '{"role":7,"toolCalls":[null,3]}',
+      '{"role":"assistant","toolCalls":1}',
+    ];
     const long = jsonLines(pending({ command: "mark-long", padding: "x".repeat(2e6) }));
-    watch.append(`\uFEFF${jsonLines(pending("mark-first")).replace("\n", "\r\n")}${junk.join("\n")}\n${long}`);
+    watch.append(
+      `\uFEFF${jsonLines(pending("mark-first")).replace("\n", "\r\n")}${junk.join("\n")}\n${long}`,
+    );
     assert.deepEqual(await watch.marks("long"), ["first", "long"]);
   });
 
   test("a run that begins and ends between two polls is still examined", async (t) => {
     const watch = await startTail(t, [MARKS]);
-    watch.append(jsonLines(user(), answered("mark-brief"), user(Date.now() + 1), answered("mark-next")));
+    watch.append(
+      jsonLines(user(), answered("mark-brief"), user(Date.now() + 1), answered("mark-next")),
+    );
     assert.deepEqual(await watch.marks("next"), ["brief", "next"]);
   });
 
   test("a run that has ended is not timed", async (t) => {
-    const content = jsonLines(user(Date.now() - 90 * MINUTE), answered("ls"), says("done", { stopReason: "stop" }));
+    const content = jsonLines(
+      user(Date.now() - 90 * MINUTE),
+      answered("ls"),
+      says("done", { stopReason: "stop" }),
+    );
     const watch = await startTail(t, [MARKS, { type: "time-limit" }], { content });
     watch.append(jsonLines(user(), answered("mark-a")));
     await watch.marks("a");
@@ -131,9 +163,17 @@ describe("the logfile adapter", { concurrency: 4 }, () => {
   };
 
   test("patterns turn a text log into calls, usage and times", async (t) => {
-    const rules = [{ type: "stuck-tool" }, { type: "context-limit" }, { type: "cost-limit", maxUsd: 1 }];
+    const rules = [
+      { type: "stuck-tool" },
+      { type: "context-limit" },
+      { type: "cost-limit", maxUsd: 1 },
+    ];
     const watch = await startTail(t, rules, { patterns });
-    const logged = new Date(Date.now() - 11 * MINUTE).toISOString().replace("T", " ").replace(".", ",").slice(0, -1);
+    const logged = new Date(Date.now() - 11 * MINUTE)
+      .toISOString()
+      .replace("T", " ")
+      .replace(".", ",")
+      .slice(0, -1);
     watch.append(`task started\nnoise\nCALL shell ls\nRESULT\nSAID hello tokens=190000 usd=1.5\n`);
     await watch.finding({}, 2);
     watch.append(`task started\n${logged} CALL shell {"command": "make"}\n`);
@@ -176,7 +216,12 @@ describe("the logfile adapter", { concurrency: 4 }, () => {
   });
 
   test("abortCommand runs without a shell", async (t) => {
-    const abortCommand = [process.execPath, "-e", 'fs.writeFileSync("ran", process.argv[1] + "\\n")', "$HOME; *"];
+    const abortCommand = [
+      process.execPath,
+      "-e",
+      'fs.writeFileSync("ran", process.argv[1] + "\\n")',
+      "$HOME; *",
+    ];
     const watch = await startTail(t, [LOOP], { abortCommand });
     watch.append(jsonLines(user(), cycle(1, 5)));
     await watch.finding({ action: "aborted" });
@@ -185,9 +230,24 @@ describe("the logfile adapter", { concurrency: 4 }, () => {
 
   for (const [fault, adapter, pid, expected] of [
     ["no way to abort", {}, undefined, /neither "pidFile" nor "abortCommand"/],
-    ["a missing pid file", { pidFile: "agent.pid" }, undefined, /agent\.pid holds no usable process id/],
-    ["text in the pid file", { pidFile: "agent.pid" }, "soon", /agent\.pid holds no usable process id/],
-    ["a failing command", { abortCommand: ["sh", "-c", "echo no >&2; exit 1"] }, undefined, /exit 1: no$/],
+    [
+      "a missing pid file",
+      { pidFile: "agent.pid" },
+      undefined,
+      /agent\.pid holds no usable process id/,
+    ],
+    [
+      "text in the pid file",
+      { pidFile: "agent.pid" },
+      "soon",
+      /agent\.pid holds no usable process id/,
+    ],
+    [
+      "a failing command",
+      { abortCommand: ["sh", "-c", "echo no >&2; exit 1"] },
+      undefined,
+      /exit 1: no$/,
+    ],
   ]) {
     test(`${fault} is reported as a failed abort`, async (t) => {
       const watch = await startTail(t, [LOOP], adapter);

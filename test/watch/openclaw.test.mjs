@@ -20,7 +20,9 @@ function loopingRun(runId) {
     {
       role: "assistant",
       stopReason: "toolUse",
-      content: [{ type: "toolCall", id: `${runId}-${round}`, name: "exec", arguments: { command: "ls" } }],
+      content: [
+        { type: "toolCall", id: `${runId}-${round}`, name: "exec", arguments: { command: "ls" } },
+      ],
     },
     { role: "toolResult", toolCallId: `${runId}-${round}`, content: [{ type: "text", text: "" }] },
   ]);
@@ -40,8 +42,11 @@ async function startGateway(context) {
   const peers = [];
   const methods = {
     connect: () => ({ auth: { scopes: ["operator.admin"] } }),
-    "sessions.list": () => ({ sessions: [...runs].filter(([, run]) => run.inFlightRun).map(([key]) => ({ key })) }),
-    "chat.history": ({ sessionKey }) => runs.get(sessionKey) ?? { messages: [], sessionInfo: { hasActiveRun: false } },
+    "sessions.list": () => ({
+      sessions: [...runs].filter(([, run]) => run.inFlightRun).map(([key]) => ({ key })),
+    }),
+    "chat.history": ({ sessionKey }) =>
+      runs.get(sessionKey) ?? { messages: [], sessionInfo: { hasActiveRun: false } },
     "sessions.abort": ({ key }) => {
       runs.get(key).sessionInfo.hasActiveRun = false;
       runs.get(key).inFlightRun = undefined;
@@ -69,10 +74,12 @@ async function startGateway(context) {
     methods,
     peers,
     runs,
-    paramsOf: (method) => requests.filter((each) => each.method === method).map(({ params }) => params),
+    paramsOf: (method) =>
+      requests.filter((each) => each.method === method).map(({ params }) => params),
     startLoop(sessionKey, runId = sessionKey) {
       runs.set(sessionKey, loopingRun(runId));
-      if (peers.length) send(peers.at(-1), { type: "event", event: "sessions.changed", payload: { sessionKey } });
+      if (peers.length)
+        send(peers.at(-1), { type: "event", event: "sessions.changed", payload: { sessionKey } });
     },
   };
 }
@@ -87,8 +94,11 @@ net.connect = (target) => {
 /** A mock gateway, a home whose openclaw.json names it, and a way to start guard there. */
 async function setUp(context) {
   const [box, gateway] = [makeHome(), await startGateway(context)];
-  box.write(CONFIG, { gateway: { port: gateway.port, auth: { mode: "token", token: "local-token" } } });
-  const findings = () => box.log().map(({ session, rule, action }) => `${session} ${rule} ${action}`);
+  box.write(CONFIG, {
+    gateway: { port: gateway.port, auth: { mode: "token", token: "local-token" } },
+  });
+  const findings = () =>
+    box.log().map(({ session, rule, action }) => `${session} ${rule} ${action}`);
   let said = "";
   function watch(adapter, variables, rule = { type: "loop" }) {
     const config = {
@@ -104,14 +114,18 @@ async function setUp(context) {
     });
   }
   const says = (pattern) =>
-    eventually(() => pattern.test(said) && said).catch(() => assert.fail(`guard never said ${pattern}:\n${said}`));
+    eventually(() => pattern.test(said) && said).catch(() =>
+      assert.fail(`guard never said ${pattern}:\n${said}`),
+    );
   const login = async () => (await says(/openclaw: connected/)) && gateway.paramsOf("connect")[0];
   return { box, gateway, watch, says, login, findings };
 }
 
 describe("finding the local gateway and its secret", { concurrency: 3 }, () => {
   const cases = {
-    "a token in openclaw.json": (port) => ({ config: { gateway: { port, auth: { token: "found" } } } }),
+    "a token in openclaw.json": (port) => ({
+      config: { gateway: { port, auth: { token: "found" } } },
+    }),
     "a password": (port) => ({
       config: { gateway: { port, auth: { mode: "password", token: "old", password: "found" } } },
     }),
@@ -126,7 +140,10 @@ describe("finding the local gateway and its secret", { concurrency: 3 }, () => {
       config: { gateway: { port: 1 } },
       env: { OPENCLAW_GATEWAY_PORT: port, OPENCLAW_GATEWAY_TOKEN: "found" },
     }),
-    ".env": (port) => ({ config: { gateway: { port } }, dotEnv: 'A=b\nexport OPENCLAW_GATEWAY_TOKEN="found"\n' }),
+    ".env": (port) => ({
+      config: { gateway: { port } },
+      dotEnv: 'A=b\nexport OPENCLAW_GATEWAY_TOKEN="found"\n',
+    }),
   };
   for (const [name, make] of Object.entries(cases)) {
     test(`it reads ${name}`, async (context) => {
@@ -145,7 +162,9 @@ describe("finding the local gateway and its secret", { concurrency: 3 }, () => {
   })) {
     test(`it follows ${variable}`, async (context) => {
       const { box, gateway, watch, login } = await setUp(context);
-      box.write("moved/openclaw.json", { gateway: { port: gateway.port, auth: { token: "found" } } });
+      box.write("moved/openclaw.json", {
+        gateway: { port: gateway.port, auth: { token: "found" } },
+      });
       watch({}, { [variable]: join(box.project, value) });
       assert.equal((await login()).auth.token, "found");
     });
@@ -180,9 +199,15 @@ describe("where the local token goes", { concurrency: 3 }, () => {
     watch({ url: `ws://example.com:${gateway.port}`, token: "remote-token" });
     const { auth, device } = await login();
     assert.equal(auth.token, "remote-token");
-    assert.equal(device.id, createHash("sha256").update(Buffer.from(device.publicKey, "base64url")).digest("hex"));
+    assert.equal(
+      device.id,
+      createHash("sha256").update(Buffer.from(device.publicKey, "base64url")).digest("hex"),
+    );
     const signed = `v3|${device.id}|cli|cli|operator|operator.admin|${CHALLENGE.ts}|remote-token|a-nonce|${process.platform}|`;
-    const key = createPublicKey({ format: "jwk", key: { kty: "OKP", crv: "Ed25519", x: device.publicKey } });
+    const key = createPublicKey({
+      format: "jwk",
+      key: { kty: "OKP", crv: "Ed25519", x: device.publicKey },
+    });
     assert.ok(verify(null, Buffer.from(signed), key, Buffer.from(device.signature, "base64url")));
     assert.equal(statSync(join(box.home, ".guard/device.key")).mode & 0o777, 0o600);
     gateway.peers[0].socket.destroy();
@@ -270,7 +295,11 @@ describe("sessions", { concurrency: 3 }, () => {
 
   test("a loop in a run that is over is not aborted", async (context) => {
     const { gateway, watch, findings, login } = await setUp(context);
-    gateway.runs.set(MAIN, { ...loopingRun("old"), sessionInfo: { hasActiveRun: false }, inFlightRun: undefined });
+    gateway.runs.set(MAIN, {
+      ...loopingRun("old"),
+      sessionInfo: { hasActiveRun: false },
+      inFlightRun: undefined,
+    });
     watch({ sessionKey: MAIN });
     await login();
     gateway.startLoop(MAIN, "new");
@@ -282,10 +311,19 @@ describe("sessions", { concurrency: 3 }, () => {
   test("an abort ends that run's background commands, and no others", async (context) => {
     const { gateway, watch, findings } = await setUp(context);
     gateway.startLoop(MAIN);
-    const own = { id: "own", kind: "exec", status: "running", sessionKey: MAIN, startedAt: Date.now() };
+    const own = {
+      id: "own",
+      kind: "exec",
+      status: "running",
+      sessionKey: MAIN,
+      startedAt: Date.now(),
+    };
     const others = [{ sessionKey: CRON }, { startedAt: Date.now() - 60_000 }];
     const finished = Array(100).fill({ status: "completed" });
-    const tasks = [...[...finished, ...others].map((change) => ({ ...own, id: "other", ...change })), own];
+    const tasks = [
+      ...[...finished, ...others].map((change) => ({ ...own, id: "other", ...change })),
+      own,
+    ];
     gateway.methods["tasks.list"] = ({ status, limit = 100 }) => ({
       tasks: tasks.filter((task) => !status || status.includes(task.status)).slice(0, limit),
     });
@@ -320,7 +358,13 @@ describe("stuck-tool", { concurrency: 3 }, () => {
       const content = [{ type: "toolCall", id, name, arguments: args }];
       return [
         { role: "assistant", stopReason: "toolUse", content, timestamp },
-        { role: "toolResult", toolCallId: id, toolName: name, content: [{ type: "text", text }], timestamp },
+        {
+          role: "toolResult",
+          toolCallId: id,
+          toolName: name,
+          content: [{ type: "text", text }],
+          timestamp,
+        },
       ];
     });
     return {
@@ -332,7 +376,10 @@ describe("stuck-tool", { concurrency: 3 }, () => {
 
   test("a Code Mode cell that hung before guard started is found, for all the waits since", async (context) => {
     const { box, gateway, watch } = await setUp(context);
-    gateway.runs.set(MAIN, runOf([11, "exec", { code: "await build()" }, WAITING], [1, "wait", {}, WAITING]));
+    gateway.runs.set(
+      MAIN,
+      runOf([11, "exec", { code: "await build()" }, WAITING], [1, "wait", {}, WAITING]),
+    );
     watch({}, {}, { type: "stuck-tool" });
     assert.match((await eventually(() => box.log()[0])).command, /^no result after .*await build/);
   });
@@ -372,7 +419,13 @@ describe("a connection that breaks", { concurrency: 3 }, () => {
     const { gateway, watch, login, findings } = await setUp(context);
     watch();
     await login();
-    for (const text of ["{", "null", "[]", '{"type":"res","id":"unknown"}', '{"type":"event","payload":7}'])
+    for (const text of [
+      "{",
+      "null",
+      "[]",
+      '{"type":"res","id":"unknown"}',
+      '{"type":"event","payload":7}',
+    ])
       gateway.peers[0].socket.write(frame(TEXT, text));
     gateway.startLoop(MAIN);
     assert.equal(await eventually(() => findings()[0]), `${MAIN} loop aborted`);
@@ -401,7 +454,10 @@ describe("a connection that breaks", { concurrency: 3 }, () => {
     gateway.startLoop(CRON);
     gateway.startLoop(MAIN);
     watch();
-    assert.equal(await eventually(() => findings()[0], "the loop to be aborted"), `${MAIN} loop aborted`);
+    assert.equal(
+      await eventually(() => findings()[0], "the loop to be aborted"),
+      `${MAIN} loop aborted`,
+    );
   });
 });
 
@@ -419,7 +475,10 @@ describe("the plugin", () => {
   test("init enables it by name, and makes no allowlist, which would shut other plugins out", () => {
     const { box, settings } = initWith();
     const paths = [join(box.home, ".guard/bin/openclaw")];
-    assert.deepEqual(settings().plugins, { load: { paths }, entries: { guard: { enabled: true } } });
+    assert.deepEqual(settings().plugins, {
+      load: { paths },
+      entries: { guard: { enabled: true } },
+    });
   });
 
   test("init joins an allowlist, and uninstall leaves no trace in a file edited since", () => {

@@ -46,7 +46,9 @@ function startWithService(t, config, states) {
 
 describe("actions", { concurrency: 4 }, () => {
   test("a restart that leaves the unit down is a failure, whatever systemctl returned", async (t) => {
-    const watch = await startWithService(t, { rules: [loop("restart")], service: "crashing" }, [looping("a")]);
+    const watch = await startWithService(t, { rules: [loop("restart")], service: "crashing" }, [
+      looping("a"),
+    ]);
     assert.match((await watch.finding({ action: "failed" })).command, /crashing did not restart/);
   });
 
@@ -56,7 +58,10 @@ describe("actions", { concurrency: 4 }, () => {
       await watch.show(looping("a", { runId: `run-${run}` }));
       await watch.finding({}, run);
     }
-    assert.deepEqual(outcomes(watch), [...Array(3).fill("restarted loop"), ...Array(2).fill("aborted loop")]);
+    assert.deepEqual(outcomes(watch), [
+      ...Array(3).fill("restarted loop"),
+      ...Array(2).fill("aborted loop"),
+    ]);
     assert.equal(watch.effects().filter((effect) => effect.startsWith("restart")).length, 3);
     await watch.says(/not restarting/);
   });
@@ -74,7 +79,8 @@ describe("actions", { concurrency: 4 }, () => {
   test("log, the default, reports to stderr, the log file and the activity log, and does nothing else", async (t) => {
     const watch = await startScripted(t, { rules: [{ type: "loop" }], logFile: "watch.log" });
     await watch.show(looping("a"));
-    const line = /^\S+Z guard: logged a: \[loop\] the same call 5 times in a row: exec cat part-0$/m;
+    const line =
+      /^\S+Z guard: logged a: \[loop\] the same call 5 times in a row: exec cat part-0$/m;
     await watch.says(line);
     assert.match(watch.home.read("watch.log"), line);
     assert.equal(statSync(join(watch.home.project, "watch.log")).mode & 0o777, 0o600);
@@ -83,15 +89,24 @@ describe("actions", { concurrency: 4 }, () => {
   });
 
   test("a finding shows no secret and no terminal escape", async (t) => {
-    const watch = await startScripted(t, { rules: [{ type: "forbidden", patterns: ["curl"] }], logFile: "watch.log" });
-    await watch.show(running("a", [pending("curl -H 'Authorization: Bearer s3cr3t-value' \u001b[2J")]));
+    const watch = await startScripted(t, {
+      rules: [{ type: "forbidden", patterns: ["curl"] }],
+      logFile: "watch.log",
+    });
+    await watch.show(
+      running("a", [pending("curl -H 'Authorization: Bearer s3cr3t-value' \u001b[2J")]),
+    );
     await watch.says(/Bearer \*\*\*.*\\u001b\[2J/);
     const all = watch.stderr() + watch.home.read("watch.log") + JSON.stringify(watch.findings());
     assert.ok(!all.includes("s3cr3t") && !all.includes("\u001b"));
   });
 
   test("a logFile that cannot be written is said once, and guard carries on", async (t) => {
-    const watch = await startScripted(t, { rules: [loop("abort")], logFile: "no/such/folder.log" }, { states: [] });
+    const watch = await startScripted(
+      t,
+      { rules: [loop("abort")], logFile: "no/such/folder.log" },
+      { states: [] },
+    );
     await watch.show(looping("a"));
     await watch.says(/aborted a:/);
     assert.equal(watch.stderr().match(/cannot write .*folder\.log.*ENOENT/g).length, 1);
@@ -100,7 +115,11 @@ describe("actions", { concurrency: 4 }, () => {
   test("an activity log that cannot be written does not prevent the action", async (t) => {
     const home = makeHome();
     mkdirSync(join(home.home, ".guard/activity.jsonl"), { recursive: true });
-    const watch = await startScripted(t, { rules: [loop("abort")] }, { home, states: [looping("a")] });
+    const watch = await startScripted(
+      t,
+      { rules: [loop("abort")] },
+      { home, states: [looping("a")] },
+    );
     await watch.says(/cannot write .*activity\.jsonl/);
     assert.deepEqual(watch.effects(), ["abort a"]);
   });
@@ -118,7 +137,9 @@ describe("actions", { concurrency: 4 }, () => {
   });
 
   test("a forbidden call is not found again in the next run's history", async (t) => {
-    const watch = await startScripted(t, { rules: [{ type: "forbidden", patterns: ["reboot"], action: "abort" }] });
+    const watch = await startScripted(t, {
+      rules: [{ type: "forbidden", patterns: ["reboot"], action: "abort" }],
+    });
     const history = answered("reboot");
     await watch.show(running("a", [history]));
     await watch.show(running("a", [history, answered("ls")], { runId: "second" }));
@@ -144,14 +165,24 @@ describe("actions", { concurrency: 4 }, () => {
     const messages = [says("", { usage: { totalTokens: 199_000 } }), cycle(1, 5)];
     await watch.show(running("a", messages, { startedAt: Date.now() - 61 * MINUTE }));
     await watch.finding({}, 4);
-    const expected = ["stopped forbidden", "aborted loop", "aborted time-limit", "logged context-limit"];
+    const expected = [
+      "stopped forbidden",
+      "aborted loop",
+      "aborted time-limit",
+      "logged context-limit",
+    ];
     assert.deepEqual(outcomes(watch), expected);
     assert.deepEqual(watch.effects(), ["abort a", "stop system agent", "abort a", "abort a"]);
   });
 
   for (const [action, done, config, expected] of [
     ["stop", "stopped", { service: "user-agent" }, "stop user user-agent"],
-    ["stop", "stopped", { service: "user-agent", serviceScope: "system" }, "stop system user-agent"],
+    [
+      "stop",
+      "stopped",
+      { service: "user-agent", serviceScope: "system" },
+      "stop system user-agent",
+    ],
     ["restart", "restarted", { service: "agent@1.service" }, "restart system agent@1.service"],
   ]) {
     test(`${JSON.stringify(config)} leads to an abort, then "${expected}"`, async (t) => {
@@ -170,15 +201,23 @@ describe("actions", { concurrency: 4 }, () => {
   });
 
   test("a failed stop is reported in systemctl's words, and tried again", async (t) => {
-    const watch = await startWithService(t, { rules: [loop("stop")], service: "missing" }, [looping("a")]);
-    assert.match((await watch.finding({ action: "failed" }, 2)).command, /Unit missing\.service not found/);
+    const watch = await startWithService(t, { rules: [loop("stop")], service: "missing" }, [
+      looping("a"),
+    ]);
+    assert.match(
+      (await watch.finding({ action: "failed" }, 2)).command,
+      /Unit missing\.service not found/,
+    );
   });
 
   test("a failed abort is reported, and tried again until it works", async (t) => {
     const watch = await startScripted(t, { rules: [loop("abort")] });
     const fault = watch.home.write("abort-fails", "");
     await watch.show(looping("a"));
-    assert.match((await watch.finding({ action: "failed" })).command, /the abort failed .*: the agent refused/);
+    assert.match(
+      (await watch.finding({ action: "failed" })).command,
+      /the abort failed .*: the agent refused/,
+    );
     rmSync(fault);
     await watch.finding({ action: "aborted" });
   });
@@ -195,7 +234,11 @@ describe("actions", { concurrency: 4 }, () => {
 
   test("notify gets each finding as one line of JSON", async (t) => {
     const notify = ["sh", "-c", "cat >> notified"];
-    const watch = await startScripted(t, { rules: [loop("abort")], notify }, { states: [looping("a"), looping("b")] });
+    const watch = await startScripted(
+      t,
+      { rules: [loop("abort")], notify },
+      { states: [looping("a"), looping("b")] },
+    );
     const file = join(watch.home.project, "notified");
     await eventually(() => linesOf(file).length === 2, "two notices");
     const notices = linesOf(file).map((line) => JSON.parse(line));
@@ -218,13 +261,19 @@ describe("actions", { concurrency: 4 }, () => {
     const second = await startScripted(t, config, { home: first.home, states: [costing("b", 5)] });
     assert.deepEqual(second.findings(), []);
     await second.show(costing("c", 2));
-    assert.equal((await second.finding({ action: "aborted" })).command, "$11.00 spent today, over the limit of $10");
+    assert.equal(
+      (await second.finding({ action: "aborted" })).command,
+      "$11.00 spent today, over the limit of $10",
+    );
   });
 
   test("yesterday's cost does not count today", async (t) => {
     const config = { rules: [{ type: "cost-limit", maxUsd: 10, per: "day" }] };
     const costing = (name) => [running(name, [says("")], { costUsd: 8 })];
-    const first = await startScripted(t, config, { states: costing("a"), env: { TZ: "Etc/GMT+12" } });
+    const first = await startScripted(t, config, {
+      states: costing("a"),
+      env: { TZ: "Etc/GMT+12" },
+    });
     await first.stop();
     const second = await startScripted(t, config, {
       home: first.home,
@@ -236,7 +285,9 @@ describe("actions", { concurrency: 4 }, () => {
 });
 
 describe("custom adapters", { concurrency: 3 }, () => {
-  const methods = (poll = `return ${JSON.stringify({ isRunning: true, messages: cycle(1, 5) })};`) => `
+  const methods = (
+    poll = `return ${JSON.stringify({ isRunning: true, messages: cycle(1, 5) })};`,
+  ) => `
     async connect(config, host) { this.config = config; this.host = host; },
     async poll() { ${poll} },
     async abort(state, reason) { console.error("abort with", this.config.own, "for", reason); },
@@ -244,15 +295,26 @@ describe("custom adapters", { concurrency: 3 }, () => {
   const startModule = (t, name, source, { adapter, ready } = {}) => {
     const home = makeHome();
     home.write(name, source);
-    const config = { adapter: { type: name, own: "its setting", ...adapter }, rules: [loop("abort")] };
+    const config = {
+      adapter: { type: name, own: "its setting", ...adapter },
+      rules: [loop("abort")],
+    };
     return startWatch(t, config, { home, ready });
   };
 
   for (const [kind, name, source] of [
     ["an object", "./adapter.mjs", `export default { ${methods()} };`],
-    ["a class", "my #1 adapters/é.mjs", `export default class { ${methods().replaceAll("},\n", "}\n")} }`],
+    [
+      "a class",
+      "my #1 adapters/é.mjs",
+      `export default class { ${methods().replaceAll("},\n", "}\n")} }`,
+    ],
     ["CommonJS", "adapter.cjs", `module.exports = { ${methods()} };`],
-    ["compiled TypeScript", "adapter.cjs", `exports.__esModule = true; exports.default = { ${methods()} };`],
+    [
+      "compiled TypeScript",
+      "adapter.cjs",
+      `exports.__esModule = true; exports.default = { ${methods()} };`,
+    ],
   ]) {
     test(`a module that is ${kind} gets its settings, the abort and the goodbye`, async (t) => {
       const watch = await startModule(t, name, source);
@@ -281,7 +343,9 @@ describe("custom adapters", { concurrency: 3 }, () => {
   });
 
   test("a poll that returns no state is named", async (t) => {
-    const watch = await startModule(t, "adapter.mjs", `export default { ${methods("")} };`, { ready: /watching/ });
+    const watch = await startModule(t, "adapter.mjs", `export default { ${methods("")} };`, {
+      ready: /watching/,
+    });
     await watch.says(/poll\(\) must return states with `messages`/);
   });
 
@@ -298,18 +362,28 @@ describe("custom adapters", { concurrency: 3 }, () => {
     const source = `export default { ${methods(poll)} };`;
     const watch = await startModule(t, "adapter.mjs", source, { adapter: { intervalSec: 0.05 } });
     await watch.says(/a stray rejection/);
-    await eventually(() => watch.child.exitCode !== null || watch.findings().length, "the next poll");
+    await eventually(
+      () => watch.child.exitCode !== null || watch.findings().length,
+      "the next poll",
+    );
     assert.deepEqual(outcomes(watch), ["aborted loop"]);
   });
 
   for (const [fault, source, expected] of [
-    ["lacks a method", "export default { connect() {}, poll() {} };", /adapter\.mjs: .* has no abort\(\)/],
+    [
+      "lacks a method",
+      "export default { connect() {}, poll() {} };",
+      /adapter\.mjs: .* has no abort\(\)/,
+    ],
     ["does not parse", "export default {", /adapter\.mjs: Unexpected end of input/],
   ]) {
     test(`a module that ${fault} is refused by name`, () => {
       const home = makeHome();
       home.write("adapter.mjs", source);
-      const config = home.write("watch.json", { adapter: { type: "adapter.mjs" }, rules: [loop("log")] });
+      const config = home.write("watch.json", {
+        adapter: { type: "adapter.mjs" },
+        rules: [loop("log")],
+      });
       const { status, stderr } = home.guard(["watch", config], { timeout: 10_000 });
       assert.match(stderr, expected);
       assert.equal(status, 1);
@@ -327,18 +401,42 @@ describe("config", () => {
   for (const [change, expected] of [
     [{ adaptor: {} }, 'unknown key "adaptor"'],
     [{ rules: [] }, '"rules" is missing or empty'],
-    [{ adapter: { type: "logs" } }, 'adapter: "type" must be openclaw, hooks, logfile, http or the path of a module'],
+    [
+      { adapter: { type: "logs" } },
+      'adapter: "type" must be openclaw, hooks, logfile, http or the path of a module',
+    ],
     [{ adapter: [{ type: "hooks" }, { type: "logfile" }] }, 'adapter[1]: "path" is missing'],
-    [{ adapter: { type: "hooks", intervalSec: 0 } }, 'adapter: "intervalSec" must be a number above 0'],
-    [{ adapter: { type: "http", url: "localhost:1" } }, 'adapter: "url" must start with http:// or https://'],
-    [{ adapter: { type: "logfile", path: "a", patterns: { cal: "x" } } }, 'adapter.patterns: unknown key "cal"'],
-    [{ adapter: { type: "logfile", path: "a", patterns: { call: "(" } } }, "adapter.patterns.call is not a regular"],
+    [
+      { adapter: { type: "hooks", intervalSec: 0 } },
+      'adapter: "intervalSec" must be a number above 0',
+    ],
+    [
+      { adapter: { type: "http", url: "localhost:1" } },
+      'adapter: "url" must start with http:// or https://',
+    ],
+    [
+      { adapter: { type: "logfile", path: "a", patterns: { cal: "x" } } },
+      'adapter.patterns: unknown key "cal"',
+    ],
+    [
+      { adapter: { type: "logfile", path: "a", patterns: { call: "(" } } },
+      "adapter.patterns.call is not a regular",
+    ],
     [rule({ type: "loops" }), 'rules[1]: "type" must be one of stuck-tool, loop,'],
     [rule({ action: "log" }), 'rules[1]: "type" must be one of'],
     [rule({ type: "loop", treshold: 3 }), 'rules[1]: unknown key "treshold"'],
-    [rule({ type: "loop", threshold: 1 }), 'rules[1]: "threshold" must be a whole number, 2 or more'],
-    [rule({ type: "stuck-tool", timeoutMin: "10" }), 'rules[1]: "timeoutMin" must be a number above 0'],
-    [rule({ type: "forbidden", patterns: ["a", "("] }), "rules[1].patterns[1] is not a regular expression"],
+    [
+      rule({ type: "loop", threshold: 1 }),
+      'rules[1]: "threshold" must be a whole number, 2 or more',
+    ],
+    [
+      rule({ type: "stuck-tool", timeoutMin: "10" }),
+      'rules[1]: "timeoutMin" must be a number above 0',
+    ],
+    [
+      rule({ type: "forbidden", patterns: ["a", "("] }),
+      "rules[1].patterns[1] is not a regular expression",
+    ],
     [rule({ type: "cost-limit" }), 'rules[1]: "maxUsd" is missing'],
     [rule(loop("kill")), 'rules[1]: "action" must be one of log, abort, restart, stop'],
     [rule(loop("stop")), 'rules[1]: the action "stop" needs "service"'],
@@ -348,7 +446,10 @@ describe("config", () => {
     ['{\n  "rules": [],\n}', "line 3, column 1: a trailing comma"],
   ]) {
     test(`${JSON.stringify(change)} is refused with: ${expected}`, () => {
-      const file = home.write("watch.json", typeof change === "string" ? change : { ...valid, ...change });
+      const file = home.write(
+        "watch.json",
+        typeof change === "string" ? change : { ...valid, ...change },
+      );
       const { status, stderr } = home.guard(["watch", file], { timeout: 10_000 });
       assert.ok(stderr.startsWith(`guard: ${file}: ${expected}`), stderr);
       assert.equal(status, 1);
@@ -356,18 +457,27 @@ describe("config", () => {
   }
 
   test("a config that is named but missing does not fall back to the default", () => {
-    assert.match(home.guard(["status", "nowhere.json"]).stdout, /PROBLEM: .*nowhere\.json: no such file/);
+    assert.match(
+      home.guard(["status", "nowhere.json"]).stdout,
+      /PROBLEM: .*nowhere\.json: no such file/,
+    );
   });
 
   test("a byte-order mark and CRLF are accepted", () => {
-    const { status: code, stdout } = status(`\uFEFF${JSON.stringify(valid, null, 2).replaceAll("\n", "\r\n")}`);
+    const { status: code, stdout } = status(
+      `\uFEFF${JSON.stringify(valid, null, 2).replaceAll("\n", "\r\n")}`,
+    );
     assert.equal(code, 0, stdout);
   });
 
   test("status shows the config without its secrets", () => {
     const adapter = [
       { type: "openclaw", token: "hidden-1" },
-      { type: "http", url: "http://me:hidden-2@example.com/state?key=hidden-3", headers: { "x-key": "hidden-4" } },
+      {
+        type: "http",
+        url: "http://me:hidden-2@example.com/state?key=hidden-3",
+        headers: { "x-key": "hidden-4" },
+      },
     ];
     const { stdout } = status({ ...valid, adapter });
     assert.match(stdout, /example\.com\/state/);
@@ -375,8 +485,14 @@ describe("config", () => {
   });
 
   test("status says which rules an adapter cannot serve", () => {
-    const adapter = [{ type: "hooks" }, { type: "logfile", path: "agent.log", patterns: { call: "(?<name>.+)" } }];
-    const { stdout } = status({ adapter, rules: [{ type: "stuck-tool", action: "abort" }, { type: "context-limit" }] });
+    const adapter = [
+      { type: "hooks" },
+      { type: "logfile", path: "agent.log", patterns: { call: "(?<name>.+)" } },
+    ];
+    const { stdout } = status({
+      adapter,
+      rules: [{ type: "stuck-tool", action: "abort" }, { type: "context-limit" }],
+    });
     assert.match(stdout, /stuck-tool on hooks only reports/);
     assert.match(stdout, /stuck-tool on logfile cannot abort/);
     assert.match(stdout, /context-limit on logfile cannot work/);
@@ -398,7 +514,12 @@ describe("config", () => {
     await watch.show(stuck, looping("looping"), full);
     await watch.show(running("rebooting", [pending("sudo reboot")]));
     await watch.finding({}, 4);
-    const expected = ["aborted loop", "aborted stuck-tool", "logged context-limit", "stopped forbidden"];
+    const expected = [
+      "aborted loop",
+      "aborted stuck-tool",
+      "logged context-limit",
+      "stopped forbidden",
+    ];
     assert.deepEqual(outcomes(watch).sort(), expected);
     assert.equal(watch.effects().at(-1), "stop system openclaw-gateway");
   });

@@ -77,7 +77,11 @@ async function exchange(context, chunks) {
 function accepts(name, chunks, messages, pongs = []) {
   test(name, async (context) => {
     const { cause, ...result } = await exchange(context, chunks);
-    assert.deepEqual(result, { messages, pongs: pongs.map((each) => Buffer.from(each)), code: 1000 }, cause);
+    assert.deepEqual(
+      result,
+      { messages, pongs: pongs.map((each) => Buffer.from(each)), code: 1000 },
+      cause,
+    );
   });
 }
 
@@ -113,12 +117,32 @@ describe("1. framing", () => {
 
 describe("2. pings", () => {
   for (const payload of ["", "hello", hex("00 ff fe fd"), Buffer.alloc(125, 0xfe)]) {
-    accepts(`a ping of ${payload.length} bytes is answered with the same bytes`, [frame(PING, payload)], [], [payload]);
+    accepts(
+      `a ping of ${payload.length} bytes is answered with the same bytes`,
+      [frame(PING, payload)],
+      [],
+      [payload],
+    );
   }
-  accepts("a ping that comes byte by byte is answered", pieces(frame(PING, "slow"), 1), [], ["slow"]);
+  accepts(
+    "a ping that comes byte by byte is answered",
+    pieces(frame(PING, "slow"), 1),
+    [],
+    ["slow"],
+  );
   const ten = [..."0123456789"];
-  accepts("ten pings are answered in order", [Buffer.concat(ten.map((each) => frame(PING, each)))], [], ten);
-  accepts("stray pongs are ignored", [frame(PONG), frame(PONG, "stray"), frame(PING, "real")], [], ["real"]);
+  accepts(
+    "ten pings are answered in order",
+    [Buffer.concat(ten.map((each) => frame(PING, each)))],
+    [],
+    ten,
+  );
+  accepts(
+    "stray pongs are ignored",
+    [frame(PONG), frame(PONG, "stray"), frame(PING, "real")],
+    [],
+    ["real"],
+  );
   for (const [name, opcode] of Object.entries({ ping: PING, pong: PONG, close: CLOSE })) {
     refuses(`a ${name} of 126 bytes`, [frame(opcode, Buffer.alloc(126))], 1002, /control frame/);
   }
@@ -141,7 +165,11 @@ describe("4. opcodes", () => {
 });
 
 describe("5. fragments", () => {
-  const parts = [frame(TEXT, "one ", MORE), frame(CONTINUATION, "two ", MORE), frame(CONTINUATION, "three")];
+  const parts = [
+    frame(TEXT, "one ", MORE),
+    frame(CONTINUATION, "two ", MORE),
+    frame(CONTINUATION, "three"),
+  ];
   accepts("fragments are joined", parts, ["one two three"]);
   accepts("fragments are joined byte by byte", pieces(Buffer.concat(parts), 1), ["one two three"]);
   accepts(
@@ -161,8 +189,18 @@ describe("5. fragments", () => {
     ["a"],
   );
   accepts("a message cut off by a close is dropped", [parts[0]], []);
-  refuses("a fragmented ping", [frame(PING, "a", MORE), frame(CONTINUATION, "b")], 1002, /control frame/);
-  refuses("a fragmented pong", [frame(PONG, "a", MORE), frame(CONTINUATION, "b")], 1002, /control frame/);
+  refuses(
+    "a fragmented ping",
+    [frame(PING, "a", MORE), frame(CONTINUATION, "b")],
+    1002,
+    /control frame/,
+  );
+  refuses(
+    "a fragmented pong",
+    [frame(PONG, "a", MORE), frame(CONTINUATION, "b")],
+    1002,
+    /control frame/,
+  );
   refuses("a stray last continuation", [parts[2]], 1002, /continuation/);
   refuses("a stray middle continuation", [parts[1]], 1002, /continuation/);
   refuses("a new message among fragments", [parts[0], frame(TEXT, "new")], 1002, /continuation/);
@@ -178,7 +216,9 @@ describe("6. UTF-8", () => {
     "a leading byte-order mark": "\ufeffx",
   };
   for (const [name, text] of Object.entries(valid)) {
-    const fragments = pieces(Buffer.from(text), 1).map((byte, index) => frame(index ? CONTINUATION : TEXT, byte, MORE));
+    const fragments = pieces(Buffer.from(text), 1).map((byte, index) =>
+      frame(index ? CONTINUATION : TEXT, byte, MORE),
+    );
     accepts(
       `text with ${name} arrives, whole and at one byte a frame`,
       [frame(TEXT, text), Buffer.concat(fragments), frame(CONTINUATION)],
@@ -199,7 +239,8 @@ describe("6. UTF-8", () => {
     "a sequence of 5 bytes": "f8 88 80 80 80",
     "an impossible byte": "fe ff",
   };
-  for (const [name, bytes] of Object.entries(invalid)) refuses(name, [frame(TEXT, hex(bytes))], 1007, /UTF-8/);
+  for (const [name, bytes] of Object.entries(invalid))
+    refuses(name, [frame(TEXT, hex(bytes))], 1007, /UTF-8/);
   refuses(
     "invalid text across fragments",
     [frame(TEXT, hex("f4"), MORE), frame(CONTINUATION, hex("90 80 80"))],
@@ -209,7 +250,9 @@ describe("6. UTF-8", () => {
 });
 
 describe("7. closing", () => {
-  for (const code of [1000, 1001, 1002, 1003, 1007, 1008, 1009, 1010, 1011, 1012, 1013, 3000, 3999, 4000, 4999]) {
+  for (const code of [
+    1000, 1001, 1002, 1003, 1007, 1008, 1009, 1010, 1011, 1012, 1013, 3000, 3999, 4000, 4999,
+  ]) {
     test(`a close with ${code} is answered, and its reason reported`, async (context) => {
       const result = await exchange(context, [frame(CLOSE, closeBody(code, "adiós"))]);
       assert.equal(result.code, code);
@@ -217,7 +260,11 @@ describe("7. closing", () => {
     });
   }
   accepts("a close with no body is answered", [frame(CLOSE)], []);
-  accepts("a close with the longest reason is answered", [frame(CLOSE, closeBody(1000, "*".repeat(123)))], []);
+  accepts(
+    "a close with the longest reason is answered",
+    [frame(CLOSE, closeBody(1000, "*".repeat(123)))],
+    [],
+  );
   accepts(
     "what follows a close is ignored",
     [Buffer.concat([frame(CLOSE), frame(PING), frame(TEXT, "late"), frame(3)])],
@@ -227,7 +274,12 @@ describe("7. closing", () => {
     refuses(`the close code ${code}`, [frame(CLOSE, closeBody(code))], 1002, /close code/);
   }
   refuses("a close body of one byte", [frame(CLOSE, "a")], 1002, /close code/);
-  refuses("a close reason that is not UTF-8", [frame(CLOSE, closeBody(1000, hex("ed a0 80")))], 1007, /UTF-8/);
+  refuses(
+    "a close reason that is not UTF-8",
+    [frame(CLOSE, closeBody(1000, hex("ed a0 80")))],
+    1007,
+    /UTF-8/,
+  );
 
   test("the client closes once, with 1000, and sends nothing after it", async (context) => {
     const { client, peer, causes, ended } = await open(context);
@@ -259,15 +311,18 @@ describe("9. size", () => {
   }
   refuses(
     "a message whose fragments add up to too much",
-    [frame(BINARY, large, MORE), frame(CONTINUATION, "", { length: LIMIT.messageBytes - large.length + 1 })],
+    [
+      frame(BINARY, large, MORE),
+      frame(CONTINUATION, "", { length: LIMIT.messageBytes - large.length + 1 }),
+    ],
     1009,
     /larger than/,
   );
 
   test("a message of exactly the cap is read", () => {
     const reader = new FrameReader();
-    const frames = pieces(frame(BINARY, Buffer.alloc(LIMIT.messageBytes)), 65_536).flatMap((chunk) =>
-      read(reader, chunk),
+    const frames = pieces(frame(BINARY, Buffer.alloc(LIMIT.messageBytes)), 65_536).flatMap(
+      (chunk) => read(reader, chunk),
     );
     assert.deepEqual(
       frames.map(({ payload }) => payload.length),
@@ -321,7 +376,10 @@ describe("10. sending", () => {
 
 describe("the handshake", () => {
   test("the request has the path, a fresh key, and no extension or origin", async (context) => {
-    const [{ peer, port }, other] = [await connect(context, { path: "/a b?c=d" }), await connect(context)];
+    const [{ peer, port }, other] = [
+      await connect(context, { path: "/a b?c=d" }),
+      await connect(context),
+    ];
     const [first, ...headers] = peer.request.trim().split("\r\n");
     assert.equal(first, "GET /a%20b?c=d HTTP/1.1");
     assert.deepEqual(headers.sort(), [
@@ -340,7 +398,11 @@ describe("the handshake", () => {
     "a frame in the same packet as the reply": (key) => [Buffer.concat([upgrade(key), first])],
     "a reply that comes in pieces": (key) => pieces(Buffer.concat([upgrade(key), first]), 3),
     "a reply in other capitals": (key) => [
-      upgrade(key, { Upgrade: "WebSocket", Connection: undefined, connection: "keep-alive, upgrade" }),
+      upgrade(key, {
+        Upgrade: "WebSocket",
+        Connection: undefined,
+        connection: "keep-alive, upgrade",
+      }),
       first,
     ],
   };
@@ -354,12 +416,24 @@ describe("the handshake", () => {
 
   const bad = [
     ["a wrong Sec-WebSocket-Accept", () => upgrade("another key"), /Sec-WebSocket-Accept/],
-    ["no Sec-WebSocket-Accept", (key) => upgrade(key, { "Sec-WebSocket-Accept": undefined }), /Sec-WebSocket-Accept/],
+    [
+      "no Sec-WebSocket-Accept",
+      (key) => upgrade(key, { "Sec-WebSocket-Accept": undefined }),
+      /Sec-WebSocket-Accept/,
+    ],
     ["an upgrade to something else", (key) => upgrade(key, { Upgrade: "h2c" }), /Upgrade/],
     ["no Connection header", (key) => upgrade(key, { Connection: undefined }), /Connection/],
-    ["an extension", (key) => upgrade(key, { "Sec-WebSocket-Extensions": "permessage-deflate" }), /not offered/],
+    [
+      "an extension",
+      (key) => upgrade(key, { "Sec-WebSocket-Extensions": "permessage-deflate" }),
+      /not offered/,
+    ],
     ["a subprotocol", (key) => upgrade(key, { "Sec-WebSocket-Protocol": "chat" }), /not offered/],
-    ["status 200", (key) => String(upgrade(key)).replace("101 Switching Protocols", "200 OK"), /200 OK/],
+    [
+      "status 200",
+      (key) => String(upgrade(key)).replace("101 Switching Protocols", "200 OK"),
+      /200 OK/,
+    ],
     ["status 401", () => "HTTP/1.1 401 Unauthorized\r\n\r\n", /401 Unauthorized/],
     ["a redirect", () => "HTTP/1.1 302 Found\r\nLocation: /elsewhere\r\n\r\n", /302 Found/],
     ["endless headers", () => `HTTP/1.1 101 OK\r\n${"A: b\r\n".repeat(5000)}`, /too long/],

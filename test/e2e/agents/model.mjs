@@ -8,7 +8,12 @@ import { json } from "node:stream/consumers";
 
 /** The prompt of the scripted conversation. Requests without it, for a title say, get "done". */
 export const PROMPT = "Play the script.";
-const USAGE = { input_tokens: 1000, output_tokens: 50, cache_read_input_tokens: 200, cache_creation_input_tokens: 30 };
+const USAGE = {
+  input_tokens: 1000,
+  output_tokens: 50,
+  cache_read_input_tokens: 200,
+  cache_creation_input_tokens: 30,
+};
 
 const list = (value) => [value ?? []].flat();
 const textOf = (parts) =>
@@ -25,7 +30,9 @@ const anthropic = {
       .filter((block) => block.type === "tool_result")
       .map((block) => [block.tool_use_id, textOf(block.content)]),
   answer(call, { id, model, usage }) {
-    const block = call ? { type: "tool_use", id: call.id, name: call.tool, input: {} } : { type: "text", text: "" };
+    const block = call
+      ? { type: "tool_use", id: call.id, name: call.tool, input: {} }
+      : { type: "text", text: "" };
     const delta = call
       ? { type: "input_json_delta", partial_json: JSON.stringify(call.input) }
       : { type: "text_delta", text: "done" };
@@ -40,7 +47,11 @@ const anthropic = {
       [block, delta],
     ];
     return {
-      whole: { ...message, ...stop, content: [{ ...block, ...(call ? { input: call.input } : { text: "done" }) }] },
+      whole: {
+        ...message,
+        ...stop,
+        content: [{ ...block, ...(call ? { input: call.input } : { text: "done" }) }],
+      },
       events: [
         { type: "message_start", message: { ...message, usage: { ...usage, output_tokens: 1 } } },
         ...blocks.flatMap(([content_block, delta], index) => [
@@ -62,7 +73,9 @@ const gemini = {
       .flatMap((message) => message.parts.flatMap((part) => list(part.functionResponse)))
       .map(({ id, response }) => [id, textOf(response.error ?? response.output ?? response)]),
   answer(call) {
-    const part = call ? { functionCall: { id: call.id, name: call.tool, args: call.input } } : { text: "done" };
+    const part = call
+      ? { functionCall: { id: call.id, name: call.tool, args: call.input } }
+      : { text: "done" };
     const whole = {
       candidates: [{ content: { role: "model", parts: [part] }, finishReason: "STOP", index: 0 }],
       usageMetadata: { promptTokenCount: 1000, candidatesTokenCount: 50, totalTokenCount: 1050 },
@@ -72,7 +85,13 @@ const gemini = {
 };
 
 function openAiItem(call, id) {
-  if (!call) return { id, type: "message", role: "assistant", content: [{ type: "output_text", text: "done" }] };
+  if (!call)
+    return {
+      id,
+      type: "message",
+      role: "assistant",
+      content: [{ type: "output_text", text: "done" }],
+    };
   const item = { id, call_id: call.id, name: call.tool };
   return typeof call.input === "string"
     ? { ...item, type: "custom_tool_call", input: call.input }
@@ -88,9 +107,19 @@ const openAi = {
   answer(call, { id, model }) {
     const item = openAiItem(call, id);
     const usage = { input_tokens: 1000, output_tokens: 50, total_tokens: 1050 };
-    const whole = { id: `response_${id}`, object: "response", model, status: "completed", output: [item], usage };
+    const whole = {
+      id: `response_${id}`,
+      object: "response",
+      model,
+      status: "completed",
+      output: [item],
+      usage,
+    };
     const events = [
-      { type: "response.created", response: { ...whole, status: "in_progress", output: [], usage: null } },
+      {
+        type: "response.created",
+        response: { ...whole, status: "in_progress", output: [], usage: null },
+      },
       { type: "response.output_item.added", output_index: 0, item },
       { type: "response.output_item.done", output_index: 0, item },
       { type: "response.completed", response: whole },
@@ -104,7 +133,8 @@ function send(response, status, body) {
 }
 
 function stream(response, events) {
-  const frame = (event) => `${event.type ? `event: ${event.type}\n` : ""}data: ${JSON.stringify(event)}\n\n`;
+  const frame = (event) =>
+    `${event.type ? `event: ${event.type}\n` : ""}data: ${JSON.stringify(event)}\n\n`;
   response.writeHead(200, { "content-type": "text/event-stream" }).end(events.map(frame).join(""));
 }
 
@@ -114,8 +144,11 @@ let replies = 0; // across servers, since a resumed conversation must not meet a
 export async function startModel(script, usage = USAGE) {
   const played = [];
   const server = createServer(async (request, response) => {
-    if (/count_?tokens/i.test(request.url)) return send(response, 200, { input_tokens: 1000, totalTokens: 1000 });
-    const api = request.method === "POST" && [anthropic, gemini, openAi].find(({ path }) => path.test(request.url));
+    if (/count_?tokens/i.test(request.url))
+      return send(response, 200, { input_tokens: 1000, totalTokens: 1000 });
+    const api =
+      request.method === "POST" &&
+      [anthropic, gemini, openAi].find(({ path }) => path.test(request.url));
     if (!api) return send(response, 404, { error: { message: "not scripted" } });
     const body = await json(request);
     for (const [id, text] of api.results(body)) {
@@ -123,13 +156,19 @@ export async function startModel(script, usage = USAGE) {
       if (answered) answered.result ??= text;
     }
     const offersTools = body.tools?.length || list(body.input).some((item) => item.tools?.length);
-    const step = offersTools && !body.text?.format && JSON.stringify(body).includes(PROMPT) && script[played.length];
+    const step =
+      offersTools &&
+      !body.text?.format &&
+      JSON.stringify(body).includes(PROMPT) &&
+      script[played.length];
     const number = ++replies;
     const call = step && { ...step, id: `call_${number}` };
     if (call) played.push(call);
     await call?.before?.();
     const { whole, events } = api.answer(call, { id: `msg_${number}`, model: body.model, usage });
-    return body.stream || request.url.includes("stream") ? stream(response, events) : send(response, 200, whole);
+    return body.stream || request.url.includes("stream")
+      ? stream(response, events)
+      : send(response, 200, whole);
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
   return {

@@ -12,7 +12,8 @@ export async function hostRelease(t, faults = {}) {
   const folder = makeHome().project;
   const server = createServer((request, response) => {
     const name = basename(request.url);
-    if (request.url !== `/guard/${name}` || !existsSync(join(folder, name))) return response.writeHead(404).end();
+    if (request.url !== `/guard/${name}` || !existsSync(join(folder, name)))
+      return response.writeHead(404).end();
     const bytes = readFileSync(join(folder, name));
     return faults[name] ? faults[name](response, bytes) : response.end(bytes);
   });
@@ -21,6 +22,11 @@ export async function hostRelease(t, faults = {}) {
   const url = `http://127.0.0.1:${server.address().port}/guard`;
   execFileSync(process.execPath, [join(ROOT, ".ci/release.mjs"), folder, `${url}/`]);
   const install = (home, env, agents = "") =>
-    run(home, "/bin/sh", ["-c", `curl -fsSL ${url}/install.sh | sh ${agents && `-s -- ${agents}`}`], { env });
+    run(
+      home,
+      "/bin/sh",
+      ["-c", `curl -fsSL ${url}/install.sh | sh ${agents && `-s -- ${agents}`}`],
+      { env },
+    );
   return { folder, url, install };
 }

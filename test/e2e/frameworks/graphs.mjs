@@ -22,8 +22,14 @@ class ScriptedModel extends BaseChatModel {
     const turn = messages.slice(start).filter((message) => message.type === "ai").length;
     const calls = JSON.parse(messages[start].text)[turn] ?? [];
     const message = new AIMessage({
-      content: calls.length ? "" : `read: ${messages.slice(start).flatMap((m) => (m.type === "tool" ? m.text : []))}`,
-      tool_calls: calls.map(([name, args], index) => ({ id: `call_${messages.length}_${index}`, name, args })),
+      content: calls.length
+        ? ""
+        : `read: ${messages.slice(start).flatMap((m) => (m.type === "tool" ? m.text : []))}`,
+      tool_calls: calls.map(([name, args], index) => ({
+        id: `call_${messages.length}_${index}`,
+        name,
+        args,
+      })),
       usage_metadata: { input_tokens: 1000, output_tokens: 100, total_tokens: 1100 },
       response_metadata: { model_name: "gpt-4o" },
     });
@@ -31,7 +37,8 @@ class ScriptedModel extends BaseChatModel {
   }
 }
 
-const define = (name, run) => tool(run, { name, description: name, schema: z.object({ command: z.string() }) });
+const define = (name, run) =>
+  tool(run, { name, description: name, schema: z.object({ command: z.string() }) });
 
 const tools = [
   define("shell", ({ command }) => {
@@ -42,7 +49,8 @@ const tools = [
   define("hang", (_, { signal }) => sleep(600_000, "ok", { signal })),
 ];
 
-export const makeAgent = (middleware) => createAgent({ model: new ScriptedModel({}), tools, middleware });
+export const makeAgent = (middleware) =>
+  createAgent({ model: new ScriptedModel({}), tools, middleware });
 
 export const agent = makeAgent([]).graph;
 export const parent = new StateGraph(MessagesAnnotation)

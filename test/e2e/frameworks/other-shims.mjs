@@ -6,5 +6,7 @@ const [python, ...frameworks] = process.argv.slice(2);
 const ENDINGS = { crewai: /blocked by before_llm_call hook/ };
 
 for (const agent of frameworks) {
-  test(agent, (t) => checkShim(t, { agent, command: [python, "agent.py", agent], ending: ENDINGS[agent] }));
+  test(agent, (t) =>
+    checkShim(t, { agent, command: [python, "agent.py", agent], ending: ENDINGS[agent] }),
+  );
 }

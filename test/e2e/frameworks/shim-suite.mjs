@@ -42,29 +42,44 @@ function startAgent(t, home, [program, ...args]) {
  * `command` starts agent.mjs or agent.py. `toolError` is the part of the outcome in which the framework itself puts a
  * tool's error, and `ending` matches the error with which an aborted run ends.
  */
-export async function checkShim(t, { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/ }) {
+export async function checkShim(
+  t,
+  { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/ },
+) {
   const home = makeProject();
   assert.equal(home.guard(["init"]).status, 0);
   const run = startAgent(t, home, command);
-  const watching = (test, rules, more) => startWatch(test, { adapter: { type: "hooks" }, rules, ...more }, { home });
+  const watching = (test, rules, more) =>
+    startWatch(test, { adapter: { type: "hooks" }, rules, ...more }, { home });
 
-  await t.test("a destructive call is vetoed, the model reads why, and every call is logged", async () => {
-    home.write("../notes/only-copy.txt", "irreplaceable");
-    const { reply, error, ran } = await run(script("ls", "rm -rf ~/notes", "pwd"));
-    assert.deepEqual({ error, ran }, { error: undefined, ran: ["ls", "pwd"] });
-    assert.match(reply, /^read: ok,GUARD BLOCKED: \[destructive-rm\].*only-copy\.txt.*,ok$/s);
-    const logged = home.log().map((entry) => `${entry.agent} ${entry.action} ${entry.command}`);
-    assert.deepEqual(logged, [`${agent} allowed ls`, `${agent} blocked rm -rf ~/notes`, `${agent} allowed pwd`]);
-  });
+  await t.test(
+    "a destructive call is vetoed, the model reads why, and every call is logged",
+    async () => {
+      home.write("../notes/only-copy.txt", "irreplaceable");
+      const { reply, error, ran } = await run(script("ls", "rm -rf ~/notes", "pwd"));
+      assert.deepEqual({ error, ran }, { error: undefined, ran: ["ls", "pwd"] });
+      assert.match(reply, /^read: ok,GUARD BLOCKED: \[destructive-rm\].*only-copy\.txt.*,ok$/s);
+      const logged = home.log().map((entry) => `${entry.agent} ${entry.action} ${entry.command}`);
+      assert.deepEqual(logged, [
+        `${agent} allowed ls`,
+        `${agent} blocked rm -rf ~/notes`,
+        `${agent} allowed pwd`,
+      ]);
+    },
+  );
 
-  await t.test("the prompt, each result, the usage and the end reach the watchdog under one session", async () => {
-    const events = () => linesOf(join(home.home, ".guard/events.jsonl")).map((line) => JSON.parse(line));
-    const count = (kind) => events().filter((event) => event.kind === kind).length;
-    await eventually(() => count("usage") === 4, "the usage of four replies");
-    assert.deepEqual([count("prompt"), count("end")], [1, 1]);
-    assert.ok(count("result") >= 2);
-    assert.equal(new Set([...events(), ...home.log()].map((line) => line.session)).size, 1);
-  });
+  await t.test(
+    "the prompt, each result, the usage and the end reach the watchdog under one session",
+    async () => {
+      const events = () =>
+        linesOf(join(home.home, ".guard/events.jsonl")).map((line) => JSON.parse(line));
+      const count = (kind) => events().filter((event) => event.kind === kind).length;
+      await eventually(() => count("usage") === 4, "the usage of four replies");
+      assert.deepEqual([count("prompt"), count("end")], [1, 1]);
+      assert.ok(count("result") >= 2);
+      assert.equal(new Set([...events(), ...home.log()].map((line) => line.session)).size, 1);
+    },
+  );
 
   await t.test("a loop is stopped by guard watch, and the next run works", async (t) => {
     const watch = await watching(t, [{ type: "loop", action: "abort" }]);
@@ -77,10 +92,17 @@ export async function checkShim(t, { agent, command, toolError = "reply", ending
 
   await t.test("a run that passes its cost limit is stopped", async (t) => {
     const prices = { "gpt-4o*": [100, 1000] }; // $0.20 a reply
-    const watch = await watching(t, [{ type: "cost-limit", maxUsd: 0.9, action: "abort" }], { prices });
-    const { error } = await run(script(...Array.from({ length: 60 }, (_, index) => `cat ${index}`)));
+    const watch = await watching(t, [{ type: "cost-limit", maxUsd: 0.9, action: "abort" }], {
+      prices,
+    });
+    const { error } = await run(
+      script(...Array.from({ length: 60 }, (_, index) => `cat ${index}`)),
+    );
     assert.match(error, ending);
-    assert.match((await watch.finding({ rule: "cost-limit", action: "aborted" })).command, /^\$\d\.[02468]0 spent/);
+    assert.match(
+      (await watch.finding({ rule: "cost-limit", action: "aborted" })).command,
+      /^\$\d\.[02468]0 spent/,
+    );
   });
 
   await t.test("a tool's own error still comes through", async () => {

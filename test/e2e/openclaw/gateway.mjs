@@ -25,7 +25,12 @@ function settings(home, model, telegram) {
     cost: { input: 3, output: 15, cacheRead: 0.3, cacheWrite: 3.75 }, // USD per million tokens
     compat: { supportsUsageInStreaming: true },
   }));
-  const mock = { baseUrl: `http://127.0.0.1:${model.port}/v1`, apiKey: "made-up", api: "openai-completions", models };
+  const mock = {
+    baseUrl: `http://127.0.0.1:${model.port}/v1`,
+    apiKey: "made-up",
+    api: "openai-completions",
+    models,
+  };
   return {
     gateway: { mode: "local", bind: "loopback", port: PORT, auth: { mode: "token", token: TOKEN } },
     update: { checkOnStart: false },
@@ -57,7 +62,8 @@ async function logIn() {
     waiting.get(frame.id)?.(frame);
   });
   socket.on("close", () => {
-    for (const resolve of waiting.values()) resolve({ error: { message: "the connection was closed" } });
+    for (const resolve of waiting.values())
+      resolve({ error: { message: "the connection was closed" } });
   });
   const call = async (method, params = {}) => {
     const id = randomUUID();
@@ -67,7 +73,13 @@ async function logIn() {
     return payload;
   };
   const client = { id: "cli", mode: "cli", version: "0.0.0", platform: process.platform };
-  const login = { minProtocol: 4, maxProtocol: 4, client, role: "operator", scopes: ["operator.admin"] };
+  const login = {
+    minProtocol: 4,
+    maxProtocol: 4,
+    client,
+    role: "operator",
+    scopes: ["operator.admin"],
+  };
   await call("connect", { ...login, auth: { token: TOKEN } });
   return call;
 }
@@ -93,10 +105,15 @@ export async function startGateway(box) {
 
   async function start() {
     const output = openSync(log, "a");
-    child = spawn(NODE, [OPENCLAW, "gateway"], { cwd: box.home, env, stdio: ["ignore", output, output] });
+    child = spawn(NODE, [OPENCLAW, "gateway"], {
+      cwd: box.home,
+      env,
+      stdio: ["ignore", output, output],
+    });
     closeSync(output);
     const tryToLogIn = () => {
-      if (child.exitCode !== null) throw new Error(`the gateway ended:\n${readFileSync(log, "utf8").slice(-3000)}`);
+      if (child.exitCode !== null)
+        throw new Error(`the gateway ended:\n${readFileSync(log, "utf8").slice(-3000)}`);
       return logIn().catch(() => sleep(500));
     };
     call = await eventually(tryToLogIn, "the gateway to start", 240_000);

@@ -22,12 +22,20 @@ export async function startTelegram() {
   };
   const server = createServer(async (request, response) => {
     const result = (await methods[/(\w+)(\?.*)?$/.exec(request.url)?.[1]]?.()) ?? true;
-    response.writeHead(200, { "content-type": "application/json" }).end(JSON.stringify({ ok: true, result }));
+    response
+      .writeHead(200, { "content-type": "application/json" })
+      .end(JSON.stringify({ ok: true, result }));
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
   const apiRoot = `http://127.0.0.1:${server.address().port}`;
   return {
-    config: { enabled: true, botToken: "123456:made-up", apiRoot, dmPolicy: "open", allowFrom: ["*"] },
+    config: {
+      enabled: true,
+      botToken: "123456:made-up",
+      apiRoot,
+      dmPolicy: "open",
+      allowFrom: ["*"],
+    },
     /** Sends a direct message from the user with this id. */
     say(user, text) {
       updates.push({ update_id: ++serial, message: message(text, user) });

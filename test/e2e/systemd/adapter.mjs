@@ -3,7 +3,12 @@ import { existsSync, rmSync } from "node:fs";
 
 const flag = `${process.env.HOME}/.guard/looping`;
 const timestamp = Date.now();
-const call = (id) => ({ role: "assistant", content: "", timestamp, toolCalls: [{ id, name: "exec", arguments: {} }] });
+const call = (id) => ({
+  role: "assistant",
+  content: "",
+  timestamp,
+  toolCalls: [{ id, name: "exec", arguments: {} }],
+});
 
 export default {
   async connect() {},
