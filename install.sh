@@ -11,6 +11,7 @@ set -eu
 BASE_URL=''
 GUARD_SHA256=''
 RULES_SHA256=''
+SOURCE_SHA256=''
 
 OLDEST_NODE=20
 
@@ -53,6 +54,7 @@ fetch_release() {
   trap 'exit 1' HUP INT TERM
   download guard.js "$GUARD_SHA256"
   download rules.json "$RULES_SHA256"
+  download guard.ts "$SOURCE_SHA256"
   # Or a package.json above the temp folder could make Node read guard.js as an ES module.
   echo '{"type": "commonjs"}' >"$folder/package.json"
 }

@@ -42,6 +42,7 @@ files["install.sh"] = installer({
   BASE_URL: base,
   GUARD_SHA256: sha256(files["guard.js"]),
   RULES_SHA256: sha256(files["rules.json"]),
+  SOURCE_SHA256: sha256(files["guard.ts"]),
 });
 files.SHA256SUMS = Object.entries(files)
   .map(([name, content]) => `${sha256(content)}  ${name}\n`)
