@@ -446,6 +446,17 @@ namespace Files {
     return unless(Basics.isExpected, () => readText(file, maxBytes));
   }
 
+  /** A file's first bytes, as text. */
+  export function startOf(file: string, length: number): string {
+    if (!stat(file)?.isFile()) return "";
+    const descriptor = fs.openSync(native(file), "r");
+    try {
+      return readAt(descriptor, 0, length).toString();
+    } finally {
+      fs.closeSync(descriptor);
+    }
+  }
+
   export function hashOf(file: string): string {
     const hash = crypto.createHash("sha256");
     const descriptor = fs.openSync(native(file), "r");
@@ -18749,11 +18760,1737 @@ namespace Status {
   }
 }
 
-namespace Dashboard {
-  export async function serve(_env: Basics.Environment, _port: number): Promise<string> {
-    return "";
+/** What the dashboard's page asks for: counts over the log, guard's status, a session, a diff. */
+namespace Overviews {
+  const { HOUR, remember } = Basics;
+  type Environment = Basics.Environment;
+  type Entry = Log.Entry;
+
+  /** How often each name occurs. */
+  export type Counts = Record<string, number>;
+
+  const MOST_NAMES = 1000;
+  const MOST_FINDINGS = 8;
+  const CHART_HOURS = 48;
+  const SLICE_MS = 20;
+
+  function count(counts: Map<string, number>, name: string | null): void {
+    if (name && (counts.size < MOST_NAMES || counts.has(name)))
+      counts.set(name, (counts.get(name) ?? 0) + 1);
   }
-  export function openInBrowser(_env: Basics.Environment, _url: string): void {}
+
+  /** Counts what passes a filter. The past is read newest first, in slices, so nothing waits for it. */
+  class Tally {
+    readonly actions = new Map<string, number>();
+    readonly projects = new Map<string, number>();
+    readonly hits = new Map<string, number>();
+    readonly hours = new Map<string, Map<string, number>>();
+    readonly firedAt = new Map<string, string>();
+    findings: Entry[] = [];
+    isCounting = true;
+    /** It changes with each new entry that passes. */
+    version = Basics.newId();
+    private readonly tail: Files.Tail;
+    private readonly past: Generator<Entry | undefined>;
+
+    constructor(
+      env: Environment,
+      private readonly filter: Log.Filter,
+    ) {
+      this.tail = new Files.Tail(Log.activityFile(env));
+      this.past = Log.search(env, filter);
+      this.countPast();
+    }
+
+    private countPast(): void {
+      const end = performance.now() + SLICE_MS;
+      while (this.isCounting && performance.now() < end) {
+        const next = Basics.unless(Basics.isSystemError, () => this.past.next());
+        this.isCounting = next?.done === false;
+        if (next?.value) this.add(next.value);
+      }
+      if (this.isCounting) setImmediate(() => this.countPast());
+    }
+
+    catchUp(): this {
+      for (const entry of [...this.tail.lines()].map(Log.parse)) {
+        if (entry && !Log.passes(entry, this.filter)) continue;
+        if (entry) this.add(entry);
+        this.version = Basics.newId();
+      }
+      return this;
+    }
+
+    private add(entry: Entry): void {
+      const { action, project, rule, ts, tool, agent } = entry;
+      count(this.actions, action);
+      count(this.projects, project);
+      count(this.hits, rule);
+      count(
+        remember(this.hours, ts.slice(0, 13), () => new Map()),
+        action,
+      );
+      if (tool !== "watchdog") {
+        if (ts > (this.firedAt.get(agent) ?? "")) this.firedAt.set(agent, ts);
+        return;
+      }
+      const newestFirst = (one: Entry, other: Entry): number => other.ts.localeCompare(one.ts);
+      this.findings = [entry, ...this.findings].sort(newestFirst).slice(0, MOST_FINDINGS);
+    }
+
+    close(): void {
+      this.isCounting = false;
+      this.past.return(undefined);
+      this.tail.close();
+    }
+  }
+
+  export interface Overview {
+    /** These four follow the page's filter. */
+    version: string;
+    counting: boolean;
+    actions: Counts;
+    hours: { hour: string; counts: Counts }[];
+    projects: string[];
+    /** All that have made a call, even those that guard has no record of, such as shims. */
+    agents: { name: string; fired: string }[];
+    hits: Counts;
+    findings: Entry[];
+    status: Status.Report;
+  }
+
+  /** Keeps a tally of the whole log, and one for the latest few filters. */
+  export class Source {
+    private readonly tallies = new Map<string, Tally>();
+    private log = { identity: "", size: 0 };
+    private status?: { at: number; report: Promise<Status.Report> };
+
+    constructor(private readonly env: Environment) {
+      this.tallyFor({});
+    }
+
+    /** A log that was emptied, rewritten or rotated is counted anew. */
+    private forgetIfReplaced(): void {
+      const file = Log.activityFile(this.env);
+      const inodes = Log.filesOf(this.env).map((each) => Files.stat(each)?.ino);
+      const log = {
+        identity: `${inodes} ${Files.startOf(file, 100)}`,
+        size: Files.stat(file)?.size ?? 0,
+      };
+      const isReplaced = log.identity !== this.log.identity || log.size < this.log.size;
+      this.log = log;
+      if (isReplaced) this.forget([...this.tallies.keys()]);
+    }
+
+    private forget(keys: string[]): void {
+      for (const key of keys) {
+        this.tallies.get(key)?.close();
+        this.tallies.delete(key);
+      }
+    }
+
+    private tallyFor(filter: Log.Filter): Tally {
+      this.forgetIfReplaced();
+      const key = JSON.stringify(filter);
+      const others = [...this.tallies.keys()].filter((other) => other !== key && other !== "{}");
+      this.forget(
+        others.filter(
+          (other, index) => index < others.length - 3 || this.tallies.get(other)?.isCounting,
+        ),
+      );
+      return remember(this.tallies, key, () => new Tally(this.env, filter)).catchUp();
+    }
+
+    private report(whole: Tally): Promise<Status.Report> {
+      if (!this.status || performance.now() - this.status.at > 1000) {
+        const report = Status.gather(this.env, { firedAt: (agent) => whole.firedAt.get(agent) });
+        this.status = { at: performance.now(), report };
+      }
+      return this.status.report;
+    }
+
+    async overview(filter: Log.Filter): Promise<Overview> {
+      const status = await this.report(this.tallyFor({}));
+      const whole = this.tallyFor({});
+      const filtered = this.tallyFor(filter);
+      const hours = Array.from({ length: CHART_HOURS }, (_, index) => {
+        const hour = new Date(
+          (Math.floor(Date.now() / HOUR) + 1 - CHART_HOURS + index) * HOUR,
+        ).toISOString();
+        return { hour, counts: Object.fromEntries(filtered.hours.get(hour.slice(0, 13)) ?? []) };
+      });
+      return {
+        version: filtered.version,
+        counting: filtered.isCounting || whole.isCounting,
+        actions: Object.fromEntries(filtered.actions),
+        hours,
+        projects: [...whole.projects.keys()].sort(),
+        agents: [...whole.firedAt].map(([name, fired]) => ({ name, fired })),
+        hits: Object.fromEntries(whole.hits),
+        findings: whole.findings,
+        status,
+      };
+    }
+  }
+
+  /** One session, whole. */
+  export function turnsOf(env: Environment, key: Sessions.Key): Stories.Turn[] {
+    const entries = [...Log.search(env, key)].filter(Basics.isDefined);
+    return Stories.turnsOf(env, entries.filter(({ session }) => session === key.session).reverse());
+  }
+}
+
+/**
+ * The dashboard's script. It runs in the browser, to which `script` sends the source of these
+ * functions, so they can use nothing from outside this section but types.
+ */
+namespace PageScript {
+  type Entry = Log.Entry;
+  type Overview = Overviews.Overview;
+
+  // ---- Drawing. Text reaches the page only as text nodes and attributes, never as markup.
+
+  /** An element as it should be. One with a `key` stays the same element wherever it moves. */
+  interface Shape {
+    name: string;
+    attributes: Record<string, string | undefined>;
+    children: Child[];
+  }
+  type Child = Shape | string | false | null | undefined;
+
+  /** `spec` is a tag and its classes, as in `div.line`. */
+  function shape(
+    spec: string,
+    attributes: Shape["attributes"],
+    ...children: (Child | Child[])[]
+  ): Shape {
+    const [name, ...classes] = spec.split(".");
+    return {
+      name,
+      attributes: { class: classes.join(" ") || undefined, ...attributes },
+      children: children.flat(),
+    };
+  }
+
+  function box(spec: string, ...children: (Child | Child[])[]): Shape {
+    return shape(spec, {}, ...children);
+  }
+
+  /** Characters that would hide or reorder text are spelled out. Joiners, which words need, stay. */
+  function visible(text: string): string {
+    return text.replace(
+      /(?![\n\t])[\p{Cc}\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu,
+      encodeURIComponent,
+    );
+  }
+
+  /** Brings an element's children into a shape, touching only what differs. `pinned` is never moved. */
+  function patch(parent: Element, children: Child[], pinned: Element | null): void {
+    const keyOf = (node: Node): string | null =>
+      node instanceof Element ? node.getAttribute("key") : null;
+    const keyed = new Map([...parent.childNodes].map((node) => [keyOf(node), node]));
+    const spare = [...parent.childNodes].filter((node) => keyOf(node) === null);
+    const nodes = children.flatMap((child) => {
+      if (!child) return [];
+      const key = typeof child === "string" ? undefined : child.attributes.key;
+      const old = key === undefined ? spare.shift() : keyed.get(key);
+      keyed.delete(key ?? null);
+      return update(old, child, pinned);
+    });
+    const kept = new Set(nodes);
+    for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+    const pinnedAt = nodes.findIndex((node) => node.contains(pinned));
+    for (let index = pinnedAt - 1; index >= 0; index--) {
+      if (nodes[index].nextSibling !== nodes[index + 1]) nodes[index + 1].before(nodes[index]);
+    }
+    for (let index = pinnedAt + 1; index < nodes.length; index++) {
+      const present = index === 0 ? parent.firstChild : nodes[index - 1].nextSibling;
+      if (present !== nodes[index]) parent.insertBefore(nodes[index], present);
+    }
+  }
+
+  function update(
+    old: ChildNode | undefined,
+    wanted: Shape | string,
+    pinned: Element | null,
+  ): ChildNode {
+    if (typeof wanted === "string") {
+      return old instanceof Text && old.data === visible(wanted) ? old : new Text(visible(wanted));
+    }
+    const element =
+      old instanceof HTMLElement && old.localName === wanted.name
+        ? old
+        : document.createElement(wanted.name);
+    const { height = "", ...attributes } = wanted.attributes;
+    for (const name of new Set([...element.getAttributeNames(), ...Object.keys(attributes)])) {
+      const value = attributes[name];
+      if (name === "style" || element.getAttribute(name) === (value ?? null)) continue;
+      if (value === undefined) element.removeAttribute(name);
+      else element.setAttribute(name, value);
+    }
+    // The page's policy forbids the style attribute, but not this.
+    if (element.style.height !== height) element.style.height = height;
+    patch(element, wanted.children, pinned);
+    return element;
+  }
+
+  // ---- Words
+
+  function dotted(...parts: (string | false | null | undefined)[]): string {
+    return parts.filter(Boolean).join(" \u00b7 ");
+  }
+
+  function small(...parts: (string | false | null | undefined)[]): Shape {
+    return box("small", dotted(...parts));
+  }
+
+  function plural(count: number, noun: string): string {
+    return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+  }
+
+  function dateOf(time: string): string {
+    return new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  }
+
+  /** Today's times stand alone, and earlier ones have their day. */
+  function timeOf(time: string): string {
+    const date = new Date(time);
+    const clock = date.toTimeString().slice(0, 8);
+    if (date.toDateString() === new Date().toDateString()) return clock;
+    return `${date.toDateString().slice(4, 10)} ${clock.slice(0, 5)}`;
+  }
+
+  function ageOf(time: string | number): string {
+    const seconds = Math.max(0, Math.round((Date.now() - new Date(time).getTime()) / 1000));
+    if (seconds < 90) return `${seconds} s`;
+    return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+  }
+
+  /** As much of a project's path as tells it from the others. */
+  function nameOf(project: string, projects: string[]): string {
+    const names = project.split("/");
+    for (let length = 1; length < names.length; length++) {
+      const ending = `/${names.slice(-length).join("/")}`;
+      if (!projects.some((other) => other !== project && other.endsWith(ending)))
+        return ending.slice(1) || "/";
+    }
+    return project || "No project";
+  }
+
+  /** Each tone's actions, parted by commas. The style sheet gives each tone its colour. */
+  function tones(): Record<string, string> {
+    return {
+      pass: "allowed,logged",
+      save: "saved",
+      warn: "warned",
+      stop: "blocked,asked",
+      lost: "lost",
+      end: "aborted,restarted,stopped",
+    };
+  }
+
+  function toneOf({ action, tool }: Pick<Entry, "action"> & Partial<Entry>): string {
+    if (tool === "watchdog" && action === "logged") return "warn";
+    return (
+      Object.entries(tones()).find(([, actions]) => actions.split(",").includes(action))?.[0] ??
+      "stop"
+    );
+  }
+
+  function tag(tone: string, text: string): Shape {
+    return box(`span.tag.${tone}`, text);
+  }
+
+  function line(name: Child, ...rest: Child[]): Shape {
+    return box("div.line", box("span.cut", name), ...rest);
+  }
+
+  function groupsOf<T>(items: T[], keyOf: (item: T) => string): T[][] {
+    const groups = new Map<string, T[]>();
+    for (const item of items) {
+      if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
+      groups.get(keyOf(item))?.push(item);
+    }
+    return [...groups.values()];
+  }
+
+  // ---- What the page knows
+
+  interface State {
+    /** The search, the filters and the session, as the address has them after its `#`. */
+    place: URLSearchParams;
+    overview?: Overview;
+    found?: Log.Page;
+    turns?: Stories.Turn[];
+    patches: Map<string, Patches.Patch | null>;
+    /** The keys of the open rows, and of the sessions that show all their calls. */
+    opened: Set<string>;
+    copied: Set<string>;
+    limit: number;
+  }
+
+  function sessionLink({ agent, session }: Entry, text: string): Child {
+    return (
+      session && shape("a.link", { href: `#${new URLSearchParams({ agent, session })}` }, text)
+    );
+  }
+
+  // ---- A call
+
+  function copyable({ copied }: State, command: string): Shape {
+    const button = shape(
+      "button.link",
+      { "data-copy": command },
+      copied.has(command) ? "Copied" : "Copy",
+    );
+    return shape("p.line.copy", { key: command }, box("code", command), button);
+  }
+
+  /** A command is offered only for an id that is safe to paste into a shell. */
+  function commandsFor(state: State, id: string, verbs: (string | false)[]): Shape {
+    const offered = /^\w+$/.test(id) ? verbs : [];
+    return box(
+      "div.commands",
+      offered.map((verb) => verb && copyable(state, `guard ${verb} ${id}`)),
+    );
+  }
+
+  function fileList({ action, files = [], fileCount = files.length }: Entry): Child {
+    const labels: Record<string, string> = { saved: "Saved first", lost: "Lost" };
+    const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
+    return (
+      files.length > 0 &&
+      box(
+        "p",
+        small(labels[action] ?? "At stake"),
+        box("code.list", [...files, ...rest].join("\n")),
+      )
+    );
+  }
+
+  function rowKey({ id, action, ts }: Entry): string {
+    return `${id} ${action} ${ts}`;
+  }
+
+  /** `below` is seen at once, and `inside` only when the row is open. */
+  function row(state: State, entry: Entry, more: { below?: Child; inside(): Child[] }): Shape {
+    const { id, ts, action, command, tool, rule, reason, cwd } = entry;
+    const key = rowKey(entry);
+    const heading = box(
+      "span.line.call",
+      small(timeOf(ts)),
+      tag(toneOf(entry), action),
+      box("code.cut", command || tool),
+      small(rule ?? tool),
+    );
+    const isOpen = state.opened.has(key);
+    const inside =
+      isOpen &&
+      box(
+        "div.more",
+        reason && box("p", reason),
+        fileList(entry),
+        more.inside(),
+        box("p", small(dateOf(ts), rule, tool, cwd)),
+      );
+    return shape(
+      "details",
+      { key, open: isOpen ? "" : undefined },
+      shape("summary", { "data-row": key, "data-id": id }, heading, more.below),
+      inside,
+    );
+  }
+
+  // ---- The activity
+
+  function activityRow(state: State, entry: Entry): Shape {
+    const { id, action, permit } = entry;
+    const verbs = [Boolean(permit) && "allow", (action === "saved" || action === "lost") && "undo"];
+    return row(state, entry, { inside: () => [commandsFor(state, id, verbs)] });
+  }
+
+  function sessionGroup(state: State, calls: Entry[]): Shape {
+    const [latest] = calls;
+    const key = dotted("session", latest.project, latest.agent, latest.session);
+    const isShown = (call: Entry, index: number): boolean =>
+      index < 3 || toneOf(call) !== "pass" || state.opened.has(rowKey(call));
+    const shown = state.place.size > 0 || state.opened.has(key) ? calls : calls.filter(isShown);
+    const firstFolded = calls.find((call, index) => call !== shown[index]);
+    const strip = box(
+      "span.strip",
+      calls
+        .slice(0, 40)
+        .reverse()
+        .map((call) => box(`i.${toneOf(call)}`)),
+    );
+    const heading = box(
+      "h4.line",
+      box("span.cut.lead", latest.agent),
+      box("span.cut", small(latest.session, dateOf(latest.ts))),
+      strip,
+      sessionLink(latest, "Open session"),
+    );
+    const unfold = {
+      key: "unfold",
+      "data-unfold": key,
+      "data-first": firstFolded && rowKey(firstFolded),
+    };
+    const more =
+      firstFolded &&
+      shape("button.link", unfold, `Show ${calls.length - shown.length} more that passed`);
+    return shape(
+      "div",
+      { key },
+      heading,
+      shown.map((call) => activityRow(state, call)),
+      more,
+    );
+  }
+
+  function projectGroup(state: State, calls: Entry[]): Shape {
+    const [{ project }] = calls;
+    const heading = box(
+      "h3.line",
+      box("span.cut.lead", nameOf(project, state.overview?.projects ?? [])),
+      box("span.cut", small(project)),
+    );
+    const sessions = groupsOf(calls, (call) => dotted(call.agent, call.session));
+    return shape(
+      "article",
+      { key: project },
+      heading,
+      sessions.map((group) => sessionGroup(state, group)),
+    );
+  }
+
+  function emptyHint({ place, overview }: State): string {
+    if (place.size > 0) return "Nothing in the log matches.";
+    const isSetUp = overview?.status.agents.some((agent) => agent.guarded);
+    return isSetUp
+      ? "No activity yet. Start an agent, and its calls appear here."
+      : "No activity yet. Run guard init, then start an agent.";
+  }
+
+  function activity(state: State): Child[] {
+    if (!state.found) return [];
+    const { entries, more, damaged } = state.found;
+    const older =
+      state.limit < 5000
+        ? shape("button.link", { "data-older": "" }, "Show older")
+        : small("Search for older ones, or open their session.");
+    return [
+      ...groupsOf(entries, (call) => call.project).map((calls) => projectGroup(state, calls)),
+      entries.length === 0 && box("p.empty", emptyHint(state)),
+      more && shape("p.item", { key: "older" }, older),
+      damaged > 0 && box("p.item", small(`Skipped ${plural(damaged, "damaged line")}.`)),
+    ];
+  }
+
+  // ---- One session
+
+  function changeList({ changes, changeCount, lost, isUndone }: Stories.Step, most: number): Child {
+    const chip = ({ name, kind }: Stories.FileChange): Shape =>
+      box(
+        `span.file.${lost.includes(name) ? "lost" : kind.split(" ")[0]}`,
+        box("em", lost.includes(name) ? "lost" : kind),
+        ` ${name}`,
+      );
+    const isLost = ({ name }: Stories.FileChange): number => Number(lost.includes(name));
+    const shown = changes.toSorted((one, other) => isLost(other) - isLost(one)).slice(0, most);
+    const rest = changeCount > shown.length && small(`and ${changeCount - shown.length} more`);
+    return (
+      changeCount > 0 && box("span.files", shown.map(chip), rest, isUndone && tag("save", "undone"))
+    );
+  }
+
+  function diffLine(text: string): Shape {
+    const kinds: Record<string, string> = { "+": "added", "-": "removed", "@": "hunk" };
+    const isHeader = text.startsWith("diff --git ");
+    return box(
+      `span.${isHeader ? "name" : (kinds[text[0]] ?? "context")}`,
+      `${isHeader ? text.replace(/^.* [ab]\//, "") : text}\n`,
+    );
+  }
+
+  function diffOf(patched: Patches.Patch | null | undefined): Child[] {
+    if (!patched)
+      return [
+        small(
+          patched === undefined ? "Reading the diff." : "guard no longer has this call's files.",
+        ),
+      ];
+    const text = patched.text.replace(
+      /^(index |(new|deleted) file mode ).*\n(--- .*\n\+\+\+ .*\n)?/gm,
+      "",
+    );
+    const lines = text.split(/\r?\n/).filter(Boolean);
+    const rest =
+      lines.length > 2000 && small(`${plural(lines.length - 2000, "more line")} are left out.`);
+    return [
+      lines.length > 0 && box("pre.diff", lines.slice(0, 2000).map(diffLine)),
+      rest,
+      ...patched.omitted.map((note) => small(note)),
+    ];
+  }
+
+  function stepRow(state: State, step: Stories.Step): Shape {
+    const { id, permit, canUndo, changeCount, lostReason } = step;
+    const inside = (): Child[] => [
+      lostReason && box("p.loss", lostReason),
+      commandsFor(state, id, [
+        Boolean(permit) && "allow",
+        canUndo && "undo",
+        changeCount > 0 && "rewind",
+      ]),
+      ...(changeCount > 0 ? diffOf(state.patches.get(id)) : []),
+    ];
+    const shown = lostReason ? { ...step, action: "lost" } : step;
+    const below = changeList(step, state.opened.has(rowKey(shown)) ? step.changes.length : 6);
+    return row(state, shown, { below, inside });
+  }
+
+  function turnGroup(
+    state: State,
+    { startedAt, steps, rewindId }: Stories.Turn,
+    index: number,
+  ): Shape {
+    const files = new Set(steps.flatMap(({ changes }) => changes.map(({ name }) => name)));
+    const facts = small(
+      dateOf(startedAt),
+      plural(steps.length, "call"),
+      `${plural(files.size, "file")} changed`,
+    );
+    const heading = box(
+      "h3.line",
+      box("span.cut.lead", `Turn ${index + 1}`),
+      box("span.cut", facts),
+    );
+    const back =
+      rewindId &&
+      box(
+        "div.back",
+        small("To go back to before this turn:"),
+        commandsFor(state, rewindId, ["rewind", "diff"]),
+      );
+    return shape(
+      "article",
+      { key: `turn ${index}` },
+      heading,
+      steps.map((step) => stepRow(state, step)),
+      back,
+    );
+  }
+
+  function session(state: State): Child[] {
+    const { place, turns, overview } = state;
+    const projects = new Set(turns?.flatMap(({ steps }) => steps.map((step) => step.project)));
+    const names = [...projects]
+      .filter(Boolean)
+      .map((project) => nameOf(project, overview?.projects ?? []));
+    const title = box(
+      "h2.title",
+      `${place.get("agent")}${names.length ? ` in ${names.join(", ")}` : ""}`,
+    );
+    return [
+      box(
+        "div",
+        shape("a.link", { href: "#" }, "\u2190 All activity"),
+        title,
+        small(`Session ${place.get("session")}`),
+      ),
+      ...(turns ?? []).map((turn, index) => turnGroup(state, turn, index)),
+      turns?.length === 0 && box("p.empty", "The log has nothing of this session."),
+    ];
+  }
+
+  // ---- The counts and the cards
+
+  function totalOf(counts: Overviews.Counts, tone?: string): number {
+    const chosen = Object.entries(counts).filter(
+      ([action]) => !tone || toneOf({ action }) === tone,
+    );
+    return chosen.reduce((total, [, count]) => total + count, 0);
+  }
+
+  function tiles({ actions }: Overview): Shape[] {
+    const kinds = [
+      { label: "Calls", note: "and findings" },
+      { label: "Stopped", tone: "stop", note: "blocked, or put to you" },
+      { label: "Saved", tone: "save", note: "before the call ran" },
+      { label: "Lost", tone: "lost", note: "found afterwards" },
+      { label: "Runs ended", tone: "end", note: "by the watchdog" },
+    ];
+    return kinds.map(({ label, tone, note }) => {
+      const total = box("b", totalOf(actions, tone).toLocaleString());
+      return shape(
+        `button.${tone ?? "pass"}`,
+        { "data-action": tone ? tones()[tone] : "" },
+        box("span.line", box("i"), label),
+        total,
+        small(note),
+      );
+    });
+  }
+
+  function chart({ hours }: Overview): Shape[] {
+    const top = Math.max(...hours.map(({ counts }) => totalOf(counts)));
+    return hours.map(({ hour, counts }) => {
+      const bar = (tone: string): Child =>
+        totalOf(counts, tone) > 0 &&
+        shape(`i.${tone}`, { height: `${(100 * totalOf(counts, tone)) / top}%` });
+      const title = dotted(
+        dateOf(hour),
+        ...Object.entries(counts).map(([action, count]) => `${count} ${action}`),
+      );
+      return shape("div", { title }, Object.keys(tones()).map(bar));
+    });
+  }
+
+  function runCard({
+    session: name,
+    call,
+    callSince,
+    tokens,
+    maxTokens,
+    costUsd,
+    isEstimate,
+  }: Watchdog.Summary): Shape {
+    const context =
+      tokens > 0 &&
+      (maxTokens
+        ? `context ${Math.round((100 * tokens) / maxTokens)}% full`
+        : plural(tokens, "token"));
+    const cost = costUsd > 0 && `$${costUsd.toFixed(2)}${isEstimate ? ", estimated" : ""}`;
+    return box(
+      "div.item",
+      line(name, small(callSince ? `for ${ageOf(callSince)}` : "between calls")),
+      box("p.cut", box("code", call)),
+      small(context, cost),
+    );
+  }
+
+  function watchCard({ status: { watchdog, agents } }: Overview): Child[] {
+    if (!watchdog) {
+      const startsItself = agents.some((agent) => agent.guarded);
+      return [
+        small(
+          startsItself
+            ? "Not running. It starts with an agent's next call, or with guard watch."
+            : "Not running. Start it with guard watch.",
+        ),
+      ];
+    }
+    const adapters = watchdog.adapters.map(({ type, connected, problem }) =>
+      box(
+        "div",
+        line(type, connected ? tag("save", "watching") : tag("warn", "offline")),
+        small(problem),
+      ),
+    );
+    return [
+      ...adapters,
+      ...watchdog.sessions.map(runCard),
+      watchdog.sessions.length === 0 && small("No agent is running."),
+    ];
+  }
+
+  function findingsCard({ findings, projects }: Overview): Child[] {
+    const card = (entry: Entry): Shape => {
+      const { rule, action, command, agent, project, ts } = entry;
+      const where = box(
+        "p.line",
+        box("span.cut", small(agent, project && nameOf(project, projects), dateOf(ts))),
+        sessionLink(entry, "Open session"),
+      );
+      return shape(
+        "div.item",
+        { key: rowKey(entry) },
+        line(rule, tag(toneOf(entry), action)),
+        small(command),
+        where,
+      );
+    };
+    return findings.length
+      ? findings.map(card)
+      : [small("No stuck, looping or runaway agent so far.")];
+  }
+
+  function agentsCard({ status, agents }: Overview): Child[] {
+    const fired = (name: string): Child => {
+      const time = agents.find((agent) => agent.name === name)?.fired;
+      return time && small(`${ageOf(time)} ago`);
+    };
+    const known = status.agents.map(({ name, title, guarded }) =>
+      line(title, fired(name), guarded ? tag("save", "guarded") : tag("stop", "NOT GUARDED")),
+    );
+    const others = agents.filter(({ name }) => !status.agents.some((agent) => agent.name === name));
+    const rows = [
+      ...known,
+      ...others.map(({ name }) => line(name, fired(name), tag("pass", "in the log"))),
+    ];
+    return rows.length ? rows : [small("No agent was found.")];
+  }
+
+  function rulesCard({ status, hits }: Overview): Shape[] {
+    const counts = new Map(Object.entries(hits));
+    const rules = status.rules.toSorted(
+      (one, other) => (counts.get(other.name) ?? 0) - (counts.get(one.name) ?? 0),
+    );
+    return rules.map(({ name, layer, severity }) =>
+      line(name, small(layer, severity), box("code", `${counts.get(name) ?? 0}`)),
+    );
+  }
+
+  function problemsCard({ status: { problems, notes, pausedUntil, store } }: Overview): Child[] {
+    return [
+      ...problems.map((problem) => box("p.notice.stop", problem)),
+      pausedUntil &&
+        box(
+          "p.notice.warn",
+          `guard is paused until ${dateOf(pausedUntil)}. To end that: guard resume`,
+        ),
+      ...notes.map((note) => box("p.notice.pass", note)),
+      store.uncovered.length > 0 &&
+        box(
+          "p.notice.warn",
+          `Checkpoints do not cover ${plural(store.uncovered.length, "path")}; see guard status.`,
+        ),
+    ];
+  }
+
+  function options(
+    all: string,
+    chosen: string | null,
+    choices: [value: string, label: string][],
+  ): Shape[] {
+    const missing: typeof choices =
+      chosen && !choices.some(([value]) => value === chosen) ? [[chosen, chosen]] : [];
+    return [["", all], ...choices, ...missing].map(([value, label]) =>
+      shape("option", { key: value, value }, label),
+    );
+  }
+
+  // ---- The page
+
+  class App {
+    private readonly state: State = {
+      place: new URLSearchParams(),
+      patches: new Map(),
+      opened: new Set(),
+      copied: new Set(),
+      limit: 200,
+    };
+    private readonly form = document.forms[0];
+    /** The place as the server takes it, with its age turned into a time. */
+    private filter: Record<string, string> = {};
+    private version = "";
+    private typing?: ReturnType<typeof setTimeout>;
+    private isTyping = false;
+
+    start(): void {
+      addEventListener("popstate", () => this.arrive());
+      addEventListener("click", (event) => this.click(event));
+      addEventListener("keydown", (event) => this.focusSearch(event));
+      this.form.addEventListener("submit", (event) => event.preventDefault());
+      this.form.addEventListener("input", ({ target }) => {
+        const isText = target instanceof HTMLInputElement;
+        clearTimeout(this.typing);
+        this.typing = setTimeout(() => this.go(isText), isText ? 150 : 0);
+      });
+      this.arrive();
+      this.poll();
+    }
+
+    private get isInSession(): boolean {
+      return this.state.place.has("session");
+    }
+
+    private control(name: string): HTMLInputElement {
+      return this.form.elements.namedItem(name) as HTMLInputElement;
+    }
+
+    private focusSearch(event: KeyboardEvent): void {
+      if (event.key !== "/" || event.target === this.control("text")) return;
+      event.preventDefault();
+      this.control("text").select();
+    }
+
+    /** Puts the form into the address. A search that is being typed is one step of the history. */
+    private go(isText: boolean): void {
+      const fields = [...new FormData(this.form)].map(([name, value]) => [name, String(value)]);
+      const address = `#${new URLSearchParams(fields.filter(([, value]) => value))}`;
+      if (isText && this.isTyping) history.replaceState(null, "", address);
+      else history.pushState(null, "", address);
+      this.arrive();
+      this.isTyping = isText;
+    }
+
+    /** Shows what the address says. */
+    private arrive(): void {
+      const { state } = this;
+      const wasInSession = this.isInSession;
+      state.place = new URLSearchParams(location.hash.slice(1));
+      state.limit = 200;
+      state.turns = undefined;
+      state.opened.clear();
+      const hours = Number(state.place.get("since"));
+      const since =
+        hours > 0 && hours < 1e6 ? new Date(Date.now() - hours * 3_600_000).toISOString() : "";
+      this.filter = { ...Object.fromEntries(state.place), since };
+      this.version = "";
+      this.isTyping = false;
+      document.body.classList.toggle("in-session", this.isInSession);
+      if (this.isInSession !== wasInSession) state.found = undefined;
+      this.draw();
+      for (const name of ["text", "project", "agent", "action", "since"]) {
+        const value = state.place.get(name) ?? "";
+        if (this.control(name).value !== value) this.control(name).value = value;
+      }
+      this.refresh();
+    }
+
+    private click(event: MouseEvent): void {
+      const target =
+        event.target instanceof Element
+          ? event.target.closest<HTMLElement>("button, summary")
+          : null;
+      const { copy, row: key, id = "", unfold, first, action, older } = target?.dataset ?? {};
+      if (copy) this.copy(copy);
+      if (unfold) this.unfold(unfold, first);
+      if (older !== undefined) this.showOlder();
+      if (key) {
+        event.preventDefault();
+        this.toggle(key, id);
+      }
+      if (action === undefined) return;
+      this.control("action").value = action;
+      this.go(false);
+    }
+
+    private async copy(command: string): Promise<void> {
+      await navigator.clipboard.writeText(command);
+      this.state.copied = new Set([command]);
+      this.draw();
+    }
+
+    private focusRow(key?: string): void {
+      document
+        .querySelector<HTMLElement>(`summary[data-row="${CSS.escape(key ?? "")}"]`)
+        ?.focus({ preventScroll: true });
+    }
+
+    private unfold(key: string, firstRow?: string): void {
+      this.state.opened.add(key);
+      this.draw();
+      this.focusRow(firstRow);
+    }
+
+    private async showOlder(): Promise<void> {
+      this.state.limit += 500;
+      this.version = "";
+      await this.refresh();
+      if (document.activeElement === document.body)
+        [...document.querySelectorAll("summary")].at(-1)?.focus();
+    }
+
+    private async toggle(key: string, id: string): Promise<void> {
+      const { opened, patches } = this.state;
+      if (!opened.delete(key)) opened.add(key);
+      this.draw();
+      if (!this.isInSession || !opened.has(key)) return;
+      patches.set(id, await this.ask<Patches.Patch | null>("/diff", { id }, 30_000));
+      this.draw();
+    }
+
+    private async ask<T>(
+      route: string,
+      query: Record<string, string>,
+      patienceMs: number,
+    ): Promise<T> {
+      const response = await fetch(`${route}${location.search}&${new URLSearchParams(query)}`, {
+        signal: AbortSignal.timeout(patienceMs),
+      });
+      if (!response.ok)
+        throw new Error(response.status === 403 ? "refused" : await response.text());
+      return response.json();
+    }
+
+    private async poll(): Promise<void> {
+      await this.refresh();
+      setTimeout(() => this.poll(), 400);
+    }
+
+    private async refresh(): Promise<void> {
+      const { filter, state } = this;
+      try {
+        const overview = await this.ask<Overview>("/overview", { ...filter, action: "" }, 3000);
+        if (filter !== this.filter) return;
+        state.overview = overview;
+        if (overview.version !== this.version) await this.fetchRows(overview.version);
+        this.say(overview.counting ? tag("warn", "Counting") : tag("save", "Live"));
+        this.draw();
+      } catch (error) {
+        this.version = "";
+        this.say(box("span.notice.stop", this.explain(error as Error)));
+      }
+    }
+
+    private explain({ name, message }: Error): string {
+      if (message === "refused")
+        return "Disconnected: the dashboard was restarted. Open the new address that it printed.";
+      if (name === "TimeoutError") return "Not answering: what you see may be out of date.";
+      return name === "TypeError"
+        ? "Disconnected. If you have restarted guard dashboard, open the new address that it printed."
+        : message;
+    }
+
+    private async fetchRows(version: string): Promise<void> {
+      const { filter, state } = this;
+      const query = { ...filter, limit: `${state.limit}` };
+      const turns = this.isInSession
+        ? await this.ask<Stories.Turn[]>("/session", query, 30_000)
+        : undefined;
+      const found = turns ? undefined : await this.ask<Log.Page>("/activity", query, 30_000);
+      if (filter !== this.filter) return;
+      // An open row stays, though newer calls have pushed it off the page.
+      const keys = new Set(found?.entries.map(rowKey));
+      const isPushedOff = (entry: Entry): boolean =>
+        state.opened.has(rowKey(entry)) && !keys.has(rowKey(entry));
+      if (found?.more) found.entries.push(...(state.found?.entries.filter(isPushedOff) ?? []));
+      state.turns = turns;
+      state.found = found;
+      this.version = version;
+    }
+
+    private say(status: Shape): void {
+      this.fill("live", [status]);
+    }
+
+    private fill(id: string, children: Child[], pinned: Element | null = null): void {
+      patch(document.getElementById(id) as HTMLElement, children, pinned);
+    }
+
+    /** The row that the reader is at: the one with the focus, or else an open one in sight. */
+    private pinnedRow(): Element | null {
+      const isInSight = (element: Element): boolean => {
+        const { top, bottom } = element.getBoundingClientRect();
+        return bottom > 0 && top < innerHeight;
+      };
+      const rows = [
+        document.activeElement?.closest("details[open]"),
+        ...document.querySelectorAll("details[open]"),
+      ];
+      return rows.find((each) => each && isInSight(each)) ?? null;
+    }
+
+    private draw(): void {
+      const { state } = this;
+      const pinned = this.pinnedRow();
+      const top = pinned?.getBoundingClientRect().top ?? 0;
+      this.fill(
+        "timeline",
+        this.isInSession ? session(state) : activity(state),
+        pinned ?? document.activeElement,
+      );
+      this.drawFilters();
+      if (state.overview) this.drawCards(state.overview);
+      const shift = pinned?.isConnected ? pinned.getBoundingClientRect().top - top : 0;
+      // The page must be long enough to scroll by as much as was put above the row.
+      if (shift || !pinned)
+        document.body.style.minHeight = pinned ? `${scrollY + shift + innerHeight}px` : "";
+      if (shift) scrollBy(0, shift);
+    }
+
+    private drawFilters(): void {
+      const { place, overview: { projects = [], agents = [] } = {} } = this.state;
+      this.fill(
+        "project",
+        options(
+          "All projects",
+          place.get("project"),
+          projects.map((project) => [project, nameOf(project, projects)]),
+        ),
+      );
+      this.fill(
+        "agent",
+        options(
+          "All agents",
+          place.get("agent"),
+          agents.map(({ name }) => [name, name]),
+        ),
+      );
+    }
+
+    private drawCards(overview: Overview): void {
+      this.fill("problems", problemsCard(overview));
+      this.fill("counts", tiles(overview));
+      this.fill("chart", chart(overview));
+      this.fill("watch", watchCard(overview));
+      this.fill("findings", findingsCard(overview));
+      this.fill("agents", agentsCard(overview));
+      this.fill("rules", rulesCard(overview));
+    }
+  }
+
+  export function script(): string {
+    const drawing = [shape, box, visible, patch, update];
+    const words = [
+      dotted,
+      small,
+      plural,
+      dateOf,
+      timeOf,
+      ageOf,
+      nameOf,
+      tones,
+      toneOf,
+      tag,
+      line,
+      groupsOf,
+    ];
+    const calls = [sessionLink, copyable, commandsFor, fileList, rowKey, row];
+    const views = [
+      activityRow,
+      sessionGroup,
+      projectGroup,
+      emptyHint,
+      activity,
+      changeList,
+      diffLine,
+      diffOf,
+      stepRow,
+      turnGroup,
+      session,
+    ];
+    const cards = [
+      totalOf,
+      tiles,
+      chart,
+      runCard,
+      watchCard,
+      findingsCard,
+      agentsCard,
+      rulesCard,
+      problemsCard,
+      options,
+    ];
+    return [...drawing, ...words, ...calls, ...views, ...cards, App, "new App().start();"].join(
+      "\n",
+    );
+  }
+}
+
+/** The dashboard's HTML and CSS. */
+namespace Page {
+  export const STYLE = `
+:root {
+  color-scheme: light dark;
+  --page: #f4f5f8;
+  --card: #fff;
+  --line: #e1e4eb;
+  --ink: #161a23;
+  --dim: #5b6475;
+  --pass: #c3cad9;
+  --save: #08734f;
+  --warn: #8f5b00;
+  --stop: #c22a2f;
+  --lost: #b4167f;
+  --end: #7040d0;
+  --link: #3f51d6;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #0c0e13;
+    --card: #151820;
+    --line: #262b37;
+    --ink: #e9ecf2;
+    --dim: #939cad;
+    --pass: #39445c;
+    --save: #40d6a0;
+    --warn: #f0b849;
+    --stop: #ff7b7f;
+    --lost: #ff85d0;
+    --end: #b79bff;
+    --link: #9af;
+  }
+}
+
+/* Tones */
+.pass {
+  --tone: var(--pass);
+}
+.save,
+.created,
+.added {
+  --tone: var(--save);
+}
+.warn,
+.changed {
+  --tone: var(--warn);
+}
+.stop,
+.deleted,
+.emptied,
+.removed {
+  --tone: var(--stop);
+}
+.lost,
+.loss {
+  --tone: var(--lost);
+}
+.end,
+.moved {
+  --tone: var(--end);
+}
+
+/* Elements */
+* {
+  box-sizing: border-box;
+  min-width: 0;
+  margin: 0;
+}
+:focus-visible {
+  outline: 2px solid var(--link);
+}
+body {
+  margin: auto;
+  max-width: 1360px;
+  padding: clamp(10px, 2vw, 24px);
+  background: var(--page);
+  color: var(--ink);
+  font:
+    14px / 1.5 Inter,
+    system-ui,
+    sans-serif;
+  overflow-wrap: anywhere;
+}
+body,
+main,
+aside,
+#problems {
+  display: grid;
+  align-content: start;
+  gap: 16px;
+}
+header {
+  display: flex;
+  flex-wrap: wrap;
+  align-items: center;
+  gap: 10px;
+}
+h1,
+b,
+.title {
+  font-size: 22px;
+  letter-spacing: -0.03em;
+  line-height: 1.1;
+}
+h2 {
+  font-size: 14px;
+  margin-bottom: 6px;
+}
+h4 {
+  font-weight: 500;
+}
+b {
+  display: block;
+  font-size: 32px;
+}
+code,
+pre,
+.file {
+  font:
+    12.5px / 1.6 "JetBrains Mono",
+    ui-monospace,
+    Menlo,
+    monospace;
+  font-variant-ligatures: none;
+}
+small {
+  color: var(--dim);
+  font-size: 12px;
+  font-weight: 400;
+  font-variant-numeric: tabular-nums;
+}
+svg {
+  flex: none;
+  width: 26px;
+  fill: var(--link);
+}
+i {
+  display: block;
+  background: var(--tone);
+  border-radius: 2px;
+}
+section {
+  background: var(--card);
+  border: 1px solid var(--line);
+  border-radius: 14px;
+  padding: 16px;
+}
+main {
+  grid-template-columns: 1fr 350px;
+  align-items: start;
+}
+button,
+input,
+select {
+  font: inherit;
+  color: inherit;
+  background: none;
+  border: 0;
+  border-radius: 8px;
+  padding: 0;
+}
+button,
+summary {
+  cursor: pointer;
+  text-align: left;
+}
+summary {
+  list-style: none;
+}
+form {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 8px;
+}
+form > * {
+  background: var(--card);
+  border: 1px solid var(--line);
+  padding: 7px 9px;
+}
+input {
+  flex: 9 1 240px;
+}
+select {
+  flex: 1 1 120px;
+  width: 120px;
+}
+article,
+.item {
+  border-top: 1px solid var(--line);
+  margin-top: 12px;
+  padding-top: 6px;
+}
+details {
+  margin: 0 -8px;
+  padding: 0 8px;
+  border-radius: 8px;
+}
+details:hover,
+[open] {
+  background: var(--page);
+}
+
+/* Lines and labels */
+.line {
+  display: flex;
+  gap: 10px;
+  align-items: center;
+  padding: 3px 0;
+}
+.call {
+  align-items: baseline;
+}
+.cut {
+  flex: 1;
+}
+.lead {
+  flex: 0 1 auto;
+}
+.cut,
+.tag,
+.line > small {
+  overflow: hidden;
+  text-overflow: ellipsis;
+  white-space: nowrap;
+}
+.line > small,
+.line > .tag,
+.line > .link {
+  flex: none;
+  max-width: 50%;
+}
+.link {
+  color: var(--link);
+  font-size: 12px;
+  font-weight: 600;
+  text-decoration: none;
+}
+.tag,
+.notice,
+.loss,
+.file,
+.added,
+.removed {
+  background: color-mix(in srgb, var(--tone) 13%, transparent);
+}
+.tag {
+  display: block;
+  min-width: 70px;
+  padding: 1px 10px;
+  border-radius: 12px;
+  color: var(--tone);
+  text-align: center;
+  font-size: 12px;
+  font-weight: 600;
+}
+.tag.pass {
+  color: var(--dim);
+  background: none;
+  font-weight: 400;
+}
+.notice,
+.loss {
+  display: block;
+  padding: 6px 12px;
+  border-left: 3px solid var(--tone);
+  border-radius: 6px;
+}
+.empty {
+  padding: 64px 0;
+  text-align: center;
+}
+
+/* Counts and chart */
+#counts {
+  display: grid;
+  grid-template-columns: repeat(5, 1fr);
+  gap: 12px;
+}
+#counts i {
+  width: 9px;
+  height: 9px;
+}
+#chart {
+  display: flex;
+  gap: min(4px, 0.5vw);
+  height: 88px;
+  margin-top: 16px;
+  border-bottom: 1px solid var(--line);
+}
+#chart div {
+  flex: 1;
+  display: flex;
+  flex-direction: column-reverse;
+  gap: 1px;
+}
+#chart i {
+  min-height: 3px;
+}
+.axis {
+  display: flex;
+  justify-content: space-between;
+}
+.strip {
+  display: flex;
+  gap: 2px;
+  justify-content: end;
+  max-width: 30%;
+  overflow: hidden;
+}
+.strip i {
+  flex: none;
+  width: 4px;
+  height: 12px;
+}
+#rules {
+  max-height: 300px;
+  overflow: auto;
+}
+#rules code {
+  min-width: 3ch;
+  text-align: right;
+}
+
+/* An open row */
+.more {
+  display: grid;
+  gap: 8px;
+  padding: 4px 0 10px;
+}
+.more,
+[open] .cut {
+  white-space: pre-wrap;
+}
+.list {
+  display: block;
+}
+.commands,
+.files,
+.back {
+  display: flex;
+  flex-wrap: wrap;
+  align-items: center;
+  gap: 6px;
+}
+.copy {
+  padding: 3px 12px;
+  border: 1px solid var(--line);
+  border-radius: 8px;
+  background: var(--card);
+}
+
+/* One session */
+.in-session #summary,
+.in-session form,
+#problems:empty,
+.commands:empty {
+  display: none;
+}
+.title {
+  margin: 10px 0 4px;
+}
+.back {
+  margin-top: 8px;
+}
+.files {
+  padding: 0 0 6px min(140px, 10vw);
+}
+.file {
+  padding: 0 8px;
+  border-radius: 6px;
+  font-size: 12px;
+}
+.file em {
+  color: var(--tone);
+  font-style: normal;
+  font-weight: 600;
+}
+.diff {
+  max-height: 520px;
+  overflow: auto;
+  border: 1px solid var(--line);
+  border-radius: 8px;
+  background: var(--card);
+  white-space: pre-wrap;
+}
+.diff span {
+  display: block;
+  padding: 0 12px;
+}
+.diff .name {
+  padding: 4px 12px;
+  border-bottom: 1px solid var(--line);
+  font-weight: 600;
+}
+.diff .hunk {
+  color: var(--dim);
+}
+
+/* Narrow screens */
+@media (max-width: 1200px) {
+  input {
+    flex-basis: 100%;
+  }
+}
+@media (max-width: 900px) {
+  main {
+    grid: none;
+  }
+}
+@media (max-width: 560px) {
+  #counts {
+    grid-template-columns: 1fr 1fr;
+  }
+  .strip,
+  code + small {
+    display: none;
+  }
+}
+`;
+
+  export function html(): string {
+    return `<!doctype html>
+<html lang="en">
+  <head>
+    <meta charset="utf-8">
+    <meta name="viewport" content="width=device-width, initial-scale=1">
+    <title>guard</title>
+    <style>${STYLE}</style>
+  </head>
+  <body>
+    <header>
+      <svg viewBox="0 0 24 24" aria-hidden="true">
+        <path d="M12 0 2 4v8q0 8 10 12 10-4 10-12V4zm5 7 2 2-8 8-5-5 2-2 3 3z"/>
+      </svg>
+      <h1>guard</h1>
+      <span class="cut"><small>What your agents did</small></span>
+      <p id="live" role="status"></p>
+    </header>
+    <div id="problems"></div>
+    <section id="summary">
+      <div id="counts"></div>
+      <div id="chart" role="img" aria-label="Calls in each of the last 48 hours"></div>
+      <p class="axis">
+        <small>48 hours ago</small>
+        <small>24 hours ago</small>
+        <small>now</small>
+      </p>
+    </section>
+    <main>
+      <section>
+        <form role="search" autocomplete="off">
+          <input name="text" type="search" aria-label="Search"
+            placeholder="Search the whole log (press /)">
+          <select id="project" name="project" aria-label="Project"></select>
+          <select id="agent" name="agent" aria-label="Agent"></select>
+          <select name="action" aria-label="Action">
+            <option value="">All actions</option>
+            <option value="allowed">Allowed</option>
+            <option value="logged">Logged</option>
+            <option value="warned">Warned</option>
+            <option value="saved">Saved</option>
+            <option value="blocked,asked">Stopped</option>
+            <option value="asked">Asked</option>
+            <option value="blocked">Blocked</option>
+            <option value="lost">Lost</option>
+            <option value="aborted,restarted,stopped">Runs ended</option>
+          </select>
+          <select name="since" aria-label="Time">
+            <option value="">Any time</option>
+            <option value="1">Last hour</option>
+            <option value="24">Last day</option>
+            <option value="168">Last week</option>
+          </select>
+        </form>
+        <div id="timeline"></div>
+      </section>
+      <aside>
+        <section><h2>Watchdog</h2><div id="watch"></div></section>
+        <section><h2>Findings</h2><div id="findings"></div></section>
+        <section><h2>Agents</h2><div id="agents"></div></section>
+        <section><h2>Rules and hits</h2><div id="rules" tabindex="0"></div></section>
+      </aside>
+    </main>
+    <script>${PageScript.script()}</script>
+  </body>
+</html>`;
+  }
+}
+
+/** The dashboard's server. It listens on loopback, wants its token, and changes nothing. */
+namespace Dashboard {
+  const { sha256 } = Basics;
+  type Environment = Basics.Environment;
+  type Query = Record<string, string | undefined>;
+
+  const MOST_ROWS = 5000;
+
+  interface Answer {
+    status: number;
+    type: string;
+    body: string;
+  }
+
+  function plain(status: number, body: string): Answer {
+    return { status, type: "text/plain", body };
+  }
+
+  function filterOf({ text, project, agent, session, action, since, until }: Query): Log.Filter {
+    const fields = Object.entries({ text, project, agent, session, action, since, until });
+    return Object.fromEntries(fields.filter(([, value]) => value));
+  }
+
+  async function answer(
+    env: Environment,
+    source: Overviews.Source,
+    route: string,
+    query: Query,
+  ): Promise<Answer> {
+    const json = (value: unknown): Answer => ({
+      status: 200,
+      type: "application/json",
+      body: JSON.stringify(value ?? null),
+    });
+    const { agent = "", session = "", id = "", limit } = query;
+    switch (route) {
+      case "/":
+        return { status: 200, type: "text/html", body: Page.html() };
+      case "/overview":
+        return json(await source.overview(filterOf(query)));
+      case "/activity":
+        return json(Log.latest(env, filterOf(query), Math.min(Number(limit) || 200, MOST_ROWS)));
+      case "/session":
+        return json(Overviews.turnsOf(env, { agent, session }));
+      case "/diff": {
+        const entry = id ? Log.findCall(env, id) : undefined;
+        return json(entry && Stories.patchOf(env, entry));
+      }
+      default:
+        return plain(404, "Not found.");
+    }
+  }
+
+  /** The check of the host keeps out a web page whose own name has been pointed at loopback. */
+  function refusal(
+    { method, headers }: http.IncomingMessage,
+    query: Query,
+    token: string,
+  ): Answer | undefined {
+    if (!/^(127\.0\.0\.1|localhost):\d+$/.test(headers.host ?? ""))
+      return plain(403, "Wrong host.");
+    if (sha256(query.token ?? "") !== sha256(token))
+      return plain(403, "Open the address that `guard dashboard` printed.");
+    return method === "GET" ? undefined : plain(405, "The dashboard is read-only.");
+  }
+
+  function privacyHeaders(): Record<string, string> {
+    const allow = (text: string): string =>
+      `'sha256-${Buffer.from(sha256(text), "hex").toString("base64")}'`;
+    const policy = [
+      "default-src 'none'",
+      `script-src ${allow(PageScript.script())}`,
+      `style-src ${allow(Page.STYLE)}`,
+      "connect-src 'self'",
+      "base-uri 'none'",
+      "form-action 'none'",
+      "frame-ancestors 'none'",
+    ];
+    return {
+      "cache-control": "no-store",
+      "referrer-policy": "no-referrer",
+      "x-content-type-options": "nosniff",
+      "content-security-policy": policy.join("; "),
+    };
+  }
+
+  /** Resolves with the page's address. */
+  export async function serve(env: Environment, port: number): Promise<string> {
+    const token = crypto.randomBytes(24).toString("base64url");
+    const source = new Overviews.Source(env);
+    const headers = privacyHeaders();
+    const server = load.http().createServer(async (request, response) => {
+      const [route, search] = (request.url ?? "").split(/\?(.*)/s);
+      const query = Object.fromEntries(new URLSearchParams(search));
+      const failure = (error: unknown): Answer =>
+        plain(500, `guard could not answer: ${Basics.causeOf(error)}`);
+      const { status, type, body } =
+        refusal(request, query, token) ?? (await answer(env, source, route, query).catch(failure));
+      response
+        .writeHead(status, { ...headers, "content-type": `${type}; charset=utf-8` })
+        .end(body);
+    });
+    await new Promise<void>((resolve, reject) =>
+      server.on("error", reject).listen(port, "127.0.0.1", resolve),
+    );
+    return `http://127.0.0.1:${(server.address() as net.AddressInfo).port}/?token=${token}`;
+  }
+
+  /** Through a private file, since other users can read a command line. */
+  export function openInBrowser(env: Environment, url: string): void {
+    const isMac = process.platform === "darwin";
+    if (!isMac && !process.env.DISPLAY && !process.env.WAYLAND_DISPLAY) return;
+    const page = Basics.stored(env, "dashboard.html");
+    Files.writeWhole(page, `<meta http-equiv="refresh" content="0; url=${url}">`);
+    const opener = childProcess.spawn(isMac ? "open" : "xdg-open", [page], {
+      stdio: "ignore",
+      detached: true,
+    });
+    // The address has been printed.
+    opener.on("error", () => undefined);
+  }
 }
 
 /** What the commands share: their form, and how they print and read times. */
