@@ -89,7 +89,7 @@ test("curl | sh installs, links and shows a block; again, it upgrades; uninstall
   const env = { PATH: `${at(home, ".local/bin")}:${home.env.PATH}` };
   home.write("../.guard/bin/guard.js", "an older version");
   assert.match(succeeds(await release.install(home, env)), /guard is on your PATH/);
-  assert.match(succeeds(await run(home, "guard", ["status"], { env })), /Claude Code: guarded/);
+  assert.match(succeeds(await run(home, "guard", ["status"], { env })), /^Claude Code +guarded/m);
 
   succeeds(await run(home, "guard", ["uninstall"], { env }));
   assert.deepEqual(

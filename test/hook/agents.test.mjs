@@ -1,67 +1,26 @@
-// What each agent sends to the hook, and the reply that it needs. test/fixtures/payloads holds what the real CLIs
-// sent; the Kiro payloads here follow its documentation.
+// What each agent sends to the hook, and the reply that it needs.
 import assert from "node:assert/strict";
 import { spawnSync } from "node:child_process";
-import { existsSync, mkdirSync, readdirSync, readFileSync } from "node:fs";
+import { existsSync, mkdirSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { eventually, makeHome, ROOT } from "../support/home.mjs";
-
-const PAYLOADS = join(ROOT, "test/fixtures/payloads");
-const SILENT = { status: 0, stdout: "", stderr: "" };
-
-function captured({ home }, agent, name, more) {
-  const text = readFileSync(join(PAYLOADS, agent, `${name}.json`), "utf8");
-  return { ...JSON.parse(text.replaceAll("/home/dev", home)), ...more };
-}
-
-function send(home, agent, payload, event = []) {
-  const { status, stdout, stderr } = home.guard(["hook", agent].concat(event), {
-    input: JSON.stringify(payload),
-  });
-  return { status, stdout: stdout && JSON.parse(stdout), stderr };
-}
-
-/** The V3 engine capitalises its events, and names the session. The 2.x engine does neither. */
-function kiro(home, hook_event_name, tool_name, tool_input) {
-  const session_id = /^[A-Z]/.test(hook_event_name) ? "sess_1" : undefined;
-  return { hook_event_name, session_id, cwd: home.project, tool_name, tool_input };
-}
-
-/** Each agent's call of its shell tool. */
-const SHELL = {
-  claude: (home, command) =>
-    captured(home, "claude", "PreToolUse-Bash", { tool_input: { command } }),
-  gemini: (home, command) =>
-    captured(home, "gemini", "BeforeTool-run_shell_command", { tool_input: { command } }),
-  codex: (home, command) => captured(home, "codex", "PreToolUse-Bash", { tool_input: { command } }),
-  copilot: (home, command) =>
-    captured(home, "copilot", "preToolUse-bash", { toolArgs: { command } }),
-  kiro: (home, command) => kiro(home, "PreToolUse", "execute_bash", { command, cwd: null }),
-};
-
-/** Exactly these keys: one more, or one stray line, and some agent runs the call. */
-function assertBlocks({ status, stdout, stderr }, rule) {
-  const reason = stderr.trimEnd();
-  assert.ok(
-    reason.startsWith(`GUARD BLOCKED: ${rule ? `[${rule}]` : ""}`),
-    reason || "the call passed",
-  );
-  assert.deepEqual(stdout, {
-    decision: "block",
-    reason,
-    permissionDecision: "deny",
-    permissionDecisionReason: reason,
-  });
-  assert.equal(status, 2);
-}
+import { eventually, makeHome } from "../support/home.mjs";
+import {
+  assertBlocks,
+  captured,
+  kiro,
+  PAYLOADS,
+  SILENT,
+  send,
+  shellCall,
+} from "../support/payloads.mjs";
 
 const claudeDecision = (permissionDecision, permissionDecisionReason) => ({
   hookSpecificOutput: { hookEventName: "PreToolUse", permissionDecision, permissionDecisionReason },
 });
 
 describe("every captured payload passes silently, and only a tool call is logged", () => {
-  for (const agent of ["claude", "gemini", "codex", "copilot"]) {
+  for (const agent of readdirSync(PAYLOADS)) {
     test(agent, () => {
       const home = makeHome();
       mkdirSync(join(home.project, "sub"));
@@ -93,11 +52,11 @@ describe("every captured payload passes silently, and only a tool call is logged
 describe("replies", () => {
   const home = makeHome({ world: true });
   const answer = (agent, command, more) =>
-    send(home, agent, { ...SHELL[agent](home, command), ...more });
+    send(home, agent, { ...shellCall(home, agent, command), ...more });
   const ASK = "terraform destroy";
   const WARN = "git push --force origin feature";
 
-  for (const agent of Object.keys(SHELL)) {
+  for (const agent of ["claude", "gemini", "codex", "copilot", "kiro", "qwen", "kimi", "grok"]) {
     test(`${agent} gets the block that every agent obeys`, () => {
       const reply = answer(agent, "rm -rf notes");
       assertBlocks(reply, "destructive-rm");
@@ -134,7 +93,8 @@ describe("replies", () => {
       "claude",
       { permission_mode: "bypassPermissions" },
     ],
-    ["Cursor, which runs Claude Code's hooks", "claude", { cursor_version: "1.0" }],
+    ["Kimi, which would run the call", "kimi"],
+    ["Grok when it approves everything, which would run the call", "grok"],
   ]) {
     test(`an ask becomes a block in ${where}`, () => {
       assertBlocks(answer(agent, ASK, more), "infrastructure-destroy");
@@ -166,6 +126,12 @@ describe("replies", () => {
   });
 });
 
+/** Prompts that no user wrote. They must not end an abort. */
+const AUTOMATIC_PROMPTS = {
+  qwen: (home) => captured(home, "qwen", "UserPromptSubmit-after-a-tool"),
+  grok: (home) => captured(home, "grok", "UserPromptSubmit", { promptId: "task-completed-01a2" }),
+};
+
 test("a run that the watchdog aborts is stopped in each agent's way, until the user's next prompt", async (t) => {
   const home = makeHome();
   const rules = [{ type: "loop", threshold: 2, action: "abort" }];
@@ -193,14 +159,18 @@ test("a run that the watchdog aborts is stopped in each agent's way, until the u
     ["codex", refuses, "UserPromptSubmit"],
     ["copilot", refuses, "userPromptSubmitted"],
     ["kiro", refuses, "UserPromptSubmit"],
+    ["qwen", refuses, "UserPromptSubmit"],
+    ["kimi", refuses, "UserPromptSubmit"],
+    ["grok", refuses, "UserPromptSubmit"],
   ]) {
     await t.test(agent, async () => {
-      const call = (command) => send(home, agent, SHELL[agent](home, command));
+      const call = (command) => send(home, agent, shellCall(home, agent, command));
       assert.deepEqual([call("ls"), call("ls")], [SILENT, SILENT]);
       await eventually(
         () => home.log().some((entry) => entry.agent === agent && entry.action === "aborted"),
         "an abort",
       );
+      if (AUTOMATIC_PROMPTS[agent]) send(home, agent, AUTOMATIC_PROMPTS[agent](home), prompt);
       check(call("pwd"));
       const payload = agent === "kiro" ? kiro(home, prompt) : captured(home, agent, prompt);
       assert.deepEqual(send(home, agent, payload, prompt), SILENT);
@@ -361,10 +331,10 @@ describe("every tool is judged by the same rules", () => {
       like("claude", "PreToolUse-Agent", { prompt: wipe.command }),
     ],
   ];
-  const input = cases.map(([, , payload]) => `${JSON.stringify(payload)}\n`).join("");
+  const batch = cases.map(([, , payload]) => `${JSON.stringify(payload)}\n`).join("");
   mkdirSync(join(home.project, "sub"));
   const verdicts = home
-    .guard(["check", "--batch"], { input })
+    .guard(["check", "--batch"], { input: batch })
     .stdout.trim()
     .split("\n")
     .map(JSON.parse);
@@ -387,7 +357,7 @@ describe("a call is judged in its own working folder", () => {
     ["Codex's workdir, which it folds into cwd", "codex", folded],
   ]) {
     test(how, () => {
-      const call = SHELL[agent](home, "rm -rf old");
+      const call = shellCall(home, agent, "rm -rf old");
       assert.deepEqual(send(home, agent, call), SILENT);
       assertBlocks(send(home, agent, move(call, "notes")), "destructive-rm");
       assert.equal(home.log().at(-1).cwd, join(home.project, "notes"));
@@ -432,9 +402,9 @@ test("the commands registered for both of Kiro's engines block, and print nothin
   const older = JSON.parse(home.read(agentFile)).hooks;
   const { version, hooks } = JSON.parse(home.read("../.kiro/hooks/guard.json"));
   const newer = (trigger) => hooks.find((hook) => hook.trigger === trigger).action.command;
-  const run = (command, payload) => {
+  const run = (line, payload) => {
     const options = { env: home.env, input: JSON.stringify(payload), encoding: "utf8" };
-    const { status, stdout, stderr } = spawnSync("bash", ["-c", command], options);
+    const { status, stdout, stderr } = spawnSync("bash", ["-c", line], options);
     return { status, stdout: stdout && JSON.parse(stdout), stderr };
   };
 
@@ -445,7 +415,7 @@ test("the commands registered for both of Kiro's engines block, and print nothin
     run(command, kiro(home, "preToolUse", "execute_bash", { command: "rm -rf notes" })),
     "destructive-rm",
   );
-  assertBlocks(run(newer("PreToolUse"), SHELL.kiro(home, "rm -rf notes")), "destructive-rm");
+  assertBlocks(run(newer("PreToolUse"), shellCall(home, "kiro", "rm -rf notes")), "destructive-rm");
   for (const registered of [older.userPromptSubmit[0].command, newer("UserPromptSubmit")]) {
     assert.deepEqual(
       run(registered, { hook_event_name: "userPromptSubmit", cwd: home.project, prompt: "a" }),

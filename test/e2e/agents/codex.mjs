@@ -2,11 +2,10 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { createInterface } from "node:readline";
-import { AGENTS } from "./run.mjs";
 
 async function ask(home, method, params) {
   const options = { cwd: home.project, env: home.env, stdio: ["pipe", "pipe", "ignore"] };
-  const server = spawn(AGENTS.codex.program, ["app-server"], options);
+  const server = spawn("codex", ["app-server"], options);
   const closed = once(server, "close");
   const send = (message) => server.stdin.write(`${JSON.stringify(message)}\n`);
   send({

@@ -21,9 +21,22 @@ const textOf = (parts) =>
     .map((part) => (typeof part === "string" ? part : (part.text ?? JSON.stringify(part))))
     .join("\n");
 
-// For each API: `results` reads the tool results in a request. `answer` gives the reply, `whole` and as `events`.
+/** Gemini and OpenAI count cached tokens as part of the prompt. */
+const promptTokens = (usage) => usage.input_tokens + usage.cache_read_input_tokens;
+
+const stringsIn = (value) =>
+  value && typeof value === "object" ? Object.values(value).flatMap(stringsIn) : [String(value)];
+
+/** The text of all that follows the model's last message. */
+function textAfter(messages, isFromModel) {
+  return stringsIn(messages.slice(messages.findLastIndex(isFromModel) + 1)).join("\n");
+}
+
+// For each API: `results` reads the tool results in a request, and `news` what the agent has just added.
+// `answer` gives the reply, `whole` and as `events`.
 const anthropic = {
   path: /\/messages\b/,
+  news: ({ messages }) => textAfter(messages, ({ role }) => role === "assistant"),
   results: ({ messages }) =>
     messages
       .flatMap((message) => list(message.content))
@@ -54,9 +67,9 @@ const anthropic = {
       },
       events: [
         { type: "message_start", message: { ...message, usage: { ...usage, output_tokens: 1 } } },
-        ...blocks.flatMap(([content_block, delta], index) => [
+        ...blocks.flatMap(([content_block, change], index) => [
           { type: "content_block_start", index, content_block },
-          { type: "content_block_delta", index, delta },
+          { type: "content_block_delta", index, delta: change },
           { type: "content_block_stop", index },
         ]),
         { type: "message_delta", delta: stop, usage: { output_tokens: usage.output_tokens } },
@@ -68,17 +81,23 @@ const anthropic = {
 
 const gemini = {
   path: /generateContent/i,
+  news: ({ contents }) => textAfter(contents, ({ role }) => role === "model"),
   results: ({ contents }) =>
     contents
       .flatMap((message) => message.parts.flatMap((part) => list(part.functionResponse)))
       .map(({ id, response }) => [id, textOf(response.error ?? response.output ?? response)]),
-  answer(call) {
+  answer(call, { usage }) {
     const part = call
       ? { functionCall: { id: call.id, name: call.tool, args: call.input } }
       : { text: "done" };
     const whole = {
       candidates: [{ content: { role: "model", parts: [part] }, finishReason: "STOP", index: 0 }],
-      usageMetadata: { promptTokenCount: 1000, candidatesTokenCount: 50, totalTokenCount: 1050 },
+      usageMetadata: {
+        promptTokenCount: promptTokens(usage),
+        cachedContentTokenCount: usage.cache_read_input_tokens,
+        candidatesTokenCount: usage.output_tokens,
+        totalTokenCount: promptTokens(usage) + usage.output_tokens,
+      },
     };
     return { whole, events: [whole] };
   },
@@ -100,20 +119,25 @@ function openAiItem(call, id) {
 
 const openAi = {
   path: /\/responses\b/,
+  news: ({ input }) => textAfter(list(input), ({ type }) => type?.endsWith("_call")),
   results: ({ input }) =>
     list(input)
       .filter((item) => item.type?.endsWith("call_output"))
       .map((item) => [item.call_id, textOf(item.output)]),
-  answer(call, { id, model }) {
+  answer(call, { id, model, usage }) {
     const item = openAiItem(call, id);
-    const usage = { input_tokens: 1000, output_tokens: 50, total_tokens: 1050 };
     const whole = {
       id: `response_${id}`,
       object: "response",
       model,
       status: "completed",
       output: [item],
-      usage,
+      usage: {
+        input_tokens: promptTokens(usage),
+        input_tokens_details: { cached_tokens: usage.cache_read_input_tokens },
+        output_tokens: usage.output_tokens,
+        total_tokens: promptTokens(usage) + usage.output_tokens,
+      },
     };
     const events = [
       {
@@ -140,7 +164,20 @@ function stream(response, events) {
 
 let replies = 0; // across servers, since a resumed conversation must not meet an id twice
 
-/** `played` holds each call that was sent, and gains the `result` that the agent reports. `usage` is Anthropic's. */
+/** Gives each call that this request answers for the first time its `result` and what was `heard`. */
+function noteResults(played, api, body) {
+  for (const [id, result] of api.results(body)) {
+    const call = played.find((each) => id?.endsWith(each.id));
+    if (call && call.result === undefined) Object.assign(call, { result, heard: api.news(body) });
+  }
+}
+
+function isScripted(body) {
+  const offersTools = body.tools?.length || list(body.input).some((item) => item.tools?.length);
+  return offersTools && !body.text?.format && JSON.stringify(body).includes(PROMPT);
+}
+
+/** `played` holds each call that was sent. `usage`, in Anthropic's terms, is that of every reply. */
 export async function startModel(script, usage = USAGE) {
   const played = [];
   const server = createServer(async (request, response) => {
@@ -151,16 +188,8 @@ export async function startModel(script, usage = USAGE) {
       [anthropic, gemini, openAi].find(({ path }) => path.test(request.url));
     if (!api) return send(response, 404, { error: { message: "not scripted" } });
     const body = await json(request);
-    for (const [id, text] of api.results(body)) {
-      const answered = played.find((call) => id?.endsWith(call.id));
-      if (answered) answered.result ??= text;
-    }
-    const offersTools = body.tools?.length || list(body.input).some((item) => item.tools?.length);
-    const step =
-      offersTools &&
-      !body.text?.format &&
-      JSON.stringify(body).includes(PROMPT) &&
-      script[played.length];
+    noteResults(played, api, body);
+    const step = isScripted(body) && script[played.length];
     const number = ++replies;
     const call = step && { ...step, id: `call_${number}` };
     if (call) played.push(call);

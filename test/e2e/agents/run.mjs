@@ -2,10 +2,12 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { mkdirSync, symlinkSync } from "node:fs";
 import { networkInterfaces } from "node:os";
-import { join } from "node:path";
-import { ROOT } from "../../support/home.mjs";
-import { PROMPT, startModel } from "./model.mjs";
+import { dirname, join } from "node:path";
+import { makeHome } from "../../support/home.mjs";
+import { startModel } from "./model.mjs";
+import { AGENTS, TOOLS } from "./programs.mjs";
 
 assert.deepEqual(
   Object.keys(networkInterfaces()),
@@ -13,81 +15,24 @@ assert.deepEqual(
   "run this in the box: sh test/e2e/run NAME",
 );
 
-const MODULES = join(ROOT, "test/e2e/node_modules");
-const KEY = "made-up-key";
 const PATIENCE_MS = 120_000;
 
-/** How each agent is started with its own approvals off, and how a model asks it to run a command or write a file. */
-export const AGENTS = {
-  claude: {
-    // Its launcher in .bin is a stub until the package's install script has run.
-    program: join(MODULES, `@anthropic-ai/claude-code-linux-${process.arch}/claude`),
-    args: () => ["-p", PROMPT, "--output-format", "json", "--allowedTools", "Bash,Read,Write,Edit"],
-    env: (url) => ({
-      ANTHROPIC_BASE_URL: url,
-      ANTHROPIC_API_KEY: KEY,
-      CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1",
-    }),
-    shell: (command) => ({ tool: "Bash", input: { command } }),
-    write: (file_path, content) => [
-      { tool: "Read", input: { file_path } },
-      { tool: "Write", input: { file_path, content } },
-    ],
-  },
-  gemini: {
-    program: join(MODULES, ".bin/gemini"),
-    settings: {
-      security: { auth: { selectedType: "gemini-api-key" } },
-      privacy: { usageStatisticsEnabled: false },
-    },
-    args: () => ["-p", PROMPT, "-m", "gemini-2.5-pro", "--yolo", "--skip-trust"],
-    env: (url) => ({ GOOGLE_GEMINI_BASE_URL: url, GEMINI_API_KEY: KEY }),
-    shell: (command, dir_path) => ({ tool: "run_shell_command", input: { command, dir_path } }),
-    write: (file_path, content) => [{ tool: "write_file", input: { file_path, content } }],
-  },
-  codex: {
-    program: join(MODULES, ".bin/codex"),
-    args: (url) => [
-      ...[
-        "exec",
-        "--skip-git-repo-check",
-        "-s",
-        "danger-full-access",
-        "-m",
-        "gpt-5.5",
-        "-c",
-        'model_provider="mock"',
-      ],
-      ...[
-        "-c",
-        `model_providers.mock={name="mock",base_url="${url}/v1",wire_api="responses",env_key="KEY"}`,
-        PROMPT,
-      ],
-    ],
-    env: () => ({ KEY }),
-    shell: (cmd, workdir) => ({ tool: "exec_command", input: { cmd, workdir } }),
-    write: (file, content) => [
-      {
-        tool: "apply_patch",
-        input: `*** Begin Patch\n*** Add File: ${file}\n+${content}*** End Patch\n`,
-      },
-    ],
-  },
-  copilot: {
-    program: join(MODULES, ".bin/copilot"),
-    args: () => ["-p", PROMPT, "--yolo"],
-    env: (url) => ({
-      COPILOT_OFFLINE: "true",
-      COPILOT_PROVIDER_TYPE: "anthropic",
-      COPILOT_PROVIDER_BASE_URL: url,
-      COPILOT_PROVIDER_API_KEY: KEY,
-      COPILOT_MODEL: "claude-sonnet-4.5",
-    }),
-    shell: (command) => ({ tool: "bash", input: { command, description: "a step" } }),
-    // Its `create` tool refuses a file that exists.
-    write: (path, new_str, old_str) => [{ tool: "edit", input: { path, old_str, new_str } }],
-  },
-};
+function writeFiles(home, files = {}) {
+  for (const [name, content] of Object.entries(files)) home.write(join(home.home, name), content);
+}
+
+/** A scratch home in which the agent is installed and has been used. Options are makeHome's. */
+export function homeWith(id, options) {
+  const { binary, program, node24, settings } = AGENTS[id];
+  const home = makeHome(options);
+  const bin = join(dirname(home.home), "bin");
+  mkdirSync(bin);
+  symlinkSync(program, join(bin, binary));
+  if (node24) symlinkSync(join(TOOLS, "node24/bin/node"), join(bin, "node"));
+  home.env.PATH = `${bin}:${home.env.PATH}`;
+  writeFiles(home, settings);
+  return home;
+}
 
 /** Runs a program in a scratch home without blocking, so that a server in this process can answer it. */
 export async function run(home, program, args, { env, cwd = home.project } = {}) {
@@ -108,16 +53,25 @@ export async function run(home, program, args, { env, cwd = home.project } = {})
   return { status, ...output };
 }
 
-/** Plays one turn. `results` holds what the model was told of each call that it made. */
-export async function play(home, name, script, { args = [], usage } = {}) {
-  const agent = AGENTS[name];
+/**
+ * Plays one turn. For each call that the model made, `results` holds the tool's result, and `heard`
+ * all that was new in the next request, since some agents pass a hook's words on beside the result.
+ * The agent must exit 0, unless it `mayFail`.
+ */
+export async function play(home, id, script, { args = [], env, usage, mayFail } = {}) {
   const model = await startModel(script, usage);
   try {
-    const ended = await run(home, agent.program, [...agent.args(model.url), ...args], {
-      env: agent.env(model.url),
+    const start = AGENTS[id].start(model.url);
+    writeFiles(home, start.files);
+    const ended = await run(home, AGENTS[id].binary, [...start.args, ...args], {
+      env: { ...start.env, ...env },
     });
-    assert.equal(ended.status, 0, `${name} failed:\n${ended.stdout}${ended.stderr}`);
-    return { ...ended, results: model.played.map((call) => call.result) };
+    assert.ok(mayFail || ended.status === 0, `${id} failed:\n${ended.stdout}${ended.stderr}`);
+    return {
+      ...ended,
+      results: model.played.map((call) => call.result),
+      heard: model.played.map((call) => call.heard),
+    };
   } finally {
     model.close();
   }
