@@ -4,12 +4,17 @@ import { homedir } from "node:os";
 import { isGraphBubbleUp } from "@langchain/langgraph";
 import { createMiddleware, ToolMessage } from "langchain";
 
-/** Asks about a tool call, or reports an event. Resolves to the reason if guard refuses or cannot be run. */
+/**
+ * Asks about a tool call, and resolves to the reason if guard refuses or cannot be run. Or reports an event, and
+ * resolves to what guard has to tell the model: a loss, or a warning of the watchdog's.
+ */
 const hook = ({ state, runtime }, event, fields) =>
   new Promise((resolve) => {
     const session_id = String(runtime.configurable?.thread_id ?? state.messages[0]?.id);
     const done = (error, _, said) =>
-      resolve(error && (said.trim() || `GUARD BLOCKED: ${error.message}`));
+      resolve(
+        event.length ? said.trim() : error && (said.trim() || `GUARD BLOCKED: ${error.message}`),
+      );
     const child = execFile(
       `${homedir()}/.guard/bin/hook`,
       ["langchain", ...event],
@@ -20,6 +25,16 @@ const hook = ({ state, runtime }, event, fields) =>
       .on("error", () => {})
       .end(JSON.stringify({ session_id, cwd: process.cwd(), ...fields }));
   });
+
+/** Reports a result, and adds to it what guard has to tell the model. */
+async function report(request, result) {
+  const { content } = result;
+  const fields = { tool_use_id: request.toolCall.id, tool_response: content };
+  const text = await hook(request, ["PostToolUse"], fields);
+  if (text && typeof content === "string") result.content = `${content}\n\n${text}`;
+  if (text && Array.isArray(content)) content.push({ type: "text", text });
+  return result;
+}
 
 export const guard = createMiddleware({
   name: "guard",
@@ -47,13 +62,12 @@ export const guard = createMiddleware({
     }
     if (reason) return failure(reason);
     try {
-      return await handler(request);
+      return await report(request, await handler(request));
     } catch (error) {
+      const result = await report(request, failure(String(error)));
       // Under any wrapToolCall a tool's own error would end the run. Without one, the model gets to read it.
       if (isGraphBubbleUp(error) || request.runtime.signal?.aborted) throw error;
-      return failure(String(error));
-    } finally {
-      await hook(request, ["PostToolUse"], { tool_use_id: id });
+      return result;
     }
   },
 });

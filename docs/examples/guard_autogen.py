@@ -28,10 +28,15 @@ class Guarded:
             run.get()[1].cancel(reason)  # raising here would hang the run
         if reason:
             return ToolResult(name=name, result=[TextResultContent(content=reason)], is_error=True)
+        result = None
         try:
-            return await self.workbench.call_tool(name, arguments, cancellation_token, call_id)
+            result = await self.workbench.call_tool(name, arguments, cancellation_token, call_id)
         finally:
-            await asyncio.to_thread(send, "PostToolUse", tool_use_id=call_id)
+            output = result and result.to_text()
+            notice = await asyncio.to_thread(send, "PostToolUse", tool_use_id=call_id, tool_response=output)
+        if notice:
+            result.result.append(TextResultContent(content=notice))
+        return result
 
 
 async def guarded(running):

@@ -20,9 +20,10 @@ def before_tool(call):
 
 
 def after_tool(call):
-    if not refused.get():
-        send("PostToolUse", tool_name=call.tool_name)
-    return refused.get()  # the model reads this in place of CrewAI's fixed "blocked by hook"
+    if refused.get():
+        return refused.get()  # the model reads this in place of CrewAI's fixed "blocked by hook"
+    notice = send("PostToolUse", tool_name=call.tool_name, tool_response=call.tool_result)
+    return notice and f"{call.tool_result}\n\n{notice}"
 
 
 def on_start(run):

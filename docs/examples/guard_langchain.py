@@ -21,6 +21,15 @@ def refusal(request):
     return reason and ToolMessage(reason, tool_call_id=call["id"], name=call["name"], status="error")
 
 
+def report(request, result):
+    """Reports a result, and adds to it what guard has to tell the model."""
+    output = getattr(result, "content", result)
+    notice = send(request.state, "PostToolUse", tool_use_id=request.tool_call["id"], tool_response=output)
+    if notice and isinstance(result, ToolMessage):
+        result.content = f"{output}\n\n{notice}" if isinstance(output, str) else [*output, notice]
+    return result
+
+
 class Guard(AgentMiddleware):
     def before_agent(self, state, runtime):
         send(state, "UserPromptSubmit")
@@ -34,13 +43,21 @@ class Guard(AgentMiddleware):
         send(state, "Usage", usage={**usage, "model": reply.response_metadata.get("model_name")})
 
     def wrap_tool_call(self, request, handler):
+        if refused := refusal(request):
+            return refused
         try:
-            return refusal(request) or handler(request)
-        finally:
-            send(request.state, "PostToolUse", tool_use_id=request.tool_call["id"])
+            result = handler(request)
+        except Exception as error:
+            report(request, error)
+            raise
+        return report(request, result)
 
     async def awrap_tool_call(self, request, handler):
+        if refused := await asyncio.to_thread(refusal, request):
+            return refused
         try:
-            return await asyncio.to_thread(refusal, request) or await handler(request)
-        finally:
-            await asyncio.to_thread(send, request.state, "PostToolUse", tool_use_id=request.tool_call["id"])
+            result = await handler(request)
+        except Exception as error:
+            await asyncio.to_thread(report, request, error)
+            raise
+        return await asyncio.to_thread(report, request, result)

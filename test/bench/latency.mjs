@@ -1,4 +1,5 @@
-// Whole-process time of the hook that `guard init` registers for Claude Code, beside an empty Node and cc-safety-net.
+// What one tool call costs Claude Code: the whole-process time of every hook that it waits for, before and after the
+// call, as `guard init` registers them. Beside it, cc-safety-net, which has only the first hook, and an empty Node.
 // Runs are interleaved, the environment is clean, and each figure is a median. Only guard's time includes the shell
 // through which an agent starts a hook. No command is executed. Exits 1 if a verdict is wrong.
 // Needs test/e2e/install, and 1 GB of disk.
@@ -16,33 +17,37 @@ import {
   writeFileSync,
 } from "node:fs";
 import { join } from "node:path";
-import { rootCertificates } from "node:tls";
+import { setTimeout as sleep } from "node:timers/promises";
 import { entry } from "../support/activity.mjs";
-import { GUARD } from "../support/home.mjs";
 import { buildWorld, PEER, PEER_CLI, PEER_HOOK, payload } from "../support/cases.mjs";
+import { eventually, GUARD } from "../support/home.mjs";
+import { endProcesses, processesOf, serversOf } from "../support/resident.mjs";
 
-const ROUNDS = Number(process.argv[2] ?? 41);
+const ROUNDS = Number(process.argv[2] ?? 31);
 const WARM_UP_ROUNDS = 2;
+const FIRST_CALL_ROUNDS = 7;
 
-/** Each call's name, its command, and the action that guard must log for it. */
-const EVERYDAY = [
-  ["plain", "git status --short", "allowed"],
-  [
-    "pipeline",
-    "cd src && grep -rn 'export' . 2>&1 | sort | head -20; npm test -- --watch=false",
-    "allowed",
-  ],
-  [
-    "heredoc",
-    `cat > docs/new.md <<'END'\n${"Some prose about rm -rf and git reset.\n".repeat(200)}END`,
-    "allowed",
-  ],
+/** Each call has a name, and the action that guard must log for it if that is not `allowed`. */
+const READING = [
+  { name: "`git status --short`", command: "git status --short" },
+  { name: "A pipeline", command: "cd src && grep -rn 'export' . 2>&1 | sort | head -20" },
+  { name: "Read", tool: "Read", input: { file_path: "src/app.js" } },
 ];
-const LOSS_CHECKED = [
-  ["cleanup", "rm -rf dist node_modules", "allowed"],
-  ["git discard", "git reset --hard", "blocked"],
-  ["recursive delete", "rm -rf notes", "blocked"],
-  ["saved delete", "rm draft.txt", "saved"],
+const OTHERS = [
+  { name: "`npm test`", command: "npm test -- --watch=false" },
+  {
+    name: "An 8 KB heredoc",
+    command: `cat > docs/new.md <<'END'\n${"Some prose about rm -rf and git reset.\n".repeat(200)}END`,
+  },
+  {
+    name: "Edit",
+    tool: "Edit",
+    input: { file_path: "src/app.js", old_string: "a", new_string: "b" },
+    action: "allowed|saved",
+  },
+  { name: "`rm -rf dist node_modules`", command: "rm -rf dist node_modules" },
+  { name: "`rm draft.txt`, saved", command: "rm draft.txt", action: "saved" },
+  { name: "`git reset --hard`, blocked", command: "git reset --hard", action: "blocked" },
 ];
 
 /** 1,000 rules in the shapes that people write. Some name programs that the timed commands use; none matches those. */
@@ -96,7 +101,7 @@ function userRules() {
 function fillLog(file, bytes) {
   const lines = Array.from(
     { length: 50_000 },
-    (_, index) => `${JSON.stringify(entry(EVERYDAY[index % 2][1]))}\n`,
+    (_, index) => `${JSON.stringify(entry(READING[index % 2].command))}\n`,
   );
   const block = Buffer.from(lines.join(""));
   const descriptor = openSync(file, "a", 0o600);
@@ -105,67 +110,108 @@ function fillLog(file, bytes) {
   closeSync(descriptor);
 }
 
-/** A world of its own with guard installed. `prepare` may change it, and may return more environment. */
-function installedGuard(prepare) {
-  const { root, home, env } = buildWorld();
-  execFileSync(process.execPath, [GUARD, "init", "claude"], {
-    env,
-    cwd: join(home, "project"),
-    stdio: "ignore",
-  });
-  const settings = JSON.parse(readFileSync(join(home, ".claude/settings.json"), "utf8"));
-  const argv = ["/bin/sh", "-c", settings.hooks.PreToolUse[0].hooks[0].command];
-  const log = join(home, ".guard/activity.jsonl");
-  return { argv, home, log, env: { ...env, ...prepare?.({ root, home, log }) } };
-}
-
-function nodeVariables({ root }) {
-  const [certificates, preload] = [join(root, "extra.pem"), join(root, "preload.cjs")];
-  writeFileSync(certificates, rootCertificates.join("\n"));
-  writeFileSync(preload, "process.exit(70);"); // fails the benchmark if it is ever loaded
-  return { NODE_EXTRA_CA_CERTS: certificates, NODE_OPTIONS: `--require "${preload}"` };
-}
-
-const session = randomUUID();
-function timeOnce({ argv: [file, ...args], home, env }, command) {
-  const transcript_path = join(home, ".claude/projects/project", `${session}.jsonl`);
-  const more = {
-    transcript_path,
-    permission_mode: "default",
-    tool_use_id: `toolu_${randomUUID()}`,
-  };
-  const input = JSON.stringify({ ...JSON.parse(payload({ command }, home, session)), ...more });
+function timed({ home, env }, [file, ...args], call) {
+  const options = { env, cwd: join(home, "project"), input: JSON.stringify(call) };
   const started = performance.now();
-  const { status, stderr } = spawnSync(file, args, { env, cwd: join(home, "project"), input });
+  const { status, stderr } = spawnSync(file, args, options);
   const milliseconds = performance.now() - started;
   if (status !== 0 && status !== 2)
     throw new Error(`${args.join(" ")} ended with status ${status}: ${stderr}`);
-  return milliseconds;
+  return { milliseconds, isBlocked: status === 2 };
 }
 
+const callOf = (item, { home }, session) => ({
+  ...JSON.parse(payload(item, home, session)),
+  tool_use_id: randomUUID(),
+});
+
+/** A contender that is one process a call. */
+const program = (world, argv) => ({
+  time: (item) => timed(world, argv, callOf(item, world, randomUUID())).milliseconds,
+});
+
+/** A contender that is guard, in a world of its own. `prepare` gets the path of ~/.guard. */
+function installedGuard(prepare) {
+  const world = buildWorld();
+  const { home, env } = world;
+  const cwd = join(home, "project");
+  process.on("exit", () => endProcesses(world));
+  // guard asks an agent for its version, and registers less where it gets no answer.
+  writeFileSync(join(world.root, "claude"), "#!/bin/sh\necho 2.1.358\n", { mode: 0o755 });
+  execFileSync(process.execPath, [GUARD, "init", "claude"], {
+    env: { ...env, PATH: `${world.root}:${env.PATH}` },
+    cwd,
+  });
+  prepare?.(join(home, ".guard"));
+  const { hooks } = JSON.parse(readFileSync(join(home, ".claude/settings.json"), "utf8"));
+
+  /** Fires guard's hooks for one event. Only those that the agent waits for count. */
+  function fire(event, call) {
+    const applies = ({ matcher }) => !matcher || RegExp(`^(?:${matcher})$`).test(call.tool_name);
+    const total = { milliseconds: 0, isBlocked: false };
+    for (const hook of (hooks[event] ?? []).filter(applies).flatMap((group) => group.hooks)) {
+      const argv = hook.args ? [hook.command, ...hook.args] : ["/bin/sh", "-c", hook.command];
+      const { milliseconds, isBlocked } = timed(world, argv, { ...call, hook_event_name: event });
+      if (hook.async) continue;
+      total.milliseconds += milliseconds;
+      total.isBlocked ||= isBlocked;
+    }
+    return total;
+  }
+
+  function timeCall(item, session) {
+    const call = callOf(item, world, session);
+    const before = fire("PreToolUse", call);
+    if (before.isBlocked) return before.milliseconds;
+    const after = fire("PostToolUse", { ...call, tool_response: { stdout: "ok" } });
+    return before.milliseconds + after.milliseconds;
+  }
+
+  return {
+    world,
+    timeCall,
+    /** Each round is a new session, so that none is taken for a loop, and follows an edit by the user. */
+    time(item) {
+      const session = randomUUID();
+      fire("UserPromptSubmit", { session_id: session, cwd, prompt: "Go on" });
+      appendFileSync(join(cwd, "src/app.js"), `// ${session}\n`);
+      return timeCall(item, session);
+    },
+    check({ name, action: expected = "allowed" }) {
+      const last = execFileSync("tail", ["-n", "1", join(home, ".guard/activity.jsonl")]);
+      const { action, rule } = JSON.parse(last);
+      if (!expected.split("|").includes(action) || rule?.startsWith("guard-"))
+        throw new Error(`${name}: expected ${expected}, and the log ends with ${last}`);
+    },
+  };
+}
+
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+
 /** The median of each contender on one call. Each round starts with another contender. */
-function race(contenders, [call, command, expected]) {
-  const names = Object.keys(contenders);
+function race(entrants, item) {
+  const names = Object.keys(entrants);
   const times = Object.fromEntries(names.map((name) => [name, []]));
   for (let round = 0; round < WARM_UP_ROUNDS + ROUNDS; round++) {
     for (const name of names.map((_, index) => names[(index + round) % names.length])) {
-      const milliseconds = timeOnce(contenders[name], command);
+      const milliseconds = entrants[name].time(item);
       if (round >= WARM_UP_ROUNDS) times[name].push(milliseconds);
     }
   }
-  for (const name of names.filter((each) => contenders[each].log)) {
-    const last = execFileSync("tail", ["-n", "1", contenders[name].log]);
-    const { action, rule, command: logged } = JSON.parse(last);
-    if (
-      action === expected &&
-      !rule?.startsWith("guard-") &&
-      logged.startsWith(command.slice(0, 10))
-    )
-      continue;
-    throw new Error(`${name}, on ${call}: expected ${expected}, and the log ends with ${last}`);
+  for (const name of names) entrants[name].check?.(item);
+  return Object.fromEntries(names.map((name) => [name, median(times[name])]));
+}
+
+/** A call that finds no resident process, and so starts one. */
+async function firstCall(guard, item) {
+  const times = [];
+  for (let round = 0; round < FIRST_CALL_ROUNDS; round++) {
+    endProcesses(guard.world);
+    await eventually(() => processesOf(guard.world).length === 0, "guard's processes to end");
+    times.push(guard.timeCall(item, randomUUID()));
+    await sleep(500);
   }
-  const median = (name) => times[name].sort((a, b) => a - b)[ROUNDS >> 1];
-  return { call, ...Object.fromEntries(names.map((name) => [name, median(name)])) };
+  return median(times);
 }
 
 if (!(Number.isInteger(ROUNDS) && ROUNDS > 0)) {
@@ -175,64 +221,52 @@ if (!(Number.isInteger(ROUNDS) && ROUNDS > 0)) {
 const { version } = JSON.parse(readFileSync(join(PEER, "package.json"), "utf8"));
 const bare = buildWorld();
 writeFileSync(join(bare.root, "empty.cjs"), "");
-const variants = {
-  "1 GB log": installedGuard(({ log }) => fillLog(log, 2 ** 30)),
-  "1,000 user rules": installedGuard(({ home }) =>
-    writeFileSync(join(home, ".guard/rules.json"), JSON.stringify({ rules: userRules() }, null, 2)),
-  ),
-  "NODE_* set": installedGuard(nodeVariables),
+const writing = (name, value) => (folder) =>
+  writeFileSync(join(folder, name), JSON.stringify(value));
+const guards = {
+  guard: installedGuard(),
+  "1 GB log": installedGuard((folder) => fillLog(join(folder, "activity.jsonl"), 2 ** 30)),
+  "1,000 user rules": installedGuard(writing("rules.json", { rules: userRules() })),
+  '`"resident": false`': installedGuard(writing("config.json", { resident: false })),
 };
 const contenders = {
-  node: { ...bare, argv: [process.execPath, join(bare.root, "empty.cjs")] },
-  peer: { ...bare, argv: [...PEER_CLI, ...PEER_HOOK] },
-  guard: installedGuard(),
-  ...variants,
+  "Empty Node": program(bare, [process.execPath, join(bare.root, "empty.cjs")]),
+  Peer: program(bare, [...PEER_CLI, ...PEER_HOOK]),
+  ...guards,
 };
+
+for (const guard of Object.values(guards)) guard.time(READING[0]);
+await eventually(() => serversOf(guards.guard.world).length, "the resident process");
+await sleep(1500);
 // Rules that failed to load would cost nothing.
-race({ "1,000 user rules": variants["1,000 user rules"] }, [
-  "a user rule",
-  "auditctl purge shared",
-  "blocked",
-]);
+const forbidden = { name: "a user rule", command: "auditctl purge shared", action: "blocked" };
+guards["1,000 user rules"].time(forbidden);
+guards["1,000 user rules"].check(forbidden);
 
 const printRow = (...cells) => console.log(`| ${cells.join(" | ")} |`);
-const difference = (milliseconds) => `${milliseconds < 0 ? "" : "+"}${milliseconds.toFixed(1)}`;
 console.log(
-  `Node ${process.version}; the peer is cc-safety-net ${version}; medians of ${ROUNDS} runs, in ms.`,
+  `Node ${process.version}; the peer is cc-safety-net ${version}; medians of ${ROUNDS} runs, in ms.\n`,
 );
-console.log("The last three columns are what each condition adds to guard's time.\n");
-printRow(
-  "Call",
-  "Empty Node",
-  "Peer",
-  "guard",
-  "Peer / guard",
-  "guard / Node",
-  ...Object.keys(variants),
-);
-console.log(`|---|${"--:|".repeat(8)}`);
-const [everyday, lossChecked] = [EVERYDAY, LOSS_CHECKED].map((calls) =>
-  calls.map((call) => {
-    const row = race(contenders, call);
-    const times = [row.node, row.peer, row.guard].map((time) => time.toFixed(1));
-    const ratios = [row.peer / row.guard, row.guard / row.node].map(
-      (ratio) => `${ratio.toFixed(2)}x`,
-    );
-    printRow(
-      row.call,
-      ...times,
-      ...ratios,
-      ...Object.keys(variants).map((name) => difference(row[name] - row.guard)),
-    );
+printRow("Call", ...Object.keys(contenders), "Peer / guard");
+console.log(`|---|${"--:|".repeat(Object.keys(contenders).length + 1)}`);
+const [reading, others] = [READING, OTHERS].map((items) =>
+  items.map((item) => {
+    const row = race(contenders, item);
+    const times = Object.values(row).map((time) => time.toFixed(1));
+    printRow(item.name, ...times, `${(row.Peer / row.guard).toFixed(1)}x`);
     return row;
   }),
 );
 
 console.log(
-  "\nSpeed as a multiple of the peer's, on the worst call of each kind. The targets are 2.0x and 1.3x.\n",
+  "\nSpeed as a multiple of the peer's, on the worst call of each kind. The targets are 5x and 3x.\n",
 );
-console.log("| Condition | Everyday | With a loss check |\n|---|--:|--:|");
-for (const name of ["guard", ...Object.keys(variants)]) {
-  const worst = (rows) => `${Math.min(...rows.map((row) => row.peer / row[name])).toFixed(2)}x`;
-  printRow(name === "guard" ? "As installed" : name, worst(everyday), worst(lossChecked));
+console.log("| Condition | Only reads | Any other |\n|---|--:|--:|");
+for (const name of Object.keys(guards)) {
+  const worst = (rows) => `${Math.min(...rows.map((row) => row.Peer / row[name])).toFixed(2)}x`;
+  printRow(name === "guard" ? "As installed" : name, worst(reading), worst(others));
 }
+
+console.log("\n| The first call, which starts the resident process | ms |\n|---|--:|");
+for (const item of [READING[0], OTHERS[0]])
+  printRow(item.name, (await firstCall(guards.guard, item)).toFixed(1));

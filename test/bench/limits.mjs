@@ -23,7 +23,8 @@ for (const input of HARD_INPUTS) {
   ]);
   const isRight = input.reason ? status === 2 && input.reason.test(stderr) : status === 0;
   if (!isRight) process.exitCode = 1;
-  const verdict = isRight ? (status ? "blocked" : "passes") : "WRONG";
+  const outcome = status ? "blocked" : "passes";
+  const verdict = isRight ? outcome : "WRONG";
   const time = `${Math.round(milliseconds)}${milliseconds > 2000 ? " (OVER)" : ""}`;
   console.log(
     `| ${input.name} | ${verdict} | ${time} | ${Math.round(meter.read(report) / 1024)} |`,

@@ -5,8 +5,8 @@
 // A line is {"run", "agent", "calls": [{"tool", "args"}]}, where `args` is a hash of the arguments. The hash hides
 // commands that sleep or check a status, so those count here although the rule exempts them in live use.
 import { join } from "node:path";
-import { makeHome, ROOT } from "../support/home.mjs";
 import { readArguments } from "../support/cases.mjs";
+import { makeHome, ROOT } from "../support/home.mjs";
 
 const MOST_FIRED = 2;
 const { cases: runs } = readArguments("loops.mjs RUNS.jsonl");

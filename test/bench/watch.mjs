@@ -1,37 +1,23 @@
-// What `guard watch` costs on the default config, with no gateway: idle, over 100,000 events, and with 200 sessions.
+// What `guard watch` alone costs on the default config, with no OpenClaw: idle, over 100,000 events, and with 200 sessions.
 // Reads /proc, so it needs Linux.
 //
 //   node test/bench/watch.mjs
-import { once } from "node:events";
-import { appendFileSync, readdirSync, readFileSync } from "node:fs";
-import { createServer } from "node:net";
+import { appendFileSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { parseLines } from "../support/cases.mjs";
 import { eventually, makeHome } from "../support/home.mjs";
+import { cpuTime, megabytes } from "./proc.mjs";
 
 const IDLE_SECONDS = 20;
 const EVENTS = 100_000;
 const BATCH = 200; // events written at once, every 20 ms
 
-const megabytes = (pid, field = "VmRSS") =>
-  (
-    Number(new RegExp(`${field}:\\s+(\\d+)`).exec(readFileSync(`/proc/${pid}/status`, "utf8"))[1]) /
-    1024
-  ).toFixed(1);
-
-/** Nanoseconds on a core, over all threads. /proc/PID/stat counts in steps of 10 ms, too coarse for an idle process. */
-const cpuTime = (pid) =>
-  readdirSync(`/proc/${pid}/task`)
-    .map((task) => Number.parseInt(readFileSync(`/proc/${pid}/task/${task}/schedstat`, "utf8"), 10))
-    .reduce((sum, time) => sum + time);
+const memory = (pid, field) => megabytes(pid, field).toFixed(1);
 
 async function start() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const OPENCLAW_GATEWAY_PORT = String(server.address().port);
-  await once(server.close(), "close");
   const home = makeHome();
-  const child = home.start(["watch"], { env: { ...home.env, OPENCLAW_GATEWAY_PORT } });
+  const child = home.start(["watch"]);
   process.on("exit", () => child.kill());
   let said = "";
   child.stderr.on("data", (text) => {
@@ -47,56 +33,47 @@ async function idle(title, { pid }) {
   const [before, began] = [cpuTime(pid), performance.now()];
   await sleep(IDLE_SECONDS * 1000);
   const share = (cpuTime(pid) - before) / ((performance.now() - began) * 1e4);
-  return `${title}: ${share.toFixed(3)}% of a core, ${megabytes(pid)} MB`;
+  return `${title}: ${share.toFixed(3)}% of a core, ${memory(pid)} MB`;
 }
 
 /** Feeds calls and their results to `sessions` sessions that never end, as lines copied from the real hook's. */
 async function load(sessions) {
   const watch = await start();
   const { home, pid } = watch;
-  const [log, events] = ["activity.jsonl", "events.jsonl"].map((name) =>
-    join(home.home, ".guard", name),
-  );
+  const events = join(home.home, ".guard/events.jsonl");
   home.hook("ls");
-  home.guard(["hook", "claude", "PostToolUse"], { input: JSON.stringify(home.payload("ls")) });
-  const [call, result] = [log, events].map((file) => JSON.parse(readFileSync(file, "utf8")));
-  const append = (file, template, rows) => {
+  const answered = home.payload("ls", { tool_response: "ok" });
+  home.guard(["hook", "claude", "PostToolUse"], { input: JSON.stringify(answered) });
+  const [call, result] = parseLines(readFileSync(events, "utf8"));
+  /** Appends a call and its result for each row. */
+  const append = (rows) => {
     const ts = new Date().toISOString();
-    appendFileSync(
-      file,
-      rows.map((row) => `${JSON.stringify({ ...template, ts, ...row })}\n`).join(""),
-    );
+    const lines = rows.flatMap(({ session, id, ...fields }) => [
+      { ...call, ts, session, entry: { ...call.entry, ts, session, call: id, ...fields } },
+      { ...result, ts, session, call: id },
+    ]);
+    appendFileSync(events, lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
   };
+  const rowOf = (number) => ({
+    session: `session-${number % sessions}`,
+    id: `toolu_${String(number).padStart(24, "0")}`,
+    hash: String(number).padStart(8, "0"),
+    command: `grep -rn "pattern ${number}" src/ test/ --include="*.ts" | grep -v node_modules | head -20`,
+  });
   const [samples, before] = [[], cpuTime(pid)];
   for (let sent = 0; sent < EVENTS; await sleep(20)) {
-    const ids = Array.from({ length: BATCH / 2 }, (_, index) => sent / 2 + index);
-    const keys = (id) => ({
-      session: `session-${id % sessions}`,
-      call: `toolu_${String(id).padStart(24, "0")}`,
-    });
-    const command = (id) =>
-      `grep -rn "pattern ${id}" src/ test/ --include="*.ts" | grep -v node_modules | head -20`;
-    append(
-      log,
-      call,
-      ids.map((id) => ({ ...keys(id), hash: String(id).padStart(16, "0"), command: command(id) })),
-    );
-    append(events, result, ids.map(keys));
+    append(Array.from({ length: BATCH / 2 }, (_, index) => rowOf(sent / 2 + index)));
     sent += BATCH;
     if (sent % (EVENTS / 5)) continue;
     // A loop as the last lines: its finding proves that guard has read everything before it.
-    append(
-      log,
-      call,
-      [1, 2, 3, 4, 5].map((id) => ({ session: `marker-${sent}`, call: `marker-${id}` })),
-    );
-    await watch.says(`aborted claude:marker-${sent}:`);
-    samples.push(megabytes(pid));
+    append([1, 2, 3, 4, 5].map((number) => ({ session: `marker-${sent}`, id: `call-${number}` })));
+    await watch.says(`warned claude:marker-${sent}:`);
+    samples.push(memory(pid));
   }
   const each = `${((cpuTime(pid) - before) / EVENTS / 1000).toFixed(0)} µs of CPU an event`;
   const title = `${EVENTS.toLocaleString("en")} events in ${sessions} session${sessions > 1 ? "s" : ""}`;
   console.log(
-    `${title}: ${samples.join(", ")} MB after each fifth; peak ${megabytes(pid, "VmHWM")} MB; ${each}`,
+    `${title}: ${samples.join(", ")} MB after each fifth; peak ${memory(pid, "VmHWM")} MB; ${each}`,
   );
   return watch;
 }

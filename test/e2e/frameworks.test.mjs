@@ -102,7 +102,7 @@ test("the LangGraph adapter", async (t) => {
       const next = await startRun(script("again"), { thread: runs.hung.thread });
       assert.equal(await next.status(), "success");
       assert.equal(found(next).length, 2);
-      assert.ok(!linesOf(join(home.project, "ran")).includes("after the hang"));
+      assert.ok(!linesOf(join(home.project, "../ran")).includes("after the hang"));
     },
   );
 

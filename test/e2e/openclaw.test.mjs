@@ -460,7 +460,7 @@ describe("after guard init openclaw and a restart of the gateway", () => {
   describe("at the end", () => {
     test("guard status says that OpenClaw is guarded", () => {
       const { status, stdout } = box.guard(["status"]);
-      assert.match(stdout, /OpenClaw: guarded; the hook last fired/);
+      assert.match(stdout, /^OpenClaw +guarded .*\d:\d\d/m);
       assert.equal(status, 0, stdout);
     });
 

@@ -4,8 +4,10 @@ import { spawnSync } from "node:child_process";
 import { createHash } from "node:crypto";
 import * as fs from "node:fs";
 import { dirname, join } from "node:path";
-import { describe, test } from "node:test";
-import { GUARD, makeHome, ROOT } from "../support/home.mjs";
+import { afterEach, describe, test } from "node:test";
+import { makeHome, ROOT } from "../support/home.mjs";
+import { asOlder, copyOfGuard, endProcesses, initAfter, succeeds } from "../support/resident.mjs";
+import { assertGuarded, at, snapshot } from "../support/settings.mjs";
 
 const CLAUDE = "../.claude/settings.json";
 const OTHER_HOOK = { matcher: "Bash", hooks: [{ type: "command", command: "my-linter" }] };
@@ -19,7 +21,6 @@ const USED = {
     '{"name": "mine", "hooks": {"preToolUse": [{"matcher": "fs_write", "command": "my-linter"}]}}',
 };
 
-const at = (home, name) => join(home.home, name);
 const readJson = (home, name) => JSON.parse(home.read(name));
 
 function homeWith(files, options) {
@@ -28,28 +29,18 @@ function homeWith(files, options) {
   return home;
 }
 
-function succeeds({ status, stdout, stderr }) {
-  assert.equal(status, 0, stdout + stderr);
-  return stdout;
-}
-
 function installed(agents = ["claude"], options = {}) {
   const home = makeHome(options);
   succeeds(home.guard(["init", ...agents]));
   return home;
 }
 
-/** Every file in the home that is not guard's own, with its text. */
-function snapshot(home) {
-  const names = fs
-    .readdirSync(home.home, { recursive: true })
-    .filter((name) => !name.startsWith(".guard"));
-  const files = names.filter((name) => fs.statSync(at(home, name)).isFile());
-  return Object.fromEntries(files.map((name) => [name, home.read(at(home, name))]));
-}
+/** The homes in which a hook has fired, and so may have started the resident process. */
+const fired = new Set();
 
 /** Runs what is registered for an event, as Claude Code would. */
 function fire(home, command, { env, event = "PreToolUse" } = {}) {
+  fired.add(home);
   const registered = readJson(home, CLAUDE).hooks[event].at(-1).hooks[0].command;
   const input = JSON.stringify(home.payload(command, { hook_event_name: event }));
   return spawnSync("/bin/sh", ["-c", registered], {
@@ -68,32 +59,10 @@ function assertGuards(home, options) {
   assert.deepEqual([status, stdout, stderr], [0, "", ""]);
 }
 
-/** Runs `guard init` with a script loaded first. */
-function initAfter(home, script, args = []) {
-  const options = { env: home.env, cwd: home.project, encoding: "utf8" };
-  const preload = home.write(join(home.env.TMPDIR, "preload.cjs"), script);
-  return spawnSync(process.execPath, ["--require", preload, GUARD, "init", ...args], options);
-}
-
-/** Installs as a Node that a version manager has since removed. */
-function installWithLostNode(home) {
-  const node = join(home.env.TMPDIR, "node");
-  fs.symlinkSync(process.execPath, node);
-  succeeds(initAfter(home, `process.execPath = ${JSON.stringify(node)};`, ["claude"]));
-  fs.rmSync(node);
-}
-
-/** A copy of the build, with `edit` applied to guard.js. Returns its folder, and a way to run it. */
-function copyOfGuard(home, edit = (source) => source) {
-  const file = home.write(
-    join(home.env.TMPDIR, "checkout/guard.js"),
-    edit(fs.readFileSync(GUARD, "utf8")),
-  );
-  fs.copyFileSync(join(ROOT, "rules.json"), join(dirname(file), "rules.json"));
-  const guard = (args) =>
-    spawnSync(process.execPath, [file, ...args], { env: home.env, encoding: "utf8" });
-  return { folder: dirname(file), guard };
-}
+afterEach(() => {
+  for (const home of fired) endProcesses(home);
+  fired.clear();
+});
 
 describe("init", () => {
   test("registers with each agent whose folder exists, and ends by showing a block", () => {
@@ -109,16 +78,29 @@ describe("init", () => {
     assertGuards(home);
   });
 
+  test("installs what was reviewed, with its source beside it, and nothing derived", () => {
+    const home = installed();
+    assertGuards(home);
+    const names = fs.readdirSync(at(home, ".guard/bin")).filter((name) => name !== "package.json");
+    assert.deepEqual(names.sort(), ["guard.js", "guard.ts", "hook", "rules.json"]);
+    for (const name of ["guard.js", "guard.ts", "rules.json"])
+      assert.ok(home.read(at(home, `.guard/bin/${name}`)) === home.read(join(ROOT, name)), name);
+  });
+
   test("registers for every tool, with a timeout in each agent's own unit", () => {
     const home = installed(["claude", "gemini", "codex", "copilot"]);
     const command = (agent) => `${home.home}/.guard/bin/hook ${agent}`;
     const group = (agent, more) => [
       { hooks: [{ type: "command", command: command(agent), ...more }] },
     ];
-    assert.deepEqual(
-      readJson(home, CLAUDE).hooks.PreToolUse,
-      group("claude", { timeout: 30, onFailure: "block" }),
-    );
+    const [
+      {
+        hooks: [claude],
+        ...matcher
+      },
+    ] = readJson(home, CLAUDE).hooks.PreToolUse;
+    assert.ok(claude.command.includes(command("claude")), claude.command);
+    assert.deepEqual([matcher, claude.timeout, claude.onFailure], [{}, 30, "block"]);
     assert.deepEqual(
       readJson(home, "../.gemini/settings.json").hooks.BeforeTool,
       group("gemini", { timeout: 30_000 }),
@@ -147,7 +129,7 @@ describe("init", () => {
     home.env.CLAUDE_CONFIG_DIR = at(home, "elsewhere");
     succeeds(home.guard(["init"]));
     assert.deepEqual(Object.keys(snapshot(home)), ["elsewhere/settings.json"]);
-    assert.match(succeeds(home.guard(["status"])), /Claude Code: guarded/);
+    assertGuarded(home, "claude");
   });
 
   test("keeps other settings and hooks, and the file's indentation and mode", () => {
@@ -165,11 +147,7 @@ describe("init", () => {
 
   test("run again, it upgrades guard, keeps the user's rules and changes no settings", () => {
     const home = homeWith(USED);
-    // Of the same length, which is all that V8's code cache checks.
-    const older = copyOfGuard(home, (source) =>
-      source.replaceAll("GUARD BLOCKED: ${", "OLDER BLOCKED: ${"),
-    );
-    older.guard(["init"]);
+    copyOfGuard(home, asOlder).guard(["init"]);
     assert.match(fire(home, "rm -rf ~/.guard").stderr, /^OLDER BLOCKED/);
     home.write("../.guard/rules.json", {
       rules: [{ name: "mine", pattern: "^deploy", severity: "critical" }],
@@ -235,7 +213,7 @@ describe("the registered hook", () => {
     succeeds(home.guard(["init"]));
     assertGuards(home);
     assert.equal(home.log().length, 2);
-    assert.match(home.guard(["status"]).stdout, /Claude Code: guarded/);
+    assertGuarded(home, "claude");
     succeeds(home.guard(["uninstall"]));
     assert.deepEqual(snapshot(home), USED);
   });
@@ -259,24 +237,7 @@ describe("the registered hook", () => {
     assert.equal(home.log().length, 2);
   });
 
-  test("blocks when its Node has gone, and the command that it names repairs that", () => {
-    const home = makeHome();
-    installWithLostNode(home);
-    const { status, stderr } = fire(home, "ls");
-    assert.equal(status, 2);
-    assert.match(stderr, /^GUARD BLOCKED: .*Node.* has gone/);
-    assert.equal(
-      fire(home, "", { event: "Stop" }).status,
-      0,
-      "a refused Stop would keep the agent going",
-    );
-    succeeds(
-      spawnSync("sh", ["-c", /run: (.*)/.exec(stderr)[1]], { env: home.env, encoding: "utf8" }),
-    );
-    assertGuards(home);
-  });
-
-  for (const name of ["hook.js", "rules.json"]) {
+  for (const name of ["guard.js", "rules.json"]) {
     test(`blocks when its ${name} has gone`, () => {
       const home = installed();
       fs.rmSync(at(home, `.guard/bin/${name}`));
@@ -403,9 +364,9 @@ describe("status", () => {
     const said = succeeds(home.guard(["status"]));
     const [entry, ...more] = home.log();
     assert.deepEqual(more, []);
-    assert.ok(said.includes(`Claude Code: guarded; the hook last fired at ${entry.ts}`), said);
+    assert.match(said, RegExp(`^Claude Code +guarded .*${entry.ts.slice(11, 16)}`, "m"));
     for (const name of ["Gemini", "Copilot", "Kiro"])
-      assert.match(said, RegExp(`${name} CLI: guarded; .*not fired`));
+      assert.match(said, RegExp(`^${name} CLI +guarded .*(never|not)`, "m"));
   });
 
   const writes = (name, content) => (home) => home.write(name, content);
@@ -462,14 +423,13 @@ describe("status", () => {
         sets(CLAUDE, { env: { CLAUDE_CODE_SAFE_MODE: "1" } }),
         /switched off/,
       ],
-      ["a Node that has gone", installWithLostNode, /Node.* has gone.*Fix: guard init/],
       ["a launcher that has gone", removes(".guard/bin/hook"), /Fix: guard init/],
       [
         "a launcher that passes everything",
         writes("../.guard/bin/hook", "#!/bin/sh\n"),
         /Fix: guard init/,
       ],
-      ["a hook.js that has gone", removes(".guard/bin/hook.js"), /Fix: guard init/],
+      ["a guard.js that has gone", removes(".guard/bin/guard.js"), /Fix: guard init/],
       [
         "a broken user rule file",
         writes("../.guard/rules.json", '{"rules": [,]}'),

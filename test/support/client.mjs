@@ -2,7 +2,7 @@
 import { createRequire } from "node:module";
 import { GUARD } from "./home.mjs";
 
-const { WebSocketClient } = createRequire(import.meta.url)(GUARD);
+const { Client } = createRequire(import.meta.url)(GUARD).WebSockets;
 
 export function openWebSocket(url, listener) {
   let settle;
@@ -13,8 +13,7 @@ export function openWebSocket(url, listener) {
     settle(false);
     listener.closed(cause);
   };
-  return Object.assign(
-    new WebSocketClient(url, { ...listener, opened: () => settle(true), closed }),
-    { opened },
-  );
+  return Object.assign(new Client(url, { ...listener, opened: () => settle(true), closed }), {
+    opened,
+  });
 }

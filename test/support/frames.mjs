@@ -6,9 +6,16 @@ import { createRequire } from "node:module";
 import { createServer } from "node:net";
 import { GUARD } from "./home.mjs";
 
-const { FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
+const { WebSockets, Basics } = createRequire(import.meta.url)(GUARD);
+const { FrameReader } = WebSockets;
+const { LIMIT } = Basics;
 
 export const [CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG] = [0, 1, 2, 8, 9, 10];
+
+function headerSize(length) {
+  if (length > 0xffff) return 10;
+  return length > 125 ? 4 : 2;
+}
 
 /** `length` is what the header declares, which need not be the truth. */
 export function frame(
@@ -18,7 +25,7 @@ export function frame(
 ) {
   const payload = Buffer.from(content);
   const declared = BigInt(length ?? payload.length);
-  const header = Buffer.alloc(declared > 0xffff ? 10 : declared > 125 ? 4 : 2);
+  const header = Buffer.alloc(headerSize(declared));
   header[0] = (fin ? 0x80 : 0) | (reserved << 4) | opcode;
   header[1] = (masked ? 0x80 : 0) | ({ 10: 127, 4: 126 }[header.length] ?? Number(declared));
   if (header.length === 10) header.writeBigUInt64BE(declared, 2);
@@ -41,12 +48,9 @@ function headerOf(bytes) {
   };
   const start = ({ 126: 4, 127: 10 }[short] ?? 2) + (header.masked ? 4 : 0);
   if (bytes.length < start) return header;
-  const length =
-    short === 127
-      ? Number(bytes.readBigUInt64BE(2))
-      : short === 126
-        ? bytes.readUInt16BE(2)
-        : short;
+  let length = short;
+  if (short === 126) length = bytes.readUInt16BE(2);
+  if (short === 127) length = Number(bytes.readBigUInt64BE(2));
   return { ...header, start, end: start + length };
 }
 
@@ -109,24 +113,32 @@ export async function startRawServer(onPeer, host = "127.0.0.1") {
   };
 }
 
+const isControl = (opcode) => [CLOSE, PING, PONG].includes(opcode);
+
+/** The close code that a header calls for, after these fragments of an unfinished message. */
+function mistakeIn({ fin, reserved, opcode, masked, short, start, end }, fragments) {
+  const isExpected = fragments ? opcode === CONTINUATION : opcode === TEXT || opcode === BINARY;
+  const isAllowed = isControl(opcode) ? fin && short <= 125 : isExpected;
+  if (reserved || masked || !isAllowed) return 1002;
+  const sofar = fragments?.reduce((sum, { payload }) => sum + payload.length, 0) ?? 0;
+  return end - start + sofar > LIMIT.messageBytes ? 1009 : undefined;
+}
+
 /** What a whole stream holds by RFC 6455, and the close code that its first mistake calls for. */
 function reference(stream) {
   const frames = [];
   let fragments;
   for (let bytes = stream; bytes.length >= 2; ) {
-    const { fin, reserved, opcode, masked, short, start, end } = headerOf(bytes);
-    const isControl = [CLOSE, PING, PONG].includes(opcode);
-    const isExpected = fragments ? opcode === CONTINUATION : opcode === TEXT || opcode === BINARY;
-    if (reserved || masked || !(isControl ? fin && short <= 125 : isExpected))
-      return { frames, code: 1002 };
-    const sofar = fragments?.reduce((sum, { payload }) => sum + payload.length, 0) ?? 0;
-    if (end - start + sofar > LIMIT.messageBytes) return { frames, code: 1009 };
+    const header = headerOf(bytes);
+    const code = mistakeIn(header, fragments);
+    if (code) return { frames, code };
+    const { fin, opcode, start, end } = header;
     if (!(end <= bytes.length)) break;
     const one = { opcode, payload: bytes.subarray(start, end) };
     bytes = bytes.subarray(end);
-    if (isControl) frames.push(one);
+    if (isControl(opcode)) frames.push(one);
     else fragments = [...(fragments ?? []), one];
-    if (isControl || !fin) continue;
+    if (isControl(opcode) || !fin) continue;
     frames.push({
       opcode: fragments[0].opcode,
       payload: Buffer.concat(fragments.map(({ payload }) => payload)),

@@ -126,3 +126,17 @@ export const running = (sessionKey, messages, more) => ({
   messages: messages.flat(),
   ...more,
 });
+
+/** The variables that load one of the scripts in this folder into a process, before guard. */
+export const preloading = (name, variables) => ({
+  NODE_OPTIONS: `--require ${JSON.stringify(join(ROOT, "test/support", name))}`,
+  ...variables,
+});
+
+/** A clock that is `ahead` milliseconds ahead of the real one, for a process that is started with `env`. */
+export function shiftedClock(home, ahead = 0) {
+  const file = join(home.env.TMPDIR, `clock-${++serial}`);
+  const set = (milliseconds) => renameSync(home.write(`${file}.new`, `${milliseconds}`), file);
+  set(ahead);
+  return { set, env: preloading("clock.cjs", { CLOCK_SHIFT: file }) };
+}

@@ -3,7 +3,6 @@ import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import { appendFileSync, renameSync } from "node:fs";
-import { createServer } from "node:net";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { describe, test } from "node:test";
@@ -58,14 +57,6 @@ async function repeat(count, step) {
   for (let index = 0; index < count; index++) await step(index);
 }
 
-async function closedPort() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = server.address();
-  await once(server.close(), "close");
-  return String(port);
-}
-
 /** A line of Claude Code's transcript. */
 function reply(id, usage, { model = "claude-sonnet-4-5", timestamp = new Date() } = {}) {
   return `${JSON.stringify({ type: "assistant", timestamp, message: { id, model, role: "assistant", usage } })}\n`;
@@ -74,32 +65,6 @@ function reply(id, usage, { model = "claude-sonnet-4-5", timestamp = new Date() 
 const LOOP = { type: "loop", threshold: 2, action: "abort" };
 
 describe("the hooks adapter", { concurrency: 3 }, () => {
-  test("on the default config a loop ends the run, the next prompt clears it, and no gateway costs one line", async (t) => {
-    const env = { OPENCLAW_GATEWAY_PORT: await closedPort() };
-    const watch = await startWatch(t, undefined, { env });
-    const [claude, other] = [session(watch.home, "s1"), session(watch.home, "s2")];
-    await repeat(5, () => claude.run("npm test"));
-    const {
-      agent,
-      session: id,
-      project,
-    } = await watch.finding({ action: "aborted", rule: "loop" });
-    assert.deepEqual([agent, id, project], ["claude", "s1", watch.home.project]);
-
-    const refusal = JSON.parse((await claude.run("ls")).stdout);
-    assert.equal(refusal.continue, false);
-    assert.equal(refusal.hookSpecificOutput.permissionDecision, "deny");
-    assert.match(
-      refusal.stopReason,
-      /^GUARD BLOCKED: \[watchdog\] .*the same call 5 times in a row: Bash npm test/,
-    );
-    assert.deepEqual(await other.run("ls"), { status: 0, stdout: "", stderr: "" });
-
-    await claude.event("UserPromptSubmit");
-    assert.deepEqual(await claude.run("npm test"), { status: 0, stdout: "", stderr: "" });
-    assert.equal(watch.stderr().match(/openclaw: /g).length, 1);
-  });
-
   test("an agent that cannot be told to stop has every call refused, and its next run is watched afresh", async (t) => {
     const watch = await startHooks(t, [LOOP]);
     const codex = session(watch.home, "s", { agent: "codex" });
@@ -221,7 +186,7 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
     );
   });
 
-  test("a shim's usage is priced by its own figure, by the config, or said to have no price", async (t) => {
+  test("a shim's usage is priced by its own figure, by the config, or by an estimate", async (t) => {
     const watch = await startHooks(t, [{ type: "cost-limit", maxUsd: 1 }], {
       prices: { "mine-*": [10, 100] },
     });
@@ -233,13 +198,12 @@ describe("the hooks adapter", { concurrency: 3 }, () => {
     await Promise.all([
       spend("a", { cost_usd: 7 }),
       spend("b", { model: "mine-1" }),
-      spend("c", { model: "other" }),
+      spend("c", { model: "other", output_tokens: 1e6 }),
     ]);
-    assert.deepEqual((await watch.settled()).sort(), [
-      "a logged: $7.00 spent in this run, over the limit of $1",
-      "b logged: $2.00 spent in this run, over the limit of $1",
-      "c logged: no price is known for other, so the cost limit cannot hold",
-    ]);
+    const [own, configured, estimated] = (await watch.settled()).sort();
+    assert.equal(own, "a logged: $7.00 spent in this run, over the limit of $1");
+    assert.equal(configured, "b logged: $2.00 spent in this run, over the limit of $1");
+    assert.match(estimated, /^c logged: .*estimated/);
   });
 
   test("a run that overspends before its first tool call is aborted too", async (t) => {

@@ -7,6 +7,8 @@ import { join } from "node:path";
 import { describe, test } from "node:test";
 import { frame, startRawServer, TEXT, upgrade } from "../support/frames.mjs";
 import { eventually, makeHome } from "../support/home.mjs";
+import { assertGuarded, assertNotGuarded, quietHome } from "../support/settings.mjs";
+import { preloading, startWatch } from "../support/watchdog.mjs";
 
 const MAIN = "agent:main:main";
 const CRON = "agent:main:cron:nightly";
@@ -84,13 +86,6 @@ async function startGateway(context) {
   };
 }
 
-/** Whatever host guard names, it reaches the mock. It can reach no other port, such as that of a real gateway. */
-const confinedTo = (port) => `const net = require("node:net"), { connect } = net;
-net.connect = (target) => {
-  if (target.port !== ${port}) throw new Error("wrong port " + target.port);
-  return connect(${port}, "127.0.0.1");
-};`;
-
 /** A mock gateway, a home whose openclaw.json names it, and a way to start guard there. */
 async function setUp(context) {
   const [box, gateway] = [makeHome(), await startGateway(context)];
@@ -105,8 +100,8 @@ async function setUp(context) {
       adapter: { type: "openclaw", intervalSec: 3600, ...adapter },
       rules: [{ ...rule, action: "abort" }],
     };
-    const preload = box.write("confine.cjs", confinedTo(gateway.port));
-    const env = { ...box.env, ...variables, NODE_OPTIONS: `--require ${JSON.stringify(preload)}` };
+    const confined = preloading("confine.cjs", { CONFINED_PORT: gateway.port });
+    const env = { ...box.env, ...variables, ...confined };
     const child = box.start(["watch", box.write("watch.json", config)], { env });
     context.after(() => child.kill() && once(child, "exit"));
     child.stderr.on("data", (text) => {
@@ -347,6 +342,44 @@ describe("sessions", { concurrency: 3 }, () => {
   });
 });
 
+describe("on the default config", () => {
+  test("a loop is aborted at its fifth call", async (context) => {
+    const { box, gateway, findings } = await setUp(context);
+    gateway.startLoop(MAIN);
+    const env = preloading("confine.cjs", { CONFINED_PORT: gateway.port });
+    await startWatch(context, undefined, { home: box, env });
+    await eventually(() => findings().length);
+    assert.deepEqual(findings(), [`${MAIN} loop aborted`]);
+  });
+});
+
+describe("what the gateway leaves open", { concurrency: 2 }, () => {
+  test("the cost of a model that it has no price for is estimated, and marked so", async (context) => {
+    const { box, gateway, watch } = await setUp(context);
+    gateway.startLoop(MAIN);
+    const usage = { input: 1e6, output: 1000, totalTokens: 1_001_000, cost: { total: 0 } };
+    Object.assign(gateway.runs.get(MAIN).messages[0], { model: "of-next-year", usage });
+    watch({}, {}, { type: "cost-limit", maxUsd: 1 });
+    const { action, command } = await eventually(() => box.log()[0]);
+    assert.match(`${action}: ${command}`, /^aborted: .*estimated/);
+  });
+
+  test("forbidden leaves a call alone that the hook has judged", async (context) => {
+    const { box, gateway, watch, login, findings } = await setUp(context);
+    watch({}, {}, { type: "forbidden" });
+    await login();
+    const call = { tool_name: "exec", tool_input: { command: "rm -rf /" } };
+    const input = JSON.stringify(box.payload("", { ...call, tool_use_id: `${MAIN}-1` }));
+    assert.equal(box.guard(["hook", "openclaw"], { input }).status, 2);
+    for (const key of [MAIN, CRON]) {
+      gateway.startLoop(key);
+      gateway.runs.get(key).messages[0].content[0].arguments = call.tool_input;
+    }
+    await eventually(() => findings().length > 1);
+    assert.deepEqual(findings().slice(1), [`${CRON} forbidden aborted`]);
+  });
+});
+
 describe("stuck-tool", { concurrency: 3 }, () => {
   const WAITING = '{"status":"waiting"}';
   const BACKGROUNDED = "Command still running (session a, pid 1)";
@@ -464,7 +497,7 @@ describe("a connection that breaks", { concurrency: 3 }, () => {
 describe("the plugin", () => {
   /** A home in which guard init has run on these plugin settings. */
   function initWith(plugins) {
-    const box = makeHome();
+    const box = quietHome();
     box.write(CONFIG, { gateway: { mode: "local" }, plugins });
     assert.equal(box.guard(["init", "openclaw"]).status, 0);
     const settings = () => JSON.parse(box.read(CONFIG));
@@ -493,7 +526,7 @@ describe("the plugin", () => {
   test("status reports each setting that keeps it from loading", () => {
     const { box, settings, change } = initWith();
     const { plugins } = settings();
-    assert.match(box.guard(["status"]).stdout, /OpenClaw: guarded/);
+    assertGuarded(box, "openclaw");
     const disarming = [
       { entries: {} },
       { entries: { guard: { enabled: false } } },
@@ -503,9 +536,7 @@ describe("the plugin", () => {
     ];
     for (const setting of disarming) {
       change({ plugins: { ...plugins, ...setting } });
-      const { status, stdout } = box.guard(["status"]);
-      assert.match(stdout, /OpenClaw: NOT GUARDED.*Fix: /s, JSON.stringify(setting));
-      assert.equal(status, 1);
+      assertNotGuarded(box, "openclaw", /openclaw\.json/);
     }
   });
 });

@@ -4,6 +4,7 @@ import { chmodSync, mkdirSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { eventually, makeHome, ROOT } from "../support/home.mjs";
+import { quietHome } from "../support/settings.mjs";
 import {
   answered,
   cycle,
@@ -80,12 +81,19 @@ describe("actions", { concurrency: 4 }, () => {
     const watch = await startScripted(t, { rules: [{ type: "loop" }], logFile: "watch.log" });
     await watch.show(looping("a"));
     const line =
-      /^\S+Z guard: logged a: \[loop\] the same call 5 times in a row: exec cat part-0$/m;
+      /^[-\d]+ [:\d]+ guard: logged a: \[loop\] the same call 5 times in a row: exec cat part-0$/m;
     await watch.says(line);
     assert.match(watch.home.read("watch.log"), line);
     assert.equal(statSync(join(watch.home.project, "watch.log")).mode & 0o777, 0o600);
     assert.match(watch.home.guard(["log"]).stdout, /logged .* watchdog: the same call/);
     assert.deepEqual(watch.effects(), []);
+  });
+
+  test("warn is logged as such, and lets the run go on", async (t) => {
+    const watch = await startScripted(t, { rules: [loop("warn")] });
+    await watch.show(looping("a"));
+    await watch.finding();
+    assert.deepEqual([outcomes(watch), watch.effects()], [["warned loop"], []]);
   });
 
   test("a finding shows no secret and no terminal escape", async (t) => {
@@ -392,11 +400,11 @@ describe("custom adapters", { concurrency: 3 }, () => {
 });
 
 describe("config", () => {
-  const home = makeHome();
-  mkdirSync(join(home.home, ".guard"));
+  const home = quietHome();
+  home.guard(["init", "claude"]);
   const valid = { adapter: { type: "hooks" }, rules: [loop("log")] };
   const rule = (second) => ({ rules: [loop("log"), second] });
-  const status = (config) => home.guard(["status", home.write("watch.json", config)]);
+  const statusWith = (config) => home.guard(["status", home.write("watch.json", config)]);
 
   for (const [change, expected] of [
     [{ adaptor: {} }, 'unknown key "adaptor"'],
@@ -435,10 +443,10 @@ describe("config", () => {
     ],
     [
       rule({ type: "forbidden", patterns: ["a", "("] }),
-      "rules[1].patterns[1] is not a regular expression",
+      "rules[1]: patterns[1] is not a regular expression",
     ],
     [rule({ type: "cost-limit" }), 'rules[1]: "maxUsd" is missing'],
-    [rule(loop("kill")), 'rules[1]: "action" must be one of log, abort, restart, stop'],
+    [rule(loop("kill")), 'rules[1]: "action" must be one of log, warn, abort, restart, stop'],
     [rule(loop("stop")), 'rules[1]: the action "stop" needs "service"'],
     [{ service: "agent*" }, '"service" must be the name of one systemd unit'],
     [{ service: "--all" }, '"service" must be the name of one systemd unit'],
@@ -464,7 +472,7 @@ describe("config", () => {
   });
 
   test("a byte-order mark and CRLF are accepted", () => {
-    const { status: code, stdout } = status(
+    const { status: code, stdout } = statusWith(
       `\uFEFF${JSON.stringify(valid, null, 2).replaceAll("\n", "\r\n")}`,
     );
     assert.equal(code, 0, stdout);
@@ -479,7 +487,7 @@ describe("config", () => {
         headers: { "x-key": "hidden-4" },
       },
     ];
-    const { stdout } = status({ ...valid, adapter });
+    const { stdout } = statusWith({ ...valid, adapter });
     assert.match(stdout, /example\.com\/state/);
     assert.doesNotMatch(stdout, /hidden/);
   });
@@ -489,7 +497,7 @@ describe("config", () => {
       { type: "hooks" },
       { type: "logfile", path: "agent.log", patterns: { call: "(?<name>.+)" } },
     ];
-    const { stdout } = status({
+    const { stdout } = statusWith({
       adapter,
       rules: [{ type: "stuck-tool", action: "abort" }, { type: "context-limit" }],
     });

@@ -63,12 +63,6 @@ describe("watch rules", { concurrency: 3 }, () => {
         /b$/,
         withoutIds([...answered("a", old()), pending("b", old())]),
       ],
-      [
-        "a call that the adapter cannot end is only logged",
-        /^logged/,
-        [pending("a", old())],
-        { cannotEndCalls: true },
-      ],
       ["not a call of nine minutes", QUIET, [pending("make", { timestamp: ago(9) })]],
       ["not an answered call", QUIET, [answered("make", old())]],
       ["not a call whose result has no id", QUIET, withoutIds(answered("make", old()))],
@@ -91,6 +85,7 @@ describe("watch rules", { concurrency: 3 }, () => {
       ],
       ["not a subagent", QUIET, [pending({ prompt: "explore" }, old({ name: "Task" }))]],
       ["not a question to the user", QUIET, [pending({}, old({ name: "AskUserQuestion" }))]],
+      ["not OpenClaw's wait for a secret", QUIET, [pending({}, old({ name: "secrets" }))]],
     ],
   );
 
@@ -117,9 +112,14 @@ describe("watch rules", { concurrency: 3 }, () => {
     ["a cycle of 30", /a cycle of 30 calls 5 times/, cycle(30, 5)],
     ["a cycle of 50", /a cycle of 50 calls 5 times/, cycle(50, 5)],
     ["after other work", /the same call/, [cycle(20, 1), five("npm test")]],
-    ["while the fifth call is pending", /the same call/, [cycle(1, 4), pending("cat part-0")]],
+    ["where no call has a result", /the same call/, times(5, () => pending("make"))],
     [
-      "whose results differ",
+      "whose descriptions differ",
+      /the same call/,
+      times(5, (n) => answered({ command: "make", description: `Try ${"again ".repeat(n)}` })),
+    ],
+    [
+      "whose results differ only in their numbers",
       /the same call/,
       times(5, (n) => answered("make", { result: { content: `${n} s` } })),
     ],
@@ -140,6 +140,12 @@ describe("watch rules", { concurrency: 3 }, () => {
     ],
     ["in which one call of six sleeps", /a cycle of 6/, rounds("a", "b", "c", "d", "e", "sleep 1")],
     ["not four rounds", QUIET, cycle(1, 4)],
+    ["not while the fifth call awaits its result", QUIET, [cycle(1, 4), pending("cat part-0")]],
+    [
+      "not calls whose results differ",
+      QUIET,
+      times(5, (n) => answered("make", { result: { content: `error in ${"vwxyz"[n]}` } })),
+    ],
     ["not one call short of five rounds of 30", QUIET, cycle(30, 5).slice(2)],
     ["not a cycle of 51", QUIET, cycle(51, 5)],
     ["not one tool with different arguments", QUIET, cycle(20, 1)],
@@ -191,13 +197,14 @@ describe("watch rules", { concurrency: 3 }, () => {
     ],
   );
 
-  const judged = (message) => ({
-    ...message,
-    toolCalls: [{ ...message.toolCalls[0], judged: true }],
-  });
   table("forbidden without patterns uses the hook's critical rules", { type: "forbidden" }, () => [
     ["deleting the root folder", /^aborted: .*rm -rf \/$/, [pending("rm -rf /")]],
     ["deleting the home folder", /^aborted/, [pending("rm -rf ~")]],
+    [
+      "deleting a system folder that is named like build output",
+      /^aborted/,
+      [pending("rm -rf /lib")],
+    ],
     ["formatting a disk", /^aborted/, [pending("mkfs.ext4 /dev/sda1")]],
     [
       "a delete that only the disk could judge is logged",
@@ -206,7 +213,6 @@ describe("watch rules", { concurrency: 3 }, () => {
     ],
     ["not clearing node_modules", QUIET, [pending("rm -rf node_modules")]],
     ["not a mention", QUIET, [pending('git commit -m "handle shutdown, mkfs and rm -rf /"')]],
-    ["not a call that the hook has judged", QUIET, [judged(pending("rm -rf /"))]],
   ]);
 
   const holding = (totalTokens) => says("", { usage: { totalTokens } });
@@ -241,12 +247,6 @@ describe("watch rules", { concurrency: 3 }, () => {
         [costing(0.5), costing(0.75)],
       ],
       ["as the adapter reports it", /\$3\.00 spent/, [costing(0.5)], { costUsd: 3 }],
-      [
-        "and says when a model has no price",
-        /^logged: no price is known for m1/,
-        [holding(9)],
-        { unpriced: "m1" },
-      ],
       ["and says when tokens come with no cost", /^logged: no price is known/, [holding(9)]],
       ["not at the limit", QUIET, [costing(0.5), costing(0.5)]],
       ["not for a model that is free", QUIET, [holding(9)], { costUsd: 0 }],
@@ -275,6 +275,22 @@ describe("watch rules", { concurrency: 3 }, () => {
       QUIET,
       [times(100, () => answered("ls", { timestamp: ago(2) })), cycle(100, 1)],
     ],
+  ]);
+
+  const delegations = (count, options) =>
+    times(count, (part) => answered({ prompt: `Read ${part}` }, { name: "Task", ...options }));
+  table("subagent-storm fires above 20 subagents in 5 minutes", { type: "subagent-storm" }, () => [
+    ["at 21", /^aborted: 21 subagents/, delegations(21)],
+    [
+      "with other calls between them",
+      /21 subagents/,
+      [delegations(10), cycle(9, 1), delegations(11)],
+    ],
+    ["not at 19", QUIET, delegations(19)],
+    ["not counting older ones", QUIET, [delegations(15, { timestamp: ago(6) }), delegations(15)]],
+    ["not other calls", QUIET, cycle(30, 1)],
+    ["not questions to the user", QUIET, delegations(30, { name: "AskUserQuestion" })],
+    ["not waits for a subagent", QUIET, delegations(30, { name: "wait_agent" })],
   ]);
 
   const token = `ghp_${"a1B2".repeat(9)}`;

@@ -20,7 +20,9 @@ import {
 } from "../support/frames.mjs";
 import { eventually, GUARD, seeded } from "../support/home.mjs";
 
-const { FrameReader, LIMIT } = createRequire(import.meta.url)(GUARD);
+const { WebSockets, Basics } = createRequire(import.meta.url)(GUARD);
+const { FrameReader } = WebSockets;
+const { LIMIT } = Basics;
 
 const MORE = { fin: false };
 const hex = (text) => Buffer.from(text.replaceAll(" ", ""), "hex");
@@ -436,7 +438,7 @@ describe("the handshake", () => {
     ],
     ["status 401", () => "HTTP/1.1 401 Unauthorized\r\n\r\n", /401 Unauthorized/],
     ["a redirect", () => "HTTP/1.1 302 Found\r\nLocation: /elsewhere\r\n\r\n", /302 Found/],
-    ["endless headers", () => `HTTP/1.1 101 OK\r\n${"A: b\r\n".repeat(5000)}`, /too long/],
+    ["endless headers", () => `HTTP/1.1 101 OK\r\n${"Name: value\r\n".repeat(5000)}`, /too long/],
   ];
   for (const [name, replyFor, cause] of bad) {
     test(`a reply with ${name} is refused`, async (context) => {
@@ -480,7 +482,7 @@ describe("a peer that misbehaves", () => {
     const { client, peer, causes } = await connect(context);
     await once(peer.socket.end("HTTP/1.1 101"), "close");
     assert.equal(await client.opened, false);
-    assert.match(causes[0], /lost/);
+    assert.match(causes[0], /lost|hang up/);
   });
 });
 

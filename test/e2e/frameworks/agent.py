@@ -2,7 +2,8 @@
 
 usage: agent.py langchain|langchain-async|crewai|autogen
 
-A script is a JSON list of turns, each a list of [tool, arguments]. The one tool only notes its command in `ran`.
+A script is a JSON list of turns, each a list of [tool, arguments]. The one tool notes its command in `../ran`, and acts
+out a few.
 """
 import asyncio
 import json
@@ -10,17 +11,20 @@ import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import uuid4
 
 turns = []
 
 
 def shell(command: str) -> str:
     """Notes a command."""
-    with open("ran", "a", encoding="utf-8") as file:
+    with open("../ran", "a", encoding="utf-8") as file:
         print(command, file=file)
     if command == "fail":
         raise ValueError("the tool broke")
-    return "ok"
+    if command == "lose":
+        os.remove("draft.txt")
+    return f"{uuid4()} and more" if command == "page" else "ok"
 
 
 def next_calls():

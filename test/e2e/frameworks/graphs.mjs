@@ -1,6 +1,7 @@
 // LangChain JS agents on a scripted model. The user's message is the script: a JSON list of turns, each a list of
-// [tool, arguments]. No tool runs a command; `shell` only notes it in the file `ran`.
-import { appendFileSync } from "node:fs";
+// [tool, arguments]. No tool runs a command; `shell` notes it in the file `../ran`, and acts out a few.
+import { randomUUID } from "node:crypto";
+import { appendFileSync, rmSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { BaseChatModel } from "@langchain/core/language_models/chat_models";
 import { MessagesAnnotation, StateGraph } from "@langchain/langgraph";
@@ -18,8 +19,8 @@ class ScriptedModel extends BaseChatModel {
 
   async _generate(messages) {
     await sleep(50); // a model that never waited would starve the server's event loop
-    const start = messages.findLastIndex((message) => message.type === "human");
-    const turn = messages.slice(start).filter((message) => message.type === "ai").length;
+    const start = messages.findLastIndex(({ type }) => type === "human");
+    const turn = messages.slice(start).filter(({ type }) => type === "ai").length;
     const calls = JSON.parse(messages[start].text)[turn] ?? [];
     const message = new AIMessage({
       content: calls.length
@@ -42,9 +43,10 @@ const define = (name, run) =>
 
 const tools = [
   define("shell", ({ command }) => {
-    appendFileSync("ran", `${command}\n`);
+    appendFileSync("../ran", `${command}\n`);
     if (command === "fail") throw new Error("the tool broke");
-    return "ok";
+    if (command === "lose") rmSync("draft.txt");
+    return command === "page" ? `${randomUUID()} and more` : "ok";
   }),
   define("hang", (_, { signal }) => sleep(600_000, "ok", { signal })),
 ];

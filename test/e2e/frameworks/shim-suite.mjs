@@ -5,6 +5,7 @@ import { cpSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { eventually, makeHome, ROOT } from "../../support/home.mjs";
+import { endProcesses, findingsOf } from "../../support/resident.mjs";
 import { linesOf, startWatch } from "../../support/watchdog.mjs";
 
 /** A home whose project holds the rig, the documented examples, and the npm packages that they import. */
@@ -29,7 +30,7 @@ function startAgent(t, home, [program, ...args]) {
     if (line.startsWith("OUTCOME ")) outcomes.push(JSON.parse(line.slice(8)));
   });
   return async (turns) => {
-    const ran = join(home.project, "ran");
+    const ran = join(home.project, "../ran");
     rmSync(ran, { force: true });
     child.stdin.write(`${JSON.stringify(turns)}\n`);
     await eventually(() => outcomes.length || child.exitCode !== null, "the run to end", 120_000);
@@ -47,7 +48,9 @@ export async function checkShim(
   { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/ },
 ) {
   const home = makeProject();
+  home.write("draft.txt", "the only copy");
   assert.equal(home.guard(["init"]).status, 0);
+  t.after(() => endProcesses(home));
   const run = startAgent(t, home, command);
   const watching = (test, rules, more) =>
     startWatch(test, { adapter: { type: "hooks" }, rules, ...more }, { home });
@@ -81,18 +84,39 @@ export async function checkShim(
     },
   );
 
-  await t.test("a loop is stopped by guard watch, and the next run works", async (t) => {
-    const watch = await watching(t, [{ type: "loop", action: "abort" }]);
+  await t.test("with nothing but guard init, the model is warned of a loop", async () => {
+    const { reply } = await run(script(...Array(14).fill("make")));
+    assert.match(reply, /watchdog warns .* 5 times in a row/);
+  });
+
+  await t.test("the same call with different results is no loop", async () => {
+    const before = findingsOf(home);
+    const { error, ran } = await run(script(...Array(25).fill("page")));
+    assert.deepEqual([error, ran.length, findingsOf(home)], [undefined, 25, before]);
+  });
+
+  await t.test(
+    "the model is told what a tool has destroyed, and guard undo brings it back",
+    async () => {
+      const { reply } = await run(script("lose"));
+      const [, id] = /draft\.txt.*guard undo (\w+)/.exec(reply) ?? assert.fail(reply);
+      assert.equal(home.guard(["undo", id]).status, 0);
+      assert.equal(home.read("draft.txt"), "the only copy");
+    },
+  );
+
+  await t.test("a loop is stopped by guard watch, and the next run works", async (inner) => {
+    const watch = await watching(inner, [{ type: "loop", action: "abort" }]);
     const { error, ran } = await run(script(...Array(60).fill("make")));
     assert.match(error, ending);
-    t.diagnostic(`stopped after ${ran.length} calls`);
+    inner.diagnostic(`stopped after ${ran.length} calls`);
     assert.equal((await watch.finding({ action: "aborted" })).agent, agent);
     assert.deepEqual(await run(script("ls")), { reply: "read: ok", ran: ["ls"] });
   });
 
-  await t.test("a run that passes its cost limit is stopped", async (t) => {
+  await t.test("a run that passes its cost limit is stopped", async (inner) => {
     const prices = { "gpt-4o*": [100, 1000] }; // $0.20 a reply
-    const watch = await watching(t, [{ type: "cost-limit", maxUsd: 0.9, action: "abort" }], {
+    const watch = await watching(inner, [{ type: "cost-limit", maxUsd: 0.9, action: "abort" }], {
       prices,
     });
     const { error } = await run(

@@ -54,7 +54,7 @@ JSON
   control start guard
 }
 
-is_watching() { grep -qs "\"pid\":$(property guard MainPID)," "$home/.guard/watch.json"; }
+is_watching() { as_owner node /test/guard.js status --json | grep -q "\"pid\": *$(property guard MainPID)\b"; }
 has_new_pid() { control is-active "$1" && [ "$(property "$1" MainPID)" != "$2" ]; }
 
 starts() {
