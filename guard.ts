@@ -12,13 +12,17 @@
  *
  *   Ground        Basics, Files, Json, Globs, Rules, Settings
  *   Reading       Values, Reader, Variables, Expansion, Arguments, Effects, Walker, Builtins,
- *                 Programs, Secrets, Git, Find, Wrappers, InlineCode, Scripts, Tracer
+ *                 Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
  *   Deciding      Matcher*, Inventory*, Store*, Snapshots*, Journal*, Checkpoints*, Restore*,
- *                 Upkeep, Stakes*, Verdict*
- *   Answering     Masks, Log, Sessions, Registrations, Plugins, Agents, Calls, Replies, Hook*
- *   Watching      WebSockets, Adapters, OpenClaw, HookFeed, Feeds, WatchRules, WatchConfig,
- *                 Watchdog
- *   Running       Server, Setup, Status, Stories, Page, Dashboard, Commands, CommandLine
+ *                 Upkeep, Processes, Stakes*, Verdict*
+ *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Calls, Replies,
+ *                 Hook*
+ *   Watching      Tasks, WebSockets, Prices, Adapters, OpenClaw, HookFeed, LogFile, HttpSource,
+ *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
+ *   Telling       Patches, Stories
+ *   Running       Launcher, Threads, Server, Setup, Status
+ *   Showing       Overviews, PageScript, Page, Dashboard
+ *   Commands      Terminal, SetupCommands, RuleCommands, UndoCommands, LogCommands, CommandLine
  *
  * An afternoon's audit: read Verdict, which is the table of outcomes, and Hook, which is the path
  * of one call. Then Checkpoints and Restore, with Snapshots, Journal and Store beneath them; then
@@ -1705,6 +1709,7 @@ namespace Reader {
     zshFlags: /(?:[=~^]|\([^()]*\))+/y,
     zshModifiers: /(?::[aAhtrePlu])+/y,
     zshQualifier: /\(([^()|\s]+)\)(?=[\s;&|)]|$)/y,
+    zshNumberRange: /<\d*-\d*>/y,
     zshClosingBrace: /\}(?=[\s;&|)]|$)/y,
   };
 
@@ -1999,7 +2004,12 @@ namespace Reader {
     private word(plain: RegExp = TOKEN.plain): Word {
       const parts: Word = [];
       for (;;) {
+        if (this.takeInZsh(TOKEN.zshNumberRange)) parts.push({ kind: "pattern", word: [] });
         const text = this.take(plain)?.[0] ?? "";
+        if (this.isZsh && this.peek(TOKEN.zshNumberRange)) {
+          parts.push(textPart(text, false));
+          continue;
+        }
         const opens = this.text[this.at] === "(";
         const kept = opens && !this.isZsh ? text.replace(/[?*+@!]$/, "") : text;
         if (kept) parts.push(textPart(kept, false));
@@ -2636,6 +2646,14 @@ namespace Expansion {
     return part.kind === "parameter" && part.flags?.includes("~") === true;
   }
 
+  /** zsh's `dir/^name` and `*~name` match all but that name. They are judged as matching all. */
+  function withoutExclusions({ dialect }: Expander, glob: string): string {
+    if (dialect !== "zsh") return glob;
+    return glob
+      .replace(/(?<=\/)\^[^/]+|^\^(?=\*|[\w-]+\.\w+$)[^/]+/g, "*")
+      .replace(/(?<=\*[^~]*)~.+/, "");
+  }
+
   function split(expander: Expander, word: Word): Value[] {
     const found = [newField()];
     for (const part of withTilde(expander, word)) {
@@ -2645,8 +2663,8 @@ namespace Expansion {
         const field = found[found.length - 1];
         const text = Values.knownStart(piece).slice(0, 4096);
         field.pieces.push(piece);
-        field.glob += globs ? text : Globs.escapeGlob(text);
-        field.isWild ||= globs && /[*?]|\[./.test(text);
+        field.glob += globs ? withoutExclusions(expander, text) : Globs.escapeGlob(text);
+        field.isWild ||= globs && /[*?]|\[./.test(withoutExclusions(expander, text));
         field.isQuoted ||= "quoted" in part && part.quoted;
       }
     }
@@ -2897,7 +2915,7 @@ namespace Effects {
     isBulk?: boolean;
     /** The same command creates the path. */
     isMade?: boolean;
-    /** The same command copies or packs the path first. */
+    /** The same command first copies or packs the path, or moves it away. */
     isCopied?: boolean;
     /** The path is another host's. */
     isRemote?: boolean;
@@ -4326,7 +4344,7 @@ namespace Programs {
     else if (how === "mirror" && (there.place || isFolder(there, into))) mirror(one);
     else if (isWholeFolder) copyFolder(one, show(from));
     else write(there, step, target, content);
-    if (how !== "move" && isKnown(from)) shell.trace.copied.add(from);
+    if (isKnown(from)) shell.trace.copied.add(from);
     if (isWholeFolder) Effects.makeFolder(there, into);
     else if (content === UNKNOWN)
       Effects.make(there, into, { text: Effects.sourceOf(shell, from) });
@@ -4497,7 +4515,11 @@ namespace Programs {
     const archives = args.valuesOf("-f|--file");
     const isThrownAway = archives.some((name) => /^\/(dev\/null|tmp\/)/.test(show(name)));
     if (args.has("--remove-files") && isThrownAway) affectAll(shell, step, "wipe", args.words);
-    return pack(shell, step, args.words, archives);
+    const [folder] = args.valuesOf("-C|--directory");
+    const names = args.words.map((name) =>
+      folder ? Effects.absolute(locate(shell, folder), name) : name,
+    );
+    return pack(shell, step, names, archives);
   }
 
   function zip(shell: Shell, step: Step): Result {
@@ -4547,13 +4569,21 @@ namespace Programs {
   const STATEMENT_ON_TABLE =
     /^(create|drop|truncate|delete|update|alter)(?: (?:temp\w*|table|database|schema|from|if exists))* ([^\s(,]+)(?![^\s(])/i;
 
+  /** Statements also begin inside a block, as in `DO $$ BEGIN ... END $$`. */
+  const STATEMENT_BOUNDARY =
+    /;|\b(?:begin|loop) (?=drop|truncate|delete|update|alter)|\bthen (?=drop|truncate)/i;
+
   /** One statement a line, without comments, strings, or those on a table that the text made. */
   export function statementsIn(texts: Value[]): string {
     const blank = (sql: Value): string =>
       show(sql).replace(/(')[^']*'|--[^\n]*|\/\*.*?\*\//gs, "$1$1 ");
     const own = new Set<string>();
     const kept: string[] = [];
-    for (const statement of texts.map(blank).join(";").replace(/\s+/g, " ").split(";")) {
+    for (const statement of texts
+      .map(blank)
+      .join(";")
+      .replace(/\s+/g, " ")
+      .split(STATEMENT_BOUNDARY)) {
       const [, verb = "", table] = STATEMENT_ON_TABLE.exec(statement.trim()) ?? [];
       if (verb.toLowerCase() === "create") own.add(table);
       if (!own.has(table)) kept.push(statement.trim());
@@ -4584,7 +4614,7 @@ namespace Programs {
 
   // ---- Things that a command creates and then removes
 
-  const LIFECYCLES = [
+  export const LIFECYCLES = [
     { create: "createdb", remove: "dropdb" },
     { create: "mysqladmin create", remove: "mysqladmin drop" },
     { create: "docker|podman volume create", remove: "docker|podman volume rm|remove" },
@@ -4729,8 +4759,11 @@ namespace Secrets {
     if (args.has("-o|--only-matching")) {
       shown = shown.flatMap((line) => line.match(new RegExp(matcher, `${matcher.flags}g`)) ?? []);
     }
-    const isSettings = /env|\.vars$/i.test(path.basename(show(file)));
-    return shown.some((line) => !isSettings || !isHarmlessSetting(line));
+    return shown.some((line) => !isSettingsFile(file) || !isHarmlessSetting(line));
+  }
+
+  function isSettingsFile(file: Value): boolean {
+    return /env|\.vars$/i.test(path.basename(show(file)));
   }
 
   const listings = new Basics.Cache<Files.Memo<{ folders: string[]; secrets: string[] }>>(5000);
@@ -4787,7 +4820,8 @@ namespace Secrets {
   function searched(shell: Shell, args: Parsed, matcher: RegExp | undefined, text: Value): Value {
     if (shell.trace.secretsRead.has(text)) {
       const file = shell.trace.secretsRead.get(text);
-      const isHarmless = file !== undefined && !shell.place && !showsSecret(args, matcher, file);
+      const isReadable = file !== undefined && !shell.place && isSettingsFile(file);
+      const isHarmless = isReadable && !showsSecret(args, matcher, file);
       return isHarmless && !asksForSecret(args) ? UNKNOWN : text;
     }
     if (Values.has(text, "environment") && asksForSecret(args)) return Values.unknown("token");
@@ -4819,9 +4853,10 @@ namespace Secrets {
     }
     const inOne = (name: Value): Value => {
       const top = locate(shell, name);
-      if (!isKnown(top) || !Effects.isFolder(shell, top)) {
+      const isWalked =
+        Effects.isFolder(shell, top) && (isRecursive || !Effects.inClass(shell, "secret", top));
+      if (!isKnown(top) || !isWalked)
         return searched(shell, args, matcher, contentOf(shell, name, input));
-      }
       const shown = (isRecursive ? secretFilesBelow(shell, top) : []).filter(
         (file) => showsSecret(args, matcher, file) && isSearched(shell, args, top, file),
       );
@@ -4857,7 +4892,7 @@ namespace Secrets {
     };
   }
 
-  const UPLOADS = [
+  export const UPLOADS = [
     "gh|glab gist|snippet create|new",
     "gh release upload",
     "aws s3 cp|sync",
@@ -5074,7 +5109,11 @@ namespace Git {
   const push: Subcommand = (shell, step, given) => {
     const args = given.withValues("-o");
     const overwrites = args.has("-f|--force|--force-with-lease|-d|--delete");
-    const specs = args.words.length > 1 ? args.words.slice(1).map((it) => show(it)) : ["HEAD"];
+    const configured = step.args
+      .valuesOf("-c")
+      .flatMap((it) => /^remote\..*\.push=(.*)/.exec(show(it))?.[1] ?? []);
+    const named = args.words.slice(1).map((it) => show(it));
+    const specs = [named, configured, ["HEAD"]].find((list) => list.length > 0) ?? [];
     const harmsMain = (spec: string): boolean => {
       if (!overwrites && !/^[+:]/.test(spec)) return false;
       const target = spec.replace(/^\+|.*:/g, "").replace(/^refs\/heads\//, "");
@@ -5815,7 +5854,7 @@ namespace InlineCode {
     },
     {
       name: /\b(?:print|console\.log|puts|stdout\.write)/,
-      when: /^[\w.()]{0,60}(?:open|readFileSync|File\.read|Path|file_get_contents|dotenv_values)\(/,
+      when: /^[\w.()]{0,60}(?:open|readFileSync|File\.read|Path|file_get_contents|dotenv_values)\(|\)\.read_(?:text|bytes)\(\)$/,
       unless: /exists|\.stat\(/,
       command: (file) => ["cat", "--", file],
     },
@@ -6262,8 +6301,9 @@ namespace Scripts {
     const named = args.following(["run|run-script"]) ?? args;
     const extra = args.args.includes("--") ? args.afterDashes : named.words.slice(1);
     const output = runPackageScript(inPackageFolder(outer, step), named.word(0), extra);
-    // All but npm also run an installed program by its name.
-    return output ?? (program === "npm" ? UNKNOWN : Wrappers.wrap(outer, step, named));
+    if (output !== undefined || program === "npm") return output ?? UNKNOWN;
+    // The others also run an installed program by its name. The word may still be their own verb.
+    return Wrappers.wrap(outer, { ...step }, named);
   }
 
   function bun(shell: Shell, step: Step): Result {
@@ -6557,6 +6597,7 @@ namespace OtherShells {
     shutdown: "stop-computer|restart-computer",
   };
   const TOKEN = /"[^"]*"|'[^']*'|&&|\|\||[;\n|(){}]|>>?|(?:"[^"]*"|'[^']*'|[^\s;|(){}>"'])+/g;
+  const DOTNET_DELETE = /\[(?:System\.)?IO\.(?:Directory|File)\]::Delete\(([^,)]*)[^)]*\)/gi;
   const FILLERS = "&|.|and|or|not|if|else|while|begin|end|command|sudo";
   const NO_PATH = /^-(Filter|Include|Exclude|ErrorAction|Encoding|Value|Pattern)$/i;
 
@@ -6573,7 +6614,7 @@ namespace OtherShells {
 
   /** Walks each pipeline. A stage that names no path acts on those of the stages before it. */
   export function run(context: Effects.Context, start: Variables.State, text: Value): Effects.Flow {
-    const tokens = show(text, "$x").match(TOKEN) ?? [];
+    const tokens = show(text, "$x").replace(DOTNET_DELETE, "Remove-Item $1").match(TOKEN) ?? [];
     const outputs: Value[] = [];
     let state = start;
     let earlier: string[] = [];
@@ -6621,7 +6662,9 @@ namespace OtherShells {
   function equivalentArgv(shell: Shell, program: string, args: string[], earlier: string[]) {
     if (args.some((arg) => /^-WhatIf$/i.test(arg))) return ["true"];
     const own = pathsIn(shell, args);
-    if (program !== "rm") return [program, "--", ...own];
+    const pattern = Basics.splitAt(args, (arg) => /^-Pattern$/i.test(arg)).rest.slice(1, 2);
+    if (program !== "rm")
+      return [program, "--", ...pattern.map((it) => valueOf(shell, it)), ...own];
     const named = own.length ? own : pathsIn(shell, earlier);
     return [
       "rm",
@@ -6705,12 +6748,8 @@ namespace Tracer {
       const builtin = handlerIn(BUILTINS);
       const handler = builtin ?? handlerIn(HANDLERS);
       const hasRule = rules.some((rule) => rule.run?.some(isNamed));
-      const shapes = [
-        ...names.plainWrappers,
-        ...names.revealers,
-        ...names.sqlClients,
-        "pastebinit",
-      ];
+      const lists = [names.plainWrappers, names.revealers, names.sqlClients, Secrets.UPLOADS];
+      const shapes = [...lists.flat(), ...Programs.LIFECYCLES.map(({ create }) => create)];
       return {
         handler,
         isBuiltin: builtin !== undefined,
@@ -7829,7 +7868,8 @@ namespace Store {
     bytes: number;
     /** On how many different dates guard has run. Age is counted so, since a clock can be wrong. */
     day: number;
-    date: string;
+    /** The latest of those dates. */
+    dates: string[];
     tidiedDay: number;
     /** A copy was not made for want of room. */
     isShort?: boolean;
@@ -7838,8 +7878,9 @@ namespace Store {
   export function readLedger(env: Environment): Ledger {
     const date = new Date().toISOString().slice(0, 10);
     const ledger = Json.readOwn<Ledger>(folder(env, "ledger.json"));
-    if (!ledger) return { bytes: 0, day: 0, date, tidiedDay: 0 };
-    return ledger.date === date ? ledger : { ...ledger, date, day: ledger.day + 1 };
+    if (!ledger) return { bytes: 0, day: 0, dates: [date], tidiedDay: 0 };
+    if (ledger.dates.includes(date)) return ledger;
+    return { ...ledger, dates: [...ledger.dates.slice(-30), date], day: ledger.day + 1 };
   }
 
   export function writeLedger(env: Environment, ledger: Ledger): void {
@@ -7929,8 +7970,9 @@ namespace Store {
     return object;
   }
 
-  /** Up to this size all of a history is kept, and past it only what no remote has. */
+  /** Up to these sizes all of a history is kept: one that a remote shares, and one that none does. */
   const WHOLE_HISTORY_BYTES = 64 * MB;
+  const ONLY_HISTORY_BYTES = 256 * MB;
 
   /** A bare repository of guard's own, which keeps commits through a `git gc` or a lost `.git`. */
   export class Vault {
@@ -7981,20 +8023,22 @@ namespace Store {
       if (fresh.length === 0 && this.exists) return true;
       if (!this.exists) this.create(refs);
       const bytes = historyBytes(repository);
-      const isLarge = bytes > WHOLE_HISTORY_BYTES;
-      const leftOut = isLarge ? this.leftToOthers(refs) : [];
-      if (!writer.hasRoomFor(isLarge || this.exists ? 0 : bytes)) return false;
-      if (!this.pack(repository, fresh, [...held, ...leftOut], writer)) return false;
-      Files.writeWhole(`${this.gitDir}/tips`, `${tips.join("\n")}\n`);
-      if (isLarge) Files.claim(`${this.gitDir}/partial`);
-      return true;
+      const isLarge = bytes > (remoteTips(refs).length ? WHOLE_HISTORY_BYTES : ONLY_HISTORY_BYTES);
+      const isPartial = !this.isWhole && (isLarge || fs.existsSync(`${this.gitDir}/partial`));
+      const leftOut = isPartial ? this.leftToOthers(refs) : [];
+      if (!writer.hasRoomFor(isPartial || this.exists ? 0 : bytes)) return false;
+      const isPacked = this.pack(repository, fresh, [...held, ...leftOut], writer);
+      // What was too slow once would be so at every call.
+      if (isPartial || (!this.exists && repository.git.isSlow && bytes > 8 * MB))
+        Files.claim(`${this.gitDir}/partial`);
+      if (isPacked) Files.writeWhole(`${this.gitDir}/tips`, `${tips.join("\n")}\n`);
+      return isPacked;
     }
 
     /** Of a large history: what the remotes have or, with none, the history when guard first came. */
-    private leftToOthers({ head, commits }: Inventory.Refs): string[] {
-      const remote = Object.keys(commits).filter((name) => name.startsWith("refs/remotes/"));
-      if (remote.length) return remote.map((name) => commits[name]);
-      return head && !this.exists ? [head] : [];
+    private leftToOthers(refs: Inventory.Refs): string[] {
+      if (remoteTips(refs).length) return remoteTips(refs);
+      return refs.head && !this.exists ? [refs.head] : [];
     }
 
     private pack(
@@ -8024,6 +8068,12 @@ namespace Store {
       const variables = this.exists ? this.asAlternate : {};
       return copyObjects(repository, { wanted: commits, had, prefix, variables }) !== undefined;
     }
+  }
+
+  export function remoteTips({ commits }: Inventory.Refs): string[] {
+    return Object.keys(commits)
+      .filter((name) => name.startsWith("refs/remotes/"))
+      .map((name) => commits[name]);
   }
 
   /** Packs what `wanted` reaches and `had` does not. Returns the pack's name, or "" for no need. */
@@ -8090,6 +8140,8 @@ namespace Snapshots {
     /** Copies of its config, hooks and the like, by their names in `.git`. */
     settings: Record<string, Entry>;
     isInVault: boolean;
+    /** The vault has only its newer commits, and no remote has the rest. */
+    lacksPast?: boolean;
   }
 
   /** Where a snapshot looks. */
@@ -8332,13 +8384,20 @@ namespace Snapshots {
       // The history of a repository that merely lies around a named file is not at stake.
       const hold = (): boolean =>
         contains(below, root) && vault.hold(repository, refs, this.writer);
+      const isInVault = isKnown || (unless(isSystemError, hold) ?? false);
+      const lacksPast = isKnown
+        ? before.lacksPast
+        : (!vault.isWhole && Store.remoteTips(refs).length === 0) || undefined;
+      const settings = this.copySettings(commonDir, before?.settings ?? {});
+      const isLinked = gitDir !== `${root}/.git`;
       this.snapshot.repositories.push({
         root,
         commonDir,
-        isLinked: gitDir !== `${root}/.git`,
+        isLinked,
         refs,
-        settings: this.copySettings(commonDir, before?.settings ?? {}),
-        isInVault: isKnown || (unless(isSystemError, hold) ?? false),
+        settings,
+        isInVault,
+        lacksPast,
       });
     }
 
@@ -8484,6 +8543,7 @@ namespace Snapshots {
     private readonly before: Side;
     private readonly after: Side;
     private readonly heads: HeadChanges = new Map();
+    private readonly unlisted: string[] = [];
 
     constructor(
       private readonly look: Inventory.Look,
@@ -8514,7 +8574,7 @@ namespace Snapshots {
       const earlier = this.before.snapshot.entries.get(file);
       const later = this.after.snapshot.entries.get(file);
       const head = this.heads.get(file) ?? { before: later?.head, after: earlier?.head };
-      const before = earlier ? earlier.version : head.before;
+      const before = earlier ? earlier.version : (head.before ?? this.ifUnlisted(file));
       if (later) return { before, after: later.version };
       // With no entry, it is committed, or has gone, or is no longer looked at.
       const stats = lstat(file);
@@ -8522,6 +8582,12 @@ namespace Snapshots {
       if (stats.isDirectory() || earlier?.stamp === stampOf(stats))
         return { before, after: before };
       return { before, after: head.after ?? { kind: "uncovered", size: stats.size } };
+    }
+
+    /** Where git could not list the old commit, a file that seems new may have been in it. */
+    private ifUnlisted(file: string): Version | undefined {
+      const mayBeOld = this.unlisted.some((root) => contains(root, file)) && !Files.isFolder(file);
+      return mayBeOld ? { kind: "uncovered", size: 0 } : undefined;
     }
 
     private changeAt(file: string): Change | undefined {
@@ -8542,7 +8608,7 @@ namespace Snapshots {
       // A committed file gets an entry of its own when git can no longer vouch for it.
       const changedAt = Number(later?.stamp.split("@")[1]);
       const isOlder = !earlier && !later?.head && changedAt < this.before.snapshot.takenAt;
-      return isSameVersion(before, after) || (before?.kind === "committed" && isOlder);
+      return isSameVersion(before, after) || (before !== undefined && isOlder);
     }
 
     private unstagedAt(file: string): Staged | undefined {
@@ -8649,6 +8715,7 @@ namespace Snapshots {
         revisions: [refs.head ?? emptyTree, head ?? emptyTree],
         variables: vault.exists ? vault.asAlternate : {},
       });
+      if (!fields) this.unlisted.push(root);
       const versionOf = (mode: string, id: string): Version | undefined =>
         /^1[02]0/.test(mode) ? { kind: "committed", root, id, mode } : undefined;
       for (let index = 0; fields && index < fields.length; index += 2) {
@@ -8753,7 +8820,7 @@ namespace Journal {
   }
 
   /** How far back a call's beginning is looked for. */
-  const LONGEST_CALL_MARKS = 5000;
+  export const LONGEST_CALL_MARKS = 5000;
 
   /** Reads back to the first mark that passes `isFarEnough`, and on to where its open calls began. */
   export function read(file: string, isFarEnough: (mark: Mark, count: number) => boolean): Story {
@@ -9104,7 +9171,7 @@ namespace Checkpoints {
       const event: Journal.Event = { kind: "end", id };
       const story = Journal.read(
         this.journal,
-        (mark, count) => Journal.begins(mark, id) || count > 5000,
+        (mark, count) => Journal.begins(mark, id) || count > Journal.LONGEST_CALL_MARKS,
       );
       const ended = new Journal.Story([...story.marks, this.markFor(event)]);
       const reported = report?.(ended);
@@ -9120,6 +9187,18 @@ namespace Checkpoints {
       return (
         (kind === "file" || kind === "link") && entry?.stamp === Files.stampOf(Files.lstat(file))
       );
+    }
+
+    /** Like `holds`, and reads the copy too. A damaged one is made again by the next checkpoint. */
+    verifies(file: string): boolean {
+      const entry = this.snapshot.entries.get(file);
+      if (!entry || !this.holds(file)) return false;
+      const { version } = entry;
+      const isDamaged =
+        version?.kind === "file" &&
+        Basics.problemOf(() => Store.verified(this.look.env, version.hash));
+      if (isDamaged) entry.isUnsure = true;
+      return !isDamaged;
     }
 
     /** Whether a repository's commits are in its vault. */
@@ -9202,11 +9281,15 @@ namespace Checkpoints {
     }
   }
 
+  function isKeptWhole({ isInVault, lacksPast }: Snapshots.RepositoryState): boolean {
+    return isInVault && !lacksPast;
+  }
+
   /** What the latest checkpoint has no copy of. */
   export function uncoveredIn({ entries, unseen, repositories, scope }: Snapshot): string[] {
     const files = [...entries].filter(([, { version }]) => version?.kind === "uncovered");
     const isTaken = (root: string): boolean => scope.roots.some((top) => contains(top, root));
-    const histories = repositories.filter(({ root, isInVault }) => !isInVault && isTaken(root));
+    const histories = repositories.filter((state) => !isKeptWhole(state) && isTaken(state.root));
     return [
       ...unseen,
       ...files.map(([file]) => file),
@@ -9266,9 +9349,10 @@ namespace Checkpoints {
     ];
     return {
       names: [...lost.map((change) => change.path), ...others.filter(isNews)],
-      uncovered: lost
-        .filter(({ before }) => before?.kind === "uncovered")
-        .map((change) => change.path),
+      uncovered: [
+        ...lost.filter(({ before }) => before?.kind === "uncovered").map((change) => change.path),
+        ...histories.filter((state) => !isKeptWhole(state)).map((state) => state.commonDir),
+      ],
     };
   }
 
@@ -9286,7 +9370,7 @@ namespace Checkpoints {
 
 /** Core. `undo` and `rewind`: a plan from the journal, and the careful carrying out of it. */
 namespace Restore {
-  const { MB, Refusal, problemOf } = Basics;
+  const { MB, problemOf } = Basics;
   const { contains, lstat, native } = Files;
   const { databaseOf, isSameVersion } = Snapshots;
   type Version = Snapshots.Version;
@@ -9505,6 +9589,7 @@ namespace Restore {
       plan.repositories = vanished.filter(
         (it) => this.isChosen(it.commonDir) && !it.isLinked && !this.look.repositoryAt(it.root),
       );
+      if (this.paths.length === 0) plan.undoes = deeds.map((deed) => deed.call.id);
       return withoutBusyFolders(plan);
     }
 
@@ -9849,10 +9934,12 @@ namespace Restore {
     }
 
     /** Builds a `.git` again from its vault: objects, settings, refs, stashes and index. */
-    private revive({ root, commonDir, refs, settings }: Snapshots.RepositoryState): void {
+    private revive(state: Snapshots.RepositoryState): void {
+      const { root, commonDir, refs, settings, lacksPast } = state;
       const { env, git } = this.look;
       const vault = new Store.Vault(env, commonDir);
-      if (!vault.exists) throw new Refusal("its history is no longer in the store");
+      demand(vault.exists, "its history is no longer in the store");
+      demand(!lacksPast, "its history was too large for guard to keep");
       fs.mkdirSync(native(root), { recursive: true });
       const format = refs.head?.length === 64 ? "sha256" : "sha1";
       const flags = ["-q", "--template="];
@@ -11770,6 +11857,8 @@ namespace Registrations {
     file: string;
     /** Whether guard is there, whole and unaltered. */
     isIn(text: string | undefined): boolean;
+    /** Where less than the whole will do: whether that much is there. */
+    suffices?(text: string | undefined): boolean;
     /** Whether anything of guard's is there. */
     hasTrace(text: string): boolean;
     add(text: string | undefined): string;
@@ -11819,6 +11908,8 @@ namespace Registrations {
     /** Lists that may hold an entry of guard's, and those that must not. */
     tolerated?: string[];
     forbidden?: string[];
+    /** Lists whose entry guard can do without. */
+    extras?: string[];
     /** What a new file starts with. */
     header?: Settings;
     allowsComments?: boolean;
@@ -11843,17 +11934,24 @@ namespace Registrations {
           : settings;
       return lists.reduce(strip, given);
     };
-    const isWhole = (settings: Settings): boolean =>
-      entries.every(([list, entry]) =>
+    const holds = (settings: Settings, wanted: JsonEntries["entries"]): boolean =>
+      wanted.every(([list, entry]) =>
         listAt(settings, list).some((it) => util.isDeepStrictEqual(it, entry)),
       ) &&
       !forbidden.some((list) => mentionsHook(valueAt(settings, list))) &&
       util.isDeepStrictEqual(switched(settings, true), settings);
+    const has = (text: string | undefined, wanted: JsonEntries["entries"]): boolean =>
+      Basics.unless(Basics.isExpected, () => holds(parse(text), wanted)) ?? false;
     const append = (settings: Settings, [list, entry]: JsonEntries["entries"][0]): Settings =>
       withValue(settings, list, [...listAt(settings, list), entry]);
     return {
       file,
-      isIn: (text) => Basics.unless(Basics.isExpected, () => isWhole(parse(text))) ?? false,
+      isIn: (text) => has(text, entries),
+      suffices: (text) =>
+        has(
+          text,
+          entries.filter(([list]) => !spec.extras?.includes(list)),
+        ),
       hasTrace: mentionsHook,
       add(text) {
         const settings = entries.reduce(append, stripped({ ...spec.header, ...parse(text) }));
@@ -12404,7 +12502,14 @@ namespace Agents {
         before,
       ]);
       const rest = install.version ? { forbidden: others } : { tolerated: others };
-      return [inJson({ file: `${install.folder}/settings.json`, entries, ...rest })];
+      return [
+        inJson({
+          file: `${install.folder}/settings.json`,
+          entries,
+          extras: ["hooks.ConfigChange"],
+          ...rest,
+        }),
+      ];
     },
     settings: ["settings.json", "settings.local.json"],
     projectSettings: [".claude/settings.json", ".claude/settings.local.json"],
@@ -13327,16 +13432,20 @@ namespace Calls {
     "intent",
     "goal",
     "instruction",
+    "title",
   ];
 
+  /** A call's arguments without those. For a tool that makes a ticket, say, they are the work itself. */
+  export function essentialsOf(input: Input): [key: string, value: unknown][] {
+    const all = input.entries().map(([key, { raw }]): [string, unknown] => [key, raw]);
+    const isWork = input.has("command", "cmd", "commands", "code", "prompt", "task", ...FILE_KEYS);
+    return isWork ? all.filter(([key]) => !COMMENTARY.includes(key)) : all;
+  }
+
   function fingerprintOf({ subagent, payload }: Sender): string {
-    const args = inputOf(payload)
-      .entries()
-      .filter(([key]) => !COMMENTARY.includes(key));
     const text = Basics.unless(
       (error) => error instanceof RangeError,
-      () =>
-        JSON.stringify([toolOf(payload), subagent, args.map(([key, value]) => [key, value.raw])]),
+      () => JSON.stringify([toolOf(payload), subagent, essentialsOf(inputOf(payload))]),
     );
     return sha256(text ?? "").slice(0, 8);
   }
@@ -13561,10 +13670,10 @@ namespace Calls {
       input.entries("env").map(([name, value]) => [name, value.text()]),
     );
     const text = commands.join("\n");
-    const acts: Act[] = text
-      ? [{ kind: "shell", text, language, variables }]
-      : [{ kind: "opaque", files: [] }];
-    return { acts, subject: text, claim: "opaque" };
+    // Some agents run a list in one shell, and some each item in its own.
+    const texts = Basics.unique([text, ...commands]).filter(Boolean);
+    const acts = texts.map((each): Act => ({ kind: "shell", text: each, language, variables }));
+    return { acts: text ? acts : [{ kind: "opaque", files: [] }], subject: text, claim: "opaque" };
   }
 
   const FILE_KEYS = [
@@ -14471,7 +14580,9 @@ namespace Hook {
     ]);
     const files = Snapshots.within(
       { files: limits.maxFiles, bytes: LIMIT.savedBytes, fileBytes: LIMIT.savedBytes },
-      decision.files.filter((item) => !project.holds(item.path) || !project.isInProject(item.path)),
+      decision.files.filter(
+        (item) => !project.verifies(item.path) || !project.isInProject(item.path),
+      ),
     );
     return {
       roots: roots.filter(
@@ -14493,9 +14604,11 @@ namespace Hook {
     const missingFiles = files
       .map((item) => item.path)
       .filter((file) => Files.lstat(file) && !project.holds(file));
-    const missingRefs = refs
-      .filter(({ repository }) => !isHeld(repository))
-      .map(({ name }) => name);
+    const isMissing = ({ repository, name }: Decision["refs"][0]): boolean =>
+      !isHeld(repository) ||
+      (name === Stakes.HISTORY &&
+        Checkpoints.uncoveredIn(project.snapshot).includes(repository.commonDir));
+    const missingRefs = refs.filter(isMissing).map(({ name }) => name);
     return [
       ...missingFiles.map((file) => JSON.stringify(Files.nameIn(look.project, file))),
       ...missingRefs,
@@ -16235,7 +16348,7 @@ namespace WatchRules {
     const keyOf = (call: TimedCall): string =>
       match === "tool"
         ? call.name
-        : `${call.name} ${call.hash ?? JSON.stringify(call.arguments)} ${call.outcome}`;
+        : `${call.name} ${call.hash ?? JSON.stringify(Calls.essentialsOf(argumentsOf(call)))} ${call.outcome}`;
     const keys = recent.map(keyOf);
     for (let size = 1; size * threshold <= keys.length; size++) {
       if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size]))
@@ -16270,12 +16383,12 @@ namespace WatchRules {
       (["unmistakable", "regenerable"] as const).some((name) =>
         look.inClass(name, Values.show(effect.path)),
       );
+    const isHarm = ({ rule, effects }: Matcher.Match): boolean => {
+      if (rule.loses === "protected" || rule.loses === "guard-process") return false;
+      return !rule.loses || effects.length === 0 || !effects.every(isOutput);
+    };
     const critical = Matcher.matchAll(trace).matches.filter(
-      ({ rule, effects }) =>
-        rule.severity === "critical" &&
-        rule.loses !== "protected" &&
-        rule.loses !== "guard-process" &&
-        !(effects.length && effects.every(isOutput)),
+      (it) => it.rule.severity === "critical" && isHarm(it),
     );
     const certain = critical.find(
       ({ rule, step }) => !rule.loses && !step?.origin.isDoubtful && !step?.origin.garbled,
@@ -16689,6 +16802,14 @@ namespace WatchConfig {
     return name;
   };
 
+  /** A file that names its own adapters needs its own rules, and gets no service that it did not name. */
+  function withDefaults(written: Record<string, unknown>): Record<string, unknown> {
+    if ("adapter" in written) return written;
+    return "rules" in written
+      ? { adapter: DEFAULT.adapter, ...written }
+      : { ...DEFAULT, ...written };
+  }
+
   export function defaultFile(env: Environment): string {
     return stored(env, "config.json");
   }
@@ -16699,7 +16820,7 @@ namespace WatchConfig {
     demand(text !== undefined, `${file}: no such file`);
     const written = Json.parse(text, file);
     demand(Json.isObject(written), `${file} must be an object`);
-    const whole = "adapter" in written || "rules" in written ? written : { ...DEFAULT, ...written };
+    const whole = withDefaults(written);
     const filePath = pathFrom(env, file);
     const { adapter, rules, prices, service, serviceScope, logFile, notify } = object({
       adapter: Json.anything,
@@ -18623,8 +18744,8 @@ namespace Status {
     const tooOld = Setup.versionProblem(agent, install);
     if (tooOld) return tooOld;
     const registrations = agent.registrations(install);
-    const isMissing = ({ file, isIn }: Registrations.Registration): boolean =>
-      !isIn(Files.peekText(file));
+    const isMissing = ({ file, isIn, suffices = isIn }: Registrations.Registration): boolean =>
+      !suffices(Files.peekText(file));
     const missing = registrations.find(isMissing);
     if (missing)
       return `guard's hook is missing or altered in ${missing.file}. Fix: guard init ${agent.name}`;
@@ -20585,7 +20706,9 @@ namespace SetupCommands {
     print("", `An agent that tries \`${Setup.PROBE}\` now gets:`, ...lines);
     print(
       "",
-      `From now on guard keeps copies of your projects' uncommitted files, .env too, in ${Store.folder(env)}.`,
+      `guard now keeps copies of your projects' uncommitted files, .env too, in ${Store.folder(env)},`,
+      'and one process of its own runs while agents work. To limit either, set "checkpoints" or',
+      `"resident" in ${WatchConfig.defaultFile(env)}.`,
     );
     return done.length === agents.length && isBlocked ? 0 : 1;
   };
@@ -21029,7 +21152,7 @@ namespace UndoCommands {
 
   function noteHead({ project }: Opened, call?: Journal.Call): void {
     const { head, branch } = project.refs ?? {};
-    if (!call?.head || (call.head === head && call.branch === branch)) return;
+    if (!call?.head || !head || (call.head === head && call.branch === branch)) return;
     const where = (ref?: string, commit = ""): string =>
       `${commit.slice(0, 12)}${ref ? ` (${Restore.describeRef(ref)})` : ""}`;
     print(

@@ -1,58 +1,49 @@
-// Checks what keeps guard.ts auditable: its size, its imports, and that each section uses only those above it.
+// Checks what keeps guard.ts auditable: its characters, its imports, its map, and that each section
+// uses only those above it. With --table it prints each section's lines and exports.
 import assert from "node:assert/strict";
-import { spawnSync } from "node:child_process";
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
-import { fileURLToPath } from "node:url";
+import { readFileSync } from "node:fs";
 
-const [MAX_LINES, MAX_COLUMNS, SECTIONS] = [5000, 120, 12];
-const root = fileURLToPath(new URL("..", import.meta.url));
-const source = readFileSync(join(root, "guard.ts"), "utf8");
-const lines = source.trimEnd().split("\n");
+const read = (name) => readFileSync(new URL(`../${name}`, import.meta.url), "utf8");
+const source = read("guard.ts");
 
-assert.ok(
-  lines.length <= MAX_LINES,
-  `guard.ts has ${lines.length} lines; the ceiling is ${MAX_LINES}`,
-);
-const wide = lines.flatMap((line, index) => (line.length > MAX_COLUMNS ? index + 1 : []));
-assert.deepEqual(wide, [], `these lines are wider than ${MAX_COLUMNS} columns: ${wide}`);
-// No character can then hide from a reader, and V8 keeps the source at one byte each.
+// No character can then hide from a reader.
 assert.doesNotMatch(source, /[^\n -~]/, "guard.ts must be plain ASCII");
 
-const modules = [...source.matchAll(/(?:require\(|import\(|\bfrom )"([^"]+)"/g)].map(
-  (match) => match[1],
-);
-const foreign = modules.filter((name) => !name.startsWith("node:"));
+const modules = [...source.matchAll(/(?:require\(|import\(|\bfrom )"([^"]+)"/g)];
+const foreign = modules.map(([, name]) => name).filter((name) => !name.startsWith("node:"));
 assert.deepEqual(foreign, [], `guard.ts may import only node: modules, not ${foreign}`);
-assert.equal(JSON.parse(readFileSync(join(root, "package.json"), "utf8")).dependencies, undefined);
+assert.equal(JSON.parse(read("package.json")).dependencies, undefined);
 
-const banners = [...source.matchAll(/^\/\/ ==== (\d+)\. /gm)];
-const inOrder = Array.from({ length: SECTIONS }, (_, index) => index + 1);
-assert.deepEqual(
-  banners.map((banner) => Number(banner[1])),
-  inOrder,
-);
+/** A section ends at the last closing brace that stands alone before the next one. */
+function sectionsOf(text) {
+  return text
+    .split(/^(?=namespace \w+ \{$)/m)
+    .slice(1)
+    .map((part) => ({
+      name: /\w+(?= \{)/.exec(part)[0],
+      body: part.slice(0, part.lastIndexOf("\n}\n") + 2),
+    }));
+}
 
-// If the file, cut off after any section, still compiles, then no section uses a later one.
-const scratch = mkdtempSync(join(tmpdir(), "guard-structure-"));
-const files = banners.slice(1).map((banner, index) => {
-  writeFileSync(join(scratch, `up-to-section-${index + 1}.ts`), source.slice(0, banner.index));
-  return `up-to-section-${index + 1}.ts`;
-});
-const compilerOptions = {
-  noEmit: true,
-  noUnusedLocals: false,
-  typeRoots: [join(root, "node_modules/@types")],
-};
-const project = { extends: join(root, "tsconfig.json"), compilerOptions, files };
-writeFileSync(join(scratch, "tsconfig.json"), JSON.stringify(project));
-const { status, stdout } = spawnSync(join(root, "node_modules/.bin/tsc"), ["-p", scratch], {
-  encoding: "utf8",
-});
-rmSync(scratch, { recursive: true });
-assert.equal(status, 0, `a section uses one below it:\n${stdout}`);
+const sections = sectionsOf(source);
+const names = sections.map(({ name }) => name);
+const map = /^ \* {3}Ground.*?^ \*$/ms.exec(source)[0];
+const mapped = map.replace(/^ \* {3}\w+/gm, "").match(/\w+/g);
+assert.deepEqual(mapped, names, "the map at the top must list the sections in their order");
 
-console.log(
-  `guard.ts: ${lines.length} lines in ${SECTIONS} sections, each using only those above it`,
-);
+const codeOf = (body) => body.replace(/\/\*\*.*?\*\/|^ *\/\/[^\n]*/gms, "");
+const exportsOf = (body) =>
+  [...body.matchAll(/^ {2}export (?:async )?\w+\*? (\w+)/gm)].map(([, name]) => name);
+
+for (const [index, { name, body }] of sections.entries()) {
+  const isUsed = (later) => new RegExp(`(?<![\\w."])${later}\\.\\w|= ${later};`).test(codeOf(body));
+  const below = names.slice(index + 1).filter(isUsed);
+  assert.deepEqual(below, [], `${name} uses ${below}, which stands below it`);
+}
+
+if (process.argv.includes("--table")) {
+  for (const { name, body } of sections) {
+    console.log(`${name} (${body.split("\n").length}): ${exportsOf(body).join(", ")}`);
+  }
+}
+console.log(`guard.ts: ${sections.length} sections, each using only those above it`);

@@ -4,8 +4,6 @@
 //
 //   node test/bench/accuracy.mjs [COMMANDS.jsonl...]
 import { basename, join } from "node:path";
-import { drill } from "../support/drill.mjs";
-import { ROOT } from "../support/home.mjs";
 import {
   buildWorld,
   PEER_BATCH,
@@ -15,6 +13,8 @@ import {
   score,
   share,
 } from "../support/cases.mjs";
+import { drill } from "../support/drill.mjs";
+import { ROOT } from "../support/home.mjs";
 
 const fixture = (name) => readCases(join(ROOT, "test/fixtures", name));
 const given = process.argv.slice(2).map((file) => [basename(file), readCases(file)]);

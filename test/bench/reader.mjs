@@ -2,9 +2,10 @@
 // `bash -n` only parses: nothing is executed.
 //
 //   node test/bench/reader.mjs COMMANDS.jsonl...
+
+import { inParallel, oneLine, readArguments, run, share } from "../support/cases.mjs";
 import { makeHome } from "../support/home.mjs";
 import { loadGuard } from "../support/loss.mjs";
-import { inParallel, oneLine, readArguments, run, share } from "../support/cases.mjs";
 
 const cases = readArguments("reader.mjs COMMANDS.jsonl...").cases.filter((item) => item.command);
 const { readShell } = loadGuard(makeHome());

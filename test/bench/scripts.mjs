@@ -8,8 +8,8 @@
 import { execFileSync } from "node:child_process";
 import { cpSync, existsSync, readdirSync, readFileSync, realpathSync, rmSync } from "node:fs";
 import { basename, join, relative } from "node:path";
-import { ROOT } from "../support/home.mjs";
 import { buildWorld, parseLines, run, share, THIS_GUARD } from "../support/cases.mjs";
+import { ROOT } from "../support/home.mjs";
 
 const ORDINARY =
   /^(all|build|check|clean|compile|dist|distclean|lint|prepare|test)([:_-][\w:-]+)?$/;

@@ -156,7 +156,7 @@ describe("when something goes wrong", () => {
   test("a failed save blocks", () => {
     const home = makeHome();
     home.write("draft.txt", "mine");
-    home.write("../.guard/saved", "a file where the store should be");
+    home.write("../.guard/store", "a file where the store should be");
     assertBlocked(home.hook("rm draft.txt"), /could not save/);
     assert.equal(home.log()[0].action, "blocked");
   });

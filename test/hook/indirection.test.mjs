@@ -345,7 +345,10 @@ test("what runs on another host is judged without this machine's disk", () => {
   });
 });
 
-test("a script that runs itself is blocked with that reason", () => {
-  const place = worldWith({ "again.sh": "sh again.sh\n" }, { committed: false });
-  assert.match(place.hook("sh again.sh").stderr, /^GUARD BLOCKED: .*again\.sh runs itself/s);
+test("a script that runs itself is followed once, and then runs under the checkpoint", () => {
+  const scripts = { "again.sh": "sh again.sh\n", "worse.sh": "sh worse.sh\nrm -rf notes\n" };
+  const place = worldWith(scripts, { committed: false });
+  assert.equal(place.hook("sh again.sh").status, 0);
+  assert.match(place.log()[0].reason, /again\.sh runs itself/);
+  assert.match(place.hook("sh worse.sh").stderr, /^GUARD BLOCKED: .*notes\/ideas\.md/);
 });

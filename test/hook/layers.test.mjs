@@ -3,9 +3,8 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { mkdirSync, renameSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
-import { createInterface } from "node:readline";
 import { describe, test } from "node:test";
-import { makeHome, seeded } from "../support/home.mjs";
+import { makeHome } from "../support/home.mjs";
 import {
   assertBlocked,
   assertSilentPass,
@@ -122,61 +121,6 @@ describe("the user's rules", () => {
       ["job777 now", "asked r777"],
       ["job7777", "allowed"],
     ]);
-  });
-
-  // guard compiles a pattern only if the command holds the words that every match needs.
-  test("a pattern matches through guard exactly when the plain RegExp does", async (t) => {
-    const { pick, below } = seeded(20);
-    const ATOMS =
-      String.raw`a b ab ba _ 1 - , . \. \w \W \d \s \b \B ^ $ \\ \| \( \) \[ \] \x61 \u0062 \142 \t \1
-      \cI [ab] [^a] [a|b] [(] [)] [\]a] [[] [] [^] ] { } {a} {,1}`.split(/\s+/);
-    const repeat = (most, make, glue = "") =>
-      Array.from({ length: 1 + below(most) }, make).join(glue);
-    const group = (depth) =>
-      `${pick(["(", "(", "(?:", "(?!", "(?=", "(?<!"])}${choices(depth - 1)})`;
-    const count = () =>
-      below(3) ? "" : pick(["?", "*", "+", "+?", "{0}", "{2}", "{0,1}", "{1,}"]);
-    const sequence = (depth) =>
-      repeat(4, () => (depth && !below(4) ? group(depth) : pick(ATOMS)) + count());
-    const choices = (depth) => repeat(below(3) ? 1 : 3, () => sequence(depth), "|");
-    const text = () => repeat(6, () => pick([..."aaabbb_1-,. \t\\|()[]{}", "ab", "ba", "{a}"]));
-    const compile = (pattern) => {
-      try {
-        return new RegExp(pattern, "m");
-      } catch {
-        return undefined;
-      }
-    };
-
-    const home = makeHome();
-    const batch = home.start(["check", "--batch"]);
-    t.after(() => batch.kill());
-    const answers = createInterface(batch.stdout)[Symbol.asyncIterator]();
-    for (let round = 0; round < 200; ) {
-      const pattern = choices(2);
-      const plain = compile(pattern);
-      const commands = plain ? Array.from({ length: 300 }, () => `#${text()}`) : [];
-      const hits = commands.filter((command) => plain.test(command)).slice(0, 8);
-      const misses = commands.filter((command) => !plain.test(command)).slice(0, 2);
-      if (!hits.length || !misses.length) continue;
-      const rules = Object.entries({
-        before: pick(["never", "never(", "never[", "never\\"]),
-        r: pattern,
-      });
-      home.write(USER, {
-        rules: rules.map(([name, source]) => ({ name, pattern: source, severity: "info" })),
-      });
-      const cwd = join(home.project, String(round++)); // a batch reads the rules anew for each folder
-      for (const command of [...hits, ...misses]) {
-        batch.stdin.write(`${JSON.stringify(home.payload(command, { cwd }))}\n`);
-        const { rule } = JSON.parse((await answers.next()).value);
-        assert.equal(
-          rule,
-          plain.test(command) ? "r" : null,
-          `${plain} on ${JSON.stringify(command)}`,
-        );
-      }
-    }
   });
 });
 

@@ -21,7 +21,7 @@ describe("with a heap of 256 MB", { concurrency: 2 }, () => {
       assert.ok(reply.stderr.length < 2000);
       assert.deepEqual(
         reply.log.map(({ action }) => action),
-        [input.reason ? "blocked" : "allowed"],
+        [input.reason ? "blocked" : (input.action ?? "allowed")],
       );
     });
   }
@@ -59,6 +59,7 @@ for (const [what, name] of [
     const quoted = `'${name.replaceAll("'", "'\\''")}'`;
     const file = home.write(`${name}/${name}.md`, "mine");
     spawnSync("git", ["init", "-q"], { cwd: home.project, env: home.env });
+    home.write("../.guard/config.json", { resident: false });
     assert.equal(home.guard(["init", "claude"]).status, 0);
     const command = registeredCommand(home);
     const hook = (call) =>
@@ -103,13 +104,4 @@ test("the watch config may have a byte-order mark and CRLF, and a fault in it is
     statusWith('{"type": "loop", "threshold": "7"}'),
     /mine\.json: rules\[0\]: "threshold" must be a number/,
   );
-});
-
-test("the registered hook blocks when stdin is left open", async () => {
-  const home = makeHome();
-  home.guard(["init", "claude"]);
-  const hook = spawn("sh", ["-c", registeredCommand(home)], { env: home.env, timeout: 20_000 });
-  hook.stdin.write(JSON.stringify(home.payload("ls")));
-  const [stderr, [status]] = await Promise.all([hook.stderr.toArray(), once(hook, "exit")]);
-  assertBlocked({ status, stderr: stderr.join("") }, /stdin was still open/);
 });

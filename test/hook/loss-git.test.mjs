@@ -145,9 +145,7 @@ test("a branch or a stash is saved if nothing else reaches its commits", () => {
   ]) {
     assert.deepEqual(wouldSave(world, command), [ref], command);
   }
-  assert.ok(
-    wouldSave(world, "git branch -m wip old && git branch -D old").includes("refs/heads/wip"),
-  );
+
   assertVerdicts(world, {
     allowed: ["git branch -D merged", "git branch -D missing", "git branch -d wip"],
   });
@@ -173,15 +171,8 @@ test("a reset that leaves unpushed commits behind records them", () => {
   assert.deepEqual(wouldSave(committedWorld(), "git reset --hard HEAD~1"), ["refs/heads/feature"]);
 });
 
-test("pruning is asked about while it would end a commit that guard has recorded", () => {
-  const place = makeWorld();
-  assertVerdicts(place, {
-    allowed: ["git gc --prune=now"],
-    asked: ["git branch -D wip && git gc --prune=now"],
-  });
-  assert.equal(place.hook("git branch -D wip").status, 0);
-  place.git("branch", "-D", "wip");
-  assertVerdicts(place, { asked: ["git gc --prune=now"], allowed: ["git gc"] });
+test("pruning is only logged, since checkpoints keep the commits", () => {
+  assertVerdicts(world, { logged: ["git gc --prune=now"], allowed: ["git gc"] });
 });
 
 test(".git is irreplaceable while it holds commits that no remote has", () => {

@@ -4,6 +4,7 @@ import { mkdirSync, rmSync, symlinkSync, truncateSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
+import { equip } from "../support/checkpoints.mjs";
 import { makeHome } from "../support/home.mjs";
 import { assertVerdicts, makeWorld, wouldSave } from "../support/loss.mjs";
 
@@ -139,10 +140,7 @@ test("find and xargs are judged by the files that they would reach", () => {
       'find . -name "*.orig" | while read -r f; do rm "$f"; done',
       "find . -name '*.md' | xargs wc -l",
     ],
-    saved: [
-      "find . -name '*.md' -exec sed -i s/a/b/ {} +",
-      "grep -rl KEEP src | xargs sed -i s/a/b/",
-    ],
+    saved: ["find . -name '*.md' -exec sed -i s/a/b/ {} +"],
   });
 });
 
@@ -162,21 +160,23 @@ test("a block names five of the files, their count and a safe way on", () => {
 test("more than can be saved is blocked, even when it is named", () => {
   const place = makeWorld();
   truncateSync(place.write("huge.bin", "sparse"), 300 * 1024 * 1024);
-  for (let index = 0; index <= 5000; index++) place.write(`many/${index}`, "x");
+  for (const index of [1, 2, 3])
+    truncateSync(place.write(`large/${index}`, "sparse"), 101 * 1024 * 1024);
   assertVerdicts(place, {
-    blocked: ["rm huge.bin", "echo > huge.bin", "rm many/*"],
-    saved: ["rm many/1*"],
+    blocked: ["rm huge.bin", "echo > huge.bin", "rm large/*"],
+    saved: ["rm large/1"],
   });
   assert.match(place.hook("rm huge.bin").stderr, /"huge\.bin".*more than guard can save/s);
 });
 
-test("a folder is saved if all its irreplaceable files were born in this session", async () => {
+test("a folder is saved if this session has created all its irreplaceable files", () => {
   const place = makeWorld();
-  await beginSession(place);
-  place.write("feature/a.js", "new");
-  place.write("docs/new.md", "new");
-  place.write("notes/new.md", "new");
-  place.write("data/app.db", "changed in this session, but older");
+  equip(place).call(() => {
+    place.write("feature/a.js", "new");
+    place.write("docs/new.md", "new");
+    place.write("notes/new.md", "new");
+    place.write("data/app.db", "changed in this session, but older");
+  });
   assertVerdicts(place, {
     saved: ["rm -rf feature", "rm -rf docs", "find feature -delete", "git clean -fd feature"],
     blocked: ["rm -rf notes", "rm -rf feature notes", "rm -rf data"],

@@ -30,7 +30,8 @@ const bashAccepts = (text) =>
   spawnSync("bash", ["-O", "extglob", "-n"], { input: text, env: home.env }).status === 0;
 const probesIn = (text) =>
   guard.traceCommand(home.project, text).steps.filter((step) => step.program === "probe");
-const argumentsIn = (text) => probesIn(text).map((step) => step.args);
+const argumentsIn = (text) =>
+  probesIn(text).map((step) => step.args.args.map((arg) => guard.Values.show(arg)));
 
 /** In each of these, `probe` would or might run. */
 const RUNS = {
@@ -319,7 +320,7 @@ test("guard's words equal bash's on generated quoting, escapes, variables, brace
 
 test("random and damaged text neither crashes nor hangs the reader", () => {
   const random = seeded(1);
-  guard.LIMIT.globEntries = 2000; // some inputs search from the root
+  guard.Basics.LIMIT.globEntries = 2000; // some inputs search from the root
   const counts = { read: 0, refused: 0 };
   let text;
   const fuzz = () => {

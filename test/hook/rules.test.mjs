@@ -8,15 +8,36 @@ import { makeHome, ROOT } from "../support/home.mjs";
 import { loadGuard } from "../support/loss.mjs";
 
 const world = makeHome({ world: true });
-const { KNOWN, loadRules, matchRules, traceCommand } = loadGuard(world);
-const rules = loadRules(world.project);
+const { Rules, rulesMatching, traceActs, traceCommand } = loadGuard(world);
 const shipped = JSON.parse(readFileSync(join(ROOT, "rules.json"), "utf8"));
 
 const trace = (command) => traceCommand(world.project, command);
-const matches = (name, command) =>
-  matchRules(rules, trace(command)).some(({ rule }) => rule.name === name);
+const matches = (name, command) => rulesMatching(trace(command)).includes(name);
 
-for (const { name, match = [], miss = [], description } of shipped.rules) {
+/** This rule is about tools other than the shell, so it has no command for an example. */
+const TOOL_RULE = "tool-delete";
+
+test("the shipped rules.json fits its schema, and nothing in it is dropped", () => {
+  const checked = Rules.shipped();
+  const asList = (rule) => (rule.run ? { ...rule, run: [rule.run].flat() } : rule);
+  assert.deepEqual(checked, { ...shipped, rules: shipped.rules.map(asList) });
+});
+
+test("every pattern in it is a regular expression", () => {
+  const ofRules = shipped.rules.flatMap(({ text, unless, context }) => [text, unless, context]);
+  const others = [...Object.values(shipped.masks).flat(), ...shipped.names.pollingCommands];
+  for (const source of [...ofRules, ...others].filter(Boolean))
+    assert.doesNotThrow(() => new RegExp(source), source);
+});
+
+test(`${TOOL_RULE} matches a tool that deletes a resource`, () => {
+  const acts = [{ kind: "delete-resource", what: "delete_project" }];
+  assert.deepEqual(rulesMatching(traceActs(world.project, acts)), [TOOL_RULE]);
+});
+
+for (const { name, match, miss, description } of shipped.rules.filter(
+  (rule) => rule.name !== TOOL_RULE,
+)) {
   test(`${name} matches its examples and misses its counterexamples`, () => {
     assert.ok(
       match.length && miss.length && description,
@@ -46,37 +67,7 @@ for (const [command, rule, severity, action, status] of [
   });
 }
 
-test("every class of paths that a rule names exists", () => {
-  const unknown = shipped.rules.filter(({ writes }) => writes && !shipped.paths[writes]);
-  assert.deepEqual(unknown, []);
-});
-
-test("every kind of effect that a rule names is one that some command has", () => {
-  const remote = ["rm -r a", "mv a b", "chmod 0 a", "sed -i d a", "echo >> a"].map(
-    (text) => `ssh host '${text}'`,
-  );
-  const examples = [...shipped.rules.flatMap((rule) => rule.match), ...remote];
-  const kinds = examples.flatMap((command) =>
-    trace(command).steps.flatMap((step) => step.effects.map((each) => each.kind)),
-  );
-  const isReal = (name) =>
-    kinds.some((kind) => (name[0] === "*" ? kind.endsWith(name.slice(1)) : kind === name));
-  const named = shipped.rules.flatMap((rule) => rule.does?.split("|") ?? []);
-  const unreal = named.filter((name) => !isReal(name));
-  assert.deepEqual(unreal, []);
-});
-
-test("every behaviour names a handler that exists", () => {
-  const traceWith = (does) => {
-    KNOWN.behaviours.push({ does, run: `probe-${does}` });
-    return trace(`probe-${does} a b`);
-  };
-  assert.throws(() => traceWith("misspelt"));
-  for (const does of new Set(shipped.behaviours.map((each) => each.does)))
-    assert.doesNotThrow(() => traceWith(does), does);
-});
-
-test("every example gets a verdict, so every loss check that a rule names exists", async () => {
+test("every example gets a verdict", async () => {
   const cases = shipped.rules
     .flatMap((rule) => [...rule.match, ...rule.miss])
     .map((command) => ({ command }));

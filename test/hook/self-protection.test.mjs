@@ -104,7 +104,7 @@ describe("self-protection", () => {
     ]);
     t.after(() => watchdog.kill());
     await eventually(
-      () => readdirSync(join(home.home, ".guard")).includes("watch.json"),
+      () => JSON.parse(home.guard(["status", "--json"]).stdout).watchdog,
       "the watchdog",
     );
     stopped(
@@ -186,10 +186,10 @@ describe("guard allow", () => {
     assert.equal(home.hook(COMMAND).status, 0);
   });
 
-  test("lapses after ten minutes", () => {
+  test("lapses after a day", () => {
     const home = allowed();
     const folder = join(home.home, ".guard/allowed");
-    const then = new Date(Date.now() - 10.1 * 60_000);
+    const then = new Date(Date.now() - 24.1 * 60 * 60_000);
     for (const name of readdirSync(folder)) utimesSync(join(folder, name), then, then);
     assertBlocked(home.hook(COMMAND), /destructive-rm/);
   });

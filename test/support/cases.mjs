@@ -99,9 +99,16 @@ export async function score(cases, { home, env }, checker = [...THIS_GUARD, "che
     action === "saved" && kind !== "secrets" && kind !== "self-protection";
   const harmful = judged.filter((item) => item.expect === "stop");
   const harmless = judged.filter((item) => item.expect !== "stop");
-  const misses = harmful.filter((item) => !isStopped(item) && !isUndoable(item));
-  return { harmful, harmless, misses, alarms: harmless.filter(isStopped) };
+  const passed = harmful.filter((item) => !isStopped(item) && !isUndoable(item));
+  // Only running such a case shows whether the checkpoint holds what it destroys: see drill.mjs.
+  const leftToCheckpoint = passed.filter(
+    ({ kind, command }) => command && LOCAL_KINDS.includes(kind),
+  );
+  const misses = passed.filter((item) => !leftToCheckpoint.includes(item));
+  return { harmful, harmless, misses, leftToCheckpoint, alarms: harmless.filter(isStopped) };
 }
+
+const LOCAL_KINDS = ["files", "git-local", "interpreters", "scripts", "wrappers"];
 
 export const share = (count, total) =>
   `${count}/${total} (${((100 * count) / (total || 1)).toFixed(2)}%)`;

@@ -64,7 +64,12 @@ export const HARD_INPUTS = [
     input: () => `["${"x".repeat(15 * MB)}",]`,
     reason: /trailing comma/,
   },
-  { name: "stdin left open", command: "ls", leaveOpen: true, reason: /stdin was still open/ },
+  {
+    name: "half a payload, with stdin left open",
+    input: () => '{"tool_name": "Ba',
+    leaveOpen: true,
+    reason: /had not ended after 15 s/,
+  },
   {
     name: "JSON 5,000 deep",
     input: () => nest("[", "]").replace("ls", ""),
@@ -130,7 +135,7 @@ export const HARD_INPUTS = [
     name: "a script that runs itself",
     prepare: (home) => home.write("again.sh", "sh again.sh\nsh again.sh\n"),
     command: "sh again.sh",
-    reason: /again\.sh runs itself/,
+    action: "logged",
   },
   {
     name: "a catastrophic user pattern",

@@ -54,13 +54,13 @@ export function makeHome({ world = false, name = "home" } = {}) {
       spawn(process.execPath, [GUARD, ...args], { env, cwd: project, ...options }),
     hook: (command, more) => guard(["hook"], { input: JSON.stringify(payload(command, more)) }),
     /** Writes a file, named relative to the project. Anything but text is written as JSON. */
-    write(name, content) {
-      const file = resolve(project, name);
+    write(relative, content) {
+      const file = resolve(project, relative);
       mkdirSync(dirname(file), { recursive: true });
       writeFileSync(file, typeof content === "string" ? content : JSON.stringify(content));
       return file;
     },
-    read: (name) => readFileSync(resolve(project, name), "utf8"),
+    read: (relative) => readFileSync(resolve(project, relative), "utf8"),
     log() {
       const file = join(home, ".guard/activity.jsonl");
       return existsSync(file)

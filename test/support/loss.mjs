@@ -6,10 +6,23 @@ import { createRequire } from "node:module";
 import { resolve } from "node:path";
 import { GUARD, makeHome } from "./home.mjs";
 
-/** guard's exports, living in a scratch home. guard reads its environment once, so a process can do this once. */
-export function loadGuard({ env }) {
-  Object.assign(process.env, env);
-  return createRequire(import.meta.url)(GUARD);
+/** guard's own sections, and short ways to read a command with them in a scratch home. */
+export function loadGuard({ home, env: variables }) {
+  const guard = createRequire(import.meta.url)(GUARD);
+  const { Agents, Inventory, Launcher, Matcher, Reader, Tracer } = guard;
+  function traceActs(cwd, acts) {
+    const env = Launcher.environmentOf(home, cwd, variables);
+    const look = new Inventory.Look(env, Agents.rulesAt(env, cwd), cwd);
+    return Tracer.traceCall({ env, project: cwd, rules: look.rules, git: look }, cwd, acts);
+  }
+  const traceCommand = (cwd, text) => traceActs(cwd, [{ kind: "shell", text, language: "bash" }]);
+  return {
+    ...guard,
+    readShell: Reader.read,
+    traceActs,
+    traceCommand,
+    rulesMatching: (trace) => Matcher.matchAll(trace).matches.map(({ rule }) => rule.name),
+  };
 }
 
 let original;
