@@ -114,10 +114,6 @@ namespace Basics {
   /** Input past one of the limits. */
   export class LimitError extends Refusal {}
 
-  export function demand(condition: unknown, complaint: string): asserts condition {
-    if (!condition) throw new Refusal(complaint);
-  }
-
   /** Refuses an amount past a limit. `#` in the complaint stands for the limit. */
   export function atMost(amount: number, limit: number, complaint: string): void {
     if (amount <= limit) return;
@@ -283,8 +279,10 @@ namespace Basics {
   }
 }
 
-/** Every section uses it, and TypeScript narrows by an assertion only under a declared name. */
-const demand: typeof Basics.demand = Basics.demand;
+/** It stands outside the sections, since TypeScript narrows by an assertion only under its own name. */
+function demand(condition: unknown, complaint: string): asserts condition {
+  if (!condition) throw new Basics.Refusal(complaint);
+}
 
 /** Paths, whole writes, locks, and files of lines. */
 namespace Files {
@@ -2004,12 +2002,7 @@ namespace Reader {
     private word(plain: RegExp = TOKEN.plain): Word {
       const parts: Word = [];
       for (;;) {
-        if (this.takeInZsh(TOKEN.zshNumberRange)) parts.push({ kind: "pattern", word: [] });
         const text = this.take(plain)?.[0] ?? "";
-        if (this.isZsh && this.peek(TOKEN.zshNumberRange)) {
-          parts.push(textPart(text, false));
-          continue;
-        }
         const opens = this.text[this.at] === "(";
         const kept = opens && !this.isZsh ? text.replace(/[?*+@!]$/, "") : text;
         if (kept) parts.push(textPart(kept, false));
@@ -2037,6 +2030,7 @@ namespace Reader {
       if (this.got("'")) return [textPart(this.upTo("'", false))];
       if (this.got("$'")) return [textPart(withEscapes(this.upTo("'", true)))];
       if (this.got('"') || this.got('$"')) return this.quotedParts(TOKEN.inQuotes, '"', '$`\\"');
+      if (this.takeInZsh(TOKEN.zshNumberRange)) return [{ kind: "pattern", word: [] }];
       if (this.got("\\\n")) return [];
       if (this.got("\\")) return [textPart(this.take(/./sy)?.[0] ?? "\\")];
       if (this.take(/[<>]\(/y)) {
@@ -3604,18 +3598,28 @@ namespace Walker {
   function runChain(context: Context, state: State, tree: Node<"chain">, input: Value): Flow {
     const tested = { ...context, isCondition: true };
     let flow = run(tested, state, tree.first, input);
-    for (const [index, { onSuccess, item }] of tree.links.entries()) {
-      const entered = onSuccess ? flow.ok : flow.failed;
-      const passedBy = onSuccess ? flow.failed : flow.ok;
-      if (!entered) continue;
+    for (const [index, link] of tree.links.entries()) {
       const here = index === tree.links.length - 1 ? context : tested;
-      const isDoubtful = passedBy !== undefined && (flow.isTest || !onSuccess);
-      const next = run(isDoubtful ? doubtful(here) : here, entered, item, input);
-      const taken = { ...next, outputs: inTurn(flow.outputs, next.outputs) };
-      const skipped = onSuccess ? { ...flow, ok: undefined } : { ...flow, failed: undefined };
-      flow = passedBy ? either([taken, skipped]) : taken;
+      flow = runLink(here, flow, link, input);
     }
     return flow;
+  }
+
+  /** What follows one `&&` or `||`, given how all before it ended. */
+  function runLink(
+    context: Context,
+    flow: Flow,
+    { onSuccess, item }: Node<"chain">["links"][0],
+    input: Value,
+  ): Flow {
+    const entered = onSuccess ? flow.ok : flow.failed;
+    if (!entered) return flow;
+    const skipped = onSuccess ? { ...flow, ok: undefined } : { ...flow, failed: undefined };
+    const maySkip = stateAfter(skipped) !== undefined;
+    const isDoubtful = maySkip && (flow.isTest || !onSuccess);
+    const next = run(isDoubtful ? doubtful(context) : context, entered, item, input);
+    const taken = { ...next, outputs: inTurn(flow.outputs, next.outputs) };
+    return maySkip ? either([taken, skipped]) : taken;
   }
 
   /** An empty pipe is handed on as a blank line, to tell it from input that nobody gave. */
@@ -5044,7 +5048,7 @@ namespace Git {
     const isShellText = show(call.alias).startsWith("!");
     const prefix = call.options.args.map((arg) => Values.edit(arg, Basics.quote));
     const command = isShellText
-      ? Values.edit(call.alias, (text) => text.slice(1))
+      ? Values.edit(call.alias, (whole) => whole.slice(1))
       : join(["git", ...prefix, call.alias], " ");
     const top = isKnown(step.folder) ? Files.gitRoot(step.folder) : undefined;
     let state = Variables.withVariable(shell.scope.state, SLOT.arguments, call.args.args);
@@ -5884,6 +5888,11 @@ namespace InlineCode {
   function mask(source: Value, comment: Comment): Code {
     let text = Values.lower(source);
     for (const [from, to] of IDIOMS) text = text.replace(from, to);
+    // Perl's `f($_) for qw(a b)`.
+    text = text.replace(
+      /\(\$_\) for\w* qw\(([^)]*)\)/g,
+      (_, words) => `(${JSON.stringify(words.match(/\S+/g))})`,
+    );
     const strings: Value[] = [];
     const tokens = Globs.regex(
       `${COMMENTS[comment].source}|(\\b[rbfu]{1,2})?(${STRING.source})`,
@@ -6601,7 +6610,7 @@ namespace OtherShells {
   const FILLERS = "&|.|and|or|not|if|else|while|begin|end|command|sudo";
   const NO_PATH = /^-(Filter|Include|Exclude|ErrorAction|Encoding|Value|Pattern)$/i;
 
-  function valueOf(shell: Shell, token: string): Value {
+  function tokenValue(shell: Shell, token: string): Value {
     const { home } = shell.trace.setting.env;
     const text = token
       .replace(/["']/g, "")
@@ -6641,14 +6650,14 @@ namespace OtherShells {
     const [name, ...args] = Basics.splitAt(before, (it) => !Globs.fits(FILLERS, it)).rest;
     if (name === undefined || name.startsWith("$")) return Walker.succeeds(shell, input);
     if (redirect[1] && redirect[1] !== "$null") {
-      const file = valueOf(shell, redirect[1]);
+      const file = tokenValue(shell, redirect[1]);
       Effects.write(shell, Effects.addStep(shell), file, UNKNOWN, redirect[0] === ">>");
     }
     const [program] =
       Object.entries(EQUIVALENTS).find(([, names]) => Globs.fits(names, name.toLowerCase())) ?? [];
     const argv = program
       ? equivalentArgv(shell, program, args, earlier)
-      : [name, ...args].map((token) => valueOf(shell, token));
+      : [name, ...args].map((token) => tokenValue(shell, token));
     return Walker.runArgv(shell, shell.scope.state, argv, input);
   }
 
@@ -6656,7 +6665,7 @@ namespace OtherShells {
     const isPath = (token: string, index: number): boolean =>
       !/^-[\w-]+$|^\$_/.test(token) && !NO_PATH.test(tokens[index - 1] ?? "");
     const names = tokens.filter(isPath).flatMap((token) => token.split(",").filter(Boolean));
-    return names.flatMap((token) => Programs.globbed(shell, valueOf(shell, token)));
+    return names.flatMap((token) => Programs.globbed(shell, tokenValue(shell, token)));
   }
 
   function equivalentArgv(shell: Shell, program: string, args: string[], earlier: string[]) {
@@ -6664,7 +6673,7 @@ namespace OtherShells {
     const own = pathsIn(shell, args);
     const pattern = Basics.splitAt(args, (arg) => /^-Pattern$/i.test(arg)).rest.slice(1, 2);
     if (program !== "rm")
-      return [program, "--", ...pattern.map((it) => valueOf(shell, it)), ...own];
+      return [program, "--", ...pattern.map((it) => tokenValue(shell, it)), ...own];
     const named = own.length ? own : pathsIn(shell, earlier);
     return [
       "rm",
@@ -6742,7 +6751,7 @@ namespace Tracer {
   function profileOf(program: string): Profile {
     return Basics.remember(profiles, program, () => {
       const handlerIn = (table: typeof HANDLERS): Effects.Handler | undefined =>
-        table.find(([names]) => Globs.fits(names, program))?.[1];
+        table.find(([programs]) => Globs.fits(programs, program))?.[1];
       const isNamed = (shape: string): boolean => Globs.fits(shape.split(" ", 1)[0], program);
       const { rules, names } = Rules.shipped();
       const builtin = handlerIn(BUILTINS);
@@ -7115,7 +7124,7 @@ namespace Inventory {
   }
 
   /** Runs git with no lock, no network, and none of the programs that a repository can configure. */
-  export class Git {
+  export class GitRunner {
     /** It has not answered in time, and is not asked again until it gets a new deadline. */
     isSlow = false;
     private deadline = Number.POSITIVE_INFINITY;
@@ -7208,6 +7217,7 @@ namespace Inventory {
   class Memory {
     readonly filters = new Memo<string[]>();
     readonly index = new Memo<Index | undefined>();
+    readonly sizes = new Memo<Map<string, number>>();
     readonly edits = new Memo<Map<string, Edit> | undefined>();
     readonly refs = new Memo<Refs | undefined>();
     readonly ignored = new Cache<Files.Memo<Map<string, boolean>>>(5000);
@@ -7226,11 +7236,15 @@ namespace Inventory {
   export class Repository {
     readonly commonDir: string;
     private readonly memory: Memory;
-    private readonly answers: { index?: [Index?]; edits?: [Map<string, Edit>?]; refs?: [Refs?] } =
-      {};
+    private readonly answers: {
+      index?: [Index?];
+      edits?: [Map<string, Edit>?];
+      refs?: [Refs?];
+      blobs?: Set<string>;
+    } = {};
 
     constructor(
-      readonly git: Git,
+      readonly git: GitRunner,
       readonly root: string,
       readonly gitDir: string,
     ) {
@@ -7307,9 +7321,28 @@ namespace Inventory {
       const { index } = this;
       if (!index) return undefined;
       if (index.files.size > FEW_FILES) return this.readStatus();
-      const files = [...index.files, ...this.settingsFiles].map(lstat);
-      const sources = [this.indexStats, ...this.refSources(), ...files];
+      const { indexStats } = this;
+      const sizes = this.memory.sizes.get([indexStats], () => this.readSizes());
+      // A file of another size than the index records is edited, however it changes on.
+      const sourceOf = (file: string): fs.Stats | undefined => {
+        const stats = lstat(file);
+        const recorded = sizes.get(file);
+        return recorded && stats?.isFile() && stats.size !== recorded ? indexStats : stats;
+      };
+      const files = [...[...index.files].map(sourceOf), ...this.settingsFiles.map(Files.stat)];
+      const sources = [indexStats, ...this.refSources(), ...files];
       return this.memory.edits.get(sources, () => this.readStatus());
+    }
+
+    /** The size that each file had when it was staged. This output may change, and is then no help. */
+    private readSizes(): Map<string, number> {
+      const output = this.git.bytes(this.place, "ls-files", { flags: ["-z", "--debug"] });
+      const records = Files.decode(output ?? Buffer.alloc(0)).matchAll(
+        /([^\0]+)\0(?:.*\n){4} {2}size: (\d+).*\n/gy,
+      );
+      return new Map(
+        [...records].map(([, name, size]) => [Files.join(this.root, name), Number(size)]),
+      );
     }
 
     private readStatus(): Map<string, Edit> | undefined {
@@ -7426,6 +7459,15 @@ namespace Inventory {
       return new Set(doubtful.filter((commit) => found.has(commit)));
     }
 
+    /** Whether the tip of a branch holds these bytes. Only the few latest branches are asked. */
+    isOnBranch({ id }: Blob): boolean {
+      const blobsAt = (tip: string): string[] =>
+        this.lines("ls-tree", { flags: ["-r", tip] })?.map((line) => line.split(/\s/)[2]) ?? [];
+      const flags = ["--sort=-committerdate", "--count=3", "--format=%(objectname)", "refs/heads"];
+      this.answers.blobs ??= new Set(this.lines("for-each-ref", { flags })?.flatMap(blobsAt));
+      return this.answers.blobs.has(id);
+    }
+
     /** Whether it holds a commit that no remote has. If git cannot tell, it may. */
     get hasUnpushedCommits(): boolean {
       return (
@@ -7510,7 +7552,7 @@ namespace Inventory {
 
   /** One look at the disk, for one event. */
   export class Look implements Effects.GitOracle {
-    readonly git: Git;
+    readonly git: GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
 
@@ -7519,7 +7561,7 @@ namespace Inventory {
       readonly rules: Rules.RuleSet,
       readonly project: string,
     ) {
-      this.git = new Git(env);
+      this.git = new GitRunner(env);
     }
 
     /** Forgets what git has said, after guard itself has changed the files. */
@@ -7993,7 +8035,11 @@ namespace Store {
 
     /** Whether it has everything back to the first commit, and needs no remote. */
     get isWhole(): boolean {
-      return this.exists && !fs.existsSync(`${this.gitDir}/partial`);
+      return this.exists && !this.isPartial;
+    }
+
+    private get isPartial(): boolean {
+      return fs.existsSync(`${this.gitDir}/partial`);
     }
 
     get packs(): string[] {
@@ -8002,37 +8048,36 @@ namespace Store {
       );
     }
 
-    private create(refs: Inventory.Refs): void {
+    /** Makes an empty vault, and returns how many bytes its first pack will take. */
+    private create(repository: Inventory.Repository, refs: Inventory.Refs): number {
       Files.makeFolder(`${this.gitDir}/objects/pack`);
       Files.makeFolder(`${this.gitDir}/refs`);
       Files.writeWhole(`${this.gitDir}/HEAD`, "ref: refs/heads/main\n");
       const isSha256 = Inventory.tipsOf(refs)[0]?.length === 64;
       const format = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n";
       Files.writeWhole(`${this.gitDir}/config`, isSha256 ? format : "");
+      const bytes = historyBytes(repository);
+      const limit = remoteTips(refs).length ? WHOLE_HISTORY_BYTES : ONLY_HISTORY_BYTES;
+      if (bytes > limit) Files.claim(`${this.gitDir}/partial`);
+      return this.isPartial ? 0 : bytes;
     }
 
     /** Adds the commits that it does not have yet, and says whether it now holds them all. */
     hold(repository: Inventory.Repository, refs: Inventory.Refs, writer: Writer): boolean {
       const tips = Inventory.tipsOf(refs);
-      const held =
-        Files.peekText(`${this.gitDir}/tips`, 64 * MB)
-          ?.split("\n")
-          .filter(Boolean) ?? [];
-      const known = new Set(held);
-      const fresh = tips.filter((tip) => !known.has(tip));
+      const held = new Set(Files.peekText(`${this.gitDir}/tips`, 64 * MB)?.match(/\w+/g));
+      const fresh = tips.filter((tip) => !held.has(tip));
       if (fresh.length === 0 && this.exists) return true;
-      if (!this.exists) this.create(refs);
-      const bytes = historyBytes(repository);
-      const isLarge = bytes > (remoteTips(refs).length ? WHOLE_HISTORY_BYTES : ONLY_HISTORY_BYTES);
-      const isPartial = !this.isWhole && (isLarge || fs.existsSync(`${this.gitDir}/partial`));
-      const leftOut = isPartial ? this.leftToOthers(refs) : [];
-      if (!writer.hasRoomFor(isPartial || this.exists ? 0 : bytes)) return false;
-      const isPacked = this.pack(repository, fresh, [...held, ...leftOut], writer);
-      // What was too slow once would be so at every call.
-      if (isPartial || (!this.exists && repository.git.isSlow && bytes > 8 * MB))
-        Files.claim(`${this.gitDir}/partial`);
-      if (isPacked) Files.writeWhole(`${this.gitDir}/tips`, `${tips.join("\n")}\n`);
-      return isPacked;
+      const bytes = this.exists ? 0 : this.create(repository, refs);
+      const leftOut = this.isPartial ? this.leftToOthers(refs) : [];
+      if (!writer.hasRoomFor(bytes)) return false;
+      if (this.pack(repository, fresh, [...held, ...leftOut], writer)) {
+        Files.writeWhole(`${this.gitDir}/tips`, `${tips.join("\n")}\n`);
+        return true;
+      }
+      // A whole history that was too slow once would be so at every call.
+      if (repository.git.isSlow && bytes > 8 * MB) Files.claim(`${this.gitDir}/partial`);
+      return false;
     }
 
     /** Of a large history: what the remotes have or, with none, the history when guard first came. */
@@ -9486,33 +9531,43 @@ namespace Restore {
       const inTheWay = new Set(replaced.map((change) => change.path));
       for (const change of deed.changes.filter((it) => this.isChosen(it.path))) {
         const { path: file, before, after, unstaged } = change;
-        const isUsers = (act: Journal.Act): boolean =>
-          act.index > deed.lastIndex && act.by.length === 0;
         const isObstacle =
           inTheWay.has(databaseOf(file)) || Files.findUp(file, (it) => inTheWay.has(it));
-        if (!before && !unstaged && deed.call.claim !== "restore" && !isObstacle) {
-          if (after?.kind !== "folder" && lstat(file)) plan.created.push(file);
-        } else if (this.isInPlace(file, before)) {
-          if (unstaged && !deed.isUndone)
-            plan.steps.push({ path: file, version: before, staged: unstaged });
-        } else if (
-          !this.isNamed(file) &&
-          (this.actsOn.get(file)?.some(isUsers) || this.isChangedUnseen(file))
-        ) {
-          if (before?.kind !== "folder") plan.usersOwn.push(file);
-        } else {
-          plan.steps.push({ path: file, version: before, staged: unstaged });
-        }
+        const isMerelyNew = !before && !unstaged && !isObstacle && deed.call.claim !== "restore";
+        if (!isMerelyNew) this.takeBack(plan, deed, change);
+        else if (after?.kind !== "folder" && lstat(file)) plan.created.push(file);
       }
-      plan.repositories = deed.vanished.filter(
-        (it) => this.isChosen(it.commonDir) && !it.isLinked && !this.look.repositoryAt(it.root),
-      );
+      plan.repositories = this.stillGone(deed.vanished);
       if (this.paths.length) return plan;
       return {
         ...plan,
         refs: deed.refs.filter((ref) => this.isStillMissing(ref)),
         undoes: [deed.call.id],
       };
+    }
+
+    private takeBack(
+      plan: Plan,
+      deed: Deed,
+      { path: file, before, unstaged }: Snapshots.Change,
+    ): void {
+      const step = { path: file, version: before, staged: unstaged };
+      if (this.isInPlace(file, before)) {
+        if (unstaged && !deed.isUndone) plan.steps.push(step);
+        return;
+      }
+      const isUsers = (act: Journal.Act): boolean =>
+        act.index > deed.lastIndex && act.by.length === 0;
+      const hasUserChangedIt = this.actsOn.get(file)?.some(isUsers) || this.isChangedUnseen(file);
+      if (this.isNamed(file) || !hasUserChangedIt) plan.steps.push(step);
+      else if (before?.kind !== "folder") plan.usersOwn.push(file);
+    }
+
+    private stillGone(repositories: Snapshots.RepositoryState[]): Snapshots.RepositoryState[] {
+      return repositories.filter(
+        ({ root, commonDir, isLinked }) =>
+          this.isChosen(commonDir) && !isLinked && !this.look.repositoryAt(root),
+      );
     }
 
     private isStillMissing({ root, name, commit, isDeleted }: Snapshots.RefChange): boolean {
@@ -9571,26 +9626,28 @@ namespace Restore {
     rewind(since: number): Plan {
       const plan = emptyPlan(this.story);
       for (const [file, all] of this.actsOn) {
-        const acts = all.filter((act) => act.index > since);
-        const first = acts.findIndex((act) => act.by.length > 0);
-        if (first < 0 || !this.isChosen(file)) continue;
-        const usersLast = this.isNamed(file)
-          ? -1
-          : acts.findLastIndex((act) => act.by.length === 0);
-        const isUsers = usersLast > first || (!this.isNamed(file) && this.isChangedUnseen(file));
-        const from = acts[Math.max(first, usersLast + 1)];
-        if (isUsers && acts[first].change.before?.kind !== "folder") plan.usersOwn.push(file);
-        if (!from || (isUsers && usersLast < first)) continue;
-        if (!this.isInPlace(file, from.change.before))
-          plan.steps.push({ path: file, version: from.change.before });
+        const later = all.filter((act) => act.index > since);
+        const { rest: acts } = Basics.splitAt(later, (act) => act.by.length > 0);
+        if (acts.length > 0 && this.isChosen(file)) this.rewindFile(plan, file, acts);
       }
       const deeds = this.story.deeds.filter((deed) => deed.index >= since);
-      const vanished = deeds.flatMap((deed) => deed.vanished);
-      plan.repositories = vanished.filter(
-        (it) => this.isChosen(it.commonDir) && !it.isLinked && !this.look.repositoryAt(it.root),
-      );
+      plan.repositories = this.stillGone(deeds.flatMap((deed) => deed.vanished));
       if (this.paths.length === 0) plan.undoes = deeds.map((deed) => deed.call.id);
       return withoutBusyFolders(plan);
+    }
+
+    /** `acts` begin with an agent's. Only those after the user's last edit are taken back. */
+    private rewindFile(plan: Plan, file: string, acts: Journal.Act[]): void {
+      let undone = acts;
+      if (!this.isNamed(file)) {
+        const usersLast = acts.findLastIndex((act) => act.by.length === 0);
+        undone = this.isChangedUnseen(file) ? [] : acts.slice(usersLast + 1);
+      }
+      const isFolder = acts[0].change.before?.kind === "folder";
+      if (undone.length < acts.length && !isFolder) plan.usersOwn.push(file);
+      const version = undone.at(0)?.change.before;
+      if (undone.length > 0 && !this.isInPlace(file, version))
+        plan.steps.push({ path: file, version });
     }
 
     /** The last turn that a rewind would take something back from. */
@@ -10236,7 +10293,7 @@ namespace Upkeep {
   function repackVaults(env: Environment): void {
     for (const gitDir of pathsIn(Store.folder(env, "vaults"))) {
       if (pathsIn(`${gitDir}/objects/pack`).length < 100) continue;
-      new Inventory.Git(env).bytes({ gitDir }, "repack", {
+      new Inventory.GitRunner(env).bytes({ gitDir }, "repack", {
         flags: ["-q", "-a", "-d", "--keep-unreachable", "-n"],
       });
     }
@@ -10402,6 +10459,12 @@ namespace Stakes {
   type FileEffect = Effects.FileEffect;
   type Repository = Inventory.Repository;
 
+  export interface Ref {
+    repository: Repository;
+    /** Such as refs/heads/wip, refs/stash, or HISTORY for all of them. */
+    name: string;
+  }
+
   export interface Stake {
     /** Irreplaceable files that the call destroys, or may. */
     files?: Item[];
@@ -10412,7 +10475,7 @@ namespace Stakes {
     /** Files that are only named like build output. */
     spares?: Item[];
     /** Branches and stashes with commits that nothing else reaches, and whole histories. */
-    refs?: { repository: Repository; name: string }[];
+    refs?: Ref[];
     /** Why guard cannot tell what is at stake. */
     unknown?: string;
     /** The harm is not to a local file, so no copy helps. */
@@ -10425,6 +10488,7 @@ namespace Stakes {
     trace: Effects.Trace;
     temp: TempPaths;
     sessionStart: number;
+    isPaused: boolean;
     /** Whether only this agent session has written what the file holds. */
     isAgentsWork(file: string): boolean;
     /** Whether the checkpoint has a copy of it already. */
@@ -10685,21 +10749,32 @@ namespace Stakes {
   function inRepository(check: GitCheck, discards: (step: Effects.Step) => boolean): Check {
     return (call, { step, args }, isLenient) => {
       if (!step?.git || !args) return [];
-      const { folder, gitDir = "", workTree = "" } = step.git;
+      const { folder } = step.git;
       const isMadeHere = Files.findUp(show(folder), (it) => call.trace.made.get(it)?.isRepository);
-      if (isMadeHere)
-        return discards(step) && lstat(isMadeHere) ? [stakeAt(call, isMadeHere, false)] : [];
-      const present = Files.findUp(show(folder), Files.stat) ?? "/";
-      const isThere = present === folder || contains(call.look.project, present);
-      if (step.place || ![folder, gitDir, workTree].every(isKnown) || !isThere) {
-        const isHarmless = isLenient || !discards(step) || isUsedTemp(call, folder);
-        return isHarmless
-          ? []
-          : [{ unknown: `guard cannot look at the repository in ${show(folder)}.` }];
-      }
-      if (isMadeTemp(call, present)) return [];
-      return askRepository(check, call, step, args, Files.realPath(present));
+      if (isMadeHere) return discards(step) ? [stakeAt(call, isMadeHere, false)] : [];
+      const here = visibleFolder(call, step, step.git);
+      if (here !== undefined) return askRepository(check, call, step, args, here);
+      return isLenient || !discards(step) ? [] : unseenRepository(call, folder);
     };
+  }
+
+  /** Where git would run. In the project, a folder that is not there yet counts as the one above. */
+  function visibleFolder(
+    { look }: Case,
+    step: Effects.Step,
+    { folder, gitDir = "", workTree = "" }: Effects.GitLocation,
+  ): string | undefined {
+    if (step.place || ![folder, gitDir, workTree].every(isKnown)) return undefined;
+    const present = Files.findUp(show(folder), Files.stat) ?? "/";
+    return present === folder || contains(look.project, present)
+      ? Files.realPath(present)
+      : undefined;
+  }
+
+  function unseenRepository(call: Case, folder: Value): Stake[] {
+    return isUsedTemp(call, folder)
+      ? []
+      : [{ unknown: `guard cannot look at the repository in ${show(folder)}.` }];
   }
 
   function askRepository(
@@ -10709,6 +10784,7 @@ namespace Stakes {
     args: Arguments.Parsed,
     here: string,
   ): Stake[] {
+    if (isMadeTemp(call, here)) return [];
     const repository = call.look.repositoryFor({ ...step.git, folder: here });
     if (!repository)
       return Files.gitRoot(here) ? [{ unknown: `git could not report on ${here}.` }] : [];
@@ -10749,8 +10825,10 @@ namespace Stakes {
     const isChosen = selector(git, specs);
     if (!edits || !index || !isChosen) return undefined;
     const takesStaged = revision !== undefined || args.has("-S|--staged|-f|--force");
+    const isAtStake = ({ isUnstaged, staged }: Inventory.Edit): boolean =>
+      isUnstaged || (takesStaged && !(staged && repository.isOnBranch(staged)));
     const edited = [...edits]
-      .filter(([, edit]) => takesStaged || edit.isUnstaged)
+      .filter(([file, edit]) => isChosen(file) && isAtStake(edit))
       .map(([file]) => file);
     const files = itemsAt([...edited, ...index.unwatched].filter(isChosen));
     const isBulk =
@@ -10953,8 +11031,9 @@ namespace Stakes {
 /**
  * Core. Pass, save, ask or block. It reads the disk and changes nothing.
  *
- * A call that only reads, or does what guard cannot tell, matches no rule, and passes. For the
- * others, `outcomeOf` is the table.
+ * A call that only reads, or does what guard cannot tell, matches no rule, and passes. For each
+ * rule that it does match, Stakes says what is at stake, `outcomeOf` looks that up in the table,
+ * and `actionOf` applies the rule's severity. `decide` takes the strictest.
  */
 namespace Verdict {
   const { LIMIT, counted, listed } = Basics;
@@ -10989,26 +11068,24 @@ namespace Verdict {
   /** The strictest finding, and all that is to be saved if the call runs. */
   export interface Decision extends Finding {
     files: Item[];
+    refs: Stakes.Ref[];
+    /** Files that are only named like build output. They are saved if there is room. */
     spares: Item[];
-    refs: NonNullable<Stake["refs"]>;
     /** The rule under which the call must not run unless `files` and `refs` are saved. */
     savingRule?: Rule;
   }
 
-  export const PASS: Decision = { action: "allowed", files: [], spares: [], refs: [] };
+  export const PASS: Decision = { action: "allowed", files: [], refs: [], spares: [] };
 
   export function stops({ action }: Finding): boolean {
     return action === "asked" || action === "blocked";
   }
 
-  /** "harm" takes the rule's severity: it blocks, asks, warns or only logs. */
+  // ---- The table
+
   type Outcome = { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string };
 
-  /** The table of outcomes. */
   function outcomeOf(call: Case, stakes: Stake[]): Outcome {
-    const files = stakes.flatMap((stake) => stake.files ?? []);
-    const refs = stakes.flatMap((stake) => stake.refs ?? []);
-
     // It harms what is not a local file: a database server, a cluster, a remote, a secret.
     if (stakes.some((stake) => stake.isBeyondCopies)) return { kind: "harm" };
 
@@ -11017,80 +11094,106 @@ namespace Verdict {
     if (unknown) return { kind: "harm", detail: unknown };
 
     // It destroys only what git holds, or build output.
-    if (files.length === 0 && refs.length === 0) return { kind: "pass" };
+    if (!stakes.some(hasSomethingToSave)) return { kind: "pass" };
 
     // It is seen to destroy the user's work in bulk, or a file that the user protects.
-    const isProtected = (item: Item): boolean => call.look.inClass("protected", item.path);
-    if (
-      stakes.some((stake) => stake.isBulk && holdsUsersWork(call, stake)) ||
-      files.some(isProtected)
-    ) {
-      return { kind: "harm", detail: describe(call, files, refs) };
-    }
+    const isGrave = (stake: Stake): boolean =>
+      (stake.isBulk && holdsUsersWork(call, stake)) || holdsProtectedFile(call, stake);
+    if (stakes.some(isGrave)) return { kind: "harm", detail: describe(call, gather(stakes)) };
 
     // It destroys files named one by one, a branch, a stash or the agent's own work; or it deletes
     // in the project, and guard cannot tell what. `decide` blocks it if that cannot be saved.
     return { kind: "save" };
   }
 
+  function hasSomethingToSave({ files = [], refs = [] }: Stake): boolean {
+    return files.length > 0 || refs.length > 0;
+  }
+
+  /** A stray, such as a database inside build output, is saved but stops nothing. */
   function holdsUsersWork(call: Case, { files = [], refs = [] }: Stake): boolean {
     const isUsers = (item: Item): boolean => !item.isStray && !call.isAgentsWork(item.path);
-    const isUsersHistory = ({ name, repository }: Decision["refs"][0]): boolean =>
+    const isUsersHistory = ({ name, repository }: Stakes.Ref): boolean =>
       name === Stakes.HISTORY && !call.isAgentsWork(repository.root);
     return files.some(isUsers) || refs.some(isUsersHistory);
   }
 
-  /**
-   * Whether only certain harm counts: in a script that is committed and unchanged or was
-   * installed, or no build could run; and in a step that is only a guess.
-   */
-  function isLenient({ look, trace }: Case, { script, isGuess }: Effects.Origin): boolean {
-    if (isGuess || script === undefined) return isGuess === true;
-    return Scripts.isInstalled(trace.setting, script) || look.isCommitted(script);
+  function holdsProtectedFile({ look }: Case, { files = [] }: Stake): boolean {
+    return files.some((item) => look.inClass("protected", item.path));
   }
 
-  /** What is left of the stakes of a step that may never run as guard reads it. */
-  function onlyCertain({ step, rule }: Matcher.Match, stakes: Stake[]): Stake[] {
-    const isDoubtful = step?.origin.isDoubtful === true;
-    const isUnsure =
-      isDoubtful || !step?.args.args.every(isKnown) || rule.does?.includes("run-download");
-    const withoutHarm = (stake: Stake): Stake => ({
-      ...stake,
-      unknown: undefined,
-      isBeyondCopies: false,
-    });
-    return stakes.map((stake) => ({
-      ...(isUnsure ? withoutHarm(stake) : stake),
-      isBulk: stake.isBulk && !isDoubtful,
-    }));
+  /** Whether the rule's severity is one that stops a call. */
+  function isStrict({ severity }: Rule): boolean {
+    return severity === "ask" || severity === "critical";
   }
 
+  function actionOf(rule: Rule, outcome: Outcome, stakes: Stake[]): Action {
+    switch (outcome.kind) {
+      case "pass":
+        return "allowed";
+      case "save":
+        // Everyday overwrites are only ever saved, unless the user has made their rule strict.
+        return rule.routine && isStrict(rule) ? ACTION_OF[rule.severity] : "saved";
+      case "harm":
+        // A rule that the user has lowered lets the call run, but still saves what it can.
+        return !isStrict(rule) && stakes.some(hasSomethingToSave)
+          ? "saved"
+          : ACTION_OF[rule.severity];
+    }
+  }
+
+  // ---- One match
+
+  /** A finding, with what lies behind it. */
   interface Judged extends Finding {
     rule: Rule;
     stakes: Stake[];
   }
 
-  function judge(call: Case, match: Matcher.Match): Judged | undefined {
+  function judge(call: Case, match: Matcher.Match): Judged {
     const { rule } = match;
     const origin = match.step?.origin ?? {};
     const lenient = isLenient(call, origin);
-    const isStrict = Rules.rank(rule.severity) >= Rules.rank("ask");
     if (origin.garbled) {
       const detail = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
-      const applies = isStrict && !lenient && rule.loses !== "protected";
-      return applies ? { action: "blocked", rule, detail, stakes: [] } : undefined;
+      const applies = isStrict(rule) && !lenient && rule.loses !== "protected";
+      return { action: applies ? "blocked" : "allowed", rule, detail, stakes: [] };
     }
     const found = Stakes.of(call, match, lenient);
     const stakes = lenient ? onlyCertain(match, found) : found;
     const outcome = outcomeOf(call, stakes);
-    const hasFiles = stakes.some((stake) => stake.files?.length || stake.refs?.length);
-    if (outcome.kind === "pass") return { action: "allowed", rule, stakes };
-    // A routine rule that the user has raised stops what it would otherwise save.
-    const isStopped = isStrict && (outcome.kind === "harm" || rule.routine);
-    if (hasFiles && !isStopped) return { action: "saved", rule, stakes };
-    const detail = (outcome.kind === "harm" && outcome.detail) || concerns(match);
-    return { action: ACTION_OF[rule.severity], rule, detail, instead: adviceFor(match), stakes };
+    const action = actionOf(rule, outcome, stakes);
+    if (action === "allowed" || action === "saved") return { action, rule, stakes };
+    const detail = outcome.kind === "harm" ? outcome.detail : undefined;
+    return { action, rule, detail: detail ?? concerns(match), instead: adviceFor(match), stakes };
   }
+
+  /**
+   * Whether only certain harm counts. It does in a step that is only a guess, and in a script that
+   * was installed or is committed and unchanged, since otherwise no build could run.
+   */
+  function isLenient({ look, trace }: Case, { script, isGuess }: Effects.Origin): boolean {
+    if (isGuess) return true;
+    if (script === undefined) return false;
+    return Scripts.isInstalled(trace.setting, script) || look.isCommitted(script);
+  }
+
+  /** What is left of the stakes of a step that may never run as guard reads it. */
+  function onlyCertain({ step, rule }: Matcher.Match, stakes: Stake[]): Stake[] {
+    const saveOnly = ({ files, refs, spares, isPatch }: Stake): Stake => ({
+      files,
+      refs,
+      spares,
+      isPatch,
+    });
+    if (step?.origin.isDoubtful) return stakes.map(saveOnly);
+    const isSpelledOut = step?.args.args.every(isKnown) && !rule.does?.includes("run-download");
+    return isSpelledOut
+      ? stakes
+      : stakes.map((stake) => ({ ...saveOnly(stake), isBulk: stake.isBulk }));
+  }
+
+  // ---- Words
 
   /** The paths or the reason that a match is about. */
   function concerns({ effects }: Matcher.Match): string | undefined {
@@ -11109,79 +11212,74 @@ namespace Verdict {
     return "name the build folders, as in `git clean -fdX dist`, or spare the files above with `-e`.";
   }
 
-  export function describe(
-    { look }: Pick<Case, "look">,
-    files: Item[],
-    refs: Decision["refs"] = [],
-  ): string {
-    const names = Basics.unique(
-      files.map((item) => JSON.stringify(Files.nameIn(look.project, item.path))),
-    );
-    const sentences = names.length
-      ? [
-          `It would destroy ${counted(names.length, "file")} that git cannot restore: ${listed(names)}.`,
-        ]
-      : [];
+  function describe({ look }: Case, { files, refs }: Pick<Decision, "files" | "refs">): string {
+    const names = files.map((item) => JSON.stringify(Files.nameIn(look.project, item.path)));
+    const count = counted(names.length, "file");
+    const sentences: string[] = [];
+    if (names.length)
+      sentences.push(`It would destroy ${count} that git cannot restore: ${listed(names)}.`);
     if (refs.some(({ name }) => name === Stakes.HISTORY))
       sentences.push("It would destroy git history that no remote has.");
     return sentences.join(" ");
   }
 
-  function strictness({ action, rule }: Finding): number {
-    return 2 * ACTIONS.indexOf(action) + (rule && !rule.routine ? 1 : 0);
-  }
+  // ---- The whole call
 
-  /** The decision on a call's matches. With `mayStop`, only the rules that pass it can stop the call. */
-  export function decide(
-    call: Case,
-    matches: Matcher.Match[],
-    mayStop: (rule: Rule) => boolean = () => true,
-  ): Decision {
-    const judged = matches.flatMap((match) => judge(call, match) ?? []);
-    const stakes = judged.flatMap((each) => each.stakes);
-    const byPath = (items: Item[]): Item[] => [
+  /** All that these stakes name, each file once. */
+  function gather(stakes: Stake[]): Pick<Decision, "files" | "refs" | "spares"> {
+    const once = (items: Item[]): Item[] => [
       ...new Map(items.map((item) => [item.path, item])).values(),
     ];
-    const files = byPath(stakes.flatMap((stake) => stake.files ?? []));
-    const spares = byPath(stakes.flatMap((stake) => stake.spares ?? [])).slice(0, LIMIT.spareFiles);
-    const refs = stakes.flatMap((stake) => stake.refs ?? []);
-    const needsSaving = ({ rule, stakes: own }: Judged): boolean =>
-      mayStop(rule) &&
-      rule.severity !== "info" &&
-      own.some((it) => !it.isPatch && (it.files?.length || it.refs?.length));
-    const savingRule = judged.find(needsSaving)?.rule;
-    const findings = judged
-      .filter((each) => each.action !== "allowed")
-      .map((each) => (stops(each) && !mayStop(each.rule) ? letThrough(each) : each));
-    const [{ action, rule, detail, instead } = PASS] = findings.sort(
-      (a, b) => strictness(b) - strictness(a),
-    );
-    const decision = { action, rule, detail, instead, files, spares, refs, savingRule };
-
-    // Anything that cannot be saved is blocked.
-    const uncovered = files.filter((item) => !call.isCovered(item));
-    const isTooMuch = Basics.sum(uncovered.map(({ stats }) => stats.size)) > LIMIT.savedBytes;
-    if (!savingRule || !isTooMuch || action === "blocked") return decision;
-    return unsaved(
-      decision,
-      `${describe(call, uncovered)} That is more than guard can save first.`,
-    );
+    return {
+      files: once(stakes.flatMap((stake) => stake.files ?? [])),
+      refs: stakes.flatMap((stake) => stake.refs ?? []),
+      spares: once(stakes.flatMap((stake) => stake.spares ?? [])).slice(0, LIMIT.spareFiles),
+    };
   }
 
-  function letThrough(finding: Judged): Judged {
-    const saves = finding.stakes.some((stake) => stake.files?.length || stake.refs?.length);
-    return { ...finding, action: saves ? "saved" : "logged" };
+  /** Of several with the same action, one that is no everyday overwrite says more. */
+  function strictest(findings: Finding[]): Finding {
+    const worst = ACTIONS.findLast((action) => findings.some((it) => it.action === action));
+    const equals = findings.filter(({ action }) => action === worst && action !== "allowed");
+    return equals.find(({ rule }) => !rule?.routine) ?? equals.at(0) ?? PASS;
+  }
+
+  /** During a pause, only the rules that protect guard itself can stop a call. */
+  function mayStop({ isPaused }: Case, { protectsGuard }: Rule): boolean {
+    return !isPaused || protectsGuard === true;
+  }
+
+  function unlessPaused(call: Case, judged: Judged): Judged {
+    if (!stops(judged) || mayStop(call, judged.rule)) return judged;
+    return { ...judged, action: judged.stakes.some(hasSomethingToSave) ? "saved" : "logged" };
+  }
+
+  /** A change in part, as an editor makes, may go ahead even if its file cannot be saved. */
+  function mustBeSaved(call: Case, { rule, stakes }: Judged): boolean {
+    const destroysWhole = stakes.some((stake) => !stake.isPatch && hasSomethingToSave(stake));
+    return destroysWhole && rule.severity !== "info" && mayStop(call, rule);
+  }
+
+  export function decide(call: Case, matches: Matcher.Match[]): Decision {
+    const all = matches.map((match) => unlessPaused(call, judge(call, match)));
+    const { action, rule, detail, instead } = strictest(all);
+    const savingRule = all.find((judged) => mustBeSaved(call, judged))?.rule;
+    const atStake = gather(all.flatMap((judged) => judged.stakes));
+    const decision = { action, rule, detail, instead, ...atStake, savingRule };
+
+    // Anything that cannot be saved is blocked.
+    const uncovered = atStake.files.filter((item) => !call.isCovered(item));
+    const isTooMuch = Basics.sum(uncovered.map(({ stats }) => stats.size)) > LIMIT.savedBytes;
+    if (!savingRule || !isTooMuch || action === "blocked") return decision;
+    const what = describe(call, { files: uncovered, refs: [] });
+    return unsaved(decision, `${what} That is more than guard can save first.`);
   }
 
   /** The block of a call whose stake cannot be saved. */
   export function unsaved(decision: Decision, detail: string): Decision {
-    return {
-      ...decision,
-      action: "blocked",
-      rule: decision.savingRule,
-      detail,
-      instead: undefined,
-    };
+    const instead =
+      "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
+    return { ...decision, action: "blocked", rule: decision.savingRule, detail, instead };
   }
 
   /** A refusal of guard's own, which no rule in a file stands behind. */
@@ -11805,37 +11903,41 @@ namespace JsonText {
     return edited;
   }
 
+  /** A member of an object or, without a key, an item of a list. */
+  type Item = [key: string | undefined, value: unknown];
+
   function print(node: Node, value: unknown, indent: string, unit: string): string {
     if (util.isDeepStrictEqual(node.value, value)) return node.text;
-    const isSameKind =
-      (isObject(node.value) && isObject(value)) ||
-      (Array.isArray(node.value) && Array.isArray(value));
-    if (!isSameKind || !node.members) return printNew(value, indent, unit);
+    const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
+    if (!isSameKind) return printNew(value, indent, unit);
     const inner = indent + unit;
-    const wanted: [string | undefined, unknown][] = Array.isArray(value)
+    const wanted: Item[] = Array.isArray(value)
       ? value.map((item) => [undefined, item])
       : Object.entries(value as object);
-    const printed: string[] = [];
-    /** The comments of members that went, which wait for a place. */
-    let comments = "";
-    for (const { lead, key, head, node: old } of node.members) {
-      const isOld = ([name, item]: (typeof wanted)[0]): boolean =>
-        key === undefined ? util.isDeepStrictEqual(item, old.value) : name === key;
-      const index = wanted.findIndex(isOld);
-      const stays = key === undefined ? index === 0 : index >= 0;
-      if (stays)
-        printed.push(
-          endLine(comments, lead) + head + print(old, wanted.splice(index, 1)[0][1], inner, unit),
-        );
-      comments = stays ? "" : endLine(comments, lead).trimEnd();
-    }
+    const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
     const closing = endLine(comments, node.closing ?? "");
-    const added = wanted.map(([key, item], index) => {
+    const added = fresh.map(([key, item], index) => {
       const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
       return `${lead}${key === undefined ? "" : `${JSON.stringify(key)}: `}${printNew(item, inner, unit)}`;
     });
     const end = added.length ? `\n${indent}` : closing;
-    return `${node.text[0]}${[...printed, ...added].join(",")}${end}${node.text.at(-1)}`;
+    return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
+  }
+
+  /** Prints the members that stay. The comments of those that go move on to the next. */
+  function printKept(members: Member[], wanted: Item[], indent: string, unit: string) {
+    const kept: string[] = [];
+    let fresh = wanted;
+    let comments = "";
+    for (const { lead, key, head, node } of members) {
+      // A list keeps its order, so only its next item can match.
+      const next = fresh.slice(0, 1).find(([, item]) => util.isDeepStrictEqual(item, node.value));
+      const match = key === undefined ? next : fresh.find(([name]) => name === key);
+      if (match) kept.push(endLine(comments, lead) + head + print(node, match[1], indent, unit));
+      comments = match ? "" : endLine(comments, lead).trimEnd();
+      fresh = fresh.filter((item) => item !== match);
+    }
+    return { kept, comments, fresh };
   }
 
   /** Joins comments to what follows, which must not land on their line. */
@@ -14168,11 +14270,11 @@ namespace Hook {
           used: [...session.temp.used, ...own.used],
         },
         sessionStart: session.startedAt,
+        isPaused: Sessions.pausedUntil(look.env) !== undefined,
         isAgentsWork: (file) => this.isAgentsWork(file),
         isCovered: (item) => project?.holds(item.path) ?? wouldCover(item),
       };
-      const isPaused = Sessions.pausedUntil(look.env) !== undefined;
-      return Verdict.decide(judged, matches, (rule) => !isPaused || rule.protectsGuard === true);
+      return Verdict.decide(judged, matches);
     }
 
     /** The agent's own work: a file that this session created, or edited since the last prompt. */
@@ -14604,7 +14706,7 @@ namespace Hook {
     const missingFiles = files
       .map((item) => item.path)
       .filter((file) => Files.lstat(file) && !project.holds(file));
-    const isMissing = ({ repository, name }: Decision["refs"][0]): boolean =>
+    const isMissing = ({ repository, name }: Stakes.Ref): boolean =>
       !isHeld(repository) ||
       (name === Stakes.HISTORY &&
         Checkpoints.uncoveredIn(project.snapshot).includes(repository.commonDir));
@@ -16639,7 +16741,7 @@ namespace WatchRules {
     }),
   };
 
-  export const rule: Json.Schema<Rule> = (value, where) => {
+  export const anyRule: Json.Schema<Rule> = (value, where) => {
     const types = Object.keys(KINDS) as (keyof typeof KINDS)[];
     const type = oneOf(types)(new Json.Foreign(value).text("type"), `${where}: "type"`);
     return KINDS[type](value, where);
@@ -16824,7 +16926,7 @@ namespace WatchConfig {
     const filePath = pathFrom(env, file);
     const { adapter, rules, prices, service, serviceScope, logFile, notify } = object({
       adapter: Json.anything,
-      rules: withDefault(Json.listOf(WatchRules.rule), []),
+      rules: withDefault(Json.listOf(WatchRules.anyRule), []),
       service: optional(unitName),
       serviceScope: optional(Json.oneOf(["user", "system"])),
       logFile: optional(filePath),
@@ -17452,7 +17554,7 @@ namespace Watchdog {
   }
 
   /** One watchdog. Of several on one config, one watches and the others wait. */
-  export class Watchdog {
+  export class Runner {
     private readonly actor: Actions.Actor;
     private readonly file: string;
     private followers: Follower[] = [];
@@ -17883,10 +17985,10 @@ namespace Launcher {
   export function environmentOf(
     home: string,
     cwd: string,
-    source: Environment["variables"],
+    given: Environment["variables"],
   ): Environment {
     const variables = Object.fromEntries(
-      Agents.VARIABLES.map((name) => [name, source[name] || undefined]),
+      Agents.VARIABLES.map((name) => [name, given[name] || undefined]),
     );
     return { home, cwd, temp: Files.realPath(variables.TMPDIR ?? "/tmp"), variables };
   }
@@ -19502,7 +19604,7 @@ namespace PageScript {
     );
   }
 
-  function session(state: State): Child[] {
+  function sessionView(state: State): Child[] {
     const { place, turns, overview } = state;
     const projects = new Set(turns?.flatMap(({ steps }) => steps.map((step) => step.project)));
     const names = [...projects]
@@ -19910,7 +20012,7 @@ namespace PageScript {
       const top = pinned?.getBoundingClientRect().top ?? 0;
       this.fill(
         "timeline",
-        this.isInSession ? session(state) : activity(state),
+        this.isInSession ? sessionView(state) : activity(state),
         pinned ?? document.activeElement,
       );
       this.drawFilters();
@@ -19981,7 +20083,7 @@ namespace PageScript {
       diffOf,
       stepRow,
       turnGroup,
-      session,
+      sessionView,
     ];
     const cards = [
       totalOf,
@@ -20906,7 +21008,7 @@ namespace RuleCommands {
   export const allow: Command = ({ env, words: [id], flags }) => {
     if (flags.has("list")) {
       const lines = standingPermits(env).map(
-        (permit) => `${permit.id}  in ${permit.cwd}: ${permit.command}`,
+        (each) => `${each.id}  in ${each.cwd}: ${each.command}`,
       );
       print(...(lines.length ? lines : ["No call is allowed for good."]));
       return 0;
@@ -21438,7 +21540,7 @@ namespace CommandLine {
     // Left alone, a burst of events grows the heap by 60 MB, for good.
     load.v8().setFlagsFromString("--semi-space-growth-factor=1 --heap-growing-percent=30");
     for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => process.exit(0));
-    await new Watchdog.Watchdog(env, WatchConfig.read(env, configFile), false).run();
+    await new Watchdog.Runner(env, WatchConfig.read(env, configFile), false).run();
     return FOR_EVER;
   };
 
@@ -21448,7 +21550,7 @@ namespace CommandLine {
   const thread: Command = async ({ env, words: [role] }) => {
     demand(!load.threads().isMainThread, 'unknown command "thread"; see guard help');
     if (role === "hook") Threads.answerRequests(env.home);
-    else await new Watchdog.Watchdog(env, WatchConfig.read(env), true).run();
+    else await new Watchdog.Runner(env, WatchConfig.read(env), true).run();
     return FOR_EVER;
   };
 
