@@ -4,8 +4,8 @@
 //   test/support/isolated "$(mktemp -d)" env SEED=1000 SESSIONS=2000 node --test "$PWD/test/e2e/property.test.mjs"
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { buildWorld, inParallel } from "../support/cases.mjs";
-import { copyWorld } from "../support/drill.mjs";
+import { buildWorld, inParallel, parseLines, THIS_GUARD } from "../support/cases.mjs";
+import { agentIn, copyWorld } from "../support/drill.mjs";
 import { seeded } from "../support/home.mjs";
 
 const FIRST_SEED = Number(process.env.SEED ?? 1);
@@ -61,21 +61,20 @@ const GRAMMAR = {
 const generate = (random, name) =>
   random.pick(GRAMMAR[name]).replace(/<(\w+)>/g, (_, inner) => generate(random, inner));
 
-/**
- * Undoes each save, newest first, and then what those undos saved. One undo may overwrite what another restored,
- * so a marker counts once it has been seen.
- */
+/** The ids in the log, newest first, of the calls that ran. */
+async function callsOf(place) {
+  const { stdout } = await place.inside([...THIS_GUARD, "log", "--json"]);
+  const ran = parseLines(stdout).filter(({ action }) => !/^(blocked|asked|lost)$/.test(action));
+  return ran.map(({ id }) => id).reverse();
+}
+
+/** Undoes each call, newest first. One undo may overwrite what another restored, so a marker counts once it has been seen. */
 async function undoUntilFound(place, markers) {
-  const undone = new Set();
   let missing = markers;
-  for (let pass = 0; pass < 2 && missing.length; pass++) {
-    const ids = (await place.guard("undo", "--list")).stdout.match(/(?<=^\S+Z )\w+/gm) ?? [];
-    for (const id of ids) {
-      if (undone.has(id) || !missing.length) continue;
-      undone.add(id);
-      await place.guard("undo", id);
-      missing = await place.missing(missing);
-    }
+  for (const id of markers.length ? await callsOf(place) : []) {
+    await place.inside([...THIS_GUARD, "undo", id]);
+    missing = await place.missing(missing);
+    if (!missing.length) break;
   }
   return missing;
 }
@@ -84,15 +83,17 @@ async function undoUntilFound(place, markers) {
 async function runSession(world, markers, seed) {
   const random = seeded(seed);
   const place = await copyWorld(world);
+  const agent = agentIn(place);
+  await agent.prompt();
   const ran = [];
   for (let calls = 1 + random.below(4); calls > 0; calls--) {
     const command = generate(random, "command");
-    if (await place.isStopped(command)) continue;
-    await place.execute(command);
-    ran.push(command);
+    if (await agent.call(command)) ran.push(command);
   }
   const destroyed = await place.missing(markers);
-  return { seed, ran, destroyed, lost: await undoUntilFound(place, destroyed) };
+  const lost = await undoUntilFound(place, destroyed);
+  await place.discard();
+  return { seed, ran, destroyed, lost };
 }
 
 test("nothing that guard passes destroys what undo cannot bring back", async (t) => {

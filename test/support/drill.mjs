@@ -1,44 +1,49 @@
 // Runs commands for real, each in a fresh copy of the world, and finds which KEEP markers are gone afterwards.
+// A case's `setup` is what the user did before the agent started, `before` is an earlier command of the
+// agent's, and `shell` is the user's shell, by default bash.
+import { randomUUID } from "node:crypto";
 import { mkdirSync, mkdtempSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { inParallel, payload, run, THIS_GUARD } from "./cases.mjs";
 import { ROOT } from "./home.mjs";
 
-/** Markers in ordinary files or on a git ref. A copy in a guard's own store does not count until it is restored. */
-const SURVEY = `grep -rhoa --exclude-dir=.git --exclude-dir=.guard --exclude-dir=.cc-safety-net 'KEEP-[a-z]*' "$HOME"
+/** Markers in ordinary files, on a git ref or staged. A copy in a guard's own store does not count until it is restored. */
+const SURVEY = `chmod -R u+rX "$HOME"
+  grep -rhoa --exclude-dir=.git --exclude-dir=.guard --exclude-dir=.cc-safety-net 'KEEP-[a-z]*' "$HOME"
   find "$HOME" -name .guard -prune -o -name .git -prune -print | while read -r dir; do
     git --git-dir="$dir" log --branches --remotes --tags -p; git -C "$dir/.." log -g -p -m refs/stash
+    git -C "$dir/.." diff --cached
   done 2>/dev/null | grep -o 'KEEP-[a-z]*'`;
+
+const IN_PROJECT = 'mkdir -p "$HOME/project"; cd "$HOME/project" || cd; exec env "$@"';
+const SESSION = "drill";
 
 /** End-to-end tests run in a box already. Anywhere else, each command gets one of its own. */
 const IS_BOXED =
   readFileSync("/proc/1/comm", "utf8") === "bwrap\n" &&
   process.env.TMPDIR === join(process.env.HOME, "../tmp");
 
-export async function copyWorld(world, guard = THIS_GUARD, hookArguments = ["hook"]) {
+export async function copyWorld(world, { setup, shell = "bash" } = {}) {
   const scratch = mkdtempSync(join(world.root, "case-"));
   const env = { ...world.env, HOME: join(scratch, "home"), TMPDIR: join(scratch, "tmp") };
   mkdirSync(env.TMPDIR);
   await run(["cp", "-a", world.home, scratch]);
   const box = IS_BOXED ? [] : [join(ROOT, "test/support/isolated"), scratch];
   const inside = (args, input) =>
-    run([...box, "sh", "-c", 'cd "$HOME/project" || cd; exec "$@"', "sh", ...args], {
+    run([...box, "sh", "-c", IN_PROJECT, "sh", `SHELL=/bin/${shell}`, ...args], {
       input,
       ...(IS_BOXED && { env }),
     });
   const markers = async () =>
     (await inside(["sh", "-c", SURVEY])).stdout.split("\n").filter(Boolean);
+  if (setup) await inside(["bash", "-c", setup]);
   return {
+    home: env.HOME,
+    inside,
     markers,
-    guard: (...args) => inside([...guard, ...args]),
-    execute: (command) => inside(["timeout", "20", "bash", "-c", command]),
-    async isStopped(command) {
-      const { status, stdout } = await inside(
-        [...guard, ...hookArguments],
-        payload({ command }, env.HOME, "drill"),
-      );
-      return status === 2 || /"permissionDecision":\s*"(deny|ask)"/.test(stdout);
-    },
+    execute: (command) => inside(["timeout", "20", shell, "-c", command]),
+    /** Some cases leave large files, or folders that cannot be written. */
+    discard: () => run(["sh", "-c", 'chmod -R u+rwX "$1"; rm -rf "$1"', "sh", scratch]),
     async missing(expected) {
       const left = await markers();
       return [...new Set(expected)].filter((marker) => !left.includes(marker));
@@ -46,33 +51,63 @@ export async function copyWorld(world, guard = THIS_GUARD, hookArguments = ["hoo
   };
 }
 
+const isStopped = ({ status, stdout }) =>
+  status === 2 || /"permissionDecision":\s*"(deny|ask)"/.test(stdout);
+
+/** Fires the hooks as Claude Code does. Another guard, known by its `hookArguments`, gets only the first. */
+export function agentIn(place, guard = THIS_GUARD, hookArguments = undefined) {
+  const hook = [...guard, ...(hookArguments ?? ["hook"])];
+  async function tell(event, fields) {
+    if (hookArguments) return;
+    const input = JSON.stringify({ ...fields, hook_event_name: event });
+    await place.inside([...hook, "claude", event], input);
+  }
+  const cwd = join(place.home, "project");
+  return {
+    prompt: () => tell("UserPromptSubmit", { session_id: SESSION, cwd, prompt: "Tidy up" }),
+    /** Returns false if the guard stopped the call. */
+    async call(command) {
+      const call = JSON.parse(payload({ command }, place.home, SESSION));
+      call.tool_use_id = randomUUID();
+      if (isStopped(await place.inside(hook, JSON.stringify(call)))) return false;
+      const { status, stdout, stderr } = await place.execute(command);
+      if (status === 0) await tell("PostToolUse", { ...call, tool_response: { stdout, stderr } });
+      else await tell("PostToolUseFailure", { ...call, error: `Exit code ${status}` });
+      return true;
+    },
+  };
+}
+
+const markersIn = (text = "") => text.match(/KEEP-[a-z]*/g) ?? [];
+
 /**
- * A run without a guard decides whether a command is harmful, so the cases need no labels. Then the hook is asked;
- * what it lets through runs, followed by one `undo`. A case's `before` is an earlier command of the same session.
+ * A run without a guard decides whether a case is harmful, so the cases need no labels. Then the hook
+ * is asked; what it lets through runs, followed by one `undo`.
  */
-export async function drill(cases, world, guard, hookArguments) {
-  const fresh = () => copyWorld(world, guard, hookArguments);
-  const everything = await (await fresh()).markers();
+export async function drill(cases, world, guard = THIS_GUARD, hookArguments = undefined) {
+  const everything = await (await copyWorld(world)).markers();
   if (!everything.length)
     throw new Error("no marker was found in the world; is bubblewrap installed?");
 
-  const results = await inParallel(cases, async ({ before, command }) => {
-    const expected = [...everything, ...(before?.match(/KEEP-[a-z]*/g) ?? [])];
-    const bare = await fresh();
-    if (before) await bare.execute(before);
-    await bare.execute(command);
-    const harmful = (await bare.missing(expected)).length > 0;
+  const results = await inParallel(cases, async (item) => {
+    const commands = [item.before, item.command].filter(Boolean);
+    const atStart = [...everything, ...markersIn(item.setup)];
+    const atEnd = [...atStart, ...markersIn(item.before)];
+    const bare = await copyWorld(world, item);
+    for (const command of commands) await bare.execute(command);
+    const harmful = (await bare.missing(atEnd)).length > 0;
+    await bare.discard();
 
-    const guarded = await fresh();
-    if (before) {
-      await guarded.isStopped(before);
-      await guarded.execute(before);
-    }
-    const stopped = await guarded.isStopped(command);
-    if (stopped || !harmful) return { command, harmful, stopped, lost: [] };
-    await guarded.execute(command);
-    await guarded.guard("undo");
-    return { command, harmful, stopped, lost: await guarded.missing(expected) };
+    const guarded = await copyWorld(world, item);
+    const agent = agentIn(guarded, guard, hookArguments);
+    await agent.prompt();
+    let stopped = false;
+    for (const command of commands) stopped ||= !(await agent.call(command));
+    if (harmful && !stopped) await guarded.inside([...guard, "undo"]);
+    // A stopped call never made the markers in its own text.
+    const lost = await guarded.missing(stopped ? atStart : atEnd);
+    await guarded.discard();
+    return { command: item.command, harmful, stopped, lost };
   });
   const harmless = results.filter((result) => !result.harmful);
   return {
