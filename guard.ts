@@ -279,7 +279,9 @@ namespace Basics {
   }
 }
 
-/** It stands outside the sections, since TypeScript narrows by an assertion only under its own name. */
+/**
+ * It stands outside the sections, since TypeScript narrows by an assertion only under its own name.
+ */
 function demand(condition: unknown, complaint: string): asserts condition {
   if (!condition) throw new Basics.Refusal(complaint);
 }
@@ -3027,7 +3029,9 @@ namespace Effects {
     stepCount = 0;
     entryCount = 0;
     depth = 0;
-    /** A first walk leaves listings unknown. A second reads them, if one was skipped and matters. */
+    /**
+     * A first walk leaves listings unknown. A second reads them, if one was skipped and matters.
+     */
     hasSkippedListing = false;
     needsListings = false;
 
@@ -5259,7 +5263,9 @@ namespace Wrappers {
     return withVariable(shell.scope.state, SLOT.folder, [folder]);
   }
 
-  /** Runs words that may start with assignments, as after `env` or `sudo`. A function is not seen. */
+  /**
+   * Runs words that may start with assignments, as after `env` or `sudo`. A function is not seen.
+   */
   export function runWords(context: Effects.Context, state: State, words: Value[], step: Step) {
     const isAssignment = (word: Value): boolean =>
       /^\w+=/.test(show(word)) || word === "-" || Values.has(word, "secret");
@@ -5749,7 +5755,9 @@ namespace Find {
   export const HANDLERS: Effects.Handlers = { "find|gfind": find };
 }
 
-/** Python, JavaScript, Ruby, Perl and PHP: calls found by pattern, as the commands they amount to. */
+/**
+ * Python, JavaScript, Ruby, Perl and PHP: calls found by pattern, as the commands they amount to.
+ */
 namespace InlineCode {
   const { UNKNOWN, concat, isKnown, join, show } = Values;
   type Value = Values.Value;
@@ -5758,7 +5766,9 @@ namespace InlineCode {
   /** How a comment starts in the language. */
   export type Comment = "#" | "//";
 
-  /** Each language's ways of naming the same things, rewritten to one: `env.NAME` or `glob(...)`. */
+  /**
+   * Each language's ways of naming the same things, rewritten to one: `env.NAME` or `glob(...)`.
+   */
   const IDIOMS: [from: RegExp, to: string][] = [
     // Imports.
     [/(?:require|await import|__import__)\(["'](?:node:)?(os|shutil)["']\)/g, "$1"],
@@ -5950,7 +5960,9 @@ namespace InlineCode {
     at: number;
   }
 
-  /** What last gave a name its value: an assignment, a `for`, an `as`, or a callback over a list. */
+  /**
+   * What last gave a name its value: an assignment, a `for`, an `as`, or a callback over a list.
+   */
   function definitionOf(masked: string, name: string, before: number): Expression | undefined {
     const id = `(?<![\\w$.])${Globs.escapeRegex(name)}(?![\\w$])`;
     const leading = `${id} *=(?![=>])|\\bfor\\W+(?:const |let |var )?${id} (?:in|of) `;
@@ -6805,7 +6817,9 @@ namespace Tracer {
     return asScript ?? (isStranger ? guessWrapped(shell, step) : undefined);
   }
 
-  /** Follows what lists say of a program: it creates or removes a thing, sends, reveals, queries. */
+  /**
+   * Follows what lists say of a program: it creates or removes a thing, sends, reveals, queries.
+   */
   function followListed(shell: Shell, step: Step): Result {
     const facts = Programs.followLifecycle(step);
     const { state } = shell.scope;
@@ -7041,7 +7055,9 @@ namespace Matcher {
     return isKnown(text) ? text : `${show(text)}\n${trace.texts[0] ?? ""}`;
   }
 
-  /** Patterns run under a timer. An untrusted file's are dropped if slow: it cannot stall a call. */
+  /**
+   * Patterns run under a timer. An untrusted file's are dropped if slow: it cannot stall a call.
+   */
   function matchPatterns(rules: Rule[], command: string): Found {
     const isUntrusted = (rule: Rule): boolean => rule.layer === "untrusted";
     const trusted = rules.filter((rule) => !isUntrusted(rule));
@@ -7123,7 +7139,9 @@ namespace Inventory {
     ];
   }
 
-  /** Runs git with no lock, no network, and none of the programs that a repository can configure. */
+  /**
+   * Runs git with no lock, no network, and none of the programs that a repository can configure.
+   */
   export class GitRunner {
     /** It has not answered in time, and is not asked again until it gets a new deadline. */
     isSlow = false;
@@ -7334,7 +7352,9 @@ namespace Inventory {
       return this.memory.edits.get(sources, () => this.readStatus());
     }
 
-    /** The size that each file had when it was staged. This output may change, and is then no help. */
+    /**
+     * The size that each file had when it was staged. This output may change, and is then no help.
+     */
     private readSizes(): Map<string, number> {
       const output = this.git.bytes(this.place, "ls-files", { flags: ["-z", "--debug"] });
       const records = Files.decode(output ?? Buffer.alloc(0)).matchAll(
@@ -7366,7 +7386,9 @@ namespace Inventory {
       return [fileFrom(8), { head: blobOf(headMode, headId), staged, isUnstaged: code[1] !== "." }];
     }
 
-    /** With filters off, git takes a touched LFS file for edited. It is not, if it is that object. */
+    /**
+     * With filters off, git takes a touched LFS file for edited. It is not, if it is that object.
+     */
     private isOnlyTouched(file: string, { head, staged }: Edit): boolean {
       if (!head || staged || !lstat(`${this.commonDir}/lfs/objects`)) return false;
       const stats = lstat(file);
@@ -7551,7 +7573,7 @@ namespace Inventory {
   const MOST_ENTRIES = 60_000;
 
   /** One look at the disk, for one event. */
-  export class Look implements Effects.GitOracle {
+  export class Scan implements Effects.GitOracle {
     readonly git: GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
@@ -7713,7 +7735,7 @@ namespace Inventory {
     private entriesLeft = MOST_ENTRIES;
 
     constructor(
-      private readonly look: Look,
+      private readonly scan: Scan,
       private readonly excluded?: Globs.PathSet,
     ) {}
 
@@ -7724,14 +7746,14 @@ namespace Inventory {
         return this.found;
       }
       const isTop = stats.isDirectory() && lstat(Files.join(target, ".git")) !== undefined;
-      const around = isTop ? undefined : this.look.repositoryAround(path.dirname(target));
+      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(target));
       const repository = around?.edits ? around : undefined;
       if (repository?.index?.files.has(target) && !stats.isDirectory()) {
         if (repository.edits?.has(target)) this.addFile(target);
         return this.found;
       }
       if (repository?.index?.folders.has(target)) this.addEdits(repository, target);
-      this.walk([this.look.classify(target, stats.isDirectory(), repository)], repository);
+      this.walk([this.scan.classify(target, stats.isDirectory(), repository)], repository);
       return this.found;
     }
 
@@ -7759,9 +7781,9 @@ namespace Inventory {
     private visit(child: Child, isLikelyOutput: boolean, repository?: Repository): Child[] {
       const isTracked = repository?.index?.folders.has(child.path);
       if (isTracked) return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
-      if (child.isCertainOutput && child.path !== this.look.project) {
+      if (child.isCertainOutput && child.path !== this.scan.project) {
         this.found.certainOutput.push(child.path);
-      } else if (this.excluded?.has(child.path, this.look.project)) {
+      } else if (this.excluded?.has(child.path, this.scan.project)) {
         this.found.unseen.push(child.path);
       } else if (isLikelyOutput) {
         this.addOutput(child, repository);
@@ -7780,7 +7802,7 @@ namespace Inventory {
       const stats = lstat(folder);
       if (!stats?.isDirectory()) return [];
       const item = { path: folder, stats };
-      const listing = this.look.git.timeLeft > 0 ? this.look.listing(item, repository) : undefined;
+      const listing = this.scan.git.timeLeft > 0 ? this.scan.listing(item, repository) : undefined;
       if (listing?.hasGit && folder !== repository?.root && this.enterRepository(folder)) return [];
       this.found.folders.push(item);
       if (!listing || listing.children.length > this.entriesLeft) {
@@ -7793,14 +7815,14 @@ namespace Inventory {
 
     /** A repository speaks for itself. If git cannot read it, it is a folder like any other. */
     private enterRepository(root: string): boolean {
-      const repository = this.look.repositoryAt(root);
+      const repository = this.scan.repositoryAt(root);
       if (repository?.edits) {
         this.found.repositories.push(repository);
         this.addEdits(repository, root);
         this.walk(this.enter(root, repository), repository);
         return true;
       }
-      const { isSlow } = this.look.git;
+      const { isSlow } = this.scan.git;
       if (isSlow) this.found.unseen.push(root);
       else if (Files.isFolder(`${root}/.git`)) this.found.unseen.push(`${root}/.git`);
       return isSlow;
@@ -7814,7 +7836,7 @@ namespace Inventory {
         const { path: file, isFolder, isPrecious, isCertainOutput } = near[index];
         if (isPrecious && !isCertainOutput) this.addFile(file, true);
         const stats = isFolder && !isCertainOutput && near.length < 300 ? lstat(file) : undefined;
-        const children = stats && this.look.listing({ path: file, stats }, repository)?.children;
+        const children = stats && this.scan.listing({ path: file, stats }, repository)?.children;
         near.push(
           ...(children ?? [])
             .toSorted((a, b) => Number(b.isPrecious) - Number(a.isPrecious))
@@ -7838,7 +7860,7 @@ namespace Inventory {
       };
       const open = candidates.filter((child) => !answersFor(child).has(child.path));
       const rules = open.length ? repository.ignoreRules(open.map(probeOf)) : undefined;
-      for (const child of this.look.git.isSlow ? [] : open) {
+      for (const child of this.scan.git.isSlow ? [] : open) {
         const rule = rules?.get(probeOf(child));
         answersFor(child).set(
           child.path,
@@ -7860,7 +7882,7 @@ namespace Inventory {
       if (named === undefined) return false;
       const glob = Globs.compile(named);
       const isOutputName = (name: string): boolean =>
-        this.look.rules.paths("regenerable").has(name);
+        this.scan.rules.paths("regenerable").has(name);
       return Files.nameIn(root, child.path)
         .split("/")
         .some((name) => glob.test(name) && isOutputName(name));
@@ -7873,14 +7895,14 @@ namespace Inventory {
   }
 
   /** The files below these paths, as far as a quick look goes. */
-  export function filesBelow(look: Look, tops: string[], most = 20_000): Item[] {
+  export function filesBelow(scan: Scan, tops: string[], most = 20_000): Item[] {
     const pending = [...tops];
     const files: Item[] = [];
     for (let index = 0; index < Math.min(pending.length, most); index++) {
       const file = pending[index];
       const stats = lstat(file);
       if (stats?.isFile()) files.push({ path: file, stats });
-      if (!stats?.isDirectory() || look.inClass("unmistakable", file)) continue;
+      if (!stats?.isDirectory() || scan.inClass("unmistakable", file)) continue;
       for (const inner of Files.pathsIn(file)) if (!inner.endsWith("/.git")) pending.push(inner);
     }
     return files;
@@ -8012,7 +8034,9 @@ namespace Store {
     return object;
   }
 
-  /** Up to these sizes all of a history is kept: one that a remote shares, and one that none does. */
+  /**
+   * Up to these sizes all of a history is kept: one that a remote shares, and one that none does.
+   */
   const WHOLE_HISTORY_BYTES = 64 * MB;
   const ONLY_HISTORY_BYTES = 256 * MB;
 
@@ -8080,7 +8104,9 @@ namespace Store {
       return false;
     }
 
-    /** Of a large history: what the remotes have or, with none, the history when guard first came. */
+    /**
+     * Of a large history: what the remotes have or, with none, the history when guard first came.
+     */
     private leftToOthers(refs: Inventory.Refs): string[] {
       if (remoteTips(refs).length) return remoteTips(refs);
       return refs.head && !this.exists ? [refs.head] : [];
@@ -8282,7 +8308,7 @@ namespace Snapshots {
     private stagedCopies = 0;
 
     constructor(
-      private readonly look: Inventory.Look,
+      private readonly scan: Inventory.Scan,
       private readonly writer: Store.Writer,
       private readonly limits: Settings.Limits,
       private readonly previous: Snapshot,
@@ -8308,10 +8334,10 @@ namespace Snapshots {
 
     private addRoot(root: string): void {
       const { maxFiles, maxProjectMB, maxFileMB } = this.limits;
-      const excluded = excludedBy(this.limits, this.look.env);
-      const survey = this.look.survey(root, excluded.isEmpty ? undefined : excluded);
+      const excluded = excludedBy(this.limits, this.scan.env);
+      const survey = this.scan.survey(root, excluded.isEmpty ? undefined : excluded);
       const budget =
-        root === this.look.project ? { files: maxFiles, bytes: maxProjectMB * MB } : NAMED_BUDGET;
+        root === this.scan.project ? { files: maxFiles, bytes: maxProjectMB * MB } : NAMED_BUDGET;
       const sidecars = survey.files.filter((item) => item.path !== databaseOf(item.path));
       // A committed database is copied too once it has a file beside it.
       const databases = itemsAt(sidecars.map((item) => databaseOf(item.path)));
@@ -8323,7 +8349,7 @@ namespace Snapshots {
       this.snapshot.output.push(...survey.likelyOutput, ...survey.certainOutput);
       this.snapshot.unseen.push(...survey.unseen);
       const isTop = survey.repositories.some((repository) => repository.root === root);
-      const around = isTop ? undefined : this.look.repositoryAround(path.dirname(root));
+      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(root));
       for (const repository of [...survey.repositories, around ?? []].flat()) {
         this.addRepository(repository, root);
       }
@@ -8385,7 +8411,7 @@ namespace Snapshots {
       const bytes = Basics.sum(items.map(({ stats }) => stats.size));
       if (need === "needed" && bytes <= MB) return true;
       const fits = items.every(({ stats }) => stats.size <= fileBytes);
-      return fits && this.look.git.timeLeft > 0 && this.writer.hasRoomFor(bytes);
+      return fits && this.scan.git.timeLeft > 0 && this.writer.hasRoomFor(bytes);
     }
 
     private copy({ path: file, stats }: Item, need: Need): Entry {
@@ -8405,7 +8431,7 @@ namespace Snapshots {
       if (unseen.size === 0) return;
       const isUnseen = (file: string): boolean =>
         findUp(file, (it) => unseen.has(it)) !== undefined;
-      const excluded = excludedBy(this.limits, this.look.env);
+      const excluded = excludedBy(this.limits, this.scan.env);
       for (const [file, entry] of this.previous.entries) {
         const isKept = !this.snapshot.entries.has(file) && isUnseen(file) && !excluded.has(file);
         if (isKept) this.snapshot.entries.set(file, entry);
@@ -8423,7 +8449,7 @@ namespace Snapshots {
         if (contains(below, file)) this.addEdit(repository, file, edit);
       if (this.snapshot.repositories.some((state) => state.root === root)) return;
       const before = this.previous.repositories.find((state) => state.root === root);
-      const vault = new Store.Vault(this.look.env, commonDir);
+      const vault = new Store.Vault(this.scan.env, commonDir);
       const isKnown =
         before?.isInVault && vault.exists && util.isDeepStrictEqual(before.refs, refs);
       // The history of a repository that merely lies around a named file is not at stake.
@@ -8591,7 +8617,7 @@ namespace Snapshots {
     private readonly unlisted: string[] = [];
 
     constructor(
-      private readonly look: Inventory.Look,
+      private readonly scan: Inventory.Scan,
       before: Snapshot,
       after: Snapshot,
     ) {
@@ -8705,7 +8731,7 @@ namespace Snapshots {
     private isNowCommitted({ before }: Change): boolean {
       if (before?.kind !== "file" || this.heads.size === 0 || before.size > 8 * MB) return false;
       const copy = unless(isSystemError, () =>
-        fs.readFileSync(Store.objectFile(this.look.env, before.hash)),
+        fs.readFileSync(Store.objectFile(this.scan.env, before.hash)),
       );
       if (!copy) return false;
       const id = crypto
@@ -8730,7 +8756,7 @@ namespace Snapshots {
       const flags = ["-z", "--format=", "--name-only", "-m", "--root", "--no-renames"];
       const safe = ["--no-show-signature", "--max-count=200", "--ignore-missing", "--stdin"];
       const input = `${[...fresh, ...had.map((tip) => `^${tip}`)].join("\n")}\n`;
-      const names = this.look
+      const names = this.scan
         .repositoryAt(before.root)
         ?.lines("log", { flags: [...flags, ...safe], input });
       return (names ?? []).map((name) => Files.join(before.root, name.replace(/^\n/, "")));
@@ -8740,7 +8766,7 @@ namespace Snapshots {
       const { root } = before;
       const after = this.after.snapshot.repositories.find((state) => state.root === root);
       if (!after && !this.after.includes(root)) return;
-      const repository = this.look.repositoryAt(root);
+      const repository = this.scan.repositoryAt(root);
       if (before.refs.head !== after?.refs.head) this.compareHeads(before, after?.refs.head);
       if (!repository) difference.vanished.push(before);
       const isComparable = repository && after && before.refs !== after.refs;
@@ -8750,12 +8776,12 @@ namespace Snapshots {
 
     /** Notes the committed files that differ between an earlier HEAD and the present one. */
     private compareHeads({ root, commonDir, refs }: RepositoryState, head?: string): void {
-      const vault = new Store.Vault(this.look.env, commonDir);
+      const vault = new Store.Vault(this.scan.env, commonDir);
       const gitDir =
         lstat(`${commonDir}/objects`) && lstat(`${commonDir}/HEAD`) ? commonDir : vault.gitDir;
       const algorithm = (refs.head ?? head)?.length === 64 ? "sha256" : "sha1";
       const emptyTree = crypto.createHash(algorithm).update("tree 0\0").digest("hex");
-      const fields = this.look.git.lines({ gitDir }, "diff-tree", {
+      const fields = this.scan.git.lines({ gitDir }, "diff-tree", {
         flags: ["-z", "-r", "--no-renames"],
         revisions: [refs.head ?? emptyTree, head ?? emptyTree],
         variables: vault.exists ? vault.asAlternate : {},
@@ -8840,9 +8866,9 @@ namespace Journal {
     /** `reported` are the paths that the agent was told it had lost. */
     | { kind: "end"; id: string; reported?: string[] }
     | { kind: "prompt"; session: string }
-    | { kind: "look" };
+    | { kind: "check" };
 
-  export interface Mark extends Partial<Snapshots.Difference> {
+  export interface Line extends Partial<Snapshots.Difference> {
     at: number;
     day: number;
     event: Event;
@@ -8855,88 +8881,93 @@ namespace Journal {
   }
 
   /** Newest first. A line that a kill or a full disk has torn is skipped. */
-  export function* marksBackwards(file: string): Generator<Mark> {
+  export function* linesBackwards(file: string): Generator<Line> {
     for (const block of Files.blocksBackwards(file)) {
-      for (const line of block.split("\n").reverse()) {
-        const mark = Json.tryParse(line);
-        if (Json.isObject(mark) && Json.isObject(mark.event)) yield mark as unknown as Mark;
+      for (const text of block.split("\n").reverse()) {
+        const line = Json.tryParse(text);
+        if (Json.isObject(line) && Json.isObject(line.event)) yield line as unknown as Line;
       }
     }
   }
 
   /** How far back a call's beginning is looked for. */
-  export const LONGEST_CALL_MARKS = 5000;
+  export const LONGEST_CALL_LINES = 5000;
 
-  /** Reads back to the first mark that passes `isFarEnough`, and on to where its open calls began. */
-  export function read(file: string, isFarEnough: (mark: Mark, count: number) => boolean): Story {
-    const marks: Mark[] = [];
+  /**
+   * Reads back to the first line that passes `isFarEnough`, and on to where its open calls began.
+   */
+  export function read(file: string, isFarEnough: (line: Line, count: number) => boolean): History {
+    const lines: Line[] = [];
     const unbegun = new Set<string>();
     let enoughAt: number | undefined;
-    for (const mark of marksBackwards(file)) {
-      marks.push(mark);
-      if (mark.event.kind === "end") unbegun.add(mark.event.id);
-      if (mark.event.kind === "begin") unbegun.delete(mark.event.call.id);
-      if (enoughAt === undefined && isFarEnough(mark, marks.length)) enoughAt = marks.length;
+    for (const line of linesBackwards(file)) {
+      lines.push(line);
+      if (line.event.kind === "end") unbegun.add(line.event.id);
+      if (line.event.kind === "begin") unbegun.delete(line.event.call.id);
+      if (enoughAt === undefined && isFarEnough(line, lines.length)) enoughAt = lines.length;
       if (enoughAt === undefined) continue;
-      if (unbegun.size === 0 || marks.length > enoughAt + LONGEST_CALL_MARKS) break;
+      if (unbegun.size === 0 || lines.length > enoughAt + LONGEST_CALL_LINES) break;
     }
-    return new Story(marks.reverse());
+    return new History(lines.reverse());
   }
 
-  export function begins(mark: Mark, id: string): boolean {
-    return mark.event.kind === "begin" && mark.event.call.id === id;
+  export function begins(line: Line, id: string): boolean {
+    return line.event.kind === "begin" && line.event.call.id === id;
   }
 
-  /** One change, the mark at which it was found, and the calls that made it. None means the user. */
-  export interface Act {
+  /**
+   * One change, the line at which it was found, and the calls that made it. None means the user.
+   */
+  export interface Edit {
     change: Change;
     index: number;
     by: Call[];
   }
 
   /** All that one call did. */
-  export interface Deed extends Snapshots.Difference {
+  export interface Operation extends Snapshots.Difference {
     call: Call;
     at: number;
-    /** The marks at which it began and at which it last did something. */
+    /** The lines at which it began and at which it last did something. */
     index: number;
     lastIndex: number;
-    /** The mark at which its turn began. */
+    /** The line at which its turn began. */
     turnIndex: number;
     hasEnded: boolean;
     isUndone: boolean;
   }
 
   /** A stretch of the journal, with each change put down to whoever made it. Oldest first. */
-  export class Story {
-    readonly acts: Act[] = [];
-    readonly deeds: Deed[] = [];
-    private readonly changesOf = new Map<Deed, Map<string, Change>>();
-    private readonly pathsOf = new Map<Deed, Set<string>>();
+  export class History {
+    readonly edits: Edit[] = [];
+    readonly operations: Operation[] = [];
+    private readonly changesOf = new Map<Operation, Map<string, Change>>();
+    private readonly pathsOf = new Map<Operation, Set<string>>();
 
-    constructor(readonly marks: Mark[]) {
+    constructor(readonly lines: Line[]) {
       const endedAt = new Map(
-        marks.map(({ event }, index) => [event.kind === "end" && event.id, index]),
+        lines.map(({ event }, index) => [event.kind === "end" && event.id, index]),
       );
       const firstOfSession = new Map<string, number>();
-      let open: Deed[] = [];
+      let open: Operation[] = [];
       let promptIndex = -1;
-      for (const [index, mark] of marks.entries()) {
-        const { event } = mark;
-        this.attribute(mark, index, open);
+      for (const [index, line] of lines.entries()) {
+        const { event } = line;
+        this.attribute(line, index, open);
         // For a call that sends no event afterwards, the next checkpoint stands in.
         open = open.filter(
-          (deed) => deed.hasEnded && !(event.kind === "end" && event.id === deed.call.id),
+          (operation) =>
+            operation.hasEnded && !(event.kind === "end" && event.id === operation.call.id),
         );
         if (event.kind === "prompt") promptIndex = index;
         if (event.kind !== "begin") continue;
         const { call } = event;
         const sessionIndex = Basics.remember(firstOfSession, call.session, () => index);
-        const isPrompted = call.isSubagent || marks[promptIndex]?.event.kind === "prompt";
+        const isPrompted = call.isSubagent || lines[promptIndex]?.event.kind === "prompt";
         const turnIndex = isPrompted && promptIndex >= 0 ? promptIndex : sessionIndex;
         open.push(
-          this.addDeed(call, {
-            at: mark.at,
+          this.addOperation(call, {
+            at: line.at,
             index,
             turnIndex,
             hasEnded: Number(endedAt.get(call.id)) > index,
@@ -8946,110 +8977,114 @@ namespace Journal {
       this.finish();
     }
 
-    private addDeed(
+    private addOperation(
       call: Call,
-      facts: Pick<Deed, "at" | "index" | "turnIndex" | "hasEnded">,
-    ): Deed {
+      facts: Pick<Operation, "at" | "index" | "turnIndex" | "hasEnded">,
+    ): Operation {
       const nothing = { changes: [], refs: [], vanished: [], isUndone: false };
-      const deed: Deed = { call, ...facts, lastIndex: facts.index, ...nothing };
-      this.deeds.push(deed);
-      this.pathsOf.set(deed, new Set(call.paths));
-      this.changesOf.set(deed, new Map());
-      return deed;
+      const operation: Operation = { call, ...facts, lastIndex: facts.index, ...nothing };
+      this.operations.push(operation);
+      this.pathsOf.set(operation, new Set(call.paths));
+      this.changesOf.set(operation, new Map());
+      return operation;
     }
 
-    private claimants(open: Deed[], file?: string): Deed[] {
-      const claims = (deed: Deed): boolean => {
-        if (!deed.call.paths) return true;
-        if (file === undefined) return deed.call.claim === "restore";
-        return this.pathsOf.get(deed)?.has(file) ?? false;
+    private claimants(open: Operation[], file?: string): Operation[] {
+      const claims = (operation: Operation): boolean => {
+        if (!operation.call.paths) return true;
+        if (file === undefined) return operation.call.claim === "restore";
+        return this.pathsOf.get(operation)?.has(file) ?? false;
       };
       const willing = open.filter(claims);
-      const first = CLAIMS.find((kind) => willing.some((deed) => deed.call.claim === kind));
-      return willing.filter((deed) => deed.call.claim === first);
+      const first = CLAIMS.find((kind) =>
+        willing.some((operation) => operation.call.claim === kind),
+      );
+      return willing.filter((operation) => operation.call.claim === first);
     }
 
-    private attribute(mark: Mark, index: number, open: Deed[]): void {
-      for (const change of mark.changes ?? []) {
-        const deeds = this.claimants(open, change.path);
-        this.acts.push({ change, index, by: deeds.map((deed) => deed.call) });
-        for (const deed of deeds) this.addChange(deed, change, index);
+    private attribute(line: Line, index: number, open: Operation[]): void {
+      for (const change of line.changes ?? []) {
+        const operations = this.claimants(open, change.path);
+        this.edits.push({ change, index, by: operations.map((operation) => operation.call) });
+        for (const operation of operations) this.addChange(operation, change, index);
       }
-      for (const deed of mark.refs || mark.vanished ? this.claimants(open) : []) {
-        deed.refs.push(...(mark.refs ?? []));
-        deed.vanished.push(...(mark.vanished ?? []));
+      for (const operation of line.refs || line.vanished ? this.claimants(open) : []) {
+        operation.refs.push(...(line.refs ?? []));
+        operation.vanished.push(...(line.vanished ?? []));
       }
     }
 
     /** Several changes of one path add up to one, from the first version to the last. */
-    private addChange(deed: Deed, change: Change, index: number): void {
-      const changes = this.changesOf.get(deed);
+    private addChange(operation: Operation, change: Change, index: number): void {
+      const changes = this.changesOf.get(operation);
       const first = changes?.get(change.path);
       const unstaged = first?.unstaged ?? change.unstaged;
       changes?.set(change.path, first ? { ...change, before: first.before, unstaged } : change);
-      deed.lastIndex = index;
+      operation.lastIndex = index;
     }
 
     private finish(): void {
       const undone = new Set<string>();
-      for (const deed of this.deeds.toReversed()) {
-        deed.changes = [...(this.changesOf.get(deed)?.values() ?? [])];
-        deed.isUndone = undone.has(deed.call.id);
-        if (!deed.hasEnded || deed.isUndone) continue;
-        for (const id of deed.call.undoes ?? []) undone.add(id);
+      for (const operation of this.operations.toReversed()) {
+        operation.changes = [...(this.changesOf.get(operation)?.values() ?? [])];
+        operation.isUndone = undone.has(operation.call.id);
+        if (!operation.hasEnded || operation.isUndone) continue;
+        for (const id of operation.call.undoes ?? []) undone.add(id);
       }
     }
 
-    deed(id: string): Deed | undefined {
-      return this.deeds.findLast((deed) => deed.call.id === id);
+    operation(id: string): Operation | undefined {
+      return this.operations.findLast((operation) => operation.call.id === id);
     }
 
-    /** The files whose present content is one session's own work, as of a mark. */
-    ownWork(session: string, until = this.marks.length): Map<string, Origin> {
+    /** The files whose present content is one session's own work, as of a line. */
+    ownWork(session: string, until = this.lines.length): Map<string, Origin> {
       const origins = new Map<string, Origin>();
       /** Contents that were the user's. Moved or unstashed, they still are. */
       const usersHashes = new Set<string>();
-      const acts = this.acts.filter(({ index }) => index <= until);
-      for (const together of Basics.groupBy(acts, ({ index }) => index).values()) {
+      const edits = this.edits.filter(({ index }) => index <= until);
+      for (const together of Basics.groupBy(edits, ({ index }) => index).values()) {
         for (const { change } of together) {
           if (change.before?.kind === "file" && !origins.has(change.path))
             usersHashes.add(change.before.hash);
         }
-        for (const act of together) {
-          const origin = originAfter(act, session, usersHashes, origins.get(act.change.path));
-          if (origin) origins.set(act.change.path, origin);
-          else origins.delete(act.change.path);
+        for (const edit of together) {
+          const origin = originAfter(edit, session, usersHashes, origins.get(edit.change.path));
+          if (origin) origins.set(edit.change.path, origin);
+          else origins.delete(edit.change.path);
         }
       }
       return origins;
     }
 
-    /** The mark at which a session's latest turn began. */
+    /** The line at which a session's latest turn began. */
     lastPromptOf(session: string): number {
-      return this.marks.findLastIndex(
+      return this.lines.findLastIndex(
         ({ event }) => event.kind === "prompt" && event.session === session,
       );
     }
   }
 
-  /** How a file came to hold what only an agent wrote, and at which mark. */
+  /** How a file came to hold what only an agent wrote, and at which line. */
   export interface Origin {
     kind: "created" | "edited";
     index: number;
   }
 
   function originAfter(
-    act: Act,
+    edit: Edit,
     session: string,
     usersHashes: Set<string>,
     earlier?: Origin,
   ): Origin | undefined {
-    const { before, after } = act.change;
-    const isBySession = act.by.some((call) => call.session === session && call.claim !== "restore");
+    const { before, after } = edit.change;
+    const isBySession = edit.by.some(
+      (call) => call.session === session && call.claim !== "restore",
+    );
     if (!isBySession || after?.kind === "uncovered") return undefined;
     if (after?.kind === "file" && usersHashes.has(after.hash)) return undefined;
-    if (before === undefined) return { kind: "created", index: act.index };
-    return before.kind === "committed" ? { kind: "edited", index: act.index } : earlier;
+    if (before === undefined) return { kind: "created", index: edit.index };
+    return before.kind === "committed" ? { kind: "edited", index: edit.index } : earlier;
   }
 }
 
@@ -9064,14 +9099,14 @@ namespace Checkpoints {
   type Scope = Snapshots.Scope;
 
   /** What one call adds to the scope, until it ends. */
-  export interface Reach extends Scope {
+  export interface CallScope extends Scope {
     id: string;
   }
 
   export interface State {
     project: string;
     snapshot: Snapshot;
-    reaches: Reach[];
+    callScopes: CallScope[];
     /** It counts the checkpoints that found a change, so that the watchdog can tell progress. */
     revision?: number;
   }
@@ -9085,7 +9120,7 @@ namespace Checkpoints {
   }
 
   /** For agents that never say when a call has ended. */
-  const MOST_REACHES = 8;
+  const MOST_CALL_SCOPES = 8;
 
   const states = new Basics.Cache<{ stamp: string; state: State }>(8);
 
@@ -9097,8 +9132,8 @@ namespace Checkpoints {
     const stored = Json.readOwn<StoredState>(file);
     if (!stored) return undefined;
     const snapshot = { ...stored.snapshot, entries: new Map(stored.entries) };
-    const { project, reaches, revision } = stored;
-    const state = { project, snapshot, reaches, revision };
+    const { project, callScopes, revision } = stored;
+    const state = { project, snapshot, callScopes, revision };
     states.set(file, { stamp, state });
     return state;
   }
@@ -9107,13 +9142,13 @@ namespace Checkpoints {
    * Writes a state, and the journal line that leads to it. The line is the commit: a state that a
    * kill left without its line is dropped, and one that has its line is put in place.
    */
-  export function writeState(folder: string, state: State, mark?: Journal.Mark): void {
+  export function writeState(folder: string, state: State, line?: Journal.Line): void {
     const token = crypto.randomUUID();
     const { entries, ...snapshot } = state.snapshot;
     const stored: StoredState = { format: 2, token, ...state, snapshot, entries: [...entries] };
     const file = `${folder}/state.json`;
     fs.writeFileSync(`${folder}/state.next`, JSON.stringify(stored), { mode: 0o600 });
-    if (mark) Files.appendLine(`${folder}/journal.jsonl`, JSON.stringify({ ...mark, token }));
+    if (line) Files.appendLine(`${folder}/journal.jsonl`, JSON.stringify({ ...line, token }));
     fs.renameSync(`${folder}/state.next`, file);
     states.set(file, { stamp: Files.stampOf(Files.lstat(file)), state });
   }
@@ -9121,7 +9156,7 @@ namespace Checkpoints {
   function finishInterruptedWrite(folder: string): void {
     const next = `${folder}/state.next`;
     if (!fs.existsSync(next)) return;
-    const [last] = Journal.marksBackwards(`${folder}/journal.jsonl`);
+    const [last] = Journal.linesBackwards(`${folder}/journal.jsonl`);
     const token = Json.readOwn<StoredState>(next)?.token;
     if (token !== undefined && last?.token === token) fs.renameSync(next, `${folder}/state.json`);
     else Files.remove(next);
@@ -9139,7 +9174,7 @@ namespace Checkpoints {
   }
 
   /** The home folder, what lies above it, and temp folders themselves are never taken whole. */
-  export function mayTakeWhole({ env, rules }: Inventory.Look, folder: string): boolean {
+  export function mayTakeWhole({ env, rules }: Inventory.Scan, folder: string): boolean {
     const isTempRoot = folder === env.temp || rules.paths("tempRoot").has(folder);
     const isSystem = rules.paths("vital").has(folder) || contains(Basics.stored(env), folder);
     return !contains(folder, env.home) && !isTempRoot && !isSystem;
@@ -9147,13 +9182,13 @@ namespace Checkpoints {
 
   /** Opens a project for `work`. It throws if the store cannot be used. */
   export function open<T>(
-    look: Inventory.Look,
+    scan: Inventory.Scan,
     limits: Settings.Limits,
     work: (it: Project) => T,
   ): T {
-    const folder = Store.projectFolder(look.env, look.project);
-    const patienceMs = Math.min(look.git.timeLeft, 5 * LIMIT.checkpointMs);
-    return whileLocked(folder, patienceMs, () => work(new Project(look, limits, folder)));
+    const folder = Store.projectFolder(scan.env, scan.project);
+    const patienceMs = Math.min(scan.git.timeLeft, 5 * LIMIT.checkpointMs);
+    return whileLocked(folder, patienceMs, () => work(new Project(scan, limits, folder)));
   }
 
   export class Project {
@@ -9161,13 +9196,13 @@ namespace Checkpoints {
     private readonly writer: Store.Writer;
 
     constructor(
-      readonly look: Inventory.Look,
+      readonly scan: Inventory.Scan,
       readonly limits: Settings.Limits,
       private readonly folder: string,
     ) {
-      const fresh = { project: look.project, snapshot: Snapshots.EMPTY, reaches: [] };
+      const fresh = { project: scan.project, snapshot: Snapshots.EMPTY, callScopes: [] };
       this.state = readState(folder) ?? fresh;
-      this.writer = new Store.Writer(look.env, limits);
+      this.writer = new Store.Writer(scan.env, limits);
     }
 
     get journal(): string {
@@ -9180,7 +9215,7 @@ namespace Checkpoints {
 
     /** The project's own repository, as last seen. */
     get refs(): Inventory.Refs | undefined {
-      return this.snapshot.repositories.find(({ root }) => root === this.look.project)?.refs;
+      return this.snapshot.repositories.find(({ root }) => root === this.scan.project)?.refs;
     }
 
     get revision(): number {
@@ -9189,40 +9224,42 @@ namespace Checkpoints {
 
     /** Brings the journal up to the present. */
     catchUp(): void {
-      this.checkpoint(undefined, this.state.reaches);
+      this.checkpoint(undefined, this.state.callScopes);
     }
 
     prompt(session: string): void {
-      this.checkpoint({ kind: "prompt", session }, this.state.reaches);
+      this.checkpoint({ kind: "prompt", session }, this.state.callScopes);
     }
 
     turnEnded(): void {
-      this.checkpoint({ kind: "look" }, this.state.reaches);
+      this.checkpoint({ kind: "check" }, this.state.callScopes);
     }
 
     /** Opens a call. `catchUp` has just run, so only what `extra` adds is left to copy. */
     begin(call: Journal.Call, extra: Scope): void {
       const { head, branch } = this.refs ?? {};
       const event: Journal.Event = { kind: "begin", call: { ...call, head, branch } };
-      const reach = { ...extra, id: call.id };
-      if (reach.roots.length + reach.files.length + reach.spares.length === 0) this.append(event);
-      else this.checkpoint(event, [...this.state.reaches.slice(1 - MOST_REACHES), reach]);
+      const scope = { ...extra, id: call.id };
+      if (scope.roots.length + scope.files.length + scope.spares.length === 0) this.append(event);
+      else this.checkpoint(event, [...this.state.callScopes.slice(1 - MOST_CALL_SCOPES), scope]);
     }
 
-    /** Closes a call. `report` sees the journal with the call's last changes, and names its losses. */
-    end(id: string, report?: (story: Journal.Story) => string[]): void {
+    /**
+     * Closes a call. `report` sees the journal with the call's last changes, and names its losses.
+     */
+    end(id: string, report?: (history: Journal.History) => string[]): void {
       this.catchUp();
-      const stillOpen = this.state.reaches.filter((reach) => reach.id !== id);
+      const stillOpen = this.state.callScopes.filter((scope) => scope.id !== id);
       const event: Journal.Event = { kind: "end", id };
-      const story = Journal.read(
+      const history = Journal.read(
         this.journal,
-        (mark, count) => Journal.begins(mark, id) || count > Journal.LONGEST_CALL_MARKS,
+        (line, count) => Journal.begins(line, id) || count > Journal.LONGEST_CALL_LINES,
       );
-      const ended = new Journal.Story([...story.marks, this.markFor(event)]);
+      const ended = new Journal.History([...history.lines, this.lineFor(event)]);
       const reported = report?.(ended);
       this.append(reported?.length ? { ...event, reported } : event);
-      if (stillOpen.length < this.state.reaches.length)
-        this.save({ ...this.state, reaches: stillOpen });
+      if (stillOpen.length < this.state.callScopes.length)
+        this.save({ ...this.state, callScopes: stillOpen });
     }
 
     /** Whether a whole copy of the file, as it is now, is in the store. */
@@ -9241,7 +9278,7 @@ namespace Checkpoints {
       const { version } = entry;
       const isDamaged =
         version?.kind === "file" &&
-        Basics.problemOf(() => Store.verified(this.look.env, version.hash));
+        Basics.problemOf(() => Store.verified(this.scan.env, version.hash));
       if (isDamaged) entry.isUnsure = true;
       return !isDamaged;
     }
@@ -9257,23 +9294,23 @@ namespace Checkpoints {
       const isBlind = [...output, ...unseen].some((folder) => contains(folder, file));
       return (
         this.takesProject &&
-        contains(this.look.project, file) &&
+        contains(this.scan.project, file) &&
         !isBlind &&
         !file.includes("/.git/")
       );
     }
 
     private get takesProject(): boolean {
-      return this.limits.enabled && mayTakeWhole(this.look, this.look.project);
+      return this.limits.enabled && mayTakeWhole(this.scan, this.scan.project);
     }
 
-    private scopeWith(reaches: Reach[]): Scope {
-      const { env, project } = this.look;
+    private scopeWith(callScopes: CallScope[]): Scope {
+      const { env, project } = this.scan;
       const profiles = Rules.shipped().names.profiles.map((name) =>
         Files.realPath(`${env.home}/${name}`),
       );
       const all = (key: keyof Scope, own: string[]): string[] =>
-        Basics.unique([...own, ...reaches.flatMap((reach) => reach[key])]);
+        Basics.unique([...own, ...callScopes.flatMap((scope) => scope[key])]);
       return {
         roots: all("roots", this.takesProject ? [project] : []),
         files: all("files", this.limits.enabled ? profiles : []),
@@ -9281,47 +9318,47 @@ namespace Checkpoints {
       };
     }
 
-    private markFor(event: Journal.Event): Journal.Mark {
+    private lineFor(event: Journal.Event): Journal.Line {
       return { at: Date.now(), day: this.writer.day, event };
     }
 
     private append(event: Journal.Event): void {
-      Files.appendLine(this.journal, JSON.stringify(this.markFor(event)));
+      Files.appendLine(this.journal, JSON.stringify(this.lineFor(event)));
     }
 
-    private save(state: State, mark?: Journal.Mark): void {
-      writeState(this.folder, state, mark);
+    private save(state: State, line?: Journal.Line): void {
+      writeState(this.folder, state, line);
       this.state = state;
     }
 
     /** Takes a snapshot, and writes down how it differs from the last. */
-    private checkpoint(event: Journal.Event | undefined, reaches: Reach[]): void {
-      const { look, writer, limits } = this;
+    private checkpoint(event: Journal.Event | undefined, callScopes: CallScope[]): void {
+      const { scan, writer, limits } = this;
       const before = this.snapshot;
       const snapshot = new Snapshots.Taker(
-        look,
+        scan,
         writer,
         limits,
         before,
-        this.scopeWith(reaches),
+        this.scopeWith(callScopes),
       ).take();
       writer.settle();
-      if (Snapshots.isUnchanged(before, snapshot) && reaches === this.state.reaches) {
+      if (Snapshots.isUnchanged(before, snapshot) && callScopes === this.state.callScopes) {
         if (event) this.append(event);
         return;
       }
       // Copying may have used up the time, and a comparison cut short would be wrong for good.
-      look.git.allow(Math.max(look.git.timeLeft, LIMIT.checkpointMs / 2));
-      const difference = new Snapshots.Comparison(look, before, snapshot).run();
+      scan.git.allow(Math.max(scan.git.timeLeft, LIMIT.checkpointMs / 2));
+      const difference = new Snapshots.Comparison(scan, before, snapshot).run();
       const found = Object.entries(difference).filter(([, list]) => list.length > 0);
-      const mark = { ...this.markFor(event ?? { kind: "look" }), ...Object.fromEntries(found) };
+      const line = { ...this.lineFor(event ?? { kind: "check" }), ...Object.fromEntries(found) };
       const headOf = ({ repositories }: Snapshot): string | undefined =>
-        repositories.find(({ root }) => root === look.project)?.refs.head;
+        repositories.find(({ root }) => root === scan.project)?.refs.head;
       const hasChanged = found.length > 0 || headOf(before) !== headOf(snapshot);
       const revision = hasChanged ? this.revision + 1 : this.revision;
       this.save(
-        { project: look.project, snapshot, reaches, revision },
-        event || found.length ? mark : undefined,
+        { project: scan.project, snapshot, callScopes, revision },
+        event || found.length ? line : undefined,
       );
     }
   }
@@ -9354,20 +9391,20 @@ namespace Checkpoints {
    * than the session, protected files, branches, and whole repositories.
    */
   export function lossOf(
-    story: Journal.Story,
+    history: Journal.History,
     id: string,
     facts: { isProtected(file: string): boolean; ownWork(): Map<string, Journal.Origin> },
   ): Loss {
-    const deed = story.deed(id);
-    if (!deed) return { names: [], uncovered: [] };
-    const overlapping = story.deeds.filter((other) => other.lastIndex >= deed.index);
-    const told = story.marks
-      .slice(deed.index)
+    const operation = history.operation(id);
+    if (!operation) return { names: [], uncovered: [] };
+    const overlapping = history.operations.filter((other) => other.lastIndex >= operation.index);
+    const told = history.lines
+      .slice(operation.index)
       .flatMap(({ event }) => (event.kind === "end" && event.reported) || []);
     const known = new Set([...told, ...overlapping.flatMap(({ call }) => call.foreseen ?? [])]);
     const isNews = (name: string): boolean =>
       Files.findUp(name, (it) => known.has(it)) === undefined;
-    const changes = deed.changes.filter((change) => isNews(change.path));
+    const changes = operation.changes.filter((change) => isNews(change.path));
     const destroyed = changes.filter(
       (it) => Snapshots.destroys(it) && !(it.before?.kind === "file" && it.before.isSpare),
     );
@@ -9380,13 +9417,13 @@ namespace Checkpoints {
         ({ path: file, before }) => before && before.kind !== "folder" && facts.isProtected(file),
       ),
     ]);
-    const branches = deed.refs.filter(
+    const branches = operation.refs.filter(
       (ref) => ref.isDeleted && ref.isGone && ref.name !== "refs/stash",
     );
     const moved = (state: Snapshots.RepositoryState): boolean =>
-      deed.changes.some((it) => it.isKept && contains(state.root, it.path));
-    const histories = deed.vanished.filter(
-      (state) => !state.isLinked && !moved(state) && isOlder(story, deed, state),
+      operation.changes.some((it) => it.isKept && contains(state.root, it.path));
+    const histories = operation.vanished.filter(
+      (state) => !state.isLinked && !moved(state) && isOlder(history, operation, state),
     );
     const others = [
       ...branches.map((ref) => ref.name),
@@ -9403,13 +9440,13 @@ namespace Checkpoints {
 
   /** Whether a repository had commits, and was there before the call. */
   function isOlder(
-    story: Journal.Story,
-    deed: Journal.Deed,
+    history: Journal.History,
+    operation: Journal.Operation,
     state: Snapshots.RepositoryState,
   ): boolean {
-    const isMade = ({ change, index }: Journal.Act): boolean =>
-      index > deed.index && change.path === state.root && change.before === undefined;
-    return state.refs.head !== undefined && !story.acts.some(isMade);
+    const isMade = ({ change, index }: Journal.Edit): boolean =>
+      index > operation.index && change.path === state.root && change.before === undefined;
+    return state.refs.head !== undefined && !history.edits.some(isMade);
   }
 }
 
@@ -9419,9 +9456,9 @@ namespace Restore {
   const { contains, lstat, native } = Files;
   const { databaseOf, isSameVersion } = Snapshots;
   type Version = Snapshots.Version;
-  type Story = Journal.Story;
-  type Deed = Journal.Deed;
-  type Look = Inventory.Look;
+  type History = Journal.History;
+  type Operation = Journal.Operation;
+  type Scan = Inventory.Scan;
 
   /** One path, and what is to stand there. With no version, it is removed into the store. */
   export interface Step {
@@ -9447,8 +9484,8 @@ namespace Restore {
     return steps.length + refs.length + repositories.length === 0;
   }
 
-  export function emptyPlan(story: Story): Plan {
-    const vanished = story.marks.flatMap((mark) => mark.vanished ?? []);
+  export function emptyPlan(history: History): Plan {
+    const vanished = history.lines.flatMap((line) => line.vanished ?? []);
     const commonDirs = new Map(vanished.map((state) => [state.root, state.commonDir]));
     return {
       steps: [],
@@ -9488,16 +9525,18 @@ namespace Restore {
     return Basics.unless(Basics.isSystemError, () => Files.hashOf(file)) === hash;
   }
 
-  /** Makes plans from one story. `paths` narrows them, and a path named there is always restored. */
+  /**
+   * Makes plans from one history. `paths` narrows them, and a path named there is always restored.
+   */
   export class Planner {
-    private readonly actsOn: Map<string, Journal.Act[]>;
+    private readonly editsOf: Map<string, Journal.Edit[]>;
 
     constructor(
-      private readonly look: Look,
-      private readonly story: Story,
+      private readonly scan: Scan,
+      private readonly history: History,
       private readonly paths: string[],
     ) {
-      this.actsOn = Basics.groupBy(story.acts, ({ change }) => change.path);
+      this.editsOf = Basics.groupBy(history.edits, ({ change }) => change.path);
     }
 
     private isChosen(file: string): boolean {
@@ -9511,7 +9550,7 @@ namespace Restore {
     }
 
     private latest(file: string): Version | undefined {
-      return this.actsOn.get(file)?.at(-1)?.change.after;
+      return this.editsOf.get(file)?.at(-1)?.change.after;
     }
 
     /** A path that no checkpoint watches shows the user's change only on the disk. */
@@ -9525,40 +9564,41 @@ namespace Restore {
     }
 
     /** Puts back what one call destroyed or changed. Taking back a restore is exact. */
-    undo(deed: Deed): Plan {
-      const plan = emptyPlan(this.story);
-      const replaced = deed.changes.filter(({ before }) => before && before.kind !== "folder");
+    undo(operation: Operation): Plan {
+      const plan = emptyPlan(this.history);
+      const replaced = operation.changes.filter(({ before }) => before && before.kind !== "folder");
       const inTheWay = new Set(replaced.map((change) => change.path));
-      for (const change of deed.changes.filter((it) => this.isChosen(it.path))) {
+      for (const change of operation.changes.filter((it) => this.isChosen(it.path))) {
         const { path: file, before, after, unstaged } = change;
         const isObstacle =
           inTheWay.has(databaseOf(file)) || Files.findUp(file, (it) => inTheWay.has(it));
-        const isMerelyNew = !before && !unstaged && !isObstacle && deed.call.claim !== "restore";
-        if (!isMerelyNew) this.takeBack(plan, deed, change);
+        const isMerelyNew =
+          !before && !unstaged && !isObstacle && operation.call.claim !== "restore";
+        if (!isMerelyNew) this.takeBack(plan, operation, change);
         else if (after?.kind !== "folder" && lstat(file)) plan.created.push(file);
       }
-      plan.repositories = this.stillGone(deed.vanished);
+      plan.repositories = this.stillGone(operation.vanished);
       if (this.paths.length) return plan;
       return {
         ...plan,
-        refs: deed.refs.filter((ref) => this.isStillMissing(ref)),
-        undoes: [deed.call.id],
+        refs: operation.refs.filter((ref) => this.isStillMissing(ref)),
+        undoes: [operation.call.id],
       };
     }
 
     private takeBack(
       plan: Plan,
-      deed: Deed,
+      operation: Operation,
       { path: file, before, unstaged }: Snapshots.Change,
     ): void {
       const step = { path: file, version: before, staged: unstaged };
       if (this.isInPlace(file, before)) {
-        if (unstaged && !deed.isUndone) plan.steps.push(step);
+        if (unstaged && !operation.isUndone) plan.steps.push(step);
         return;
       }
-      const isUsers = (act: Journal.Act): boolean =>
-        act.index > deed.lastIndex && act.by.length === 0;
-      const hasUserChangedIt = this.actsOn.get(file)?.some(isUsers) || this.isChangedUnseen(file);
+      const isUsers = (edit: Journal.Edit): boolean =>
+        edit.index > operation.lastIndex && edit.by.length === 0;
+      const hasUserChangedIt = this.editsOf.get(file)?.some(isUsers) || this.isChangedUnseen(file);
       if (this.isNamed(file) || !hasUserChangedIt) plan.steps.push(step);
       else if (before?.kind !== "folder") plan.usersOwn.push(file);
     }
@@ -9566,12 +9606,12 @@ namespace Restore {
     private stillGone(repositories: Snapshots.RepositoryState[]): Snapshots.RepositoryState[] {
       return repositories.filter(
         ({ root, commonDir, isLinked }) =>
-          this.isChosen(commonDir) && !isLinked && !this.look.repositoryAt(root),
+          this.isChosen(commonDir) && !isLinked && !this.scan.repositoryAt(root),
       );
     }
 
     private isStillMissing({ root, name, commit, isDeleted }: Snapshots.RefChange): boolean {
-      const repository = this.look.repositoryAt(root);
+      const repository = this.scan.repositoryAt(root);
       const refs = repository?.refs;
       if (!repository || !refs) return false;
       if (isDeleted && name !== "refs/stash" && refs.commits[name] === undefined) return true;
@@ -9582,15 +9622,17 @@ namespace Restore {
      * The call that a plain `guard undo` means: in the last turn that has one, the latest that
      * destroyed something irreplaceable, else the latest that changed something.
      */
-    defaultUndo(): { deed: Deed; plan: Plan } | undefined {
-      const deeds = this.story.deeds.filter(
-        (deed) => deed.call.claim !== "restore" && !deed.isUndone,
+    defaultUndo(): { operation: Operation; plan: Plan } | undefined {
+      const operations = this.history.operations.filter(
+        (operation) => operation.call.claim !== "restore" && !operation.isUndone,
       );
-      const turns = Basics.groupBy(deeds.toReversed(), (deed) => deed.turnIndex);
+      const turns = Basics.groupBy(operations.toReversed(), (operation) => operation.turnIndex);
       for (const turn of turns.values()) {
-        for (const deed of turn.filter(gravityOf).sort((a, b) => gravityOf(b) - gravityOf(a))) {
-          const plan = this.undo(deed);
-          if (!isEmpty(plan) || plan.usersOwn.length) return { deed, plan };
+        for (const operation of turn
+          .filter(gravityOf)
+          .sort((a, b) => gravityOf(b) - gravityOf(a))) {
+          const plan = this.undo(operation);
+          if (!isEmpty(plan) || plan.usersOwn.length) return { operation, plan };
         }
       }
       return undefined;
@@ -9598,22 +9640,22 @@ namespace Restore {
 
     /** The latest saved version of the chosen paths that differs from what is there. */
     latestVersions(): Plan {
-      const plan = emptyPlan(this.story);
-      const differs = ({ change }: Journal.Act): boolean =>
+      const plan = emptyPlan(this.history);
+      const differs = ({ change }: Journal.Edit): boolean =>
         change.before !== undefined &&
         change.before.kind !== "uncovered" &&
         !this.isInPlace(change.path, change.before);
       for (const chosen of this.paths) {
-        const acts = this.story.acts.filter(
+        const edits = this.history.edits.filter(
           ({ change }) => contains(chosen, databaseOf(change.path)) || chosen === change.path,
         );
-        const index = acts.findLast(
-          (act) => act.change.before?.kind !== "folder" && differs(act),
+        const index = edits.findLast(
+          (edit) => edit.change.before?.kind !== "folder" && differs(edit),
         )?.index;
-        const isSidecar = ({ change }: Journal.Act): boolean =>
+        const isSidecar = ({ change }: Journal.Edit): boolean =>
           change.path !== databaseOf(change.path);
-        const together = acts.filter(
-          (act) => act.index === index && (differs(act) || isSidecar(act)),
+        const together = edits.filter(
+          (edit) => edit.index === index && (differs(edit) || isSidecar(edit)),
         );
         plan.steps.push(
           ...together.map(({ change }) => ({ path: change.path, version: change.before })),
@@ -9622,29 +9664,31 @@ namespace Restore {
       return plan;
     }
 
-    /** Takes back all that agents did after a mark. Where the user edited too, back to that edit. */
+    /**
+     * Takes back all that agents did after a line. Where the user edited too, back to that edit.
+     */
     rewind(since: number): Plan {
-      const plan = emptyPlan(this.story);
-      for (const [file, all] of this.actsOn) {
-        const later = all.filter((act) => act.index > since);
-        const { rest: acts } = Basics.splitAt(later, (act) => act.by.length > 0);
-        if (acts.length > 0 && this.isChosen(file)) this.rewindFile(plan, file, acts);
+      const plan = emptyPlan(this.history);
+      for (const [file, all] of this.editsOf) {
+        const later = all.filter((edit) => edit.index > since);
+        const { rest: edits } = Basics.splitAt(later, (edit) => edit.by.length > 0);
+        if (edits.length > 0 && this.isChosen(file)) this.rewindFile(plan, file, edits);
       }
-      const deeds = this.story.deeds.filter((deed) => deed.index >= since);
-      plan.repositories = this.stillGone(deeds.flatMap((deed) => deed.vanished));
-      if (this.paths.length === 0) plan.undoes = deeds.map((deed) => deed.call.id);
+      const operations = this.history.operations.filter((operation) => operation.index >= since);
+      plan.repositories = this.stillGone(operations.flatMap((operation) => operation.vanished));
+      if (this.paths.length === 0) plan.undoes = operations.map((operation) => operation.call.id);
       return withoutBusyFolders(plan);
     }
 
-    /** `acts` begin with an agent's. Only those after the user's last edit are taken back. */
-    private rewindFile(plan: Plan, file: string, acts: Journal.Act[]): void {
-      let undone = acts;
+    /** `edits` begin with an agent's. Only those after the user's last edit are taken back. */
+    private rewindFile(plan: Plan, file: string, edits: Journal.Edit[]): void {
+      let undone = edits;
       if (!this.isNamed(file)) {
-        const usersLast = acts.findLastIndex((act) => act.by.length === 0);
-        undone = this.isChangedUnseen(file) ? [] : acts.slice(usersLast + 1);
+        const usersLast = edits.findLastIndex((edit) => edit.by.length === 0);
+        undone = this.isChangedUnseen(file) ? [] : edits.slice(usersLast + 1);
       }
-      const isFolder = acts[0].change.before?.kind === "folder";
-      if (undone.length < acts.length && !isFolder) plan.usersOwn.push(file);
+      const isFolder = edits[0].change.before?.kind === "folder";
+      if (undone.length < edits.length && !isFolder) plan.usersOwn.push(file);
       const version = undone.at(0)?.change.before;
       if (undone.length > 0 && !this.isInPlace(file, version))
         plan.steps.push({ path: file, version });
@@ -9652,10 +9696,10 @@ namespace Restore {
 
     /** The last turn that a rewind would take something back from. */
     defaultRewind(): { since: number; plan: Plan } | undefined {
-      const deeds = this.story.deeds.filter(
-        (deed) => deed.call.claim !== "restore" && deed.changes.length > 0,
+      const operations = this.history.operations.filter(
+        (operation) => operation.call.claim !== "restore" && operation.changes.length > 0,
       );
-      for (const since of Basics.unique(deeds.map((deed) => deed.turnIndex)).sort(
+      for (const since of Basics.unique(operations.map((operation) => operation.turnIndex)).sort(
         (a, b) => b - a,
       )) {
         const plan = this.rewind(since);
@@ -9676,7 +9720,7 @@ namespace Restore {
   }
 
   /** 4: destroyed something irreplaceable. 3: changed some. 2: only build output. 1: the rest. */
-  function gravityOf({ changes, refs, vanished }: Deed): number {
+  function gravityOf({ changes, refs, vanished }: Operation): number {
     const isSpare = ({ before }: Snapshots.Change): boolean =>
       before?.kind === "file" && before.isSpare === true;
     const real = changes.filter((change) => !isSpare(change));
@@ -9703,7 +9747,7 @@ namespace Restore {
     private readonly checkedOut = new Map<string, string>();
 
     constructor(
-      private readonly look: Look,
+      private readonly scan: Scan,
       plan: Plan,
       private readonly scratch: string,
     ) {
@@ -9721,14 +9765,14 @@ namespace Restore {
       oldCommonDir: string,
       blobs: ({ file: string } & Inventory.Blob)[],
     ): void {
-      const repository = this.look.repositoryAt(root);
-      const vault = new Store.Vault(this.look.env, repository?.commonDir ?? oldCommonDir);
+      const repository = this.scan.repositoryAt(root);
+      const vault = new Store.Vault(this.scan.env, repository?.commonDir ?? oldCommonDir);
       const folder = `${this.scratch}/${Basics.newId(root)}`;
       const gitDir = lstat(`${oldCommonDir}/objects`) ? oldCommonDir : vault.gitDir;
       const elsewhere = { gitDir, workTree: this.scratch };
       const place = repository?.disarmedPlace ?? {
         ...elsewhere,
-        disarmed: new Inventory.Repository(this.look.git, this.scratch, gitDir).disarmedPlace
+        disarmed: new Inventory.Repository(this.scan.git, this.scratch, gitDir).disarmedPlace
           .disarmed,
       };
       const variables = {
@@ -9738,12 +9782,12 @@ namespace Restore {
       const input = blobs
         .map(({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`)
         .join("");
-      this.look.git.bytes(place, "update-index", {
+      this.scan.git.bytes(place, "update-index", {
         flags: ["-z", "--index-info"],
         input,
         variables,
       });
-      this.look.git.bytes(place, "checkout-index", {
+      this.scan.git.bytes(place, "checkout-index", {
         flags: ["--all"],
         options: [["--prefix", `${folder}/`]],
         variables,
@@ -9770,7 +9814,7 @@ namespace Restore {
       }
       const source =
         version.kind === "file"
-          ? Store.verified(this.look.env, version.hash)
+          ? Store.verified(this.scan.env, version.hash)
           : this.checkedOut.get(file);
       demand(source, "git no longer has the commit that held it");
       const target = Files.linkTarget(source);
@@ -9783,7 +9827,7 @@ namespace Restore {
     problemWith({ path: file, version }: Step): string | undefined {
       return problemOf(() => {
         demand(version?.kind !== "uncovered", "guard had no copy of it");
-        if (version?.kind === "file") Store.verified(this.look.env, version.hash);
+        if (version?.kind === "file") Store.verified(this.scan.env, version.hash);
         const isMissing = version?.kind === "committed" && !this.checkedOut.has(file);
         demand(!isMissing, "git no longer has the commit that held it");
       });
@@ -9813,7 +9857,7 @@ namespace Restore {
 
   /** Carries out a plan as a call of its own, so that whatever it replaces is saved first. */
   export function carryOut(project: Checkpoints.Project, plan: Plan, command: string): Outcome {
-    return withScratch(project.look.env, (scratch) =>
+    return withScratch(project.scan.env, (scratch) =>
       new Restorer(project, plan, command).run(scratch),
     );
   }
@@ -9826,7 +9870,7 @@ namespace Restore {
       notes: [],
       failures: [],
     };
-    private readonly look: Look;
+    private readonly scan: Scan;
     private readonly suffix: string;
 
     constructor(
@@ -9834,7 +9878,7 @@ namespace Restore {
       private readonly plan: Plan,
       private readonly command: string,
     ) {
-      this.look = project.look;
+      this.scan = project.scan;
       this.suffix = `restored-${plan.undoes[0] ?? this.outcome.id}`;
     }
 
@@ -9857,19 +9901,19 @@ namespace Restore {
         !lstat(file) ||
         Boolean(lstat(file)?.isDirectory()) ||
         this.project.holds(file) ||
-        this.look.isCommitted(file);
+        this.scan.isCommitted(file);
       const unsaved = new Set(paths.filter((file) => !isSaved(file)));
       for (const state of this.plan.repositories)
         this.attempt(state.commonDir, () => this.revive(state));
-      this.look.refresh();
-      const sources = new Sources(this.look, this.plan, scratch);
+      this.scan.refresh();
+      const sources = new Sources(this.scan, this.plan, scratch);
       const steps = this.possibleSteps(sources, unsaved);
       this.changeFiles(steps, sources);
       for (const step of steps.filter((it) => it.staged))
         this.attempt(step.path, () => this.restage(step));
       for (const ref of this.plan.refs.toReversed())
         this.attempt(ref.name, () => this.restoreRef(ref));
-      this.look.refresh();
+      this.scan.refresh();
       // One that is left open counts as undoing nothing, so that the next undo tries again.
       if (this.outcome.failures.length) this.project.catchUp();
       else this.project.end(id);
@@ -9895,7 +9939,9 @@ namespace Restore {
       return this.plan.steps.filter((step) => !impossible.has(databaseOf(step.path)));
     }
 
-    /** Removals go from the inside out, folders are made from the outside in, and modes come last. */
+    /**
+     * Removals go from the inside out, folders are made from the outside in, and modes come last.
+     */
     private changeFiles(steps: Step[], sources: Sources): void {
       const sorted = steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
       const isInTheWay = ({ path: file, version }: Step): boolean =>
@@ -9958,27 +10004,27 @@ namespace Restore {
     }
 
     private restage({ path: file, staged, version }: Step): void {
-      const repository = staged && this.look.repositoryAt(staged.root);
+      const repository = staged && this.scan.repositoryAt(staged.root);
       if (!staged || !repository) return;
       const hash = staged.hash ?? (version?.kind === "file" ? version.hash : undefined);
       if (hash) {
-        const paths = [Store.verified(this.look.env, hash)];
+        const paths = [Store.verified(this.scan.env, hash)];
         repository.lines("hash-object", { flags: ["-w", "--no-filters"], paths });
       }
       const hasBlob = repository.lines("cat-file", { flags: ["-e", staged.id] });
       const input = `${staged.mode} ${staged.id}\t${Files.nameIn(staged.root, file)}\0`;
       const command = { flags: ["-z", "--index-info"], input };
       const isDone =
-        hasBlob && this.look.git.lines(repository.disarmedPlace, "update-index", command);
+        hasBlob && this.scan.git.lines(repository.disarmedPlace, "update-index", command);
       demand(isDone, "what was staged could not be staged again");
       this.outcome.notes.push(`staged ${file} as it was`);
     }
 
     /** A name that is taken by now gets a neighbour. No ref is ever moved. */
     private restoreRef({ root, name, commit, message }: Snapshots.RefChange): void {
-      const repository = this.look.repositoryAt(root);
+      const repository = this.scan.repositoryAt(root);
       demand(repository, "its repository has gone");
-      new Store.Vault(this.look.env, repository.commonDir).giveBack(repository, [commit]);
+      new Store.Vault(this.scan.env, repository.commonDir).giveBack(repository, [commit]);
       const wanted = name === "HEAD" ? "refs/heads/detached" : name;
       const made =
         name === "refs/stash"
@@ -9993,7 +10039,7 @@ namespace Restore {
     /** Builds a `.git` again from its vault: objects, settings, refs, stashes and index. */
     private revive(state: Snapshots.RepositoryState): void {
       const { root, commonDir, refs, settings, lacksPast } = state;
-      const { env, git } = this.look;
+      const { env, git } = this.scan;
       const vault = new Store.Vault(env, commonDir);
       demand(vault.exists, "its history is no longer in the store");
       demand(!lacksPast, "its history was too large for guard to keep");
@@ -10026,7 +10072,8 @@ namespace Restore {
     }
 
     private reviveRefs(repository: Inventory.Repository, refs: Inventory.Refs): void {
-      // Written as git packs them, since a ref into history that only a remote has would be refused.
+      // Written as git packs them, since a ref into history that only a remote has would be
+      // refused.
       const lines = Object.entries(refs.commits).map(([name, commit]) => `${commit} ${name}\n`);
       Files.writeWhole(`${repository.commonDir}/packed-refs`, lines.join(""), 0o644);
       const head = refs.branch ? `ref: ${refs.branch}` : refs.head;
@@ -10135,12 +10182,12 @@ namespace Upkeep {
         this.addCopy(hashOf(version), worth, at);
     }
 
-    addProject(snapshot: Snapshots.Snapshot | undefined, marks: Journal.Mark[]): void {
+    addProject(snapshot: Snapshots.Snapshot | undefined, lines: Journal.Line[]): void {
       for (const { version, staged } of snapshot?.entries.values() ?? []) {
         this.addCopy(hashOf(version), WORTH.current, snapshot?.takenAt ?? 0);
         this.addCopy(staged?.hash, WORTH.current, snapshot?.takenAt ?? 0);
       }
-      const hasLostRefs = marks.some((mark) => mark.refs?.some((ref) => ref.isGone));
+      const hasLostRefs = lines.some((line) => line.refs?.some((ref) => ref.isGone));
       for (const state of snapshot?.repositories ?? []) {
         this.addRepository(
           state,
@@ -10149,14 +10196,14 @@ namespace Upkeep {
         );
       }
       const changedInTurn = new Set<string>();
-      for (const mark of marks) {
-        this.addMark(mark, changedInTurn);
-        if (mark.event.kind === "prompt") changedInTurn.clear();
+      for (const line of lines) {
+        this.addLine(line, changedInTurn);
+        if (line.event.kind === "prompt") changedInTurn.clear();
       }
     }
 
-    private addMark(
-      { changes = [], vanished = [], at }: Journal.Mark,
+    private addLine(
+      { changes = [], vanished = [], at }: Journal.Line,
       changedInTurn: Set<string>,
     ): void {
       for (const change of changes) {
@@ -10205,8 +10252,8 @@ namespace Upkeep {
       const { day } = Store.readLedger(env);
       const holdings = new Holdings(env);
       for (const folder of projectFolders(env)) {
-        const marks = expire(folder, day - limits.days);
-        holdings.addProject(Checkpoints.readState(folder)?.snapshot, marks);
+        const lines = expire(folder, day - limits.days);
+        holdings.addProject(Checkpoints.readState(folder)?.snapshot, lines);
       }
       removeUnused(env, holdings);
       evict(env, [...holdings.byFile.values()], limits.maxStoreMB * MB);
@@ -10218,22 +10265,24 @@ namespace Upkeep {
     }
   }
 
-  /** Cuts the old start off a journal, and returns the rest. A project with none left goes whole. */
-  function expire(folder: string, oldestDay: number): Journal.Mark[] {
+  /**
+   * Cuts the old start off a journal, and returns the rest. A project with none left goes whole.
+   */
+  function expire(folder: string, oldestDay: number): Journal.Line[] {
     const file = `${folder}/journal.jsonl`;
-    const marks = [...Journal.marksBackwards(file)].reverse();
-    const { before: expired, rest } = Basics.splitAt(marks, (mark) => mark.day >= oldestDay);
-    if (expired.length === 0) return marks;
+    const lines = [...Journal.linesBackwards(file)].reverse();
+    const { before: expired, rest } = Basics.splitAt(lines, (line) => line.day >= oldestDay);
+    if (expired.length === 0) return lines;
     Checkpoints.whileLocked(folder, PATIENCE_MS, () => {
-      const kept = [...Journal.marksBackwards(file)].reverse().slice(expired.length);
+      const kept = [...Journal.linesBackwards(file)].reverse().slice(expired.length);
       if (kept.length) writeJournal(file, kept);
       else Files.remove(folder);
     });
     return rest;
   }
 
-  function writeJournal(file: string, marks: Journal.Mark[]): void {
-    Files.writeWhole(file, marks.map((mark) => `${JSON.stringify(mark)}\n`).join(""));
+  function writeJournal(file: string, lines: Journal.Line[]): void {
+    Files.writeWhole(file, lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
   }
 
   function removeUnused(env: Environment, holdings: Holdings): void {
@@ -10305,8 +10354,8 @@ namespace Upkeep {
       paths.some((it) => contains(it, Snapshots.databaseOf(file)) || it === file);
     const hashes = new Set<string | undefined>();
     for (const folder of projectFolders(env)) {
-      const changes = [...Journal.marksBackwards(`${folder}/journal.jsonl`)].flatMap(
-        (mark) => mark.changes ?? [],
+      const changes = [...Journal.linesBackwards(`${folder}/journal.jsonl`)].flatMap(
+        (line) => line.changes ?? [],
       );
       for (const { before, after, unstaged } of changes.filter((change) => isChosen(change.path))) {
         hashes.add(hashOf(before)).add(hashOf(after)).add(unstaged?.hash);
@@ -10357,21 +10406,21 @@ namespace Upkeep {
     for (const [project, own] of Basics.groupBy(saves, (save) => save.project)) {
       const folder = Store.projectFolder(env, project);
       Checkpoints.whileLocked(folder, LIMIT.checkpointMs, () => {
-        const later = [...Journal.marksBackwards(`${folder}/journal.jsonl`)].reverse();
-        const waiting = own.filter((save) => !later.some((mark) => Journal.begins(mark, save.id)));
+        const later = [...Journal.linesBackwards(`${folder}/journal.jsonl`)].reverse();
+        const waiting = own.filter((save) => !later.some((line) => Journal.begins(line, save.id)));
         writeJournal(`${folder}/journal.jsonl`, [
-          ...waiting.flatMap((save) => marksOf(save, writer)),
+          ...waiting.flatMap((save) => linesOf(save, writer)),
           ...later,
         ]);
         if (!Checkpoints.readState(folder))
-          Checkpoints.writeState(folder, { project, snapshot: Snapshots.EMPTY, reaches: [] });
+          Checkpoints.writeState(folder, { project, snapshot: Snapshots.EMPTY, callScopes: [] });
       });
     }
     writer.settle();
     for (const name of ["saved", "objects"]) Files.remove(stored(env, name));
   }
 
-  function marksOf(save: OldSave & { folder: string }, writer: Store.Writer): Journal.Mark[] {
+  function linesOf(save: OldSave & { folder: string }, writer: Store.Writer): Journal.Line[] {
     const { id, command, folder } = save;
     const versionOf = ({ mode, link }: OldSave["files"][0], index: number): Version => {
       if (link) return { kind: "link", target: link };
@@ -10400,11 +10449,11 @@ namespace Upkeep {
     const undoes = lstat(`${folder}/undone`) ? [id] : [];
     const claim = save.kind === "undo" ? "restore" : "opaque";
     const call: Journal.Call = { id, claim, agent: "", session: "", command };
-    const marks: Journal.Mark[] = [
+    const lines: Journal.Line[] = [
       { ...when, event: { kind: "begin", call } },
       { ...when, event: { kind: "end", id }, changes, refs },
     ];
-    if (undoes.length === 0) return marks;
+    if (undoes.length === 0) return lines;
     const undo: Journal.Call = {
       ...call,
       id: Basics.newId(id),
@@ -10413,7 +10462,7 @@ namespace Upkeep {
       undoes,
     };
     return [
-      ...marks,
+      ...lines,
       { ...when, event: { kind: "begin", call: undo } },
       { ...when, event: { kind: "end", id: undo.id } },
     ];
@@ -10484,7 +10533,7 @@ namespace Stakes {
 
   /** The call under judgement. */
   export interface Case {
-    look: Inventory.Look;
+    scan: Inventory.Scan;
     trace: Effects.Trace;
     temp: TempPaths;
     sessionStart: number;
@@ -10504,7 +10553,7 @@ namespace Stakes {
   }
 
   /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
-  export function isTemp({ env, rules, project }: Inventory.Look, file: string): boolean {
+  export function isTemp({ env, rules, project }: Inventory.Scan, file: string): boolean {
     const isRoot = (folder: string): boolean =>
       folder === env.temp || rules.paths("tempRoot").has(folder);
     const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
@@ -10547,24 +10596,24 @@ namespace Stakes {
   }
 
   /** The temp paths of one call. One that does not exist yet will be the call's own. */
-  export function tempPathsOf(look: Inventory.Look, named: string[]): TempPaths {
-    const inTemp = named.filter((file) => isTemp(look, file));
+  export function tempPathsOf(scan: Inventory.Scan, named: string[]): TempPaths {
+    const inTemp = named.filter((file) => isTemp(scan, file));
     const firstMissing = (file: string): string | undefined =>
       Files.findUp(file, (it) => !lstat(it) && !Files.isHidden(it) && lstat(path.dirname(it)));
     const made = inTemp.filter((file) => !lstat(file)).flatMap((file) => firstMissing(file) ?? []);
     return { made: Basics.unique(made), used: inTemp };
   }
 
-  function isMadeTemp({ look, temp }: Case, file: string): boolean {
-    return isTemp(look, file) && temp.made.some((made) => contains(made, file));
+  function isMadeTemp({ scan, temp }: Case, file: string): boolean {
+    return isTemp(scan, file) && temp.made.some((made) => contains(made, file));
   }
 
-  function isUsedTemp({ look, temp }: Case, file: Value): boolean {
+  function isUsedTemp({ scan, temp }: Case, file: Value): boolean {
     const glob = Globs.compile(`${show(file, "*")}*`);
     const start = show(file, "*");
     const isRelated = (used: string): boolean =>
       contains(used, start) || contains(start, used) || (/[*?]/.test(start) && glob.test(used));
-    return isTemp(look, start) && temp.used.some(isRelated);
+    return isTemp(scan, start) && temp.used.some(isRelated);
   }
 
   // ---- Files
@@ -10574,13 +10623,13 @@ namespace Stakes {
   }
 
   /** Everything irreplaceable at or below a path, as one stake. */
-  function stakeAt({ look }: Case, file: string, isBulk: boolean): Stake {
-    const target = look.spelledOnDisk(file);
-    const isGitFolder = path.basename(target) === ".git" && look.repositoryAt(path.dirname(target));
+  function stakeAt({ scan }: Case, file: string, isBulk: boolean): Stake {
+    const target = scan.spelledOnDisk(file);
+    const isGitFolder = path.basename(target) === ".git" && scan.repositoryAt(path.dirname(target));
     if (isGitFolder) return { refs: historiesAmong([isGitFolder]), isBulk };
-    const { files, likelyOutput, unseen, repositories } = look.survey(target);
-    const inOutput = Inventory.filesBelow(look, likelyOutput);
-    const isPrecious = (item: Item): boolean => look.inClass("precious", item.path);
+    const { files, likelyOutput, unseen, repositories } = scan.survey(target);
+    const inOutput = Inventory.filesBelow(scan, likelyOutput);
+    const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
     const strays = inOutput.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
     const budget = {
       files: LIMIT.spareFiles,
@@ -10620,7 +10669,7 @@ namespace Stakes {
     const stake = stakeAt(call, file, isWholesale && !effect.isCopied && !isUsedTemp(call, file));
     const isFresh = ({ stats: { mtimeMs } }: Item): boolean => mtimeMs >= call.sessionStart;
     // What appeared in a temp folder during the session is saved, whoever made it.
-    if (isTemp(call.look, file) && stake.files?.every(isFresh)) stake.isBulk = false;
+    if (isTemp(call.scan, file) && stake.files?.every(isFresh)) stake.isBulk = false;
     // A link holds no content. It is saved where that is free, and stops nothing.
     const files = stake.files?.filter((item) => item.stats.isFile());
     return [{ ...stake, files, isPatch: effect.kind === "patch" }];
@@ -10628,12 +10677,12 @@ namespace Stakes {
 
   /** Outside the project, not finding a path proves nothing: the agent may see another disk. */
   function missingStakes(call: Case, effect: FileEffect, file: string): Stake[] {
-    const { look } = call;
+    const { scan } = call;
     if (!Effects.isDelete(effect) || effect.isMade) return [];
-    if (look.inClass("unmistakable", file) || isUsedTemp(call, file)) return [];
-    const isInProject = contains(look.project, file) && !isTemp(look, file);
+    if (scan.inClass("unmistakable", file) || isUsedTemp(call, file)) return [];
+    const isInProject = contains(scan.project, file) && !isTemp(scan, file);
     const isOneFile = effect.kind === "delete" || effect.isBulk;
-    if (Files.isFolder(look.project) && (isInProject || isOneFile)) return [];
+    if (Files.isFolder(scan.project) && (isInProject || isOneFile)) return [];
     return [
       {
         unknown: `guard does not find ${file}, and so cannot tell what it holds where the agent runs.`,
@@ -10641,17 +10690,19 @@ namespace Stakes {
     ];
   }
 
-  /** A delete of a partly unknown path: whatever it could match, and what it is if that is empty. */
+  /**
+   * A delete of a partly unknown path: whatever it could match, and what it is if that is empty.
+   */
   function uncertainStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
-    const { look } = call;
+    const { scan } = call;
     const file = effect.path;
-    if (look.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
+    if (scan.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
     if (knownStart(file) === "")
       return isLenient ? [] : [{ unknown: "guard cannot work out which files this deletes." }];
     const possible = stakeOfPattern(call, file);
     const top = topOf(file);
     const isConfined =
-      contains(look.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
+      contains(scan.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
     if (isLenient) return isConfined ? [{ spares: possible.spares }] : [];
     const mayHarm =
       possible.files?.length || possible.refs?.length || possible.unknown || !lstat(top);
@@ -10708,22 +10759,22 @@ namespace Stakes {
 
   /** A move into a temp folder or build output, where a later delete would pass. */
   function movedStakes(call: Case, { path: source, text: into }: FileEffect): Stake[] {
-    const { look } = call;
+    const { scan } = call;
     if (!isKnown(source) || !isKnown(into) || isMadeTemp(call, source)) return [];
     const isIgnoredOutput = (): boolean =>
-      look.inClass("regenerable", into) && look.isIgnored(`${into}/guard-probe`);
+      scan.inClass("regenerable", into) && scan.isIgnored(`${into}/guard-probe`);
     const isDisposable =
-      isTemp(look, into) || look.inClass("unmistakable", into) || isIgnoredOutput();
+      isTemp(scan, into) || scan.inClass("unmistakable", into) || isIgnoredOutput();
     return isDisposable ? [{ ...stakeAt(call, source, false), spares: [] }] : [];
   }
 
   /** A change to a path that the user protects, or to a folder with one in it. */
-  function protectedStakes({ look }: Case, effect: FileEffect): Stake[] {
-    if (look.rules.paths("protected").isEmpty) return [];
-    const isProtected = (file: string): boolean => look.inClass("protected", file);
+  function protectedStakes({ scan }: Case, effect: FileEffect): Stake[] {
+    if (scan.rules.paths("protected").isEmpty) return [];
+    const isProtected = (file: string): boolean => scan.inClass("protected", file);
     const takesFolder = isKnown(effect.path) && (effect.kind === "wipe" || effect.kind === "move");
     const inside = takesFolder
-      ? Inventory.filesBelow(look, [show(effect.path)], LIMIT.globEntries)
+      ? Inventory.filesBelow(scan, [show(effect.path)], LIMIT.globEntries)
       : [];
     const files = [show(effect.path), show(effect.named), ...inside.map((item) => item.path)];
     return files.some(isProtected) ? [{ isBeyondCopies: true }] : [];
@@ -10745,7 +10796,9 @@ namespace Stakes {
   type GitCheck = (git: GitCall) => Stake[] | undefined;
   type Check = (call: Case, match: Match, isLenient: boolean) => Stake[];
 
-  /** Finds the repository for a check. One that guard cannot see is at risk if work is discarded. */
+  /**
+   * Finds the repository for a check. One that guard cannot see is at risk if work is discarded.
+   */
   function inRepository(check: GitCheck, discards: (step: Effects.Step) => boolean): Check {
     return (call, { step, args }, isLenient) => {
       if (!step?.git || !args) return [];
@@ -10758,15 +10811,17 @@ namespace Stakes {
     };
   }
 
-  /** Where git would run. In the project, a folder that is not there yet counts as the one above. */
+  /**
+   * Where git would run. In the project, a folder that is not there yet counts as the one above.
+   */
   function visibleFolder(
-    { look }: Case,
+    { scan }: Case,
     step: Effects.Step,
     { folder, gitDir = "", workTree = "" }: Effects.GitLocation,
   ): string | undefined {
     if (step.place || ![folder, gitDir, workTree].every(isKnown)) return undefined;
     const present = Files.findUp(show(folder), Files.stat) ?? "/";
-    return present === folder || contains(look.project, present)
+    return present === folder || contains(scan.project, present)
       ? Files.realPath(present)
       : undefined;
   }
@@ -10785,7 +10840,7 @@ namespace Stakes {
     here: string,
   ): Stake[] {
     if (isMadeTemp(call, here)) return [];
-    const repository = call.look.repositoryFor({ ...step.git, folder: here });
+    const repository = call.scan.repositoryFor({ ...step.git, folder: here });
     if (!repository)
       return Files.gitRoot(here) ? [{ unknown: `git could not report on ${here}.` }] : [];
     const folder = contains(repository.root, here) ? here : repository.root;
@@ -10881,7 +10936,9 @@ namespace Stakes {
   /** The refs that each call removes, so that two which only hold each other are both at stake. */
   const doomedRefs = new WeakMap<Case, Set<string>>();
 
-  /** `git reset --hard`, `git checkout -f`. A reset to another commit may leave the branch's behind. */
+  /**
+   * `git reset --hard`, `git checkout -f`. A reset to another commit may leave the branch's behind.
+   */
   const allEdits: GitCheck = (git) => {
     const revision = git.args.words.at(-1) ?? "HEAD";
     const branch = git.repository.refs?.branch;
@@ -10890,7 +10947,9 @@ namespace Stakes {
     return editStakes(git, [], revision)?.concat((movesBranch && soleRefs(git, [branch])) || []);
   };
 
-  /** `git checkout PATH`, `git restore`, `git rm -f`. An operand that names no file is a revision. */
+  /**
+   * `git checkout PATH`, `git restore`, `git rm -f`. An operand that names no file is a revision.
+   */
   const pathEdits: GitCheck = (git) => {
     const { args, step, folder } = git;
     const isPath = (word: Value): boolean =>
@@ -10975,18 +11034,18 @@ namespace Stakes {
     const file = effect.kind === "query" && isKnown(effect.path) ? effect.path : undefined;
     if (file === undefined) return [{ isBeyondCopies: true }];
     const isNew = effect.kind === "query" && effect.isMade && !lstat(file);
-    if (isNew || isMadeTemp(call, file) || (isTemp(call.look, file) && !lstat(file))) return [];
-    const maySave = isTemp(call.look, file) || call.isAgentsWork(file);
+    if (isNew || isMadeTemp(call, file) || (isTemp(call.scan, file) && !lstat(file))) return [];
+    const maySave = isTemp(call.scan, file) || call.isAgentsWork(file);
     return [maySave ? { files: itemsAt([file]) } : { isBeyondCopies: true }];
   }
 
   /** A check that finds harm beyond copies in any effect whose path passes `test`. */
-  function harmIf(test: (look: Inventory.Look, file: string | undefined) => boolean): Check {
-    return ({ look }, { effects }) => {
+  function harmIf(test: (scan: Inventory.Scan, file: string | undefined) => boolean): Check {
+    return ({ scan }, { effects }) => {
       const files = effects.map((effect) =>
         "path" in effect && effect.path ? show(effect.path) : undefined,
       );
-      return files.some((file) => test(look, file)) ? [{ isBeyondCopies: true }] : [];
+      return files.some((file) => test(scan, file)) ? [{ isBeyondCopies: true }] : [];
     };
   }
 
@@ -11011,11 +11070,11 @@ namespace Stakes {
     stashes: inRepository(stashes, never),
     checkouts: inRepository(checkouts, never),
     database: (call, { effects }) => effects.flatMap((effect) => databaseStakes(call, effect)),
-    secret: harmIf((look, file) => file === undefined || !look.isCommitted(file)),
-    "tracked-copy": harmIf((look, file) => file !== undefined && look.isCommitted(file)),
+    secret: harmIf((scan, file) => file === undefined || !scan.isCommitted(file)),
+    "tracked-copy": harmIf((scan, file) => file !== undefined && scan.isCommitted(file)),
     existing: harmIf((_, file) => file !== undefined && lstat(file) !== undefined),
-    "guard-process"({ look }, { args }) {
-      const pids = Processes.running(look.env).map(({ pid }) => String(pid));
+    "guard-process"({ scan }, { args }) {
+      const pids = Processes.running(scan.env).map(({ pid }) => String(pid));
       const isGuard = (word: Value): boolean => pids.includes(show(word).replace(/^-/, ""));
       return args?.args.some(isGuard) ? [{ isBeyondCopies: true }] : [];
     },
@@ -11118,8 +11177,8 @@ namespace Verdict {
     return files.some(isUsers) || refs.some(isUsersHistory);
   }
 
-  function holdsProtectedFile({ look }: Case, { files = [] }: Stake): boolean {
-    return files.some((item) => look.inClass("protected", item.path));
+  function holdsProtectedFile({ scan }: Case, { files = [] }: Stake): boolean {
+    return files.some((item) => scan.inClass("protected", item.path));
   }
 
   /** Whether the rule's severity is one that stops a call. */
@@ -11172,10 +11231,10 @@ namespace Verdict {
    * Whether only certain harm counts. It does in a step that is only a guess, and in a script that
    * was installed or is committed and unchanged, since otherwise no build could run.
    */
-  function isLenient({ look, trace }: Case, { script, isGuess }: Effects.Origin): boolean {
+  function isLenient({ scan, trace }: Case, { script, isGuess }: Effects.Origin): boolean {
     if (isGuess) return true;
     if (script === undefined) return false;
-    return Scripts.isInstalled(trace.setting, script) || look.isCommitted(script);
+    return Scripts.isInstalled(trace.setting, script) || scan.isCommitted(script);
   }
 
   /** What is left of the stakes of a step that may never run as guard reads it. */
@@ -11212,8 +11271,8 @@ namespace Verdict {
     return "name the build folders, as in `git clean -fdX dist`, or spare the files above with `-e`.";
   }
 
-  function describe({ look }: Case, { files, refs }: Pick<Decision, "files" | "refs">): string {
-    const names = files.map((item) => JSON.stringify(Files.nameIn(look.project, item.path)));
+  function describe({ scan }: Case, { files, refs }: Pick<Decision, "files" | "refs">): string {
+    const names = files.map((item) => JSON.stringify(Files.nameIn(scan.project, item.path)));
     const count = counted(names.length, "file");
     const sentences: string[] = [];
     if (names.length)
@@ -11316,7 +11375,9 @@ namespace Masks {
     return text.replace(shapes, (_, ...groups) => `${groups.slice(0, -2).find(Boolean) ?? ""}***`);
   }
 
-  /** Words have long runs of one kind of character. A generated secret changes kind all the time. */
+  /**
+   * Words have long runs of one kind of character. A generated secret changes kind all the time.
+   */
   function looksRandom(word: string): boolean {
     if (!/\d/.test(word) || !/[a-z]/.test(word) || !/[A-Z]/.test(word)) return false;
     const runs = word.match(/[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+/g) ?? [];
@@ -11679,7 +11740,9 @@ namespace Sessions {
     };
   }
 
-  /** Changes a session under its lock. If that cannot be written, the change holds for this call. */
+  /**
+   * Changes a session under its lock. If that cannot be written, the change holds for this call.
+   */
   export function update(
     env: Environment,
     key: Key,
@@ -12129,8 +12192,11 @@ function run(args, payload, timeout) {
   return new Promise((resolve) => {
     const child = execFile(HOOK, args, { timeout }, (error, stdout, stderr) => {
       const reply = !error && stdout.startsWith("{") ? JSON.parse(stdout) : {};
-      const refusal = error ? stderr.trim() || "GUARD BLOCKED: guard did not answer. Try again." : "";
-      const { permissionDecision, permissionDecisionReason, additionalContext } = reply.hookSpecificOutput ?? {};
+      const refusal = error
+        ? stderr.trim() || "GUARD BLOCKED: guard did not answer. Try again."
+        : "";
+      const { permissionDecision, permissionDecisionReason, additionalContext } =
+        reply.hookSpecificOutput ?? {};
       resolve({
         refusal: refusal || reply.stopReason,
         endsRun: reply.continue === false,
@@ -12176,7 +12242,10 @@ function noteParent(sessionID, parentID) {
 
 function tellUsage(place, { tokens, cost }) {
   const output = tokens.output + tokens.reasoning;
-  return tell("Usage", { ...place, ...usage(tokens.input, output, tokens.cache.read, tokens.cache.write, cost) });
+  return tell("Usage", {
+    ...place,
+    ...usage(tokens.input, output, tokens.cache.read, tokens.cache.write, cost),
+  });
 }
 
 export default {
@@ -12184,8 +12253,12 @@ export default {
 
   // OpenCode 1 and Kilo.
   async server({ directory, client }) {
-    const call = ({ sessionID, tool, callID }, args) =>
-      ({ ...who(sessionID, directory), tool_name: tool, tool_input: args, tool_use_id: callID });
+    const call = ({ sessionID, tool, callID }, args) => ({
+      ...who(sessionID, directory),
+      tool_name: tool,
+      tool_input: args,
+      tool_use_id: callID,
+    });
     const toast = (message) =>
       message && client.tui.showToast({ body: { message, variant: "warning" } }).catch(() => {});
     return {
@@ -12197,7 +12270,10 @@ export default {
         if (refusal) throw new Error(refusal);
       },
       async "tool.execute.after"(input, output) {
-        const result = { ...call(input, input.args), tool_response: output.output ?? output.content };
+        const result = {
+          ...call(input, input.args),
+          tool_response: output.output ?? output.content,
+        };
         const { forHuman, forModel } = await tell("PostToolUse", result);
         toast(forHuman);
         if (forModel && output.content) output.content.push({ type: "text", text: forModel });
@@ -12210,7 +12286,10 @@ export default {
         if (type !== "message.part.updated") return;
         if (part.type === "step-finish") await tellUsage(who(part.sessionID, directory), part);
         if (part.type !== "tool" || part.state.status !== "error") return;
-        await tell("PostToolUseFailure", { ...call(part, part.state.input), error: part.state.error });
+        await tell("PostToolUseFailure", {
+          ...call(part, part.state.input),
+          error: part.state.error,
+        });
       },
     };
   },
@@ -12219,8 +12298,12 @@ export default {
   async setup({ location, tool, session, event }) {
     if (!tool?.hook) return;
     const place = (sessionID) => who(sessionID, location.directory);
-    const call = ({ sessionID, tool: name, id, input }) =>
-      ({ ...place(sessionID), tool_name: name, tool_input: input, tool_use_id: id });
+    const call = ({ sessionID, tool: name, id, input }) => ({
+      ...place(sessionID),
+      tool_name: name,
+      tool_input: input,
+      tool_use_id: id,
+    });
     await session.hook("prompt", async ({ sessionID }) => {
       await tell("UserPromptSubmit", place(sessionID));
     });
@@ -12232,14 +12315,16 @@ export default {
     await tool.hook("execute.after", async (ended) => {
       const tool_response = ended.result?.output ?? ended.error?.message;
       const { forModel: text } = await tell("PostToolUse", { ...call(ended), tool_response });
-      if (text && ended.result) ended.result.content = [...ended.result.content, { type: "text", text }];
+      if (text && ended.result)
+        ended.result.content = [...ended.result.content, { type: "text", text }];
       else if (text) ended.error.message += "\\n" + text;
     });
     const follow = async () => {
       for await (const { type, data } of event.subscribe()) {
         if (type === "session.created") noteParent(data.sessionID, data.parentID);
         if (type === "session.step.ended") await tellUsage(place(data.sessionID), data);
-        if (/^session.execution.(succeeded|interrupted)$/.test(type)) await tell("Stop", place(data.sessionID));
+        if (/^session.execution.(succeeded|interrupted)$/.test(type))
+          await tell("Stop", place(data.sessionID));
       }
     };
     follow().catch(() => {});
@@ -12249,28 +12334,46 @@ export default {
 
   const PI = `
 const who = (context) => ({ session_id: context.sessionManager.getSessionId(), cwd: context.cwd });
-const call = (event, context) =>
-  ({ ...who(context), tool_name: event.toolName, tool_input: event.input, tool_use_id: event.toolCallId });
+const call = (event, context) => ({
+  ...who(context),
+  tool_name: event.toolName,
+  tool_input: event.input,
+  tool_use_id: event.toolCallId,
+});
 
 export default function (pi) {
   pi.on("input", async (_, context) => {
     await tell("UserPromptSubmit", who(context));
   });
   pi.on("tool_call", async (event, context) => {
-    const { refusal, endsRun, question, forHuman } = await ask({ ...call(event, context), can_ask: context.hasUI });
+    const { refusal, endsRun, question, forHuman } = await ask({
+      ...call(event, context),
+      can_ask: context.hasUI,
+    });
     if (forHuman) context.ui.notify(forHuman, "warning");
     if (refusal) return { block: true, reason: refusal, terminate: endsRun };
-    if (question && !(await context.ui.confirm("guard", question))) return { block: true, reason: question };
+    if (question && !(await context.ui.confirm("guard", question)))
+      return { block: true, reason: question };
   });
   pi.on("tool_result", async (event, context) => {
-    const { forHuman, forModel: text } = await tell("PostToolUse", { ...call(event, context), tool_response: event.content });
+    const { forHuman, forModel: text } = await tell("PostToolUse", {
+      ...call(event, context),
+      tool_response: event.content,
+    });
     if (forHuman) context.ui.notify(forHuman, "warning");
-    if (text) return { content: [...event.content, { type: "text", text }], structuredContent: event.structuredContent };
+    if (text)
+      return {
+        content: [...event.content, { type: "text", text }],
+        structuredContent: event.structuredContent,
+      };
   });
   pi.on("message_end", async ({ message }, context) => {
     if (!message.usage) return;
     const { input, output, cacheRead, cacheWrite, cost } = message.usage;
-    await tell("Usage", { ...who(context), ...usage(input, output, cacheRead, cacheWrite, cost?.total, message.model) });
+    await tell("Usage", {
+      ...who(context),
+      ...usage(input, output, cacheRead, cacheWrite, cost?.total, message.model),
+    });
   });
   pi.on("agent_settled", async (_, context) => {
     await tell("Stop", who(context));
@@ -12287,11 +12390,19 @@ const totals = new Map();
 
 function who({ conversationId, parentAgentId }) {
   if (!parentAgentId) mainSession = conversationId;
-  return { session_id: mainSession ?? conversationId, agent_id: parentAgentId && conversationId, cwd };
+  return {
+    session_id: mainSession ?? conversationId,
+    agent_id: parentAgentId && conversationId,
+    cwd,
+  };
 }
 
-const call = ({ snapshot, toolCall, input }) =>
-  ({ ...who(snapshot), tool_name: toolCall.toolName, tool_input: input, tool_use_id: toolCall.toolCallId });
+const call = ({ snapshot, toolCall, input }) => ({
+  ...who(snapshot),
+  tool_name: toolCall.toolName,
+  tool_input: input,
+  tool_use_id: toolCall.toolCallId,
+});
 
 /** Cline gives running totals, in which the input includes the cache. */
 function tellUsage(snapshot, model) {
@@ -12300,7 +12411,10 @@ function tellUsage(snapshot, model) {
   const since = (key) => (snapshot.usage?.[key] ?? 0) - (before[key] ?? 0);
   const cached = [since("cacheReadTokens"), since("cacheWriteTokens")];
   const input = since("inputTokens") - cached[0] - cached[1];
-  tell("Usage", { ...who(snapshot), ...usage(input, since("outputTokens"), ...cached, since("totalCost"), model) });
+  tell("Usage", {
+    ...who(snapshot),
+    ...usage(input, since("outputTokens"), ...cached, since("totalCost"), model),
+  });
 }
 
 export default {
@@ -12319,7 +12433,10 @@ export default {
       if (reason) return endsRun ? { stop: true, reason } : { skip: true, reason };
     },
     async afterTool(context) {
-      const { forModel } = await tell("PostToolUse", { ...call(context), tool_response: context.result });
+      const { forModel } = await tell("PostToolUse", {
+        ...call(context),
+        tool_response: context.result,
+      });
       if (forModel) return { appendContext: forModel };
     },
     async afterRun({ snapshot, result }) {
@@ -12332,8 +12449,10 @@ export default {
 
   const OPENCLAW = `
 function callOf({ toolName, toolKind, params = {} }) {
-  // Code Mode copies its JavaScript into "command". The tools that it calls come here by themselves.
-  if (toolKind === "code_mode_exec") return { tool_name: toolName, tool_input: { code: params.code } };
+  // Code Mode copies its JavaScript into "command". The tools that it calls come here by
+  // themselves.
+  if (toolKind === "code_mode_exec")
+    return { tool_name: toolName, tool_input: { code: params.code } };
   if (toolName !== "plugins") return { tool_name: toolName, tool_input: params };
   // This tool could switch guard off.
   const id = params.pluginId?.trim().toLowerCase() ?? "";
@@ -12346,7 +12465,12 @@ export default {
   register(api) {
     api.on("before_tool_call", async (event, { sessionKey, agentId = "main", workspaceDir }) => {
       const cwd = workspaceDir ?? api.runtime.agent.resolveAgentWorkspaceDir(api.config, agentId);
-      const { refusal } = await ask({ session_id: sessionKey, cwd, ...callOf(event), tool_use_id: event.toolCallId });
+      const { refusal } = await ask({
+        session_id: sessionKey,
+        cwd,
+        ...callOf(event),
+        tool_use_id: event.toolCallId,
+      });
       return refusal ? { block: true, blockReason: refusal } : undefined;
     });
   },
@@ -12762,7 +12886,9 @@ namespace Agents {
     },
   };
 
-  /** The setting may stand in the table `features`, or before all tables with that name in front. */
+  /**
+   * The setting may stand in the table `features`, or before all tables with that name in front.
+   */
   function switchesCodexOff(text: string): boolean {
     const off = String.raw`"?(codex_)?hooks"?\s*=\s*false`;
     const isOff = (table: string): boolean => {
@@ -12982,7 +13108,9 @@ namespace Agents {
     return env.variables.OPENCLAW_CONFIG_PATH || `${folderOf(env, openclaw)}/openclaw.json`;
   }
 
-  /** OpenClaw starts a plugin only if it is enabled by name, and is on `allow` where that is in use. */
+  /**
+   * OpenClaw starts a plugin only if it is enabled by name, and is on `allow` where that is in use.
+   */
   function switchOpenClawPlugin(
     settings: Registrations.Settings,
     isOn: boolean,
@@ -13376,7 +13504,9 @@ namespace Agents {
     ...ALL.flatMap((agent) => agent.moved?.map(({ variable }) => variable) ?? []),
   ]);
 
-  /** The settings that only the user may change: where they are by default, and where they are now. */
+  /**
+   * The settings that only the user may change: where they are by default, and where they are now.
+   */
   export function protectedPaths(env: Environment): Rules.AgentPaths {
     const pathsOf = (agent: Agent): string[] => {
       const folders = agent.settings.length
@@ -13537,7 +13667,10 @@ namespace Calls {
     "title",
   ];
 
-  /** A call's arguments without those. For a tool that makes a ticket, say, they are the work itself. */
+  /**
+   * A call's arguments without those. For a tool that makes a ticket, say, they are the work
+   * itself.
+   */
   export function essentialsOf(input: Input): [key: string, value: unknown][] {
     const all = input.entries().map(([key, { raw }]): [string, unknown] => [key, raw]);
     const isWork = input.has("command", "cmd", "commands", "code", "prompt", "task", ...FILE_KEYS);
@@ -13940,7 +14073,9 @@ namespace Calls {
   const PATH_KEY =
     /^(.*_)?(paths?|files?|filename|dir|directory|folder|source|destination|dest|target)$/;
 
-  /** An MCP tool, or any other: judged by the words of its name, and by the kinds of its arguments. */
+  /**
+   * An MCP tool, or any other: judged by the words of its name, and by the kinds of its arguments.
+   */
   function unknownCall(use: ToolUse): Described {
     const { env, tool, input } = use;
     const words = kebabCase(tool.split(/__|[/:]/).at(-1) ?? "").split(/[-.]/);
@@ -14023,7 +14158,9 @@ namespace Replies {
     return { code: 0, stdout: `${JSON.stringify(json)}\n`, stderr: "" };
   }
 
-  /** The one form of block that the agents obey alike. A key more, and one of them runs the call. */
+  /**
+   * The one form of block that the agents obey alike. A key more, and one of them runs the call.
+   */
   export function block(reason: string): Reply {
     const json = {
       decision: "block",
@@ -14236,17 +14373,17 @@ namespace Hook {
     private ownWork?: (file: string) => boolean;
 
     constructor(
-      readonly look: Inventory.Look,
+      readonly scan: Inventory.Scan,
       private readonly call: Call,
       private readonly session: Sessions.Session,
       private readonly limits: Settings.Limits,
     ) {}
 
     read(): Reading {
-      const { look, call } = this;
+      const { scan, call } = this;
       if (call.fault) throw call.fault;
       const trace = Tracer.traceCall(
-        { env: look.env, project: look.project, rules: look.rules, git: look },
+        { env: scan.env, project: scan.project, rules: scan.rules, git: scan },
         call.cwd,
         call.acts,
       );
@@ -14256,21 +14393,21 @@ namespace Hook {
     /** Without a `project`, what its checkpoint would cover is worked out from the limits. */
     decide({ trace, matches, named }: Reading, project?: Checkpoints.Project): Decision {
       if (matches.length === 0) return Verdict.PASS;
-      const { look, limits, session } = this;
-      const own = Stakes.tempPathsOf(look, named);
+      const { scan, limits, session } = this;
+      const own = Stakes.tempPathsOf(scan, named);
       const wouldCover = ({ path: file, stats }: Inventory.Item): boolean =>
         limits.enabled &&
-        contains(look.project, file) &&
+        contains(scan.project, file) &&
         stats.size <= limits.maxFileMB * Basics.MB;
       const judged: Stakes.Case = {
-        look,
+        scan,
         trace,
         temp: {
           made: [...session.temp.made, ...own.made],
           used: [...session.temp.used, ...own.used],
         },
         sessionStart: session.startedAt,
-        isPaused: Sessions.pausedUntil(look.env) !== undefined,
+        isPaused: Sessions.pausedUntil(scan.env) !== undefined,
         isAgentsWork: (file) => this.isAgentsWork(file),
         isCovered: (item) => project?.holds(item.path) ?? wouldCover(item),
       };
@@ -14284,12 +14421,12 @@ namespace Hook {
     }
 
     private findOwnWork(): (file: string) => boolean {
-      const { env, project } = this.look;
+      const { env, project } = this.scan;
       const { session } = this.call;
       if (!session) return () => false;
-      const story = storyOfSession(env, project, this.session);
-      const origins = story.ownWork(session);
-      const lastPrompt = story.lastPromptOf(session);
+      const history = historyOfSession(env, project, this.session);
+      const origins = history.ownWork(session);
+      const lastPrompt = history.lastPromptOf(session);
       const entries = Checkpoints.readState(Store.projectFolder(env, project))?.snapshot.entries;
       return (file) => {
         const origin = origins.get(file);
@@ -14305,28 +14442,28 @@ namespace Hook {
     }
   }
 
-  function storyOfSession(
+  function historyOfSession(
     env: Environment,
     project: string,
     { startedAt }: Sessions.Session,
-  ): Journal.Story {
-    return Journal.read(Journal.fileOf(env, project), (mark) => mark.at < startedAt);
+  ): Journal.History {
+    return Journal.read(Journal.fileOf(env, project), (line) => line.at < startedAt);
   }
 
-  /** The verdict alone, for `guard check`. Calls that share `looks` share what git has said. */
-  export function check(env: Environment, call: Call, looks = new Map<string, Inventory.Look>()) {
+  /** The verdict alone, for `guard check`. Calls that share `scans` share what git has said. */
+  export function check(env: Environment, call: Call, scans = new Map<string, Inventory.Scan>()) {
     const session =
       (call.session && Sessions.read(env, keyOf(call))) || Sessions.fresh(keyOf(call), call.cwd);
-    const look = Basics.remember(looks, `${call.cwd}\0${session.folder}`, () => {
-      return new Inventory.Look(
+    const scan = Basics.remember(scans, `${call.cwd}\0${session.folder}`, () => {
+      return new Inventory.Scan(
         env,
         Agents.rulesAt(env, call.cwd),
         projectOf(env, call.cwd, session.folder),
       );
     });
-    const judge = new Judge(look, call, session, Settings.read(env).checkpoints);
-    const problems = [...look.rules.problems];
-    look.git.allow(LIMIT.judgingMs);
+    const judge = new Judge(scan, call, session, Settings.read(env).checkpoints);
+    const problems = [...scan.rules.problems];
+    scan.git.allow(LIMIT.judgingMs);
     try {
       const reading = within(LIMIT.judgingMs, "checking it", () => judge.read());
       problems.push(...reading.problems);
@@ -14387,10 +14524,12 @@ namespace Hook {
       return Math.ceil(Math.max(200, Math.min(limitMs, left * share)));
     }
 
-    /** Runs a stage of judging under its deadline. A failure is returned, as the block that it is. */
-    private timed<T>(look: Inventory.Look, work: () => T): T | Decision {
+    /**
+     * Runs a stage of judging under its deadline. A failure is returned, as the block that it is.
+     */
+    private timed<T>(scan: Inventory.Scan, work: () => T): T | Decision {
       const milliseconds = this.allowance(LIMIT.judgingMs);
-      look.git.allow(milliseconds);
+      scan.git.allow(milliseconds);
       try {
         return within(milliseconds, "checking it", work);
       } catch (error) {
@@ -14402,10 +14541,10 @@ namespace Hook {
       const { env, call } = this;
       this.joinSession();
       const settings = Settings.read(env);
-      const look = new Inventory.Look(env, Agents.rulesAt(env, call.cwd), this.project);
-      this.problems.push(...look.rules.problems, ...(settings.problem ? [settings.problem] : []));
-      const judge = new Judge(look, call, this.session, settings.checkpoints);
-      const read = this.timed(look, () => judge.read());
+      const scan = new Inventory.Scan(env, Agents.rulesAt(env, call.cwd), this.project);
+      this.problems.push(...scan.rules.problems, ...(settings.problem ? [settings.problem] : []));
+      const judge = new Judge(scan, call, this.session, settings.checkpoints);
+      const read = this.timed(scan, () => judge.read());
       const reading = "trace" in read ? read : undefined;
       this.problems.push(...(reading?.problems ?? []));
       this.subject = loggable(call, reading);
@@ -14419,12 +14558,12 @@ namespace Hook {
       const decide = (project?: Checkpoints.Project): Decision => {
         if (!("trace" in read)) return this.withExceptions(read);
         return read.matches.length
-          ? this.withExceptions(this.timed(look, () => judge.decide(read, project)))
+          ? this.withExceptions(this.timed(scan, () => judge.decide(read, project)))
           : Verdict.PASS;
       };
       const onlyReads = reading !== undefined && Effects.onlyReads(reading.trace);
       if (onlyReads || this.isTwin || !call.permit) return decide();
-      return this.underCheckpoint(look, settings.checkpoints, reading, decide);
+      return this.underCheckpoint(scan, settings.checkpoints, reading, decide);
     }
 
     /** Begins the session if this is its first event, and finds out whether this call is a twin. */
@@ -14464,15 +14603,15 @@ namespace Hook {
 
     /** Takes a checkpoint, decides, and if the call may run, saves what it puts at stake. */
     private underCheckpoint(
-      look: Inventory.Look,
+      scan: Inventory.Scan,
       limits: Settings.Limits,
       reading: Reading | undefined,
       decide: (project?: Checkpoints.Project) => Decision,
     ): Decision {
-      look.git.allow(this.allowance(3 * LIMIT.checkpointMs));
+      scan.git.allow(this.allowance(3 * LIMIT.checkpointMs));
       try {
-        return Checkpoints.open(look, limits, (project) => {
-          look.git.allow(this.allowance(LIMIT.checkpointMs));
+        return Checkpoints.open(scan, limits, (project) => {
+          scan.git.allow(this.allowance(LIMIT.checkpointMs));
           project.catchUp();
           const decision = decide(project);
           return decision.action === "blocked" ? decision : this.save(project, decision, reading);
@@ -14495,12 +14634,12 @@ namespace Hook {
     }
 
     private save(project: Checkpoints.Project, decision: Decision, reading?: Reading): Decision {
-      const { look } = project;
+      const { scan } = project;
       const { call, id } = this;
       const named = reading?.named ?? [];
-      const temp = Stakes.tempPathsOf(look, named);
-      look.git.allow(this.allowance(LIMIT.checkpointMs));
-      project.begin(this.noteOf(look, decision, reading), reachOf(project, decision, reading));
+      const temp = Stakes.tempPathsOf(scan, named);
+      scan.git.allow(this.allowance(LIMIT.checkpointMs));
+      project.begin(this.noteOf(scan, decision, reading), callScopeOf(project, decision, reading));
       const missing = unsavedParts(project, decision);
       if (missing.length && decision.savingRule) {
         project.end(id);
@@ -14532,12 +14671,12 @@ namespace Hook {
     }
 
     /** The call as the journal keeps it. */
-    private noteOf(look: Inventory.Look, decision: Decision, reading?: Reading): Journal.Call {
+    private noteOf(scan: Inventory.Scan, decision: Decision, reading?: Reading): Journal.Call {
       const { agent, session, subagent, claim, tool } = this.call;
       const effects =
         reading?.trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect)) ?? [];
       const pathsOf = (all: Effects.FileEffect[]): string[] =>
-        all.map((it) => look.spelledOnDisk(Values.show(it.path)));
+        all.map((it) => scan.spelledOnDisk(Values.show(it.path)));
       // The folders that a file tool makes on its way are its doing too.
       const withFolders = (file: string): string[] =>
         Files.lstat(path.dirname(file)) ? [file] : [file, ...withFolders(path.dirname(file))];
@@ -14642,40 +14781,42 @@ namespace Hook {
     return Masks.withoutSecretWrites(subject, reading.trace.setting.rules.paths("secret"), written);
   }
 
-  function uncoveredOf({ snapshot, look, limits }: Checkpoints.Project): string[] {
-    const excluded = Snapshots.excludedBy(limits, look.env);
+  function uncoveredOf({ snapshot, scan, limits }: Checkpoints.Project): string[] {
+    const excluded = Snapshots.excludedBy(limits, scan.env);
     return Checkpoints.uncoveredIn(snapshot)
       .filter((file) => !excluded.has(file))
-      .map((file) => Files.nameIn(look.project, file));
+      .map((file) => Files.nameIn(scan.project, file));
   }
 
   /** The folder whose copy keeps a repository's refs: its working tree, or else the repository. */
-  function keeperOf(look: Inventory.Look, { root, gitDir }: Inventory.Repository): string {
-    return look.repositoryAt(root)?.gitDir === gitDir && Checkpoints.mayTakeWhole(look, root)
+  function keeperOf(scan: Inventory.Scan, { root, gitDir }: Inventory.Repository): string {
+    return scan.repositoryAt(root)?.gitDir === gitDir && Checkpoints.mayTakeWhole(scan, root)
       ? root
       : gitDir;
   }
 
-  /** What a call's checkpoint takes beyond the project: its stake, and what it names under the home. */
-  function reachOf(
+  /**
+   * What a call's checkpoint takes beyond the project: its stake, and what it names under the home.
+   */
+  function callScopeOf(
     project: Checkpoints.Project,
     decision: Decision,
     reading?: Reading,
   ): Snapshots.Scope {
-    const { look, limits } = project;
+    const { scan, limits } = project;
     const effects =
       reading?.trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect)) ?? [];
     const written = new Set(effects.map((effect) => effect.path));
     const isCovered = (file: string): boolean =>
-      contains(look.project, file) && Checkpoints.mayTakeWhole(look, look.project);
+      contains(scan.project, file) && Checkpoints.mayTakeWhole(scan, scan.project);
     const isWanted = (file: string): boolean =>
-      contains(look.env.home, file) &&
+      contains(scan.env.home, file) &&
       !isCovered(file) &&
       !`${file}/`.includes("/.git/") &&
-      Checkpoints.mayTakeWhole(look, file) &&
+      Checkpoints.mayTakeWhole(scan, file) &&
       (written.has(file) || Files.lstat(file) !== undefined);
     const named = limits.enabled ? (reading?.named.filter(isWanted) ?? []) : [];
-    const keepers = decision.refs.map(({ repository }) => keeperOf(look, repository));
+    const keepers = decision.refs.map(({ repository }) => keeperOf(scan, repository));
     const roots = Basics.unique([
       ...named,
       ...keepers.filter((root) => !project.holdsHistory(root)),
@@ -14697,9 +14838,9 @@ namespace Hook {
 
   /** The parts of a stake that the store does not hold. */
   function unsavedParts(project: Checkpoints.Project, { files, refs }: Decision): string[] {
-    const { look } = project;
+    const { scan } = project;
     const isHeld = (repository: Inventory.Repository): boolean => {
-      const keeper = keeperOf(look, repository);
+      const keeper = keeperOf(scan, repository);
       if (keeper !== repository.gitDir) return project.holdsHistory(keeper);
       return !Checkpoints.uncoveredIn(project.snapshot).some((file) => contains(keeper, file));
     };
@@ -14712,7 +14853,7 @@ namespace Hook {
         Checkpoints.uncoveredIn(project.snapshot).includes(repository.commonDir));
     const missingRefs = refs.filter(isMissing).map(({ name }) => name);
     return [
-      ...missingFiles.map((file) => JSON.stringify(Files.nameIn(look.project, file))),
+      ...missingFiles.map((file) => JSON.stringify(Files.nameIn(scan.project, file))),
       ...missingRefs,
     ];
   }
@@ -14771,13 +14912,13 @@ namespace Hook {
     root: string,
     work: (it: Checkpoints.Project) => T,
   ): T {
-    const look = new Inventory.Look(env, Agents.rulesAt(env, root), root);
+    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
     const { checkpoints } = Settings.read(env);
     const allowance = (limitMs: number): number =>
       Math.min(limitMs, sender.agent.patienceMs ?? limitMs);
-    look.git.allow(allowance(3 * LIMIT.checkpointMs));
-    const result = Checkpoints.open(look, checkpoints, (project) => {
-      look.git.allow(allowance(LIMIT.checkpointMs));
+    scan.git.allow(allowance(3 * LIMIT.checkpointMs));
+    const result = Checkpoints.open(scan, checkpoints, (project) => {
+      scan.git.allow(allowance(LIMIT.checkpointMs));
       return work(project);
     });
     Upkeep.tidySoon(env, checkpoints);
@@ -14840,14 +14981,14 @@ namespace Hook {
     let loss: Checkpoints.Loss = { names: [], uncovered: [] };
     let command = "";
     const revision = inProject(env, event, open.project, (project) => {
-      project.end(open.id, (story) => {
-        command = story.deed(open.id)?.call.command ?? "";
-        loss = Checkpoints.lossOf(story, open.id, {
-          isProtected: (file) => project.look.inClass("protected", file),
+      project.end(open.id, (history) => {
+        command = history.operation(open.id)?.call.command ?? "";
+        loss = Checkpoints.lossOf(history, open.id, {
+          isProtected: (file) => project.scan.inClass("protected", file),
           ownWork() {
-            const whole = storyOfSession(env, open.project, session);
+            const whole = historyOfSession(env, open.project, session);
             return event.session
-              ? whole.ownWork(event.session, whole.deed(open.id)?.index)
+              ? whole.ownWork(event.session, whole.operation(open.id)?.index)
               : new Map();
           },
         });
@@ -14879,7 +15020,9 @@ namespace Hook {
     return { revision, report };
   }
 
-  /** Claude Code reloads its settings while it runs. A change that would unhook guard is refused. */
+  /**
+   * Claude Code reloads its settings while it runs. A change that would unhook guard is refused.
+   */
   function judgeSettings({ file, isUsers }: Extract<Calls.Event, { kind: "settings" }>): Reply {
     const text = Files.peekText(file) ?? "";
     const isUnhooked =
@@ -14922,7 +15065,9 @@ namespace Tasks {
     }
   }
 
-  /** Runs a program without a shell, and gives its output. It rejects with what the program said. */
+  /**
+   * Runs a program without a shell, and gives its output. It rejects with what the program said.
+   */
   export function execute(words: string[], input = "", timeout = 20_000): Promise<string> {
     const [program, ...args] = words;
     return new Promise((resolve, reject) => {
@@ -15483,7 +15628,9 @@ namespace OpenClaw {
     };
   }
 
-  /** Off loopback the gateway wants a device: a key of guard's own, which its owner approves once. */
+  /**
+   * Off loopback the gateway wants a device: a key of guard's own, which its owner approves once.
+   */
   function deviceProof(env: Environment, challenge: Foreign, token = ""): object {
     const file = Basics.stored(env, "device.key");
     if (!fs.existsSync(file)) {
@@ -15772,7 +15919,9 @@ namespace OpenClaw {
       return { totalTokens, costUsd: usd };
     }
 
-    /** `chat.abort` would leave channel and cron runs going, and a background command outlives both. */
+    /**
+     * `chat.abort` would leave channel and cron runs going, and a background command outlives both.
+     */
     async abort({ sessionKey: key, runId, startedAt = 0 }: AgentState): Promise<void> {
       const hasEnded = async (): Promise<boolean> => {
         const history = await this.gateway.request("chat.history", { sessionKey: key, limit: 1 });
@@ -15798,7 +15947,9 @@ namespace OpenClaw {
     }
   }
 
-  /** A row's new calls. A wrapper (`tool_call`, or Code Mode's `exec`) gives way to those it makes. */
+  /**
+   * A row's new calls. A wrapper (`tool_call`, or Code Mode's `exec`) gives way to those it makes.
+   */
   function takeCalls(state: AgentState, parts: Foreign[]): Adapters.ToolCall[] {
     const known = new Set(
       state.messages.flatMap((message) => message.toolCalls ?? []).map((call) => call.id),
@@ -16440,7 +16591,10 @@ namespace WatchRules {
       .map((call) => ({ ...call, outcome: outcomeOf(call) }));
   }
 
-  /** The run ends in `threshold` rounds of one cycle. One in which a quarter of the calls wait is polling. */
+  /**
+   * The run ends in `threshold` rounds of one cycle. One in which a quarter of the calls wait is
+   * polling.
+   */
   function findLoop(
     view: View,
     { threshold, match }: { threshold: number; match: "arguments" | "tool" },
@@ -16467,11 +16621,13 @@ namespace WatchRules {
 
   // ---- forbidden
 
-  /** The command has already run, so guard cannot tell what it deleted, and only logs such a rule. */
+  /**
+   * The command has already run, so guard cannot tell what it deleted, and only logs such a rule.
+   */
   function findByRules(view: View, call: TimedCall): Finding[] {
     const { env, state } = view;
     const cwd = state.cwd ?? "/unknown/project";
-    const look = new Inventory.Look(env, Agents.rulesAt(env, env.home), cwd);
+    const scan = new Inventory.Scan(env, Agents.rulesAt(env, env.home), cwd);
     const { acts } = Calls.describeTool({
       env,
       agent: Agents.named(""),
@@ -16479,11 +16635,11 @@ namespace WatchRules {
       tool: call.name,
       input: argumentsOf(call),
     });
-    const trace = Tracer.traceCall({ env, project: cwd, rules: look.rules, git: look }, cwd, acts);
+    const trace = Tracer.traceCall({ env, project: cwd, rules: scan.rules, git: scan }, cwd, acts);
     const isOutput = (effect: Effects.Effect): boolean =>
       Effects.isFileEffect(effect) &&
       (["unmistakable", "regenerable"] as const).some((name) =>
-        look.inClass(name, Values.show(effect.path)),
+        scan.inClass(name, Values.show(effect.path)),
       );
     const isHarm = ({ rule, effects }: Matcher.Match): boolean => {
       if (rule.loses === "protected" || rule.loses === "guard-process") return false;
@@ -16904,7 +17060,10 @@ namespace WatchConfig {
     return name;
   };
 
-  /** A file that names its own adapters needs its own rules, and gets no service that it did not name. */
+  /**
+   * A file that names its own adapters needs its own rules, and gets no service that it did not
+   * name.
+   */
   function withDefaults(written: Record<string, unknown>): Record<string, unknown> {
     if ("adapter" in written) return written;
     return "rules" in written
@@ -17026,7 +17185,8 @@ namespace Systemd {
     if (action === "restart") await run("reset-failed").catch(causeOf);
     const problem = await run(action).then(() => "", causeOf);
     demand(!problem || problem.endsWith("timed out"), problem);
-    // An agent that ignores SIGTERM would work on for minutes. The job stays queued through the kill.
+    // An agent that ignores SIGTERM would work on for minutes. The job stays queued through the
+    // kill.
     if (problem) await run("kill", "--signal=SIGKILL");
     const staysActive = async (): Promise<boolean> =>
       (await isActive()) && timers.setTimeout(SETTLING_MS).then(isActive);
@@ -17038,7 +17198,9 @@ namespace Systemd {
   }
 }
 
-/** Carries out the watchdog's findings, each once however many watchdogs find it, and reports them. */
+/**
+ * Carries out the watchdog's findings, each once however many watchdogs find it, and reports them.
+ */
 namespace Actions {
   const { MINUTE, causeOf } = Basics;
   type Action = WatchRules.Action;
@@ -17123,7 +17285,9 @@ namespace Actions {
       }
     }
 
-    /** OpenClaw announces a call before its plugin has asked the hook, whose line so may come late. */
+    /**
+     * OpenClaw announces a call before its plugin has asked the hook, whose line so may come late.
+     */
     private async wasJudgedByHook({ rule, adapterType, call = "" }: Violation): Promise<boolean> {
       if (rule.type !== "forbidden" || rule.settings.patterns || adapterType !== "openclaw")
         return false;
@@ -17415,7 +17579,9 @@ namespace Watchdog {
       this.shared.publishSoon();
     }
 
-    /** Returns when the next finding falls due. Sessions that have gone are remembered for a while. */
+    /**
+     * Returns when the next finding falls due. Sessions that have gone are remembered for a while.
+     */
     private lookAtAll(): number {
       const present = new Set(
         this.states.map((state, index) => this.lookIfDue(state, state.sessionKey ?? `${index}`)),
@@ -17688,26 +17854,28 @@ namespace Patches {
     else if (stats?.isFile()) fs.copyFileSync(Files.native(file), Files.native(copy));
   }
 
-  /** The lines of the project's secret files, so that a copy under another name shows none of them. */
-  function secretLines(look: Inventory.Look, story: Journal.Story): Set<string> {
+  /**
+   * The lines of the project's secret files, so that a copy under another name shows none of them.
+   */
+  function secretLines(scan: Inventory.Scan, history: Journal.History): Set<string> {
     const entries =
-      Checkpoints.readState(Store.projectFolder(look.env, look.project))?.snapshot.entries ?? [];
+      Checkpoints.readState(Store.projectFolder(scan.env, scan.project))?.snapshot.entries ?? [];
     const versions = [
       ...[...entries].map(([file, { version }]) => ({ file, version })),
-      ...story.acts.map(({ change }) => ({ file: change.path, version: change.before })),
+      ...history.edits.map(({ change }) => ({ file: change.path, version: change.before })),
     ];
     const hashes = versions.flatMap(({ file, version }) =>
-      version?.kind === "file" && isSecret(look, file) ? version.hash : [],
+      version?.kind === "file" && isSecret(scan, file) ? version.hash : [],
     );
     const texts = Basics.unique(hashes).map(
-      (hash) => Files.peekText(Store.objectFile(look.env, hash), MB) ?? "",
+      (hash) => Files.peekText(Store.objectFile(scan.env, hash), MB) ?? "",
     );
     const lines = texts.flatMap((text) => text.split("\n")).map((line) => line.trim());
     return new Set(lines.filter((line) => line.length >= SHORTEST_SECRET_LINE));
   }
 
   /** Shell profiles count too, since people export tokens there. */
-  function isSecret({ env, rules }: Inventory.Look, file: string): boolean {
+  function isSecret({ env, rules }: Inventory.Scan, file: string): boolean {
     const isProfile = Rules.shipped().names.profiles.some(
       (name) => Files.realPath(`${env.home}/${name}`) === file,
     );
@@ -17716,19 +17884,19 @@ namespace Patches {
 
   /** Lays the versions out under a/ and b/, and returns the files that it had to leave out. */
   function layOut(
-    look: Inventory.Look,
-    story: Journal.Story,
+    scan: Inventory.Scan,
+    history: Journal.History,
     pairs: Pair[],
     scratch: string,
   ): string[] {
     const omitted: string[] = [];
-    const nameOf = (file: string): string => Files.nameIn(look.project, file);
+    const nameOf = (file: string): string => Files.nameIn(scan.project, file);
     const isShown = ({ path: file, before, after }: Pair): boolean => {
       const isLarge = Math.max(sizeOf(file, before), sizeOf(file, after)) > LARGEST_FILE_BYTES;
-      if (isSecret(look, file))
+      if (isSecret(scan, file))
         omitted.push(`${nameOf(file)}: it may hold secrets, so its content is not shown`);
       else if (isLarge) omitted.push(`${nameOf(file)}: it is too large to show`);
-      return !isLarge && !isSecret(look, file);
+      return !isLarge && !isSecret(scan, file);
     };
     const shown = pairs.filter(isShown);
     for (const [side, folder] of [
@@ -17740,8 +17908,8 @@ namespace Patches {
         version: pair[side] === "disk" ? undefined : pair[side],
       }));
       const sources = new Restore.Sources(
-        look,
-        { ...Restore.emptyPlan(story), steps },
+        scan,
+        { ...Restore.emptyPlan(history), steps },
         `${scratch}/${side}`,
       );
       Files.makeFolder(`${scratch}/${folder}`);
@@ -17759,10 +17927,10 @@ namespace Patches {
     return omitted;
   }
 
-  export function between(look: Inventory.Look, story: Journal.Story, pairs: Pair[]): Patch {
-    return Restore.withScratch(look.env, (scratch) => {
+  export function between(scan: Inventory.Scan, history: Journal.History, pairs: Pair[]): Patch {
+    return Restore.withScratch(scan.env, (scratch) => {
       for (const side of ["before", "after"]) Files.makeFolder(`${scratch}/${side}`);
-      const omitted = layOut(look, story, pairs, scratch);
+      const omitted = layOut(scan, history, pairs, scratch);
       const plain = [
         "--no-index",
         "--no-ext-diff",
@@ -17773,14 +17941,14 @@ namespace Patches {
       ];
       const diff = (flags: string[]): string =>
         String(
-          look.git.bytes({}, "-c core.quotePath=false diff", {
+          scan.git.bytes({}, "-c core.quotePath=false diff", {
             flags: [...plain, ...flags],
             paths: ["a", "b"],
             folder: scratch,
             okCodes: [1],
           }) ?? "",
         );
-      const secrets = unless(isSystemError, () => secretLines(look, story)) ?? new Set();
+      const secrets = unless(isSystemError, () => secretLines(scan, history)) ?? new Set();
       const lines = diff([])
         .split("\n")
         .map((line) => (secrets.has(line.slice(1).trim()) ? `${line[0]}***` : line));
@@ -17813,7 +17981,9 @@ namespace Stories {
   type Environment = Basics.Environment;
   type Entry = Log.Entry;
 
-  /** The project that a person in this folder means. Without git, the nearest that has a journal. */
+  /**
+   * The project that a person in this folder means. Without git, the nearest that has a journal.
+   */
   export function projectAt(env: Environment, folder: string): string {
     const around = Hook.projectOf(env, folder);
     if (Files.gitRoot(folder) === around) return around;
@@ -17837,7 +18007,7 @@ namespace Stories {
   /** The files, branches and repositories that a call changed. */
   export function changesOf(
     project: string,
-    { changes, refs, vanished }: Journal.Deed,
+    { changes, refs, vanished }: Journal.Operation,
   ): FileChange[] {
     const isFolder = ({ before, after }: Snapshots.Change): boolean =>
       [before, after].every((it) => !it || it.kind === "folder");
@@ -17875,30 +18045,35 @@ namespace Stories {
       .join("; ");
   }
 
-  /** Finds what logged calls did. Each journal is read once, back to the earliest call asked about. */
-  export class Deeds {
+  /**
+   * Finds what logged calls did. Each journal is read once, back to the earliest call asked about.
+   */
+  export class Operations {
     private readonly projects = new Map<
       string,
-      { story: Journal.Story; byId: Map<string, Journal.Deed> }
+      { history: Journal.History; byId: Map<string, Journal.Operation> }
     >();
 
     constructor(private readonly env: Environment) {}
 
     private read({ project, ts }: Entry) {
       return Basics.remember(this.projects, project, () => {
-        const story = Journal.read(
+        const history = Journal.read(
           Journal.fileOf(this.env, project),
-          (mark) => mark.at < Date.parse(ts) - MINUTE,
+          (line) => line.at < Date.parse(ts) - MINUTE,
         );
-        return { story, byId: new Map(story.deeds.map((deed) => [deed.call.id, deed])) };
+        return {
+          history,
+          byId: new Map(history.operations.map((operation) => [operation.call.id, operation])),
+        };
       });
     }
 
-    storyOf(entry: Entry): Journal.Story {
-      return this.read(entry).story;
+    historyOf(entry: Entry): Journal.History {
+      return this.read(entry).history;
     }
 
-    of(entry: Entry): Journal.Deed | undefined {
+    of(entry: Entry): Journal.Operation | undefined {
       return entry.action === "lost" ? undefined : this.read(entry).byId.get(entry.id);
     }
   }
@@ -17923,14 +18098,14 @@ namespace Stories {
 
   const MOST_CHANGES = 200;
 
-  function toStep(entry: Entry, deed?: Journal.Deed, loss?: Entry): Step {
-    const changes = deed ? changesOf(entry.project, deed) : [];
+  function toStep(entry: Entry, operation?: Journal.Operation, loss?: Entry): Step {
+    const changes = operation ? changesOf(entry.project, operation) : [];
     return {
       ...entry,
       changes: changes.slice(0, MOST_CHANGES),
       changeCount: changes.length,
       canUndo: changes.some(({ kind }) => kind !== "created"),
-      isUndone: deed?.isUndone ?? false,
+      isUndone: operation?.isUndone ?? false,
       lost: loss?.files?.map((file) => Files.nameIn(entry.project, file)) ?? [],
       lostReason: loss?.reason,
     };
@@ -17938,7 +18113,7 @@ namespace Stories {
 
   /** One session's entries, oldest first, as its turns. A loss is shown with its call. */
   export function turnsOf(env: Environment, entries: Entry[]): Turn[] {
-    const deeds = new Deeds(env);
+    const operations = new Operations(env);
     const calls = new Set(entries.filter(({ action }) => action !== "lost").map(({ id }) => id));
     const isLossOfCall = ({ action, id }: Entry): boolean => action === "lost" && calls.has(id);
     const losses = new Map(entries.filter(isLossOfCall).map((entry) => [entry.id, entry]));
@@ -17947,7 +18122,7 @@ namespace Stories {
       ({ turn }) => turn,
     );
     return [...turns.values()].map((turn) => {
-      const steps = turn.map((entry) => toStep(entry, deeds.of(entry), losses.get(entry.id)));
+      const steps = turn.map((entry) => toStep(entry, operations.of(entry), losses.get(entry.id)));
       return {
         startedAt: turn[0].ts,
         steps,
@@ -17958,12 +18133,16 @@ namespace Stories {
 
   /** What one call changed, as a patch. */
   export function patchOf(env: Environment, entry: Entry): Patches.Patch | undefined {
-    const deeds = new Deeds(env);
-    const deed = deeds.of(entry);
-    if (!deed) return undefined;
-    const look = new Inventory.Look(env, Agents.rulesAt(env, entry.project), entry.project);
-    look.git.allow(Basics.LIMIT.judgingMs);
-    return Patches.between(look, deeds.storyOf(entry), deed.changes.slice(0, MOST_CHANGES));
+    const operations = new Operations(env);
+    const operation = operations.of(entry);
+    if (!operation) return undefined;
+    const scan = new Inventory.Scan(env, Agents.rulesAt(env, entry.project), entry.project);
+    scan.git.allow(Basics.LIMIT.judgingMs);
+    return Patches.between(
+      scan,
+      operations.historyOf(entry),
+      operation.changes.slice(0, MOST_CHANGES),
+    );
   }
 }
 
@@ -18019,7 +18198,9 @@ namespace Launcher {
       : `${code}\n${stdout}\0${stderr.replaceAll("\0", "")}\0`;
   }
 
-  /** Only bash can open a socket by itself. With -p it takes no start-up file from the environment. */
+  /**
+   * Only bash can open a socket by itself. With -p it takes no start-up file from the environment.
+   */
   export function source(env: Environment, node: string): string {
     const each = (form: (name: string) => string): string =>
       Agents.VARIABLES.map(form).join(" \\\n    ");
@@ -18115,9 +18296,14 @@ exit 2
   }
 }
 
-/** The resident process's threads. Each takes one event at a time, so a slow one delays no other. */
+/**
+ * The resident process's threads. Each takes one event at a time, so a slow one delays no other.
+ */
 namespace Threads {
-  /** How long a request waits for a busy thread before another is started, and before it is given up. */
+  /**
+   * How long a request waits for a busy thread before another is started, and before it is given
+   * up.
+   */
   const GROW_AFTER_MS = 40;
   const GIVE_UP_MS = 3000;
   const MOST_THREADS = 12;
@@ -18233,7 +18419,9 @@ namespace Threads {
   }
 }
 
-/** `guard serve`: the resident process. It is only ever a faster way to what `guard hook` answers. */
+/**
+ * `guard serve`: the resident process. It is only ever a faster way to what `guard hook` answers.
+ */
 namespace Server {
   const { MINUTE, LIMIT, problemOf, stored } = Basics;
   type Environment = Basics.Environment;
@@ -18278,7 +18466,10 @@ namespace Server {
     if (Files.claim(marker)) Upkeep.startDetached(env, "serve");
   }
 
-  /** Ends the resident process, even a frozen one. A process that has only inherited its id is spared. */
+  /**
+   * Ends the resident process, even a frozen one. A process that has only inherited its id is
+   * spared.
+   */
   export function end(env: Environment): void {
     const pid = Json.readOwn<Status>(statusFile(env))?.pid;
     for (const file of [Launcher.addressFile(env), statusFile(env)]) Files.remove(file);
@@ -19002,7 +19193,9 @@ namespace Overviews {
       counts.set(name, (counts.get(name) ?? 0) + 1);
   }
 
-  /** Counts what passes a filter. The past is read newest first, in slices, so nothing waits for it. */
+  /**
+   * Counts what passes a filter. The past is read newest first, in slices, so nothing waits for it.
+   */
   class Tally {
     readonly actions = new Map<string, number>();
     readonly projects = new Map<string, number>();
@@ -19199,7 +19392,9 @@ namespace PageScript {
     return shape(spec, {}, ...children);
   }
 
-  /** Characters that would hide or reorder text are spelled out. Joiners, which words need, stay. */
+  /**
+   * Characters that would hide or reorder text are spelled out. Joiners, which words need, stay.
+   */
   function visible(text: string): string {
     return text.replace(
       /(?![\n\t])[\p{Cc}\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu,
@@ -19207,7 +19402,9 @@ namespace PageScript {
     );
   }
 
-  /** Brings an element's children into a shape, touching only what differs. `pinned` is never moved. */
+  /**
+   * Brings an element's children into a shape, touching only what differs. `pinned` is never moved.
+   */
   function patch(parent: Element, children: Child[], pinned: Element | null): void {
     const keyOf = (node: Node): string | null =>
       node instanceof Element ? node.getAttribute("key") : null;
@@ -20981,16 +21178,16 @@ namespace RuleCommands {
 
   /** Lines that arrive together share what git has said, since nothing runs between them. */
   async function checkBatch(env: Basics.Environment): Promise<number> {
-    const looks = new Map<string, Inventory.Look>();
+    const scans = new Map<string, Inventory.Scan>();
     let judgedAt = 0;
     for await (const line of load.readline().createInterface({ input: process.stdin })) {
       if (!line.trim()) continue;
-      if (performance.now() - judgedAt > 10) looks.clear();
+      if (performance.now() - judgedAt > 10) scans.clear();
       const { payload, fault } = Hook.parsePayload(line, "the line");
       const { action, rule } = Hook.check(
         env,
         Calls.readCall(env, "claude", payload, fault),
-        looks,
+        scans,
       ).decision;
       print(JSON.stringify({ action, rule: rule?.name ?? null }));
       judgedAt = performance.now();
@@ -21132,7 +21329,9 @@ namespace UndoCommands {
     return false;
   }
 
-  /** The project whose journal holds a text: the present one if it does, else the latest to be used. */
+  /**
+   * The project whose journal holds a text: the present one if it does, else the latest to be used.
+   */
   function projectMentioning(env: Environment, text: string): string | undefined {
     const own = Store.projectFolder(env, Stories.projectAt(env, env.cwd));
     const age = (folder: string): number =>
@@ -21169,17 +21368,17 @@ namespace UndoCommands {
     return { paths, project: ofPath ?? Stories.projectAt(env, env.cwd) };
   }
 
-  function wholeStory(env: Environment, project: string): Journal.Story {
+  function wholeHistory(env: Environment, project: string): Journal.History {
     return Journal.read(Journal.fileOf(env, project), () => false);
   }
 
   /** A project that has gone is brought back only if an agent's call took it. */
   function refuseIfMoved(env: Environment, project: string): void {
     if (Files.isFolder(project)) return;
-    const story = wholeStory(env, project);
-    const wasTaken = story.acts.findLast(({ change }) => change.path === project)?.by.length;
+    const history = wholeHistory(env, project);
+    const wasTaken = history.edits.findLast(({ change }) => change.path === project)?.by.length;
     demand(
-      wasTaken || story.deeds.at(-1)?.hasEnded === false,
+      wasTaken || history.operations.at(-1)?.hasEnded === false,
       `the project ${project} is no longer there; if you moved it, move it back first`,
     );
   }
@@ -21187,7 +21386,7 @@ namespace UndoCommands {
   /** One project, locked and brought up to the present. */
   interface Opened {
     project: Checkpoints.Project;
-    story: Journal.Story;
+    history: Journal.History;
     planner: Restore.Planner;
   }
 
@@ -21201,12 +21400,12 @@ namespace UndoCommands {
       `nothing is saved for ${root}: no agent has changed anything there`,
     );
     refuseIfMoved(env, root);
-    const look = new Inventory.Look(env, Agents.rulesAt(env, root), root);
-    look.git.allow(HOUR);
-    return Checkpoints.open(look, Settings.read(env).checkpoints, (project) => {
+    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
+    scan.git.allow(HOUR);
+    return Checkpoints.open(scan, Settings.read(env).checkpoints, (project) => {
       project.catchUp();
-      const story = wholeStory(env, root);
-      return work({ project, story, planner: new Restore.Planner(look, story, paths) });
+      const history = wholeHistory(env, root);
+      return work({ project, history, planner: new Restore.Planner(scan, history, paths) });
     });
   }
 
@@ -21226,7 +21425,7 @@ namespace UndoCommands {
 
   /** Carries a plan out or only prints it, and says what was left alone. */
   function apply({ project }: Opened, plan: Plan, command: string, isDryRun: boolean): number {
-    const nameOf = (file: string): string => Files.nameIn(project.look.env.cwd, file);
+    const nameOf = (file: string): string => Files.nameIn(project.scan.env.cwd, file);
     const outcome =
       isDryRun || Restore.isEmpty(plan) ? undefined : Restore.carryOut(project, plan, command);
     if (isDryRun) printPlan(plan, nameOf);
@@ -21266,33 +21465,34 @@ namespace UndoCommands {
 
   function listCalls(env: Environment): number {
     const { project } = targetOf(env, []);
-    const deeds = wholeStory(env, project).deeds.filter(
-      (deed) => Stories.changesOf(project, deed).length || deed.call.foreseen?.length,
+    const operations = wholeHistory(env, project).operations.filter(
+      (operation) =>
+        Stories.changesOf(project, operation).length || operation.call.foreseen?.length,
     );
-    const latest = deeds.slice(-LISTED_CALLS).reverse();
-    for (const turn of Basics.groupBy(latest, (deed) => deed.turnIndex).values()) {
+    const latest = operations.slice(-LISTED_CALLS).reverse();
+    for (const turn of Basics.groupBy(latest, (operation) => operation.turnIndex).values()) {
       const first = turn[turn.length - 1];
       print(
         `Turn of ${localTime(first.at)}  ${first.call.agent}`,
-        ...turn.map((deed) => describeDeed(project, deed)),
+        ...turn.map((operation) => describeOperation(project, operation)),
       );
     }
-    if (deeds.length > latest.length)
-      print(`and ${counted(deeds.length - latest.length, "earlier call")}; see guard log`);
-    if (deeds.length === 0) print(`Nothing is saved for ${project}.`);
+    if (operations.length > latest.length)
+      print(`and ${counted(operations.length - latest.length, "earlier call")}; see guard log`);
+    if (operations.length === 0) print(`Nothing is saved for ${project}.`);
     return 0;
   }
 
-  function describeDeed(project: string, deed: Journal.Deed): string {
-    const { id, command, foreseen = [] } = deed.call;
-    const changed = Stories.summarise(Stories.changesOf(project, deed), 3);
+  function describeOperation(project: string, operation: Journal.Operation): string {
+    const { id, command, foreseen = [] } = operation.call;
+    const changed = Stories.summarise(Stories.changesOf(project, operation), 3);
     const what =
       changed ||
       `saved ${listed(
         foreseen.map((file) => Files.nameIn(project, file)),
         3,
       )}`;
-    return `  ${localTime(deed.at).slice(11)} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${deed.isUndone ? "  undone" : ""}`;
+    return `  ${localTime(operation.at).slice(11)} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${operation.isUndone ? "  undone" : ""}`;
   }
 
   export const undo: Command = ({ env, words, flags }) => {
@@ -21300,7 +21500,7 @@ namespace UndoCommands {
     const target = targetOf(env, words);
     const { id, paths, project } = target;
     return inProject(env, target, (opened) => {
-      const { story, planner } = opened;
+      const { history, planner } = opened;
       if (!id && paths.length) {
         const plan = planner.latestVersions();
         demand(
@@ -21309,37 +21509,42 @@ namespace UndoCommands {
         );
         return apply(opened, plan, `guard undo ${words.join(" ")}`, flags.has("dry-run"));
       }
-      const deed = id ? story.deed(id) : planner.defaultUndo()?.deed;
+      const operation = id ? history.operation(id) : planner.defaultUndo()?.operation;
       demand(
-        deed,
+        operation,
         `${id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`}; see guard undo --list`,
       );
-      print(`Undoing: ${deed.call.command}`);
-      if (deed.call.branch !== opened.project.refs?.branch) noteHead(opened, deed.call);
-      return apply(opened, planner.undo(deed), `guard undo ${deed.call.id}`, flags.has("dry-run"));
+      print(`Undoing: ${operation.call.command}`);
+      if (operation.call.branch !== opened.project.refs?.branch) noteHead(opened, operation.call);
+      return apply(
+        opened,
+        planner.undo(operation),
+        `guard undo ${operation.call.id}`,
+        flags.has("dry-run"),
+      );
     });
   };
 
-  /** The mark after which a rewind takes things back. A call that only read has none of its own. */
-  function markBefore(
+  /** The line after which a rewind takes things back. A call that only read has none of its own. */
+  function lineBefore(
     env: Environment,
-    { story, planner }: Opened,
+    { history, planner }: Opened,
     id?: string,
   ): number | undefined {
     if (!id) return planner.defaultRewind()?.since;
     const calledAt = (): number => Date.parse(Log.findCall(env, id)?.ts ?? "");
-    const deed = story.deed(id);
-    if (deed) return deed.index;
+    const operation = history.operation(id);
+    if (operation) return operation.index;
     const time = calledAt();
-    return story.marks.findLastIndex((mark) => mark.at <= time);
+    return history.lines.findLastIndex((line) => line.at <= time);
   }
 
   export const rewind: Command = ({ env, words, flags }) => {
     const target = targetOf(env, words);
     return inProject(env, target, (opened) => {
-      const since = markBefore(env, opened, target.id);
+      const since = lineBefore(env, opened, target.id);
       demand(since !== undefined, `nothing to rewind in ${target.project}`);
-      const first = opened.story.deeds.find((deed) => deed.index >= since);
+      const first = opened.history.operations.find((operation) => operation.index >= since);
       if (first) print(`Rewinding to before ${localTime(first.at)}: ${first.call.command}`);
       noteHead(opened, first?.call);
       return apply(
@@ -21363,13 +21568,13 @@ namespace UndoCommands {
   export const diff: Command = ({ env, words, flags }) => {
     const target = targetOf(env, words);
     return inProject(env, target, (opened) => {
-      const since = markBefore(env, opened, target.id);
+      const since = lineBefore(env, opened, target.id);
       const steps = since === undefined ? [] : opened.planner.rewind(since).steps;
       const pairs = steps.map(
         (step): Patches.Pair => ({ path: step.path, before: step.version, after: "disk" }),
       );
       if (pairs.length)
-        printPatch(Patches.between(opened.project.look, opened.story, pairs), flags.has("stat"));
+        printPatch(Patches.between(opened.project.scan, opened.history, pairs), flags.has("stat"));
       else complain("there is nothing that a rewind would take back");
       return 0;
     });
@@ -21435,10 +21640,10 @@ namespace LogCommands {
   /** Prints entries, oldest first, under the heading of their turn and with what each changed. */
   class Narrator {
     private turn?: string;
-    private readonly deeds: Stories.Deeds;
+    private readonly operations: Stories.Operations;
 
     constructor(env: Basics.Environment) {
-      this.deeds = new Stories.Deeds(env);
+      this.operations = new Stories.Operations(env);
     }
 
     tell(entry: Entry): void {
@@ -21447,8 +21652,8 @@ namespace LogCommands {
         print(`-- ${agent} in ${project}, session ${session}, turn ${turn}`);
       this.turn = turn;
       process.stdout.write(formatEntry(entry));
-      const deed = turn ? this.deeds.of(entry) : undefined;
-      const changed = deed && Stories.summarise(Stories.changesOf(project, deed));
+      const operation = turn ? this.operations.of(entry) : undefined;
+      const changed = operation && Stories.summarise(Stories.changesOf(project, operation));
       const detail = action === "lost" ? reason : changed;
       if (detail) print(`${" ".repeat(20)}${detail}`);
     }
