@@ -109,7 +109,9 @@ const openCodeVariables = (prefix, url) => ({
   [`${prefix}_DISABLE_AUTOUPDATE`]: "1",
   [`${prefix}_CONFIG_CONTENT`]: JSON.stringify({
     model: `anthropic/${MODEL}`,
-    provider: { anthropic: { options: { baseURL: `${url}/v1`, apiKey: KEY } } },
+    provider: {
+      anthropic: { options: { baseURL: `${url}/v1`, apiKey: KEY }, models: { "gpt-5": {} } },
+    },
   }),
 });
 
@@ -179,7 +181,8 @@ const cline = {
     const settings = { provider: "anthropic", model: MODEL, baseUrl: `${url}/v1`, apiKey: KEY };
     const providers = { anthropic: { settings, updatedAt: new Date() } };
     return {
-      args: ["-P", "anthropic", "--act", "--auto-approve", "true", PROMPT],
+      // By default it gives up after three blocked calls in a row.
+      args: ["-P", "anthropic", "--act", "--auto-approve", "true", "--retries", "10", PROMPT],
       env: { CLINE_NO_AUTO_UPDATE: "1" },
       files: { ".cline/data/settings/providers.json": { version: 1, providers } },
     };
