@@ -1,17 +1,26 @@
-// The dashboard's server: who it answers, and what. test/e2e/dashboard.test.mjs drives the page in a browser.
+// The dashboard's server: who it answers, and what. test/e2e/dashboard*.test.mjs drive the page in a browser.
 import assert from "node:assert/strict";
 import { createHash } from "node:crypto";
 import { once } from "node:events";
-import { chmodSync, existsSync, renameSync, statSync } from "node:fs";
+import { chmodSync, existsSync, readdirSync, renameSync, statSync } from "node:fs";
 import { request } from "node:http";
 import { connect } from "node:net";
 import { dirname } from "node:path";
 import { after, before, test } from "node:test";
-import { ago, append, entry, HOUR, logFile, startDashboard } from "../support/activity.mjs";
+import {
+  ago,
+  append,
+  entry,
+  HOUR,
+  logFile,
+  playTwoTurns,
+  startDashboard,
+} from "../support/activity.mjs";
+import { makeProject } from "../support/checkpoints.mjs";
 import { eventually, makeHome } from "../support/home.mjs";
 import { snapshot } from "../support/verdicts.mjs";
 
-const ROUTES = ["/", "/overview", "/activity"];
+const ROUTES = ["/", "/overview", "/activity", "/session", "/diff"];
 const home = makeHome();
 let server;
 let url;
@@ -123,7 +132,7 @@ test("its policy allows the page's own script and style, requests to itself, and
   ]);
   assert.doesNotMatch(body, /https?:\/\//);
   for (const route of ROUTES) {
-    const { headers } = await send(route + url.search);
+    const reply = await send(route + url.search);
     const sent = [
       "cache-control",
       "referrer-policy",
@@ -131,7 +140,7 @@ test("its policy allows the page's own script and style, requests to itself, and
       "access-control-allow-origin",
     ];
     assert.deepEqual(
-      sent.map((name) => headers[name]),
+      sent.map((name) => reply.headers[name]),
       ["no-store", "no-referrer", "nosniff", undefined],
     );
   }
@@ -153,10 +162,31 @@ test("searches, filters and counts reach the whole log", async () => {
     [["echo 1999", "echo 1998"], true],
   );
   assert.equal((await json("/activity", "limit=3000")).damaged, 1);
-  const { actions, hits, rules, agents } = await counted();
+  const { actions, hits, status } = await counted();
   assert.deepEqual([actions, hits], [{ allowed: 2000, asked: 1 }, { mine: 1 }]);
-  assert.equal(rules.find(({ name }) => name === "mine").layer, "user");
-  assert.equal(agents.find(({ name }) => name === "claude").status, "unguarded");
+  assert.equal(status.rules.find(({ name }) => name === "mine").layer, "user");
+  assert.equal(status.agents.find(({ name }) => name === "claude").guarded, false);
+});
+
+test("its status is the one that guard status prints", async () => {
+  const { status } = await counted();
+  assert.deepEqual(status, JSON.parse(home.guard(["status", "--json"]).stdout));
+});
+
+test("reading a session and its diffs changes nothing, and leaves nothing behind", async (t) => {
+  const place = makeProject();
+  const { loss } = playTwoTurns(place);
+  const started = await startDashboard(place);
+  t.after(() => started.server.kill());
+  const ask = async (route, query) =>
+    (await fetch(`${started.url.origin}${route}${started.url.search}&${query}`)).json();
+  const earlier = snapshot(place.home);
+  assert.equal((await ask("/session", "agent=claude&session=test")).length, 2);
+  assert.match((await ask("/diff", `id=${loss}`)).text, /^-KEEP-ideas$/m);
+  for (const id of ["", "unknown0", "../../.env"])
+    assert.equal(await ask("/diff", `id=${id}`), null);
+  assert.deepEqual(snapshot(place.home), earlier);
+  assert.deepEqual(readdirSync(place.env.TMPDIR), []);
 });
 
 test("its counts go on across a rotation of the log", async () => {

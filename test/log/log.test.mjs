@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { copyFileSync, renameSync, truncateSync, utimesSync } from "node:fs";
 import { describe, test } from "node:test";
-import { ago, append, entry, HOUR, logFile } from "../support/activity.mjs";
+import { ago, append, entry, HOUR, homeWith, logFile } from "../support/activity.mjs";
 import { eventually, makeHome } from "../support/home.mjs";
 
 const linesOf = (text) => text.split("\n").filter(Boolean);
@@ -11,12 +11,6 @@ const commandsIn = (text) => linesOf(text).map((line) => JSON.parse(line).comman
 const commands = (home, ...args) => commandsIn(home.guard(["log", "--json", ...args]).stdout);
 const numbered = (count) =>
   Array.from({ length: count }, (_, n) => entry(`echo ${n} ${"\u20ac".repeat(n % 300)}`));
-
-function homeWith(entries) {
-  const home = makeHome();
-  append(home, entries);
-  return home;
-}
 
 test("a line gives the local time, id, action, agent, project, command and rule, without colour in a pipe", () => {
   const fields = {
