@@ -1,5 +1,6 @@
 // Times the hook's loss checks in a repository of 100,000 files with a node_modules as large. No command is executed.
-// Each figure is a whole call of the registered hook, start-up included. Exits 1 if a verdict is wrong.
+// Each figure is a whole call of the registered hook with no resident process, so start-up and the
+// checkpoint are included. Exits 1 if a verdict is wrong.
 //
 //   node test/bench/large-repo.mjs [FILES]
 import { execFileSync, spawnSync } from "node:child_process";
@@ -10,6 +11,7 @@ const FILES = Number(process.argv[2] ?? 100_000);
 const RUNS = 7;
 const CHECKS = [
   ["ls", "allowed"],
+  ["./tool", "allowed"],
   ["rm -rf node_modules", "allowed"],
   ["rm -rf packages/p1", "allowed"],
   ["rm packages/p0/d0/f0.js", "saved"],
@@ -43,6 +45,7 @@ git("commit", "-m", "first");
 home.write("packages/p0/d0/f0.js", "edited");
 home.write("notes/ideas.md", "untracked");
 
+home.write("../.guard/config.json", { resident: false });
 home.guard(["init", "claude"]);
 
 function median(work) {

@@ -16,6 +16,7 @@ const BENCHMARKS = {
   scripts: [],
   reader: [LABELLED],
   "large-repo": [],
+  checkpoints: [],
   limits: [],
   log: [],
   watch: [],
