@@ -13,10 +13,10 @@
  *   Ground        Basics, Files, Json, Globs, Rules, Settings
  *   Reading       Values, Reader, Variables, Expansion, Arguments, Effects, Walker, Builtins,
  *                 Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
- *   Deciding      Matcher*, Inventory*, Store*, Snapshots*, Journal*, Checkpoints*, Restore*,
- *                 Upkeep, Processes, Stakes*, Verdict*
- *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Calls, Replies,
- *                 Hook*
+ *   Deciding      Matcher*, Inventory*, Store*, Snapshots*, Journal*, Losses*,
+ *                 Checkpoints*, Restore*, Upkeep, Processes, Stakes*, Verdict*
+ *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Tools, Calls,
+ *                 Replies, Judging*, Saving*, Events*, Hook*
  *   Watching      Tasks, WebSockets, Prices, Adapters, OpenClaw, HookFeed, LogFile, HttpSource,
  *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
  *   Telling       Patches, Stories
@@ -25,9 +25,9 @@
  *   Commands      Terminal, SetupCommands, RuleCommands, UndoCommands, LogCommands, CommandLine
  *
  * An afternoon's audit: read Verdict, which is the table of outcomes, and Hook, which is the path
- * of one call. Then Checkpoints and Restore, with Snapshots, Journal and Store beneath them; then
- * Inventory, Stakes and Matcher. A fault in the Reading sections can only misjudge a call, which
- * then still runs under the checkpoint.
+ * of one call, with Judging, Saving and Events. Then Checkpoints and Restore, with Snapshots,
+ * Journal and Store beneath them; then Inventory, Stakes and Matcher. A fault in the Reading
+ * sections can only misjudge a call, which then still runs under the checkpoint.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -51,6 +51,7 @@ const load = {
   http: (): typeof import("node:http") => require("node:http"),
   https: (): typeof import("node:https") => require("node:https"),
   net: (): typeof import("node:net") => require("node:net"),
+  querystring: (): typeof import("node:querystring") => require("node:querystring"),
   readline: (): typeof import("node:readline/promises") => require("node:readline/promises"),
   threads: (): typeof import("node:worker_threads") => require("node:worker_threads"),
   url: (): typeof import("node:url") => require("node:url"),
@@ -71,6 +72,7 @@ namespace Basics {
     payloadMs: 15_000,
     judgingMs: 8000,
     checkpointMs: 4000,
+    lockMs: 12_000,
     patternMs: 1000,
     untrustedPatternMs: 100,
     settingsBytes: 4 * MB,
@@ -2545,8 +2547,9 @@ namespace Expansion {
     const glob = Globs.compile(operand);
     const cuts = Array.from({ length: value.length + 1 }, (_, cut) => cut);
     if (operator === "##" || operator === "%") cuts.reverse();
-    if (operator.startsWith("#"))
+    if (operator.startsWith("#")) {
       return value.slice(cuts.find((at) => glob.test(value.slice(0, at))));
+    }
     return value.slice(
       0,
       cuts.find((at) => glob.test(value.slice(at))),
@@ -4081,9 +4084,9 @@ namespace Builtins {
   function unset(shell: Shell, { args }: Step): Flow {
     for (const name of args.words.map((word) => show(word))) {
       const functions = new Map(shell.scope.state.functions);
-      if (args.has("-f") && functions.delete(name))
+      if (args.has("-f") && functions.delete(name)) {
         shell.scope.state = { ...shell.scope.state, functions };
-      else shell.scope.set(name, [""]);
+      } else shell.scope.set(name, [""]);
     }
     return succeeds(shell);
   }
@@ -4354,8 +4357,9 @@ namespace Programs {
     else write(there, step, target, content);
     if (isKnown(from)) shell.trace.copied.add(from);
     if (isWholeFolder) Effects.makeFolder(there, into);
-    else if (content === UNKNOWN)
+    else if (content === UNKNOWN) {
       Effects.make(there, into, { text: Effects.sourceOf(shell, from) });
+    }
   }
 
   function link({ shell, step, source, target }: OneTransfer, into: Value): void {
@@ -4762,8 +4766,9 @@ namespace Secrets {
     const lines = text.split(/\r?\n/).filter(Boolean);
     const isInverted = args.has("-v|--invert-match");
     let shown = lines.filter((line) => matcher.test(line) !== isInverted);
-    if (shown.length && args.has("-A|-B|-C|--*context|-z|-0|-1|-2|-3|-4|-5|-6|-7|-8|-9"))
+    if (shown.length && args.has("-A|-B|-C|--*context|-z|-0|-1|-2|-3|-4|-5|-6|-7|-8|-9")) {
       shown = lines;
+    }
     if (args.has("-o|--only-matching")) {
       shown = shown.flatMap((line) => line.match(new RegExp(matcher, `${matcher.flags}g`)) ?? []);
     }
@@ -4863,8 +4868,9 @@ namespace Secrets {
       const top = locate(shell, name);
       const isWalked =
         Effects.isFolder(shell, top) && (isRecursive || !Effects.inClass(shell, "secret", top));
-      if (!isKnown(top) || !isWalked)
+      if (!isKnown(top) || !isWalked) {
         return searched(shell, args, matcher, contentOf(shell, name, input));
+      }
       const shown = (isRecursive ? secretFilesBelow(shell, top) : []).filter(
         (file) => showsSecret(args, matcher, file) && isSearched(shell, args, top, file),
       );
@@ -4929,8 +4935,9 @@ namespace Secrets {
     if (args.fit("kubectl|oc|k get secret|secrets|secret/*")) {
       return /(?:-o|--output)[ =]?(?:yaml|json\b|\S*\.data)/.test(args.text);
     }
-    if (/^(sops|gpg2?|pass|gopass)$/.test(args.program) && args.has("-i|-o|--output|-c"))
+    if (/^(sops|gpg2?|pass|gopass)$/.test(args.program) && args.has("-i|-o|--output|-c")) {
       return false;
+    }
     return Rules.shipped().names.revealers.some((shape) => args.fit(shape));
   }
 
@@ -5093,8 +5100,9 @@ namespace Git {
     const named = (args.words.length ? args.words : ["."]).map((name) => show(locate(shell, name)));
     const inside = args.has("-f|--force") ? named.flatMap(Files.pathsIn) : [];
     for (const file of [...named, ...inside]) {
-      if (Effects.inClass(shell, "secret", file))
+      if (Effects.inClass(shell, "secret", file)) {
         step.effects.push({ kind: "stage-secret", path: file });
+      }
     }
     return "";
   };
@@ -6019,8 +6027,9 @@ namespace InlineCode {
     /** What one token adds to a path. Undefined if it makes the whole unknown. */
     private piecesOf(token: RegExpMatchArray, at: number, depth: number): Value[] | undefined {
       const [, stringNumber, name, opens] = token;
-      if (stringNumber)
+      if (stringNumber) {
         return [this.interpolated(this.code.strings[Number(stringNumber)], at, depth)];
+      }
       if (!name) return [];
       const [head, ...members] = name.split(".");
       this.lookups++;
@@ -6250,11 +6259,11 @@ namespace Scripts {
     const start = (words: readonly Value[]): State =>
       withVariable(started(shell, words), SLOT.exitsOnError, flags.has("-e") ? ["on"] : undefined);
     let flow: Flow;
-    if (flags.has("-c"))
+    if (flags.has("-c")) {
       flow = Walker.runText(shell, start(argv.slice(1)), argv[0] ?? "", step.input);
-    else if (argv.length && !flags.has("-s"))
+    } else if (argv.length && !flags.has("-s")) {
       flow = runShellFile(shell, start(argv), argv, step.input);
-    else flow = Walker.runText(shell, start([step.program, ...argv]), step.input);
+    } else flow = Walker.runText(shell, start([step.program, ...argv]), step.input);
     return apart(outer.scope.state, flow);
   }
 
@@ -6331,8 +6340,9 @@ namespace Scripts {
     const args = step.args.following(["run"]) ?? step.args;
     if (Globs.fits("test|build", step.args.word(0))) return UNKNOWN;
     const isFile = args.word(0).includes("/") || interpreterFor(args.word(0)) !== undefined;
-    if (!isFile && !Wrappers.ownFlags(args).has(JAVASCRIPT.inline))
+    if (!isFile && !Wrappers.ownFlags(args).has(JAVASCRIPT.inline)) {
       return packageManager(shell, step);
+    }
     return interpret(shell, step, JAVASCRIPT, args);
   }
 
@@ -6684,8 +6694,9 @@ namespace OtherShells {
     if (args.some((arg) => /^-WhatIf$/i.test(arg))) return ["true"];
     const own = pathsIn(shell, args);
     const pattern = Basics.splitAt(args, (arg) => /^-Pattern$/i.test(arg)).rest.slice(1, 2);
-    if (program !== "rm")
+    if (program !== "rm") {
       return [program, "--", ...pattern.map((it) => tokenValue(shell, it)), ...own];
+    }
     const named = own.length ? own : pathsIn(shell, earlier);
     return [
       "rm",
@@ -6823,8 +6834,9 @@ namespace Tracer {
   function followListed(shell: Shell, step: Step): Result {
     const facts = Programs.followLifecycle(step);
     const { state } = shell.scope;
-    if (facts.length)
+    if (facts.length) {
       return { ok: facts.reduce(Variables.withFact, state), failed: state, outputs: [UNKNOWN] };
+    }
     const args = step.args.withValues("-f|--file|-q|--query|-Q|-e|-c|--command|-execute");
     const client = Rules.shipped()
       .names.sqlClients.map((it) => args.fit(it))
@@ -6912,8 +6924,9 @@ namespace Tracer {
     const shown = Values.blur(trace.stderr, ...flows.flatMap((flow) => flow.outputs));
     const files = Values.has(shown, "secret") ? Basics.unique(trace.secretsRead.values()) : [];
     if (Values.has(shown, "token")) files.push(undefined);
-    for (const file of files)
+    for (const file of files) {
       Walker.noteEffect(context, state, { kind: "print-secret", path: file });
+    }
     return trace;
   }
 
@@ -7379,8 +7392,9 @@ namespace Inventory {
       const fields = line.split(" ");
       const fileFrom = (first: number): string =>
         Files.join(this.root, fields.slice(first).join(" "));
-      if (fields[0] === "u")
+      if (fields[0] === "u") {
         return [fileFrom(10), { head: blobOf(fields[4], fields[8]), isUnstaged: true }];
+      }
       const [, code, , headMode, stagedMode, , headId, stagedId] = fields;
       const staged = code[0] === "." ? undefined : blobOf(stagedMode, stagedId);
       return [fileFrom(8), { head: blobOf(headMode, headId), staged, isUnstaged: code[1] !== "." }];
@@ -7759,9 +7773,9 @@ namespace Inventory {
 
     private addFile(file: string, isStray = false): void {
       const stats = lstat(file);
-      if (stats?.isFile() || stats?.isSymbolicLink())
+      if (stats?.isFile() || stats?.isSymbolicLink()) {
         this.found.files.push({ path: file, stats, isStray });
-      else if (!stats && Files.isHidden(file)) this.found.unseen.push(file);
+      } else if (!stats && Files.isHidden(file)) this.found.unseen.push(file);
     }
 
     private addEdits({ edits, index }: Repository, below: string): void {
@@ -8126,8 +8140,9 @@ namespace Store {
       const prefix = `${this.gitDir}/objects/pack/pack`;
       const name = copyObjects(repository, { wanted, had, prefix, variables });
       writer.noteAdded(Files.lstat(`${prefix}-${name}.pack`)?.size ?? 0);
-      for (const file of name ? this.packs.filter((it) => it.includes(name)) : [])
+      for (const file of name ? this.packs.filter((it) => it.includes(name)) : []) {
         fs.chmodSync(file, 0o400);
+      }
       return name !== undefined;
     }
 
@@ -8399,8 +8414,9 @@ namespace Snapshots {
         const copies = unless(isSystemError, () => items.map((item) => this.copy(item, need)));
         if (!copies) break;
         if (stamps(itemsAt(files)) !== stamps(items)) continue;
-        for (const [index, item] of items.entries())
+        for (const [index, item] of items.entries()) {
           this.snapshot.entries.set(item.path, copies[index]);
+        }
         return;
       }
       for (const item of itemsAt(files)) this.snapshot.entries.set(item.path, uncovered(item));
@@ -8445,8 +8461,9 @@ namespace Snapshots {
     private addRepository(repository: Inventory.Repository, below: string): void {
       const { root, commonDir, gitDir, refs, edits } = repository;
       if (!refs || !edits) return;
-      for (const [file, edit] of edits)
+      for (const [file, edit] of edits) {
         if (contains(below, file)) this.addEdit(repository, file, edit);
+      }
       if (this.snapshot.repositories.some((state) => state.root === root)) return;
       const before = this.previous.repositories.find((state) => state.root === root);
       const vault = new Store.Vault(this.scan.env, commonDir);
@@ -8627,8 +8644,9 @@ namespace Snapshots {
 
     run(): Difference {
       const difference: Difference = { changes: [], refs: [], vanished: [] };
-      for (const state of this.before.snapshot.repositories)
+      for (const state of this.before.snapshot.repositories) {
         this.compareRepository(state, difference);
+      }
       const earlier = this.before.snapshot.entries;
       const later = this.after.snapshot.entries;
       const files = new Set(this.heads.keys());
@@ -8650,8 +8668,9 @@ namespace Snapshots {
       // With no entry, it is committed, or has gone, or is no longer looked at.
       const stats = lstat(file);
       if (!stats) return Files.isHidden(file) ? undefined : { before };
-      if (stats.isDirectory() || earlier?.stamp === stampOf(stats))
+      if (stats.isDirectory() || earlier?.stamp === stampOf(stats)) {
         return { before, after: before };
+      }
       return { before, after: head.after ?? { kind: "uncovered", size: stats.size } };
     }
 
@@ -8722,8 +8741,9 @@ namespace Snapshots {
         );
         // SQLite folds these files into the database as it works.
         const isFoldedIn = file !== databaseOf(file) && lstat(databaseOf(file)) !== undefined;
-        if (isMoved || isFoldedIn || committed.has(file) || this.isNowCommitted(change))
+        if (isMoved || isFoldedIn || committed.has(file) || this.isNowCommitted(change)) {
           change.isKept = true;
+        }
       }
     }
 
@@ -8770,8 +8790,9 @@ namespace Snapshots {
       if (before.refs.head !== after?.refs.head) this.compareHeads(before, after?.refs.head);
       if (!repository) difference.vanished.push(before);
       const isComparable = repository && after && before.refs !== after.refs;
-      if (isComparable)
+      if (isComparable) {
         difference.refs.push(...this.refChanges(repository, before.refs, after.refs));
+      }
     }
 
     /** Notes the committed files that differ between an earlier HEAD and the present one. */
@@ -8792,8 +8813,9 @@ namespace Snapshots {
       for (let index = 0; fields && index < fields.length; index += 2) {
         const [oldMode, newMode, oldId, newId] = fields[index].slice(1).split(" ");
         const versions = { before: versionOf(oldMode, oldId), after: versionOf(newMode, newId) };
-        if (versions.before || versions.after)
+        if (versions.before || versions.after) {
           this.heads.set(Files.join(root, fields[index + 1]), versions);
+        }
       }
     }
 
@@ -9045,8 +9067,9 @@ namespace Journal {
       const edits = this.edits.filter(({ index }) => index <= until);
       for (const together of Basics.groupBy(edits, ({ index }) => index).values()) {
         for (const { change } of together) {
-          if (change.before?.kind === "file" && !origins.has(change.path))
+          if (change.before?.kind === "file" && !origins.has(change.path)) {
             usersHashes.add(change.before.hash);
+          }
         }
         for (const edit of together) {
           const origin = originAfter(edit, session, usersHashes, origins.get(edit.change.path));
@@ -9085,6 +9108,95 @@ namespace Journal {
     if (after?.kind === "file" && usersHashes.has(after.hash)) return undefined;
     if (before === undefined) return { kind: "created", index: edit.index };
     return before.kind === "committed" ? { kind: "edited", index: edit.index } : earlier;
+  }
+}
+
+/**
+ * Core. Reads from the journal what a call destroyed that its verdict did not foresee:
+ * irreplaceable files that are not the session's own, protected files, branches and repositories.
+ */
+namespace Losses {
+  type Change = Snapshots.Change;
+  type RepositoryState = Snapshots.RepositoryState;
+
+  export interface Loss {
+    command: string;
+    /** Paths, and the names of branches. */
+    names: string[];
+    /** Those of them that guard has no copy of. */
+    uncovered: string[];
+  }
+
+  export interface Facts {
+    isProtected(file: string): boolean;
+    /** A function, because it reads the whole session, and most calls destroy nothing. */
+    ownWork(): Map<string, Journal.Origin>;
+  }
+
+  export function of(history: Journal.History, id: string, facts: Facts): Loss | undefined {
+    const operation = history.operation(id);
+    if (!operation) return undefined;
+    const known = alreadyTold(history, operation);
+    const isNews = (name: string): boolean => !Files.findUp(name, (it) => known.has(it));
+    const changes = operation.changes.filter((change) => isNews(change.path));
+    const files = lostFiles(changes, facts);
+    const repositories = lostRepositories(history, operation);
+    const others = [...lostBranches(operation), ...repositories.map((it) => it.commonDir)];
+    const names = [...files.map((change) => change.path), ...others.filter(isNews)];
+    const uncovered = [
+      ...files.filter(({ before }) => before?.kind === "uncovered").map((change) => change.path),
+      ...repositories.filter((state) => !isKeptWhole(state)).map((state) => state.commonDir),
+    ];
+    return names.length ? { command: operation.call.command, names, uncovered } : undefined;
+  }
+
+  export function isKeptWhole({ isInVault, lacksPast }: RepositoryState): boolean {
+    return isInVault && !lacksPast;
+  }
+
+  /** What the verdicts and reports of this call, and of those beside it, have named. */
+  function alreadyTold(history: Journal.History, operation: Journal.Operation): Set<string> {
+    const overlapping = history.operations.filter((other) => other.lastIndex >= operation.index);
+    const foreseen = overlapping.flatMap(({ call }) => call.foreseen ?? []);
+    const events = history.lines.slice(operation.index).map((line) => line.event);
+    const reported = events.flatMap((event) => (event.kind === "end" && event.reported) || []);
+    return new Set([...foreseen, ...reported]);
+  }
+
+  function lostFiles(changes: Change[], facts: Facts): Change[] {
+    const destroyed = changes.filter((change) => destroysWork(change));
+    const own = destroyed.length ? facts.ownWork() : new Map<string, Journal.Origin>();
+    const isOwn = ({ path: file, after }: Change): boolean => {
+      const isOwnEditTakenBack = own.has(file) && after?.kind === "committed";
+      return own.get(file)?.kind === "created" || isOwnEditTakenBack;
+    };
+    const isProtected = ({ path: file, before }: Change): boolean =>
+      before !== undefined && before.kind !== "folder" && facts.isProtected(file);
+    return Basics.unique([...destroyed.filter((it) => !isOwn(it)), ...changes.filter(isProtected)]);
+  }
+
+  function destroysWork(change: Change): boolean {
+    const isSpare = change.before?.kind === "file" && change.before.isSpare;
+    return Snapshots.destroys(change) && !isSpare;
+  }
+
+  function lostBranches({ refs }: Journal.Operation): string[] {
+    const gone = refs.filter((ref) => ref.isDeleted && ref.isGone);
+    return gone.map((ref) => ref.name).filter((name) => name !== "refs/stash");
+  }
+
+  function lostRepositories(
+    history: Journal.History,
+    operation: Journal.Operation,
+  ): RepositoryState[] {
+    const wasMoved = ({ root }: RepositoryState): boolean =>
+      operation.changes.some((change) => change.isKept && Files.contains(root, change.path));
+    const wasMadeByCall = ({ root }: RepositoryState): boolean =>
+      history.edits.some(
+        ({ change, index }) => index > operation.index && change.path === root && !change.before,
+      );
+    const withCommits = operation.vanished.filter((state) => !state.isLinked && state.refs.head);
+    return withCommits.filter((state) => !wasMoved(state) && !wasMadeByCall(state));
   }
 }
 
@@ -9187,7 +9299,7 @@ namespace Checkpoints {
     work: (it: Project) => T,
   ): T {
     const folder = Store.projectFolder(scan.env, scan.project);
-    const patienceMs = Math.min(scan.git.timeLeft, 5 * LIMIT.checkpointMs);
+    const patienceMs = Math.min(scan.git.timeLeft, 2 * LIMIT.lockMs);
     return whileLocked(folder, patienceMs, () => work(new Project(scan, limits, folder)));
   }
 
@@ -9215,7 +9327,7 @@ namespace Checkpoints {
 
     /** The project's own repository, as last seen. */
     get refs(): Inventory.Refs | undefined {
-      return this.snapshot.repositories.find(({ root }) => root === this.scan.project)?.refs;
+      return this.refsIn(this.snapshot);
     }
 
     get revision(): number {
@@ -9224,15 +9336,15 @@ namespace Checkpoints {
 
     /** Brings the journal up to the present. */
     catchUp(): void {
-      this.checkpoint(undefined, this.state.callScopes);
+      this.checkpoint(undefined);
     }
 
     prompt(session: string): void {
-      this.checkpoint({ kind: "prompt", session }, this.state.callScopes);
+      this.checkpoint({ kind: "prompt", session });
     }
 
     turnEnded(): void {
-      this.checkpoint({ kind: "check" }, this.state.callScopes);
+      this.checkpoint({ kind: "check" });
     }
 
     /** Opens a call. `catchUp` has just run, so only what `extra` adds is left to copy. */
@@ -9240,26 +9352,30 @@ namespace Checkpoints {
       const { head, branch } = this.refs ?? {};
       const event: Journal.Event = { kind: "begin", call: { ...call, head, branch } };
       const scope = { ...extra, id: call.id };
-      if (scope.roots.length + scope.files.length + scope.spares.length === 0) this.append(event);
-      else this.checkpoint(event, [...this.state.callScopes.slice(1 - MOST_CALL_SCOPES), scope]);
+      const addsNothing = scope.roots.length + scope.files.length + scope.spares.length === 0;
+      if (addsNothing) this.append(event);
+      else this.checkpoint(event, [...this.state.callScopes, scope].slice(-MOST_CALL_SCOPES));
     }
 
-    /**
-     * Closes a call. `report` sees the journal with the call's last changes, and names its losses.
-     */
-    end(id: string, report?: (history: Journal.History) => string[]): void {
+    /** Closes a call. Given a way to tell the session's own work, it returns what was lost. */
+    end(id: string, ownWork?: Losses.Facts["ownWork"]): Losses.Loss | undefined {
       this.catchUp();
+      const isProtected = (file: string): boolean => this.scan.inClass("protected", file);
+      const loss = ownWork && Losses.of(this.historyOfEnded(id), id, { isProtected, ownWork });
+      this.append({ kind: "end", id, reported: loss?.names });
       const stillOpen = this.state.callScopes.filter((scope) => scope.id !== id);
-      const event: Journal.Event = { kind: "end", id };
-      const history = Journal.read(
-        this.journal,
-        (line, count) => Journal.begins(line, id) || count > Journal.LONGEST_CALL_LINES,
-      );
-      const ended = new Journal.History([...history.lines, this.lineFor(event)]);
-      const reported = report?.(ended);
-      this.append(reported?.length ? { ...event, reported } : event);
-      if (stillOpen.length < this.state.callScopes.length)
+      if (stillOpen.length < this.state.callScopes.length) {
         this.save({ ...this.state, callScopes: stillOpen });
+      }
+      return loss;
+    }
+
+    /** The journal since a call began, as it will be once the call has ended. */
+    private historyOfEnded(id: string): Journal.History {
+      const isFarEnough = (line: Journal.Line, count: number): boolean =>
+        Journal.begins(line, id) || count > Journal.LONGEST_CALL_LINES;
+      const { lines } = Journal.read(this.journal, isFarEnough);
+      return new Journal.History([...lines, this.lineFor({ kind: "end", id })]);
     }
 
     /** Whether a whole copy of the file, as it is now, is in the store. */
@@ -9332,121 +9448,49 @@ namespace Checkpoints {
     }
 
     /** Takes a snapshot, and writes down how it differs from the last. */
-    private checkpoint(event: Journal.Event | undefined, callScopes: CallScope[]): void {
-      const { scan, writer, limits } = this;
-      const before = this.snapshot;
-      const snapshot = new Snapshots.Taker(
-        scan,
-        writer,
-        limits,
-        before,
-        this.scopeWith(callScopes),
-      ).take();
+    private checkpoint(event: Journal.Event | undefined, newScopes?: CallScope[]): void {
+      const { scan, writer, limits, snapshot: before } = this;
+      const callScopes = newScopes ?? this.state.callScopes;
+      const scope = this.scopeWith(callScopes);
+      const snapshot = new Snapshots.Taker(scan, writer, limits, before, scope).take();
       writer.settle();
-      if (Snapshots.isUnchanged(before, snapshot) && callScopes === this.state.callScopes) {
-        if (event) this.append(event);
-        return;
+      if (newScopes || !Snapshots.isUnchanged(before, snapshot)) {
+        this.advanceTo(snapshot, callScopes, event);
+      } else if (event) {
+        this.append(event);
       }
+    }
+
+    private advanceTo(snapshot: Snapshot, callScopes: CallScope[], event?: Journal.Event): void {
+      const { scan } = this;
       // Copying may have used up the time, and a comparison cut short would be wrong for good.
       scan.git.allow(Math.max(scan.git.timeLeft, LIMIT.checkpointMs / 2));
-      const difference = new Snapshots.Comparison(scan, before, snapshot).run();
+      const difference = new Snapshots.Comparison(scan, this.snapshot, snapshot).run();
       const found = Object.entries(difference).filter(([, list]) => list.length > 0);
       const line = { ...this.lineFor(event ?? { kind: "check" }), ...Object.fromEntries(found) };
-      const headOf = ({ repositories }: Snapshot): string | undefined =>
-        repositories.find(({ root }) => root === scan.project)?.refs.head;
-      const hasChanged = found.length > 0 || headOf(before) !== headOf(snapshot);
-      const revision = hasChanged ? this.revision + 1 : this.revision;
-      this.save(
-        { project: scan.project, snapshot, callScopes, revision },
-        event || found.length ? line : undefined,
-      );
+      const headHasMoved = this.refsIn(snapshot)?.head !== this.refs?.head;
+      const revision = found.length > 0 || headHasMoved ? this.revision + 1 : this.revision;
+      const state = { project: scan.project, snapshot, callScopes, revision };
+      this.save(state, event || found.length > 0 ? line : undefined);
     }
-  }
 
-  function isKeptWhole({ isInVault, lacksPast }: Snapshots.RepositoryState): boolean {
-    return isInVault && !lacksPast;
+    private refsIn({ repositories }: Snapshot): Inventory.Refs | undefined {
+      return repositories.find(({ root }) => root === this.scan.project)?.refs;
+    }
   }
 
   /** What the latest checkpoint has no copy of. */
   export function uncoveredIn({ entries, unseen, repositories, scope }: Snapshot): string[] {
     const files = [...entries].filter(([, { version }]) => version?.kind === "uncovered");
     const isTaken = (root: string): boolean => scope.roots.some((top) => contains(top, root));
-    const histories = repositories.filter((state) => !isKeptWhole(state) && isTaken(state.root));
+    const histories = repositories.filter(
+      (state) => !Losses.isKeptWhole(state) && isTaken(state.root),
+    );
     return [
       ...unseen,
       ...files.map(([file]) => file),
       ...histories.map(({ commonDir }) => commonDir),
     ];
-  }
-
-  export interface Loss {
-    /** Paths, and the names of branches. */
-    names: string[];
-    /** Those of them that guard has no copy of. */
-    uncovered: string[];
-  }
-
-  /**
-   * What a call destroyed that its verdict did not foresee: irreplaceable files that are older
-   * than the session, protected files, branches, and whole repositories.
-   */
-  export function lossOf(
-    history: Journal.History,
-    id: string,
-    facts: { isProtected(file: string): boolean; ownWork(): Map<string, Journal.Origin> },
-  ): Loss {
-    const operation = history.operation(id);
-    if (!operation) return { names: [], uncovered: [] };
-    const overlapping = history.operations.filter((other) => other.lastIndex >= operation.index);
-    const told = history.lines
-      .slice(operation.index)
-      .flatMap(({ event }) => (event.kind === "end" && event.reported) || []);
-    const known = new Set([...told, ...overlapping.flatMap(({ call }) => call.foreseen ?? [])]);
-    const isNews = (name: string): boolean =>
-      Files.findUp(name, (it) => known.has(it)) === undefined;
-    const changes = operation.changes.filter((change) => isNews(change.path));
-    const destroyed = changes.filter(
-      (it) => Snapshots.destroys(it) && !(it.before?.kind === "file" && it.before.isSpare),
-    );
-    const own = destroyed.length ? facts.ownWork() : new Map<string, Journal.Origin>();
-    const isOwn = ({ path: file, after }: Snapshots.Change): boolean =>
-      own.get(file)?.kind === "created" || (own.has(file) && after?.kind === "committed");
-    const lost = Basics.unique([
-      ...destroyed.filter((change) => !isOwn(change)),
-      ...changes.filter(
-        ({ path: file, before }) => before && before.kind !== "folder" && facts.isProtected(file),
-      ),
-    ]);
-    const branches = operation.refs.filter(
-      (ref) => ref.isDeleted && ref.isGone && ref.name !== "refs/stash",
-    );
-    const moved = (state: Snapshots.RepositoryState): boolean =>
-      operation.changes.some((it) => it.isKept && contains(state.root, it.path));
-    const histories = operation.vanished.filter(
-      (state) => !state.isLinked && !moved(state) && isOlder(history, operation, state),
-    );
-    const others = [
-      ...branches.map((ref) => ref.name),
-      ...histories.map((state) => state.commonDir),
-    ];
-    return {
-      names: [...lost.map((change) => change.path), ...others.filter(isNews)],
-      uncovered: [
-        ...lost.filter(({ before }) => before?.kind === "uncovered").map((change) => change.path),
-        ...histories.filter((state) => !isKeptWhole(state)).map((state) => state.commonDir),
-      ],
-    };
-  }
-
-  /** Whether a repository had commits, and was there before the call. */
-  function isOlder(
-    history: Journal.History,
-    operation: Journal.Operation,
-    state: Snapshots.RepositoryState,
-  ): boolean {
-    const isMade = ({ change, index }: Journal.Edit): boolean =>
-      index > operation.index && change.path === state.root && change.before === undefined;
-    return state.refs.head !== undefined && !history.edits.some(isMade);
   }
 }
 
@@ -9690,8 +9734,9 @@ namespace Restore {
       const isFolder = edits[0].change.before?.kind === "folder";
       if (undone.length < edits.length && !isFolder) plan.usersOwn.push(file);
       const version = undone.at(0)?.change.before;
-      if (undone.length > 0 && !this.isInPlace(file, version))
+      if (undone.length > 0 && !this.isInPlace(file, version)) {
         plan.steps.push({ path: file, version });
+      }
     }
 
     /** The last turn that a rewind would take something back from. */
@@ -9713,8 +9758,9 @@ namespace Restore {
   function withoutBusyFolders(plan: Plan): Plan {
     const removed = new Set(plan.steps.filter((step) => !step.version).map((step) => step.path));
     for (const folder of [...removed].sort().reverse()) {
-      if (lstat(folder)?.isDirectory() && !Files.pathsIn(folder).every((it) => removed.has(it)))
+      if (lstat(folder)?.isDirectory() && !Files.pathsIn(folder).every((it) => removed.has(it))) {
         removed.delete(folder);
+      }
     }
     return { ...plan, steps: plan.steps.filter((step) => step.version || removed.has(step.path)) };
   }
@@ -9731,8 +9777,9 @@ namespace Restore {
       real.some(Snapshots.destroys) ||
       refs.some(isDropped) ||
       vanished.some((it) => !it.isLinked)
-    )
+    ) {
       return 4;
+    }
     const wasIrreplaceable = ({ before, isKept, unstaged }: Snapshots.Change): boolean =>
       (before?.kind === "file" && !isKept) || before?.kind === "link" || unstaged !== undefined;
     if (real.some(wasIrreplaceable) || refs.length > 0) return 3;
@@ -9798,8 +9845,9 @@ namespace Restore {
           Files.peekText(copy, 300) ?? "",
         )?.[1];
         const lfsObject = lfsHash && repository?.lfsObject(lfsHash);
-        if (lfsObject && lstat(lfsObject))
+        if (lfsObject && lstat(lfsObject)) {
           fs.writeFileSync(native(copy), fs.readFileSync(lfsObject));
+        }
         if (lstat(copy)) this.checkedOut.set(file, copy);
       }
     }
@@ -9903,16 +9951,19 @@ namespace Restore {
         this.project.holds(file) ||
         this.scan.isCommitted(file);
       const unsaved = new Set(paths.filter((file) => !isSaved(file)));
-      for (const state of this.plan.repositories)
+      for (const state of this.plan.repositories) {
         this.attempt(state.commonDir, () => this.revive(state));
+      }
       this.scan.refresh();
       const sources = new Sources(this.scan, this.plan, scratch);
       const steps = this.possibleSteps(sources, unsaved);
       this.changeFiles(steps, sources);
-      for (const step of steps.filter((it) => it.staged))
+      for (const step of steps.filter((it) => it.staged)) {
         this.attempt(step.path, () => this.restage(step));
-      for (const ref of this.plan.refs.toReversed())
+      }
+      for (const ref of this.plan.refs.toReversed()) {
         this.attempt(ref.name, () => this.restoreRef(ref));
+      }
       this.scan.refresh();
       // One that is left open counts as undoing nothing, so that the next undo tries again.
       if (this.outcome.failures.length) this.project.catchUp();
@@ -9946,8 +9997,9 @@ namespace Restore {
       const sorted = steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
       const isInTheWay = ({ path: file, version }: Step): boolean =>
         !version || (version.kind === "folder") !== lstat(file)?.isDirectory();
-      for (const step of sorted.toReversed().filter(isInTheWay))
+      for (const step of sorted.toReversed().filter(isInTheWay)) {
         this.attempt(step.path, () => this.remove(step));
+      }
       for (const { path: file, version } of sorted) {
         if (version) this.attempt(file, () => this.put(file, version, sources));
       }
@@ -9986,8 +10038,9 @@ namespace Restore {
         recursive: true,
       });
       if (version.kind === "folder") {
-        if (!this.plan.steps.some((step) => step.path.startsWith(`${file}/`)))
+        if (!this.plan.steps.some((step) => step.path.startsWith(`${file}/`))) {
           this.outcome.restored.push(`${target}/`);
+        }
         return;
       }
       const draft = `${path.dirname(target)}/.guard-restoring`;
@@ -10050,8 +10103,9 @@ namespace Restore {
         git.lines({}, "init", { flags, options: [["--object-format", format]], paths: [root] }),
         "git init failed",
       );
-      for (const pack of vault.packs)
+      for (const pack of vault.packs) {
         fs.copyFileSync(pack, `${commonDir}/objects/pack/${path.basename(pack)}`);
+      }
       for (const [name, { version }] of Object.entries(settings)) {
         if (version?.kind !== "file" || version.size > MB) continue;
         const text = fs.readFileSync(Store.verified(env, version.hash), "utf8");
@@ -10178,8 +10232,9 @@ namespace Upkeep {
 
     private addRepository(state: Snapshots.RepositoryState, worth: number, at: number): void {
       this.add(new Store.Vault(this.env, state.commonDir).gitDir, worth, at);
-      for (const { version } of Object.values(state.settings))
+      for (const { version } of Object.values(state.settings)) {
         this.addCopy(hashOf(version), worth, at);
+      }
     }
 
     addProject(snapshot: Snapshots.Snapshot | undefined, lines: Journal.Line[]): void {
@@ -10370,8 +10425,9 @@ namespace Upkeep {
       .filter((hash) => lstat(Store.objectFile(env, hash)));
     for (const hash of present) Files.remove(Store.objectFile(env, hash));
     disown(env, new Set(present));
-    if (present.length)
+    if (present.length) {
       Store.writeLedger(env, { ...Store.readLedger(env), bytes: storeBytes(env) });
+    }
     return present.length;
   }
 
@@ -10412,8 +10468,9 @@ namespace Upkeep {
           ...waiting.flatMap((save) => linesOf(save, writer)),
           ...later,
         ]);
-        if (!Checkpoints.readState(folder))
+        if (!Checkpoints.readState(folder)) {
           Checkpoints.writeState(folder, { project, snapshot: Snapshots.EMPTY, callScopes: [] });
+        }
       });
     }
     writer.settle();
@@ -10571,8 +10628,9 @@ namespace Stakes {
     for (const step of trace.steps.filter(
       (it) => !it.place && !it.effects.some(Effects.isDelete),
     )) {
-      for (const effect of step.effects.filter(Effects.isFileEffect))
+      for (const effect of step.effects.filter(Effects.isFileEffect)) {
         add("/", knownStart(effect.path));
+      }
       if (step.onlyReads) continue;
       const { gitDir = "", workTree = "" } = step.git ?? {};
       const words = [
@@ -10582,8 +10640,9 @@ namespace Stakes {
         ...step.args.args.slice(0, 200),
         ...step.assignments,
       ];
-      for (const word of words.map(knownStart))
+      for (const word of words.map(knownStart)) {
         for (const name of pathsInWord(word)) add(step.folder, name);
+      }
     }
     return Basics.unique([...found].map((file) => Effects.physical(trace, file, true)));
   }
@@ -10595,13 +10654,22 @@ namespace Stakes {
     return [word, word.replace(/^-\w(?=[~./])|^[\w-]+=/, ""), ...inside.slice(0, 20)];
   }
 
-  /** The temp paths of one call. One that does not exist yet will be the call's own. */
-  export function tempPathsOf(scan: Inventory.Scan, named: string[]): TempPaths {
-    const inTemp = named.filter((file) => isTemp(scan, file));
-    const firstMissing = (file: string): string | undefined =>
-      Files.findUp(file, (it) => !lstat(it) && !Files.isHidden(it) && lstat(path.dirname(it)));
-    const made = inTemp.filter((file) => !lstat(file)).flatMap((file) => firstMissing(file) ?? []);
-    return { made: Basics.unique(made), used: inTemp };
+  const MOST_TEMP_PATHS = 500;
+
+  /** Adds the paths that one call names. One that does not exist yet will be the call's own. */
+  export function withTempPaths(
+    earlier: TempPaths,
+    scan: Inventory.Scan,
+    named: string[],
+  ): TempPaths {
+    const used = named.filter((file) => isTemp(scan, file));
+    const isFirstMissing = (file: string): unknown =>
+      !lstat(file) && !Files.isHidden(file) && lstat(path.dirname(file));
+    const made = used
+      .filter((file) => !lstat(file))
+      .flatMap((file) => Files.findUp(file, isFirstMissing) ?? []);
+    const latest = (files: string[]): string[] => Basics.unique(files).slice(-MOST_TEMP_PATHS);
+    return { made: latest([...earlier.made, ...made]), used: latest([...earlier.used, ...used]) };
   }
 
   function isMadeTemp({ scan, temp }: Case, file: string): boolean {
@@ -10659,8 +10727,9 @@ namespace Stakes {
 
   function fileStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
     const file = effect.path;
-    if (!isKnown(file))
+    if (!isKnown(file)) {
       return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
+    }
     if (isMadeTemp(call, file)) return [];
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
@@ -10697,8 +10766,9 @@ namespace Stakes {
     const { scan } = call;
     const file = effect.path;
     if (scan.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
-    if (knownStart(file) === "")
+    if (knownStart(file) === "") {
       return isLenient ? [] : [{ unknown: "guard cannot work out which files this deletes." }];
+    }
     const possible = stakeOfPattern(call, file);
     const top = topOf(file);
     const isConfined =
@@ -10706,8 +10776,9 @@ namespace Stakes {
     if (isLenient) return isConfined ? [{ spares: possible.spares }] : [];
     const mayHarm =
       possible.files?.length || possible.refs?.length || possible.unknown || !lstat(top);
-    if (!isConfined && mayHarm)
+    if (!isConfined && mayHarm) {
       return [{ unknown: `guard cannot work out what ${show(file)} is, outside the project.` }];
+    }
     if (Values.has(file, "listed") || effect.kind !== "wipe") return [possible];
     return [
       possible,
@@ -10841,8 +10912,9 @@ namespace Stakes {
   ): Stake[] {
     if (isMadeTemp(call, here)) return [];
     const repository = call.scan.repositoryFor({ ...step.git, folder: here });
-    if (!repository)
+    if (!repository) {
       return Files.gitRoot(here) ? [{ unknown: `git could not report on ${here}.` }] : [];
+    }
     const folder = contains(repository.root, here) ? here : repository.root;
     const stakes = check({ call, repository, step, args, folder });
     if (!stakes) return [{ unknown: `git could not report on ${repository.root}.` }];
@@ -11140,6 +11212,15 @@ namespace Verdict {
     return action === "asked" || action === "blocked";
   }
 
+  export function isAbort({ rule }: Finding): boolean {
+    return rule?.layer === "guard" && rule.name === "watchdog";
+  }
+
+  /** The names of all that a decision saves. */
+  export function savedNames({ files, refs }: Decision): string[] {
+    return Basics.unique([...files.map((item) => item.path), ...refs.map((ref) => ref.name)]);
+  }
+
   // ---- The table
 
   type Outcome = { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string };
@@ -11275,10 +11356,12 @@ namespace Verdict {
     const names = files.map((item) => JSON.stringify(Files.nameIn(scan.project, item.path)));
     const count = counted(names.length, "file");
     const sentences: string[] = [];
-    if (names.length)
+    if (names.length) {
       sentences.push(`It would destroy ${count} that git cannot restore: ${listed(names)}.`);
-    if (refs.some(({ name }) => name === Stakes.HISTORY))
+    }
+    if (refs.some(({ name }) => name === Stakes.HISTORY)) {
       sentences.push("It would destroy git history that no remote has.");
+    }
     return sentences.join(" ");
   }
 
@@ -11549,8 +11632,9 @@ namespace Log {
       path.basename(entry.project) === project;
     const isInTime = entry.ts >= since && (!until || entry.ts <= until);
     if (!isInProject || !isInTime || !entry.session.startsWith(session)) return false;
-    if ((agent && entry.agent !== agent) || (action && !action.split(",").includes(entry.action)))
+    if ((agent && entry.agent !== agent) || (action && !action.split(",").includes(entry.action))) {
       return false;
+    }
     const { command, rule, id, tool, reason, files } = entry;
     const searched = [command, rule, id, tool, entry.project, entry.session, reason, files];
     return !text || searched.join("\n").toLowerCase().includes(text.toLowerCase());
@@ -11699,6 +11783,24 @@ namespace Sessions {
     project: string;
   }
 
+  export const MOST_OPEN_CALLS = 50;
+
+  /** A call as one hook saw it. `via` names that hook. */
+  interface Sighting {
+    id: string;
+    likeness: string;
+    via: string;
+    at: number;
+  }
+
+  /** The id of the same call, if another hook has just seen it. If not, the call is remembered. */
+  export function pairUp(session: Session, call: Sighting): string | undefined {
+    const recent = session.recent.filter(({ at }) => Math.abs(call.at - at) < 30_000).slice(-20);
+    const twin = recent.find(({ likeness, via }) => likeness === call.likeness && via !== call.via);
+    session.recent = twin ? recent.filter((other) => other !== twin) : [...recent, call];
+    return twin?.id;
+  }
+
   export interface Session {
     key: Key;
     startedAt: number;
@@ -11709,7 +11811,7 @@ namespace Sessions {
     temp: Stakes.TempPaths;
     open: OpenCall[];
     /** The latest calls, for agents that may run two of guard's hooks for one. */
-    recent: { id: string; key: string; via: string; at: number }[];
+    recent: Sighting[];
     hasToldUncovered?: boolean;
   }
 
@@ -11815,14 +11917,12 @@ namespace Sessions {
     return stored(env, `${kind}/${hash}`);
   }
 
-  export type Leave = "always" | "once";
-
   /** Uses up a permit for the call, if there is one. A second hook for the same call shares it. */
   export function usePermit(
     env: Environment,
     hash: string,
     caller: { session: string; call: string },
-  ): Leave | undefined {
+  ): "always" | "once" | undefined {
     if (fs.existsSync(permitFile(env, "always", hash))) return "always";
     const file = permitFile(env, "allowed", hash);
     const usedByCall = `${file}.${Basics.newId(caller.call)}`;
@@ -12315,16 +12415,18 @@ export default {
     await tool.hook("execute.after", async (ended) => {
       const tool_response = ended.result?.output ?? ended.error?.message;
       const { forModel: text } = await tell("PostToolUse", { ...call(ended), tool_response });
-      if (text && ended.result)
+      if (text && ended.result) {
         ended.result.content = [...ended.result.content, { type: "text", text }];
+      }
       else if (text) ended.error.message += "\\n" + text;
     });
     const follow = async () => {
       for await (const { type, data } of event.subscribe()) {
         if (type === "session.created") noteParent(data.sessionID, data.parentID);
         if (type === "session.step.ended") await tellUsage(place(data.sessionID), data);
-        if (/^session.execution.(succeeded|interrupted)$/.test(type))
+        if (/^session.execution.(succeeded|interrupted)$/.test(type)) {
           await tell("Stop", place(data.sessionID));
+        }
       }
     };
     follow().catch(() => {});
@@ -12352,8 +12454,9 @@ export default function (pi) {
     });
     if (forHuman) context.ui.notify(forHuman, "warning");
     if (refusal) return { block: true, reason: refusal, terminate: endsRun };
-    if (question && !(await context.ui.confirm("guard", question)))
+    if (question && !(await context.ui.confirm("guard", question))) {
       return { block: true, reason: question };
+    }
   });
   pi.on("tool_result", async (event, context) => {
     const { forHuman, forModel: text } = await tell("PostToolUse", {
@@ -12361,11 +12464,12 @@ export default function (pi) {
       tool_response: event.content,
     });
     if (forHuman) context.ui.notify(forHuman, "warning");
-    if (text)
+    if (text) {
       return {
         content: [...event.content, { type: "text", text }],
         structuredContent: event.structuredContent,
       };
+    }
   });
   pi.on("message_end", async ({ message }, context) => {
     if (!message.usage) return;
@@ -12451,8 +12555,9 @@ export default {
 function callOf({ toolName, toolKind, params = {} }) {
   // Code Mode copies its JavaScript into "command". The tools that it calls come here by
   // themselves.
-  if (toolKind === "code_mode_exec")
+  if (toolKind === "code_mode_exec") {
     return { tool_name: toolName, tool_input: { code: params.code } };
+  }
   if (toolName !== "plugins") return { tool_name: toolName, tool_input: params };
   // This tool could switch guard off.
   const id = params.pluginId?.trim().toLowerCase() ?? "";
@@ -13399,8 +13504,9 @@ namespace Agents {
     usage: {
       files: (env) => [`${folderOf(env, grok)}/logs/unified.jsonl`],
       read(line, session) {
-        if (line.text("msg") !== "shell.turn.inference_done" || line.text("sid") !== session)
+        if (line.text("msg") !== "shell.turn.inference_done" || line.text("sid") !== session) {
           return undefined;
+        }
         const keys = {
           input: "prompt_tokens",
           output: ["completion_tokens", "reasoning_tokens"],
@@ -13534,290 +13640,15 @@ namespace Agents {
   }
 }
 
-/** An agent's payload to a typed event, and any tool's input to what that tool does. */
-namespace Calls {
-  const { LimitError, sha256 } = Basics;
+/** Any tool's input to what that tool does. */
+namespace Tools {
   const { Foreign } = Json;
+  const { fits } = Globs;
   type Environment = Basics.Environment;
   type Act = Tracer.Act;
   type Input = Json.Foreign;
 
-  /** What every event has. */
-  export interface Sender {
-    agent: Agents.Agent;
-    /** The registration through which it came. */
-    via: string;
-    /** The event's name as the agent spells it. */
-    eventName: string;
-    session: string;
-    subagent: string;
-    cwd: string;
-    /** For the agent's record alone to read. */
-    payload: Json.Foreign;
-  }
-
-  export interface Call extends Sender {
-    tool: string;
-    callId: string;
-    acts: Act[];
-    /** The command or the paths, as they may be shown. */
-    subject: string;
-    claim: Journal.Call["claim"];
-    /** Tells calls apart, whatever the model says about them. */
-    fingerprint: string;
-    /** The hash by which `guard allow` knows the call. */
-    permit: string;
-    /** From `guard status`. It is judged, and leaves no trace. */
-    isProbe: boolean;
-    /** Why it cannot be judged. */
-    fault?: unknown;
-  }
-
-  export type Event = Sender &
-    (
-      | {
-          kind: "result" | "approval";
-          tool: string;
-          callId: string;
-          fingerprint: string;
-          outcome?: string;
-        }
-      | { kind: "prompt" | "other" }
-      | { kind: "end"; leaks?: Masks.Leaks }
-      | { kind: "usage"; usage: Log.Usage }
-      | { kind: "settings"; file: string; isUsers: boolean }
-    );
-
-  /** Each agent's name for an event, in lower case. */
-  const EVENT_NAMES = {
-    call: "pretooluse|beforetool",
-    result: "posttooluse|posttoolusefailure|aftertool",
-    prompt: "userpromptsubmit|userpromptsubmitted|beforeagent|beforesubmitprompt",
-    end: "stop|agentstop|afteragent|sessionend",
-    approval: "permissionrequest|notification",
-    usage: "usage",
-    settings: "configchange",
-  };
-
-  export function kindOfEvent(name: string): keyof typeof EVENT_NAMES | undefined {
-    const kinds = Object.keys(EVENT_NAMES) as (keyof typeof EVENT_NAMES)[];
-    return kinds.find((kind) => Globs.fits(EVENT_NAMES[kind], name.toLowerCase()));
-  }
-
-  function toolOf(payload: Input): string {
-    return payload.text("tool_name", "toolName");
-  }
-
-  /** The event of a payload that came with no event's name. Undefined for a tool call. */
-  export function otherEventIn(payload: Input): string | undefined {
-    const name = payload.text("hook_event_name", "hookName");
-    const hasTool = payload.has("tool_name", "toolName");
-    if (name)
-      return (kindOfEvent(name) ?? (hasTool ? "call" : "other")) === "call" ? undefined : name;
-    // Copilot names no event, but only its later ones lack a tool or have a result.
-    if (!payload.has("sessionId")) return undefined;
-    if (payload.has("toolResult", "error")) return "postToolUse";
-    return hasTool ? undefined : "other";
-  }
-
-  function inputOf(payload: Input): Input {
-    const given = payload.at("tool_input", "toolArgs", "toolInput");
-    const text = given.text();
-    const input = text ? new Foreign(Json.tryParse(text) ?? { command: text }) : given;
-    // Grok wraps the arguments of an MCP tool once more.
-    const isWrapped = input.text("tool_name") === toolOf(payload) && input.has("tool_input");
-    return isWrapped ? input.at("tool_input") : input;
-  }
-
-  function senderOf(
-    env: Environment,
-    registeredAs: string,
-    eventName: string,
-    payload: Input,
-  ): Sender {
-    const subagent =
-      payload.text("agent_id", "subagentType") ||
-      (payload.has("parentAgentId") ? payload.text("agentId") : "");
-    const base =
-      payload.text("cwd") ||
-      payload.text("workspace_roots.0") ||
-      payload.text("workspaceRoot") ||
-      env.cwd;
-    const spelled = payload.text("hook_event_name", "hookName");
-    return {
-      agent: Agents.callerOf(registeredAs, payload),
-      via: `${registeredAs} ${spelled}`,
-      eventName: spelled || eventName,
-      session: payload.text("session_id", "sessionId", "conversation_id").slice(0, 200),
-      subagent: subagent === "main" ? "" : subagent,
-      cwd: Files.realPath(path.resolve(env.cwd, base)),
-      payload,
-    };
-  }
-
-  /** What the model writes about a call for people to read, and may word differently each time. */
-  const COMMENTARY = [
-    "description",
-    "explanation",
-    "justification",
-    "summary",
-    "intent",
-    "goal",
-    "instruction",
-    "title",
-  ];
-
-  /**
-   * A call's arguments without those. For a tool that makes a ticket, say, they are the work
-   * itself.
-   */
-  export function essentialsOf(input: Input): [key: string, value: unknown][] {
-    const all = input.entries().map(([key, { raw }]): [string, unknown] => [key, raw]);
-    const isWork = input.has("command", "cmd", "commands", "code", "prompt", "task", ...FILE_KEYS);
-    return isWork ? all.filter(([key]) => !COMMENTARY.includes(key)) : all;
-  }
-
-  function fingerprintOf({ subagent, payload }: Sender): string {
-    const text = Basics.unless(
-      (error) => error instanceof RangeError,
-      () => JSON.stringify([toolOf(payload), subagent, essentialsOf(inputOf(payload))]),
-    );
-    return sha256(text ?? "").slice(0, 8);
-  }
-
-  function callIdOf(payload: Input): string {
-    return payload.text("tool_use_id", "tool_call_id", "toolUseId").slice(0, 100);
-  }
-
-  /** A hash of a result without its numbers, which hold timings and process ids. */
-  export function outcomeOf(result: string): string {
-    return sha256(result.replace(/\d+(?:[.,:]\d+)*/g, "#")).slice(0, 12);
-  }
-
-  export function readEvent(
-    env: Environment,
-    registeredAs: string,
-    name: string,
-    payload: Input,
-  ): Event {
-    const sender = senderOf(env, registeredAs, name, payload);
-    const kind = kindOfEvent(name);
-    switch (kind) {
-      case "result":
-      case "approval": {
-        const result = payload.at(
-          "tool_response.output_for_prompt",
-          "tool_response",
-          "toolResult",
-          "tool_output",
-          "error",
-        );
-        const outcome = result.exists ? outcomeOf(JSON.stringify(result.raw)) : undefined;
-        return {
-          ...sender,
-          kind,
-          tool: toolOf(payload),
-          callId: callIdOf(payload),
-          fingerprint: fingerprintOf(sender),
-          outcome,
-        };
-      }
-      case "prompt":
-        return {
-          ...sender,
-          kind: sender.subagent || sender.agent.isAutomaticPrompt?.(payload) ? "other" : kind,
-        };
-      case "end": {
-        const said = payload.text(
-          "last_assistant_message",
-          "prompt_response",
-          "lastAssistantMessage",
-          "response_text",
-        );
-        return sender.subagent
-          ? { ...sender, kind: "other" }
-          : { ...sender, kind, leaks: said ? Masks.findLeaks(said) : undefined };
-      }
-      case "usage": {
-        const facts = {
-          model: payload.text("usage.model"),
-          costUsd: payload.number("usage.cost_usd"),
-          isAside: sender.subagent !== "",
-        };
-        return {
-          ...sender,
-          kind,
-          usage: { ...Agents.anthropicUsage(payload.at("usage")), ...facts },
-        };
-      }
-      case "settings":
-        return {
-          ...sender,
-          kind,
-          file: payload.text("file_path"),
-          isUsers: payload.text("source") === "user_settings",
-        };
-      default:
-        return { ...sender, kind: "other" };
-    }
-  }
-
-  /** A payload that cannot be read still gives a call, with its `fault`. */
-  export function readCall(
-    env: Environment,
-    registeredAs: string,
-    payload: Input,
-    fault?: unknown,
-  ): Call {
-    const sender = senderOf(env, registeredAs, "PreToolUse", payload);
-    const input = inputOf(payload);
-    const folder =
-      input.text("dir_path", "workdir", "working_directory", "directory") || input.text("cwd");
-    const tool = toolOf(payload);
-    const kind = Agents.kindOfTool(sender.agent, tool);
-    const isInFolder = kind === undefined || kind === "shell" || kind === "powershell";
-    const cwd =
-      isInFolder && folder
-        ? Files.realPath(path.resolve(sender.cwd, Basics.withHome(env, folder)))
-        : sender.cwd;
-    const call: Call = {
-      ...sender,
-      cwd,
-      tool,
-      callId: callIdOf(payload),
-      acts: [],
-      subject: "",
-      claim: "opaque",
-      fingerprint: fingerprintOf(sender),
-      permit: "",
-      isProbe: payload.isTrue("guard_probe"),
-      fault,
-    };
-    if (fault) return call;
-    try {
-      const given = payload.at("tool_input", "toolArgs", "toolInput").raw;
-      demand(tool, "tool_name is missing or is not text");
-      demand(
-        Json.isObject(given) || typeof given === "string",
-        "tool_input is missing or is not an object",
-      );
-      call.permit = sha256(
-        JSON.stringify([cwd, tool, (!input.has("path") && input.at("command").raw) || input.raw]),
-      );
-      if (payload.isTrue("toolInputTruncated")) {
-        throw new LimitError(
-          "the agent cut the call short before guard saw it. Split it into smaller calls",
-        );
-      }
-      return { ...call, ...describeTool({ env, agent: sender.agent, cwd, tool, input }) };
-    } catch (error) {
-      return { ...call, fault: error };
-    }
-  }
-
-  // ---- Tools
-
-  export interface ToolUse {
+  export interface Use {
     env: Environment;
     agent: Agents.Agent;
     cwd: string;
@@ -13825,15 +13656,24 @@ namespace Calls {
     input: Input;
   }
 
-  type Described = Pick<Call, "acts" | "subject" | "claim">;
+  export interface Described {
+    acts: Act[];
+    /** The command or the paths, as they may be shown. */
+    subject: string;
+    claim: Journal.Call["claim"];
+  }
+
+  const INERT: Described = { acts: [], subject: "", claim: "opaque" };
+  const OPAQUE: Described = { ...INERT, acts: [{ kind: "opaque", files: [] }] };
 
   /** What a tool does. One that guard does not know is opaque, never harmless. */
-  export function describeTool(use: ToolUse): Described {
+  export function describe(use: Use): Described {
     const kind = Agents.kindOfTool(use.agent, use.tool);
     switch (kind) {
       case "shell":
+        return shellCall(use, languageOf(use));
       case "powershell":
-        return shellCall(use, kind === "powershell");
+        return shellCall(use, "powershell");
       case "write":
       case "edit":
       case "append":
@@ -13842,74 +13682,23 @@ namespace Calls {
       case "patch":
         return patchCall(use);
       case "read":
-        return {
-          ...named(filesOf(use)),
-          acts: filesOf(use).map((file) => ({ kind: "read", file })),
-        };
+        return readCall(use);
       case "search":
         return searchCall(use);
       case "aws":
-        return asCommand(awsWords(use.input));
+        return awsCall(use);
       case "worktree":
         return worktreeCall(use);
       case "delegate":
-        return { acts: [{ kind: "opaque", files: [] }], subject: "", claim: "delegate" };
+        return { ...OPAQUE, claim: "delegate" };
       case "inert":
-        return { acts: [], subject: "", claim: "opaque" };
+        return INERT;
       case undefined:
         return unknownCall(use);
     }
   }
 
-  function named(files: string[]): Described {
-    return { acts: [], subject: files.join(" "), claim: "opaque" };
-  }
-
-  function asCommand(words: string[]): Described {
-    return {
-      acts: [{ kind: "argv", words }],
-      subject: words.map(Basics.quote).join(" "),
-      claim: "opaque",
-    };
-  }
-
-  function languageOf({ env, agent }: ToolUse): Tracer.Language {
-    const shell = agent.usesBash ? "bash" : path.basename(env.variables.SHELL ?? "");
-    if (shell === "pwsh") return "fish";
-    return shell === "zsh" || shell === "fish" ? shell : "bash";
-  }
-
-  /** A list under `command` is one command's words. Under `commands` it is several commands. */
-  function commandsOf(input: Input): string[] {
-    const spell = (words: Input[]): string =>
-      words.map((word) => Basics.quote(String(word.raw))).join(" ");
-    const textOf = (given: Input): string => {
-      if (Array.isArray(given.raw)) return spell(given.list());
-      if (!Json.isObject(given.raw)) return given.text();
-      return [textOf(given.at("command", "cmd")), spell(given.list("args"))].join(" ").trim();
-    };
-    return [...input.list("commands"), input.at("task"), input.at("command", "cmd")]
-      .map(textOf)
-      .filter(Boolean);
-  }
-
-  function shellCall(use: ToolUse, isPowerShell: boolean): Described {
-    const { input, tool } = use;
-    const commands = commandsOf(input);
-    demand(
-      commands.length || !Json.isObject(input.at("command").raw),
-      `the ${tool} call has no command`,
-    );
-    const language = isPowerShell ? "powershell" : languageOf(use);
-    const variables = Object.fromEntries(
-      input.entries("env").map(([name, value]) => [name, value.text()]),
-    );
-    const text = commands.join("\n");
-    // Some agents run a list in one shell, and some each item in its own.
-    const texts = Basics.unique([text, ...commands]).filter(Boolean);
-    const acts = texts.map((each): Act => ({ kind: "shell", text: each, language, variables }));
-    return { acts: text ? acts : [{ kind: "opaque", files: [] }], subject: text, claim: "opaque" };
-  }
+  // ---- Arguments
 
   const FILE_KEYS = [
     "file_path",
@@ -13922,228 +13711,535 @@ namespace Calls {
   ];
   const LIST_KEYS = ["paths", "files", "operations", "replacements", "include"];
 
+  /** What the model writes about a call for people to read, and may word differently each time. */
+  const COMMENTARY = "description|explanation|justification|summary|intent|goal|instruction|title";
+
+  /** A call's arguments without commentary. For a tool that files a ticket, say, there is none. */
+  export function essentialsOf(input: Input): [key: string, value: unknown][] {
+    const all = input.entries().map(([key, { raw }]): [string, unknown] => [key, raw]);
+    const isWork = input.has("command", "cmd", "commands", "code", "prompt", "task", ...FILE_KEYS);
+    return isWork ? all.filter(([key]) => !fits(COMMENTARY, key)) : all;
+  }
+
+  /** The texts under these keys, each of which may hold one or a list. */
+  function textsUnder(input: Input, keys: string[]): string[] {
+    const values = keys.flatMap((key) => input.list(key));
+    return values.map((value) => value.text()).filter(Boolean);
+  }
+
   /** Some agents take `@name` and `file://` addresses for the file itself. */
   function spellings(env: Environment, name: string): string[] {
     const address = /^@?file:\/\/(?:localhost)?(\/.*)/s.exec(name)?.[1];
-    const decoded =
-      address &&
-      Basics.unless(
-        (error) => error instanceof URIError,
-        () => decodeURIComponent(address),
-      );
-    const names = address ? [decoded ?? address] : [name, name.replace(/^@/, "")];
-    return Basics.unique(names.map((each) => Basics.withHome(env, each)));
+    if (address) return [load.querystring().unescape(address)];
+    return Basics.unique([name, name.replace(/^@/, "")].map((each) => Basics.withHome(env, each)));
   }
 
-  function filesOf({ env, input }: ToolUse): string[] {
+  function filesOf({ env, input }: Use): string[] {
     const holders = [input, ...LIST_KEYS.flatMap((key) => input.list(key))];
-    const names = holders
-      .map((holder) => holder.text() || holder.text(...FILE_KEYS))
-      .filter(Boolean);
-    return Basics.unique(names.flatMap((name) => spellings(env, name)));
+    const names = holders.map((holder) => holder.text() || holder.text(...FILE_KEYS));
+    return Basics.unique(names.filter(Boolean).flatMap((name) => spellings(env, name)));
+  }
+
+  function kebabCase(name: string): string {
+    const parted = name.replace(/^-+/, "").replace(/(?<=[a-z\d])(?=[A-Z])|_/g, "-");
+    return parted.toLowerCase();
+  }
+
+  // ---- Commands
+
+  function asCommand(words: string[]): Described {
+    return {
+      ...INERT,
+      acts: [{ kind: "argv", words }],
+      subject: words.map(Basics.quote).join(" "),
+    };
+  }
+
+  /** An agent whose user has fish or PowerShell may use that, or bash. "fish" tries both. */
+  function languageOf({ env, agent }: Use): Tracer.Language {
+    const shell = agent.usesBash ? "bash" : path.basename(env.variables.SHELL ?? "");
+    if (shell === "fish" || shell === "pwsh") return "fish";
+    return shell === "zsh" ? "zsh" : "bash";
+  }
+
+  /** A command is a text, a list of words, or an object with a command and its `args`. */
+  function commandText(given: Input): string {
+    if (Array.isArray(given.raw)) {
+      return given.raw.map((word) => Basics.quote(String(word))).join(" ");
+    }
+    if (!Json.isObject(given.raw)) return given.text();
+    return `${commandText(given.at("command", "cmd"))} ${commandText(given.at("args"))}`.trim();
+  }
+
+  function commandsOf(input: Input): string[] {
+    const given = [...input.list("commands"), input.at("task"), input.at("command", "cmd")];
+    return given.map(commandText).filter(Boolean);
+  }
+
+  function shellCall({ input, tool }: Use, language: Tracer.Language): Described {
+    const commands = commandsOf(input);
+    if (commands.length === 0) {
+      demand(!Json.isObject(input.at("command").raw), `the ${tool} call has no command`);
+      return OPAQUE;
+    }
+    const settings = input.entries("env").map(([name, value]) => [name, value.text()]);
+    const variables = Object.fromEntries(settings);
+    const subject = commands.join("\n");
+    // Some agents run a list in one shell, and some each item in its own.
+    const texts = Basics.unique([subject, ...commands]);
+    const acts = texts.map((text): Act => ({ kind: "shell", text, language, variables }));
+    return { acts, subject, claim: "opaque" };
+  }
+
+  /** A search tool as the ripgrep command that it amounts to. */
+  function searchCall({ env, input, tool }: Use): Described {
+    const names = textsUnder(input, ["path", "paths", "dir_path", "file_path"]);
+    const files = names.flatMap((name) => spellings(env, name));
+    const globs = textsUnder(input, ["glob", "include", "include_pattern", "includePattern"]);
+    const mode = input.text("output_mode");
+    // Unless told otherwise, a tool named Grep shows the lines of a file, but not those of a folder.
+    const words = mode === "" && tool === "Grep" ? ["grep", "-E", "-i"] : ["rg", "--hidden", "-i"];
+    if (mode !== "" && mode !== "content") words.push("-l");
+    if (input.has("-A", "-B", "-C", "context")) words.push("-C", "1");
+    for (const glob of globs) words.push("--glob", glob);
+    words.push(
+      "-e",
+      input.text("pattern", "query", "regex"),
+      "--",
+      ...(files.length ? files : ["."]),
+    );
+    return { ...asCommand(words), subject: files.join(" ") };
+  }
+
+  function awsFlag(key: string, value: unknown): string {
+    const text = typeof value === "string" ? value : JSON.stringify(value);
+    if (text === "false") return `--no-${kebabCase(key)}`;
+    return fits("true|null|", text) ? `--${kebabCase(key)}` : `--${kebabCase(key)}=${text}`;
+  }
+
+  function awsCall({ input }: Use): Described {
+    const verb = [input.text("service_name"), kebabCase(input.text("operation_name"))];
+    const flags = input.entries("parameters").map(([key, { raw }]) => awsFlag(key, raw));
+    return asCommand(["aws", ...verb, ...textsUnder(input, ["positional_args"]), ...flags]);
+  }
+
+  /** Claude Code's ExitWorktree removes the worktree that the session stands in. */
+  function worktreeCall({ cwd, input }: Use): Described {
+    if (input.text("action") !== "remove") return INERT;
+    const force = input.isTrue("discard_changes") ? ["--force"] : [];
+    return asCommand(["git", "worktree", "remove", ...force, Files.gitRoot(cwd) ?? cwd]);
+  }
+
+  // ---- Files
+
+  function reading(files: string[]): Act[] {
+    return files.map((file) => ({ kind: "read", file }));
+  }
+
+  function readCall(use: Use): Described {
+    const files = filesOf(use);
+    return { acts: reading(files), subject: files.join(" "), claim: "opaque" };
   }
 
   const OLD_TEXT_KEYS = ["old_string", "old_str", "oldStr", "oldString", "old_text", "oldText"];
   const NEW_TEXT_KEYS = ["new_string", "new_str", "newStr", "newString", "new_text", "newText"];
 
-  /** What a tool writes. For an edit of settings, also the whole file as it will be. */
-  function writtenText({ cwd, input }: ToolUse, file: string): string {
+  /** What a tool writes to a file of settings. For an edit, also the whole file as it will be. */
+  function writtenText({ cwd, input }: Use, file: string): string {
     if (!/\.(jsonc?|toml)$/.test(file)) return "";
-    let edited = Files.peekText(path.resolve(cwd, file)) ?? "";
-    const edits = [input, ...input.list("edits"), ...input.list("replacements")].filter((it) =>
-      it.text(...OLD_TEXT_KEYS),
-    );
-    for (const edit of edits)
-      edited = edited.split(edit.text(...OLD_TEXT_KEYS)).join(edit.text(...NEW_TEXT_KEYS));
-    const given = JSON.stringify(input.raw, (key, value) =>
-      OLD_TEXT_KEYS.includes(key) ? undefined : value,
-    );
-    return edits.length ? `${edited}\n${given}` : given;
+    const withoutOldText = (key: string, value: unknown): unknown =>
+      OLD_TEXT_KEYS.includes(key) ? undefined : value;
+    const given = JSON.stringify(input.raw, withoutOldText);
+    const holders = [input, ...input.list("edits"), ...input.list("replacements")];
+    const edits = holders.filter((holder) => holder.text(...OLD_TEXT_KEYS));
+    const apply = (text: string, edit: Input): string =>
+      text.split(edit.text(...OLD_TEXT_KEYS)).join(edit.text(...NEW_TEXT_KEYS));
+    const present = edits.length ? Files.peekText(path.resolve(cwd, file)) : "";
+    return `${edits.reduce(apply, present ?? "")}\n${given}`;
   }
 
   const CHANGE_OF = {
     write: "overwrite",
     edit: "patch",
     append: "append",
-    delete: "wipe",
+    delete: "delete",
   } as const;
+  type FileTool = keyof typeof CHANGE_OF;
 
-  function fileCall(use: ToolUse, kind: keyof typeof CHANGE_OF): Described {
-    const files = filesOf(use);
-    demand(files.length, `the ${use.tool} call names no file`);
-    const isFolder = (file: string): boolean => Files.isFolder(path.resolve(use.cwd, file));
-    const changeOf = (file: string): Effects.FileChange =>
-      kind === "delete" && !isFolder(file) ? "delete" : CHANGE_OF[kind];
-    const acts = files.map(
-      (file): Act => ({
-        kind: "change",
-        change: changeOf(file),
-        file,
-        text: writtenText(use, file),
-      }),
-    );
-    return { acts, subject: files.join(" "), claim: files.some(isFolder) ? "opaque" : "exact" };
+  function changing(use: Use, kind: FileTool, files: string[]): Act[] {
+    return files.map((file) => {
+      const takesFolder = kind === "delete" && Files.isFolder(path.resolve(use.cwd, file));
+      const change = takesFolder ? "wipe" : CHANGE_OF[kind];
+      return { kind: "change", change, file, text: writtenText(use, file) };
+    });
   }
 
-  function patchCall({ env, input }: ToolUse): Described {
+  function fileCall(use: Use, kind: FileTool): Described {
+    const files = filesOf(use);
+    demand(files.length, `the ${use.tool} call names no file`);
+    const hasFolder = files.some((file) => Files.isFolder(path.resolve(use.cwd, file)));
+    return {
+      acts: changing(use, kind, files),
+      subject: files.join(" "),
+      claim: hasFolder ? "opaque" : "exact",
+    };
+  }
+
+  function patchCall({ env, input }: Use): Described {
     const text = input.text("command", "input", "patch", "patchText");
     const files = Programs.patchedFiles(text);
+    if (files.length === 0) return OPAQUE;
     const acts = files.flatMap(({ kind, name }) =>
       spellings(env, name).map((file): Act => ({ kind: "change", change: kind, file, text })),
     );
-    if (acts.length === 0)
-      return { acts: [{ kind: "opaque", files: [] }], subject: "", claim: "opaque" };
     return { acts, subject: files.map(({ name }) => name).join(" "), claim: "exact" };
   }
 
-  /** A search tool as the ripgrep command that it amounts to. */
-  function searchCall(use: ToolUse): Described {
-    const { env, input, tool } = use;
-    const given = [
-      ...input.list("path"),
-      ...input.list("paths"),
-      ...input.list("dir_path"),
-      ...input.list("file_path"),
-    ];
-    const files = given
-      .map((it) => it.text())
-      .filter(Boolean)
-      .flatMap((name) => spellings(env, name));
-    const mode = input.text("output_mode");
-    const globs = input
-      .list("glob", "include", "include_pattern", "includePattern")
-      .flatMap((it) => ["--glob", it.text()]);
-    // Unless told otherwise, a tool named Grep only lists the files in a folder that match.
-    const program = mode === "" && tool === "Grep" ? ["grep", "-E"] : ["rg", "--hidden"];
-    const listsOnly = mode !== "" && mode !== "content" ? ["-l"] : [];
-    const context = input.has("-A", "-B", "-C", "context") ? ["-C", "1"] : [];
-    const pattern = input.text("pattern", "query", "regex");
-    const words = [
-      ...program,
-      "-i",
-      ...listsOnly,
-      ...context,
-      ...globs,
-      "-e",
-      pattern,
-      "--",
-      ...(files.length ? files : ["."]),
-    ];
-    return { ...named(files), acts: [{ kind: "argv", words }] };
-  }
-
-  function kebabCase(name: string): string {
-    return name
-      .replace(/^-+/, "")
-      .replace(/(?<=[a-z\d])(?=[A-Z])|_/g, "-")
-      .toLowerCase();
-  }
-
-  function awsWords(input: Input): string[] {
-    const flags = input.entries("parameters").flatMap(([key, { raw }]) => {
-      if (raw === false || raw === "false") return [`--no-${kebabCase(key)}`];
-      const hasValue = raw !== true && raw !== "true" && raw !== "" && raw !== null;
-      return [
-        `--${kebabCase(key)}${hasValue ? `=${typeof raw === "string" ? raw : JSON.stringify(raw)}` : ""}`,
-      ];
-    });
-    const operands = input.list("positional_args").map((it) => it.text());
-    return [
-      "aws",
-      input.text("service_name"),
-      kebabCase(input.text("operation_name")),
-      ...operands,
-      ...flags,
-    ];
-  }
-
-  /** Claude Code's ExitWorktree removes the worktree that the session stands in. */
-  function worktreeCall({ cwd, input }: ToolUse): Described {
-    if (input.text("action") !== "remove") return named([]);
-    const force = input.isTrue("discard_changes") ? ["--force"] : [];
-    return asCommand(["git", "worktree", "remove", ...force, Files.gitRoot(cwd) ?? cwd]);
-  }
+  // ---- Tools that guard does not know
 
   const DELETING = "delete|remove|drop|destroy|purge|truncate|terminate|wipe|reset|flush|rm";
+  const SEARCHING = "search|find|grep|docs|lookup|explain|validate|format";
   const RESOURCES =
     "project|database|db|table|schema|collection|bucket|cluster|instance|repo|repository|" +
     "workflow|volume|namespace|stack|site|app|application|service|deployment|environment|" +
     "organization|workspace|account|branch|index|indices|dataset|server|domain|zone|function|" +
     "worker|backup|snapshot|secret|base|user|release|resource|all";
   const PATH_KEY =
-    /^(.*_)?(paths?|files?|filename|dir|directory|folder|source|destination|dest|target)$/;
+    /(^|-)(paths?|files?|filename|dir|directory|folder|source|destination|dest|target)$/;
+  const SQL_KEY = /^(sql|query|statements?|sql-statements?|migration-sql)$/;
 
-  /**
-   * An MCP tool, or any other: judged by the words of its name, and by the kinds of its arguments.
-   */
-  function unknownCall(use: ToolUse): Described {
+  /** Whether a word, or its singular, is among the choices. */
+  function means(choices: string, word: string): boolean {
+    const singulars = [word.replace(/s$/, ""), word.replace(/es$/, ""), word.replace(/ies$/, "y")];
+    return [word, ...singulars].some((form) => fits(choices, form));
+  }
+
+  /** The words of a tool's name, without the server's name before them. */
+  class ToolName {
+    private readonly words: string[];
+
+    constructor(tool: string) {
+      this.words = kebabCase(tool.split(/__|[/:]/).at(-1) ?? "").split(/[-.]/);
+    }
+
+    says(choices: string): boolean {
+      return this.words.some((word) => means(choices, word));
+    }
+
+    /** What `delete_project_item` or `projects_delete` deletes is its last noun. */
+    get deletesResource(): boolean {
+      const { before } = Basics.splitAt(this.words, (word) => fits("by|from|for|in|with", word));
+      const noun = before.findLast((word) => !fits(`${DELETING}|tool|permanently|force`, word));
+      return this.says(DELETING) && means(RESOURCES, noun ?? "");
+    }
+  }
+
+  function textsUnderKeysLike(input: Input, key: RegExp): string[] {
+    const values = input.entries().filter(([name]) => key.test(kebabCase(name)));
+    return values.flatMap(([, value]) => textsUnder(new Foreign({ value: value.raw }), ["value"]));
+  }
+
+  /** An MCP tool, or any other: judged by the words of its name and the kinds of its arguments. */
+  function unknownCall(use: Use): Described {
     const { env, tool, input } = use;
-    const words = kebabCase(tool.split(/__|[/:]/).at(-1) ?? "").split(/[-.]/);
-    const says = (choices: string): boolean =>
-      words.some(
-        (it) =>
-          Globs.fits(choices, it) ||
-          Globs.fits(choices, it.replace(/e?s$/, "")) ||
-          Globs.fits(choices, it.replace(/s$/, "")),
-      );
-    const valuesUnder = (key: RegExp): string[] =>
-      input
-        .entries()
-        .flatMap(([name, value]) =>
-          key.test(kebabCase(name).replaceAll("-", "_")) ? value.list().map((it) => it.text()) : [],
-        )
-        .filter(Boolean);
-    const isPath = (name: string): boolean => name.length < 4096 && !/\n|^https?:/.test(name);
-    const files = valuesUnder(PATH_KEY)
-      .filter(isPath)
-      .flatMap((name) => spellings(env, name));
-    const sql = says("search|find|grep|docs|lookup|explain|validate|format")
-      ? []
-      : valuesUnder(/^(sql|query|statements?|sql_statements?|migration_sql)$/);
-    const shell = commandsOf(input).length ? shellCall(use, false) : undefined;
-    const acts: Act[] = [
-      { kind: "opaque", files },
-      ...(shell?.acts ?? []),
-      ...fileActs(use, files, says),
-    ];
-    acts.push(...sql.map((text): Act => ({ kind: "query", sql: text })));
-    const deletesResource = says(DELETING) && Globs.fits(RESOURCES, resourceIn(words));
-    if (deletesResource) acts.push({ kind: "delete-resource", what: tool });
-    return { acts, subject: [shell?.subject ?? [], files, sql].flat().join(" "), claim: "opaque" };
+    const name = new ToolName(tool);
+    const isPath = (text: string): boolean => text.length < 4096 && !/\n|^https?:/.test(text);
+    const paths = textsUnderKeysLike(input, PATH_KEY).filter(isPath);
+    const files = paths.flatMap((each) => spellings(env, each));
+    const queries = name.says(SEARCHING) ? [] : textsUnderKeysLike(input, SQL_KEY);
+    const shell = commandsOf(input).length ? shellCall(use, languageOf(use)) : INERT;
+    const acts: Act[] = [{ kind: "opaque", files }, ...shell.acts, ...fileActs(use, name, files)];
+    for (const sql of queries) acts.push({ kind: "query", sql });
+    if (name.deletesResource) acts.push({ kind: "delete-resource", what: tool });
+    const subject = [shell.subject, ...files, ...queries].filter(Boolean).join(" ");
+    return { acts, subject, claim: "opaque" };
   }
 
-  /** What a name such as `delete_project_item` or `projects_delete` deletes: its last noun. */
-  function resourceIn(words: string[]): string {
-    const { before } = Basics.splitAt(words, (word) => Globs.fits("by|from|for|in|with", word));
-    const noun =
-      before.findLast((word) => !Globs.fits(`${DELETING}|tool|permanently|force`, word)) ?? "";
-    return Globs.fits(RESOURCES, noun)
-      ? noun
-      : noun.replace(/(?<=ch)es$|s$/, "").replace(/ie$/, "y");
+  function fileActs(use: Use, name: ToolName, files: string[]): Act[] {
+    const isPair = files.length === 2;
+    if (isPair && name.says("move|rename")) return asCommand(["mv", "--", ...files]).acts;
+    if (isPair && name.says("copy")) return asCommand(["cp", "-r", "--", ...files]).acts;
+    if (name.says(DELETING)) return changing(use, "delete", files);
+    if (name.says("write|create|save|overwrite")) return changing(use, "write", files);
+    if (name.says("edit|replace|append|insert|update|patch")) return changing(use, "edit", files);
+    const showsContent =
+      name.says("read|view|cat|get|open|show") && !name.says("info|stat|list|tree");
+    return showsContent ? reading(files) : [];
+  }
+}
+
+/** An agent's payload to a typed call or event. Each field is tried under every agent's name for it. */
+namespace Calls {
+  const { LimitError, sha256 } = Basics;
+  const { Foreign } = Json;
+  type Environment = Basics.Environment;
+  type Payload = Json.Foreign;
+
+  /** What every event has. */
+  export interface Sender {
+    agent: Agents.Agent;
+    key: Sessions.Key;
+    /** The registration through which it came. */
+    via: string;
+    /** The event's name as the agent spells it. */
+    eventName: string;
+    subagent: string;
+    cwd: string;
+    /** For the agent's record to read. */
+    payload: Payload;
   }
 
-  function fileActs(use: ToolUse, files: string[], says: (choices: string) => boolean): Act[] {
-    const changing = (change: Effects.FileChange): Act[] =>
-      files.map((file) => ({ kind: "change", change, file, text: writtenText(use, file) }));
-    if (says("move|rename") && files.length === 2)
-      return [{ kind: "argv", words: ["mv", "--", ...files] }];
-    if (says("copy") && files.length === 2)
-      return [{ kind: "argv", words: ["cp", "-r", "--", ...files] }];
-    if (says(DELETING))
-      return files.flatMap(
-        (file) => fileCall({ ...use, input: new Foreign({ path: file }) }, "delete").acts,
-      );
-    if (says("write|create|save|overwrite")) return changing("overwrite");
-    if (says("edit|replace|append|insert|update|patch")) return changing("patch");
-    return says("read|view|cat|get|open|show") && !says("info|stat|list|tree")
-      ? files.map((file) => ({ kind: "read", file }))
-      : [];
+  /** What ties a call to its result. */
+  export interface Identity {
+    tool: string;
+    /** The agent's own name for the call, if it has one. */
+    callId: string;
+    /** It tells calls apart, whatever the model says about them. */
+    fingerprint: string;
+  }
+
+  export interface Call extends Sender, Identity, Tools.Described {
+    /** The hash by which `guard allow` knows the call. */
+    permit: string;
+    /** From `guard status`. It is judged, and leaves no trace. */
+    isProbe: boolean;
+    /** Why it cannot be judged. */
+    fault?: unknown;
+  }
+
+  export type Result = Sender & Identity & { kind: "result" | "approval"; outcome?: string };
+
+  export type Event =
+    | Result
+    | (Sender & { kind: "prompt" | "other" })
+    | (Sender & { kind: "end"; leaks?: Masks.Leaks })
+    | (Sender & { kind: "usage"; usage: Log.Usage })
+    | (Sender & { kind: "settings"; file: string; isUsers: boolean });
+
+  /** Each agent's name for an event, in lower case. */
+  const EVENT_NAMES = {
+    call: "pretooluse|beforetool",
+    result: "posttooluse|posttoolusefailure|aftertool",
+    prompt: "userpromptsubmit|userpromptsubmitted|beforeagent|beforesubmitprompt",
+    end: "stop|agentstop|afteragent|sessionend",
+    approval: "permissionrequest|notification",
+    usage: "usage",
+    settings: "configchange",
+  };
+
+  const FIELD = {
+    event: ["hook_event_name", "hookName"],
+    session: ["session_id", "sessionId", "conversation_id"],
+    cwd: ["cwd", "workspace_roots.0", "workspaceRoot"],
+    tool: ["tool_name", "toolName"],
+    input: ["tool_input", "toolArgs", "toolInput"],
+    callId: ["tool_use_id", "tool_call_id", "toolUseId"],
+    folder: ["dir_path", "workdir", "working_directory", "directory", "cwd"],
+    result: [
+      "tool_response.output_for_prompt",
+      "tool_response",
+      "toolResult",
+      "tool_output",
+      "error",
+    ],
+    reply: ["last_assistant_message", "prompt_response", "lastAssistantMessage", "response_text"],
+  };
+
+  /** The first of these fields that is not empty. */
+  function firstText(holder: Payload, fields: string[]): string {
+    return fields.map((field) => holder.text(field)).find(Boolean) ?? "";
+  }
+
+  export function parse(
+    input: string | Error,
+    source: string,
+  ): { payload: Payload; fault?: unknown } {
+    try {
+      if (input instanceof Error) throw input;
+      const value = Json.parse(input.replace(/^\ufeff/, ""), source);
+      demand(Json.isObject(value), "the hook's input is not a JSON object");
+      return { payload: new Foreign(value) };
+    } catch (fault) {
+      return { payload: new Foreign({}), fault };
+    }
+  }
+
+  function kindOfEvent(name: string): keyof typeof EVENT_NAMES | undefined {
+    const kinds = Object.keys(EVENT_NAMES) as (keyof typeof EVENT_NAMES)[];
+    return kinds.find((kind) => Globs.fits(EVENT_NAMES[kind], name.toLowerCase()));
+  }
+
+  /** The name of the event, or undefined for a tool call. When in doubt, it is a call. */
+  export function otherEventIn(payload: Payload, registered?: string): string | undefined {
+    const name = registered ?? payload.text(...FIELD.event);
+    const hasTool = payload.has(...FIELD.tool);
+    if (name) {
+      const kind = kindOfEvent(name);
+      const mayBeCall = kind === undefined && hasTool && registered === undefined;
+      return kind === "call" || mayBeCall ? undefined : name;
+    }
+    // Copilot names no event, but only its later ones lack a tool or have a result.
+    if (!payload.has("sessionId")) return undefined;
+    if (payload.has("toolResult", "error")) return "postToolUse";
+    return hasTool ? undefined : "other";
+  }
+
+  export function hasInput({ payload }: Sender): boolean {
+    return payload.has(...FIELD.input);
+  }
+
+  function inputOf(payload: Payload): Payload {
+    const given = payload.at(...FIELD.input);
+    const text = given.text();
+    const input = text ? new Foreign(Json.tryParse(text) ?? { command: text }) : given;
+    // Grok wraps the arguments of an MCP tool once more.
+    const isWrapped =
+      input.text("tool_name") === payload.text(...FIELD.tool) && input.has("tool_input");
+    return isWrapped ? input.at("tool_input") : input;
+  }
+
+  function subagentOf(payload: Payload): string {
+    const child = payload.has("parentAgentId") ? payload.text("agentId") : "";
+    const name = payload.text("agent_id", "subagentType") || child;
+    return name === "main" ? "" : name;
+  }
+
+  function senderOf(
+    env: Environment,
+    registeredAs: string,
+    eventName: string,
+    payload: Payload,
+  ): Sender {
+    const agent = Agents.callerOf(registeredAs, payload);
+    const spelled = payload.text(...FIELD.event);
+    return {
+      agent,
+      key: { agent: agent.name, session: payload.text(...FIELD.session).slice(0, 200) },
+      via: `${registeredAs} ${spelled}`,
+      eventName: spelled || eventName,
+      subagent: subagentOf(payload),
+      cwd: Files.realPath(path.resolve(env.cwd, firstText(payload, FIELD.cwd))),
+      payload,
+    };
+  }
+
+  /** A value that nests too deeply to write out counts as empty. */
+  function asText(value: unknown): string {
+    const isTooDeep = (error: unknown): boolean => error instanceof RangeError;
+    return Basics.unless(isTooDeep, () => JSON.stringify(value)) ?? "";
+  }
+
+  function identityOf({ subagent, payload }: Sender): Identity {
+    const tool = payload.text(...FIELD.tool);
+    const essentials = asText([tool, subagent, Tools.essentialsOf(inputOf(payload))]);
+    const callId = payload.text(...FIELD.callId).slice(0, 100);
+    return { tool, callId, fingerprint: sha256(essentials).slice(0, 8) };
+  }
+
+  /** A hash of a result without its numbers, which hold timings and process ids. */
+  export function outcomeOf(result: string): string {
+    return sha256(result.replace(/\d+(?:[.,:]\d+)*/g, "#")).slice(0, 12);
+  }
+
+  function usageOf({ payload, subagent }: Sender): Log.Usage {
+    const usage = payload.at("usage");
+    const facts = { model: usage.text("model"), costUsd: usage.number("cost_usd") };
+    return { ...Agents.anthropicUsage(usage), ...facts, isAside: subagent !== "" };
+  }
+
+  export function readEvent(
+    env: Environment,
+    registeredAs: string,
+    name: string,
+    payload: Payload,
+  ): Event {
+    const sender = senderOf(env, registeredAs, name, payload);
+    const other: Event = { ...sender, kind: "other" };
+    const kind = kindOfEvent(name);
+    switch (kind) {
+      case "result":
+      case "approval": {
+        const outcome = outcomeOf(asText(payload.at(...FIELD.result).raw));
+        return { ...sender, ...identityOf(sender), kind, outcome };
+      }
+      case "prompt": {
+        const isUsers = !sender.subagent && !sender.agent.isAutomaticPrompt?.(payload);
+        return isUsers ? { ...sender, kind } : other;
+      }
+      case "end": {
+        const leaks = Masks.findLeaks(payload.text(...FIELD.reply));
+        return sender.subagent ? other : { ...sender, kind, leaks };
+      }
+      case "usage":
+        return { ...sender, kind, usage: usageOf(sender) };
+      case "settings": {
+        const isUsers = payload.text("source") === "user_settings";
+        return { ...sender, kind, file: payload.text("file_path"), isUsers };
+      }
+      default:
+        return other;
+    }
+  }
+
+  /** A tool that runs commands may name its own folder. */
+  function folderOf(env: Environment, { agent, cwd, payload }: Sender): string {
+    const kind = Agents.kindOfTool(agent, payload.text(...FIELD.tool));
+    const mayRunCommands = kind === undefined || kind === "shell" || kind === "powershell";
+    const folder = mayRunCommands ? firstText(inputOf(payload), FIELD.folder) : "";
+    return folder ? Files.realPath(path.resolve(cwd, Basics.withHome(env, folder))) : cwd;
+  }
+
+  /** A command is the same call whatever its timeout or its description. */
+  function permitOf({ cwd, tool }: Call, input: Payload): string {
+    const command = input.has("path") ? undefined : input.at("command").raw;
+    return sha256(JSON.stringify([cwd, tool, command || input.raw]));
+  }
+
+  /** A payload that cannot be read still gives a call, with its `fault`. */
+  export function readCall(
+    env: Environment,
+    registeredAs: string,
+    payload: Payload,
+    fault?: unknown,
+  ): Call {
+    const sender = senderOf(env, registeredAs, "PreToolUse", payload);
+    const call: Call = {
+      ...sender,
+      ...identityOf(sender),
+      cwd: folderOf(env, sender),
+      acts: [],
+      subject: "",
+      claim: "opaque",
+      permit: "",
+      isProbe: payload.isTrue("guard_probe"),
+    };
+    try {
+      if (fault) throw fault;
+      const given = payload.at(...FIELD.input).raw;
+      const isInput = Json.isObject(given) || typeof given === "string";
+      demand(call.tool, "tool_name is missing or is not text");
+      demand(isInput, "tool_input is missing or is not an object");
+      const input = inputOf(payload);
+      call.permit = permitOf(call, input);
+      if (payload.isTrue("toolInputTruncated")) {
+        throw new LimitError(
+          "the agent cut the call short before guard saw it. Split it into smaller calls",
+        );
+      }
+      return {
+        ...call,
+        ...Tools.describe({ env, agent: call.agent, cwd: call.cwd, tool: call.tool, input }),
+      };
+    } catch (error) {
+      return { ...call, fault: error };
+    }
   }
 }
 
 /** A decision in words, and words in the form that each agent takes. */
 namespace Replies {
   const { clip, counted, listed } = Basics;
+  const { visible } = Masks;
   type Decision = Verdict.Decision;
 
   export interface Reply {
@@ -14158,9 +14254,7 @@ namespace Replies {
     return { code: 0, stdout: `${JSON.stringify(json)}\n`, stderr: "" };
   }
 
-  /**
-   * The one form of block that the agents obey alike. A key more, and one of them runs the call.
-   */
+  /** The one form of block that agents obey alike. A key more, and one of them runs the call. */
   export function block(reason: string): Reply {
     const json = {
       decision: "block",
@@ -14168,12 +14262,12 @@ namespace Replies {
       permissionDecision: "deny",
       permissionDecisionReason: reason,
     };
-    return { code: 2, stdout: `${JSON.stringify(json)}\n`, stderr: `${reason}\n` };
+    return { ...printing(json), code: 2, stderr: `${reason}\n` };
   }
 
   /** The rule and what would be lost, in one line, since Claude Code shows the human only that. */
   export function headline({ rule, detail }: Verdict.Finding): string {
-    return Masks.visible([`[${rule?.name}]`, rule?.description, detail].filter(Boolean).join(" "));
+    return visible([`[${rule?.name}]`, rule?.description, detail].filter(Boolean).join(" "));
   }
 
   export function advice({ rule, instead }: Verdict.Finding): string {
@@ -14181,18 +14275,13 @@ namespace Replies {
   }
 
   /** Where the user can change the rule. */
-  function settingOf(env: Basics.Environment, rule?: Rules.Rule): string {
+  function settingOf({ env, decision: { rule } }: Answer): string {
     if (rule?.layer === "guard") return "";
     const isProjects = rule?.file !== undefined && rule.file !== Basics.stored(env, "rules.json");
     const file = isProjects
       ? `the project's .guard/rules.json (${rule.file})`
       : "~/.guard/rules.json";
     return `The rule can be changed in ${file}.`;
-  }
-
-  /** The names of all that a decision saves. */
-  export function savedNames({ files, refs }: Decision): string[] {
-    return Basics.unique([...files.map((item) => item.path), ...refs.map((ref) => ref.name)]);
   }
 
   export interface Answer {
@@ -14206,94 +14295,502 @@ namespace Replies {
     notices: string[];
   }
 
-  export function toCall(answer: Answer): Reply {
-    const { env, call, decision, entry, problems, notices } = answer;
+  /** What the human is told of a call that runs. */
+  function remarksOn({ decision, entry }: Answer): string[] {
     const { action, rule } = decision;
-    if (action === "blocked") return toBlock(answer);
-    const lines = [...problems, ...notices];
-    if (action === "warned") lines.unshift(`guard: ${headline({ action, rule })}`);
-    if (action === "saved" && !rule?.routine) {
-      const names = savedNames(decision).map((name) => Files.nameIn(entry.project, name));
-      lines.unshift(
-        Masks.visible(
-          `guard saved ${clip(listed(names), 300)}. To restore: guard undo ${entry.id}`,
-        ),
-      );
-    }
-    const words = {
-      forHuman: lines.join("\n") || undefined,
-      forModel: notices.join("\n") || undefined,
-    };
-    if (action !== "asked") return tell(call, words);
-    const always = `To stop being asked about this call: guard allow ${entry.id} --always.`;
-    const question = `guard: ${headline(decision)}\n${always} ${settingOf(env, rule)}`;
-    return printing({ ...call.agent.ask?.(question, call.payload), systemMessage: words.forHuman });
+    if (action === "warned") return [`guard: ${headline({ action, rule })}`];
+    if (action !== "saved" || rule?.routine) return [];
+    const names = Verdict.savedNames(decision).map((name) => Files.nameIn(entry.project, name));
+    return [visible(`guard saved ${clip(listed(names), 300)}. To restore: guard undo ${entry.id}`)];
   }
 
-  function toBlock({ env, call, decision, entry, problems, notices }: Answer): Reply {
+  export function toCall(answer: Answer): Reply {
+    const { call, decision, entry, problems, notices } = answer;
+    if (decision.action === "blocked") return toBlock(answer);
+    const forHuman = [...remarksOn(answer), ...problems, ...notices].join("\n") || undefined;
+    const forModel = notices.join("\n") || undefined;
+    if (decision.action !== "asked") return tell(call, { forHuman, forModel });
+    const always = `To stop being asked about this call: guard allow ${entry.id} --always.`;
+    const question = `guard: ${headline(decision)}\n${always} ${settingOf(answer)}`;
+    return printing({ ...call.agent.ask?.(question, call.payload), systemMessage: forHuman });
+  }
+
+  function toBlock(answer: Answer): Reply {
+    const { call, decision, entry, problems, notices } = answer;
     const { agent, via } = call;
-    const once = entry.permit
-      ? `The user can let this call through with \`guard allow ${entry.id}\`.`
-      : "";
-    const footer = `${once} ${settingOf(env, decision.rule)}`.trim();
-    const lines = [
-      `GUARD BLOCKED: ${headline(decision)}`,
-      advice(decision),
-      footer,
-      ...problems,
-      ...notices,
-    ];
-    const reason = lines.filter(Boolean).join("\n");
-    const isAbort = decision.rule?.layer === "guard" && decision.rule.name === "watchdog";
-    if (isAbort && agent.stop) return printing(agent.stop(reason));
+    const once = `The user can let this call through with \`guard allow ${entry.id}\`.`;
+    const footer = `${entry.permit ? once : ""} ${settingOf(answer)}`.trim();
+    const lines = [`GUARD BLOCKED: ${headline(decision)}`, advice(decision), footer];
+    const reason = [...lines, ...problems, ...notices].filter(Boolean).join("\n");
+    if (Verdict.isAbort(decision) && agent.stop) return printing(agent.stop(reason));
     const isOwnHook = via.startsWith(`${agent.name} `);
-    return agent.block && isOwnHook
-      ? { ...printing(agent.block(reason)), stderr: `${reason}\n` }
-      : block(reason);
+    if (agent.block && isOwnHook) {
+      return { ...printing(agent.block(reason)), stderr: `${reason}\n` };
+    }
+    return block(reason);
   }
 
   /** Words that the agent has no way to deliver go to stderr, which some show. */
   export function tell({ agent, eventName, payload }: Calls.Sender, words: Agents.Words): Reply {
     if (!words.forHuman && !words.forModel) return SILENCE;
     const json = agent.tell?.(words, eventName, payload);
+    const reply = json ? printing(json) : SILENCE;
     const reachesHuman = json !== undefined && "systemMessage" in json;
-    return {
-      ...(json ? printing(json) : SILENCE),
-      stderr: reachesHuman ? "" : `${words.forHuman}\n`,
-    };
+    return reachesHuman ? reply : { ...reply, stderr: `${words.forHuman}\n` };
   }
 
   export function lossReport(
     project: string,
     id: string,
-    { names, uncovered }: Checkpoints.Loss,
+    { names, uncovered }: Losses.Loss,
   ): string {
-    const shown = (all: string[]): string =>
-      clip(
-        listed(
-          all.map((name) => JSON.stringify(Files.nameIn(project, name))),
-          10,
-        ),
-        1000,
-      );
-    const sentences = [
-      `guard: this call destroyed ${counted(names.length, "item")} of the user's that git cannot restore: ${shown(names)}.`,
-    ];
+    const quoted = (name: string): string => JSON.stringify(Files.nameIn(project, name));
+    const shown = (all: string[]): string => clip(listed(all.map(quoted), 10), 1000);
+    const count = counted(names.length, "item");
+    const sentences = [`This call destroyed ${count} that git cannot restore: ${shown(names)}.`];
     if (uncovered.length) sentences.push(`guard had no copy of ${shown(uncovered)}.`);
-    if (uncovered.length < names.length)
-      sentences.push(
-        `If that was not meant, \`guard undo ${id}\` brings ${uncovered.length ? "the rest" : "it all"} back.`,
-      );
-    return Masks.visible(sentences.join(" "));
+    const what = uncovered.length ? "the rest" : "it all";
+    const offer = `If that was not meant, \`guard undo ${id}\` brings ${what} back.`;
+    if (uncovered.length < names.length) sentences.push(offer);
+    return visible(sentences.join(" "));
   }
 }
 
-/** Core. The path of one event: the same for the hook, the resident process and `guard check`. */
-namespace Hook {
-  const { LIMIT, isExpected, problemOf, unless, within } = Basics;
+/** Core. Reads one call and judges it, the same for the hook and `guard check`. It changes nothing. */
+namespace Judging {
+  const { MB, LIMIT } = Basics;
   const { contains } = Files;
   type Environment = Basics.Environment;
-  type Call = Calls.Call;
+  type Decision = Verdict.Decision;
+
+  /** The top of the working tree. Without git, the folder in which the session began. */
+  export function projectOf(env: Environment, cwd: string, sessionFolder = cwd): string {
+    const root = Files.gitRoot(cwd);
+    // A repository of dot files in the home folder makes no project of all that lies below it.
+    if (root !== undefined && !contains(root, env.home)) return root;
+    return contains(sessionFolder, cwd) && !contains(sessionFolder, env.home) ? sessionFolder : cwd;
+  }
+
+  /** A scan of the project that a session works in, with the rules of the folder it stands in. */
+  export function scanFor(
+    env: Environment,
+    cwd: string,
+    { key, folder }: Sessions.Session,
+  ): Inventory.Scan {
+    const project = projectOf(env, cwd, key.session ? folder : undefined);
+    return new Inventory.Scan(env, Agents.rulesAt(env, cwd), project);
+  }
+
+  /** The project's journal since a session began. */
+  export function historyOf(
+    { env, project }: Inventory.Scan,
+    { startedAt }: Sessions.Session,
+  ): Journal.History {
+    return Journal.read(Journal.fileOf(env, project), (line) => line.at < startedAt);
+  }
+
+  /** A call as guard reads it. */
+  export interface Reading {
+    trace: Effects.Trace;
+    matches: Matcher.Match[];
+    /** The paths that its working steps name. */
+    named: string[];
+    changes: Effects.FileEffect[];
+  }
+
+  export class Judge {
+    /** Undefined until `read`, and if that has failed. */
+    reading?: Reading;
+    /** For the human: faulty rules, and the like. */
+    readonly problems: string[];
+    private failure?: Decision;
+    private ownWork?: (file: string) => boolean;
+
+    constructor(
+      readonly scan: Inventory.Scan,
+      private readonly call: Calls.Call,
+      private readonly session: Sessions.Session,
+      readonly limits: Settings.Limits,
+    ) {
+      this.problems = [...scan.rules.problems];
+    }
+
+    /** Finds the call's steps, and the rules that they match. */
+    read(milliseconds: number): void {
+      const { scan, call } = this;
+      const setting = { env: scan.env, project: scan.project, rules: scan.rules, git: scan };
+      this.failure = this.timed(milliseconds, () => {
+        if (call.fault) throw call.fault;
+        const trace = Tracer.traceCall(setting, call.cwd, call.acts);
+        const { matches, problems } = Matcher.matchAll(trace);
+        const changes = trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect));
+        this.problems.push(...problems);
+        this.reading = { trace, matches, named: Stakes.namedPaths(trace), changes };
+        return undefined;
+      });
+    }
+
+    /** `project` has just had its checkpoint. Without it, the limits tell what one would cover. */
+    decide(milliseconds: number, project?: Checkpoints.Project): Decision {
+      const { reading } = this;
+      if (!reading?.matches.length) return this.failure ?? Verdict.PASS;
+      return this.timed(milliseconds, () =>
+        Verdict.decide(this.caseOf(reading, project), reading.matches),
+      );
+    }
+
+    /** Whatever goes wrong, and running out of time, is a block. */
+    private timed<T>(milliseconds: number, work: () => T): T | Decision {
+      this.scan.git.allow(milliseconds);
+      try {
+        return Basics.within(milliseconds, "checking it", work);
+      } catch (error) {
+        return Verdict.failure(error);
+      }
+    }
+
+    private caseOf({ trace, named }: Reading, project?: Checkpoints.Project): Stakes.Case {
+      const { scan, limits, session } = this;
+      const wouldCover = ({ path: file, stats }: Inventory.Item): boolean =>
+        limits.enabled && contains(scan.project, file) && stats.size <= limits.maxFileMB * MB;
+      return {
+        scan,
+        trace,
+        temp: Stakes.withTempPaths(session.temp, scan, named),
+        sessionStart: session.startedAt,
+        isPaused: Sessions.pausedUntil(scan.env) !== undefined,
+        isAgentsWork: (file) => {
+          this.ownWork ??= this.findOwnWork();
+          return this.ownWork(file);
+        },
+        isCovered: (item) => project?.holds(item.path) ?? wouldCover(item),
+      };
+    }
+
+    /** The agent's own work: a file that this session created, or edited since the last prompt. */
+    private findOwnWork(): (file: string) => boolean {
+      const { scan } = this;
+      const { session } = this.call.key;
+      if (!session) return () => false;
+      const history = historyOf(scan, this.session);
+      const origins = history.ownWork(session);
+      const lastPrompt = history.lastPromptOf(session);
+      const state = Checkpoints.readState(Store.projectFolder(scan.env, scan.project));
+      const isAsRecorded = (file: string): boolean => {
+        const entry = state?.snapshot.entries.get(file);
+        return (
+          entry?.version?.kind === "folder" || entry?.stamp === Files.stampOf(Files.lstat(file))
+        );
+      };
+      return (file) => {
+        const origin = origins.get(file);
+        if (!origin || !isAsRecorded(file)) return false;
+        return origin.kind === "created" || origin.index > lastPrompt;
+      };
+    }
+  }
+
+  /** The verdict alone. Calls that share `scans` share what git has said. */
+  export function check(
+    env: Environment,
+    call: Calls.Call,
+    scans = new Map<string, Inventory.Scan>(),
+  ): { decision: Decision; problems: string[] } {
+    const known = call.key.session ? Sessions.read(env, call.key) : undefined;
+    const session = known ?? Sessions.fresh(call.key, call.cwd);
+    const place = `${call.cwd}\0${session.folder}`;
+    const scan = Basics.remember(scans, place, () => scanFor(env, call.cwd, session));
+    const judge = new Judge(scan, call, session, Settings.read(env).checkpoints);
+    judge.read(LIMIT.judgingMs);
+    return { decision: judge.decide(LIMIT.judgingMs), problems: judge.problems };
+  }
+}
+
+/** Core. What the checkpoint before one call takes beyond the project, and whether it got it all. */
+namespace Saving {
+  const { LIMIT } = Basics;
+  const { contains } = Files;
+  const { mayTakeWhole, uncoveredIn } = Checkpoints;
+  type Project = Checkpoints.Project;
+  type Decision = Verdict.Decision;
+
+  /** The folder whose copy keeps a repository's refs: its working tree, or else the repository. */
+  function keeperOf(scan: Inventory.Scan, { root, gitDir }: Inventory.Repository): string {
+    const hasOwnTree = scan.repositoryAt(root)?.gitDir === gitDir;
+    return hasOwnTree && mayTakeWhole(scan, root) ? root : gitDir;
+  }
+
+  /** The paths under the home folder, and outside the project, that a call names. */
+  function namedElsewhere({ scan, limits }: Project, reading?: Judging.Reading): string[] {
+    if (!reading || !limits.enabled) return [];
+    const written = new Set(reading.changes.map((change) => change.path));
+    return reading.named.filter((file) => {
+      if (!contains(scan.env.home, file) || `${file}/`.includes("/.git/")) return false;
+      if (contains(scan.project, file) && mayTakeWhole(scan, scan.project)) return false;
+      return mayTakeWhole(scan, file) && (written.has(file) || Files.lstat(file) !== undefined);
+    });
+  }
+
+  /** What the call puts at stake and the project's checkpoint lacks, and what it names elsewhere. */
+  export function scopeOf(
+    project: Project,
+    decision: Decision,
+    reading?: Judging.Reading,
+  ): Snapshots.Scope {
+    const keepers = decision.refs.map(({ repository }) => keeperOf(project.scan, repository));
+    const histories = keepers.filter((root) => !project.holdsHistory(root));
+    const roots = new Set([...namedElsewhere(project, reading), ...histories]);
+    const isOutermost = (root: string): boolean =>
+      !Files.findUp(path.dirname(root), (above) => roots.has(above));
+    const isLacking = ({ path: file }: Inventory.Item): boolean =>
+      !project.verifies(file) || !project.isInProject(file);
+    const budget = {
+      files: project.limits.maxFiles,
+      bytes: LIMIT.savedBytes,
+      fileBytes: LIMIT.savedBytes,
+    };
+    const files = Snapshots.within(budget, decision.files.filter(isLacking));
+    return {
+      roots: [...roots].filter(isOutermost),
+      files: files.map((item) => item.path),
+      spares: decision.spares.map((item) => item.path),
+    };
+  }
+
+  function holdsRef(project: Project, { repository, name }: Stakes.Ref): boolean {
+    const keeper = keeperOf(project.scan, repository);
+    const uncovered = uncoveredIn(project.snapshot);
+    if (keeper === repository.gitDir) return !uncovered.some((file) => contains(keeper, file));
+    const lacksPast = name === Stakes.HISTORY && uncovered.includes(repository.commonDir);
+    return project.holdsHistory(keeper) && !lacksPast;
+  }
+
+  /** The names of what is at stake and is not in the store. */
+  export function missingParts(project: Project, { files, refs }: Decision): string[] {
+    const nameOf = ({ path: file }: Inventory.Item): string =>
+      JSON.stringify(Files.nameIn(project.scan.project, file));
+    const missingFiles = files.filter(
+      (item) => Files.lstat(item.path) && !project.holds(item.path),
+    );
+    const missingRefs = refs.filter((ref) => !holdsRef(project, ref));
+    return [...missingFiles.map(nameOf), ...missingRefs.map((ref) => ref.name)];
+  }
+
+  /** What the project's checkpoints leave out, though the user has not excluded it. */
+  export function uncoveredNames({ snapshot, scan, limits }: Project): string[] {
+    const excluded = Snapshots.excludedBy(limits, scan.env);
+    const files = uncoveredIn(snapshot).filter((file) => !excluded.has(file));
+    return files.map((file) => Files.nameIn(scan.project, file));
+  }
+
+  /** The folders that a file tool makes on its way are its doing too. */
+  function withNewFolders(file: string): string[] {
+    const folder = path.dirname(file);
+    return Files.lstat(folder) ? [file] : [file, ...withNewFolders(folder)];
+  }
+
+  /** The paths that a call alone may change, and all that its verdict knew to be at stake. */
+  export function expectations(
+    { scan, reading }: Judging.Judge,
+    { claim }: Calls.Call,
+    decision: Decision,
+  ): Pick<Journal.Call, "paths" | "foreseen"> {
+    const intended =
+      reading?.changes.filter(({ kind }) => kind === "move" || claim === "exact") ?? [];
+    const targets = intended.map((change) => scan.spelledOnDisk(Values.show(change.path)));
+    const nameOf = ({ name, repository }: Stakes.Ref): string =>
+      name === Stakes.HISTORY ? repository.commonDir : name;
+    return {
+      paths: claim === "exact" ? targets.flatMap(withNewFolders) : undefined,
+      foreseen: [
+        ...decision.files.map((item) => item.path),
+        ...decision.refs.map(nameOf),
+        ...targets,
+      ],
+    };
+  }
+}
+
+/** Core. Every event but the one before a call: a prompt, a result, the end of a turn. */
+namespace Events {
+  const { LIMIT, isExpected, problemOf, unless } = Basics;
+  type Environment = Basics.Environment;
+  type Session = Sessions.Session;
+  type Reply = Replies.Reply;
+
+  /** Tells the watchdog. */
+  export function feed(
+    env: Environment,
+    sender: Calls.Sender,
+    turn: string | undefined,
+    happening: Log.Happening,
+  ): void {
+    const { key, payload, subagent } = sender;
+    if (!key.session) return;
+    Log.feed(env, {
+      ts: new Date().toISOString(),
+      ...key,
+      turn,
+      transcript: payload.text("transcript_path") || undefined,
+      window: subagent ? undefined : payload.number("context_window.context_window_size"),
+      ...happening,
+    });
+  }
+
+  export function answer(env: Environment, event: Calls.Event): Reply {
+    const session = Sessions.read(env, event.key);
+    switch (event.kind) {
+      case "prompt":
+        beginTurn(env, event);
+        break;
+      case "result":
+        return afterCall(env, event, session);
+      case "approval":
+        feed(env, event, session?.turn, { kind: "approval", call: event.callId, tool: event.tool });
+        break;
+      case "usage":
+        feed(env, event, session?.turn, { kind: "usage", usage: event.usage });
+        break;
+      case "end":
+        feed(env, event, session?.turn, { kind: "end", leaks: event.leaks });
+        // A call that sent no event of its own ends here, so what follows is the user's doing.
+        for (const root of Basics.unique(session?.open.map((call) => call.project) ?? [])) {
+          inProject(env, event, root, (project) => project.turnEnded());
+        }
+        break;
+      case "settings":
+        return judgeSettings(event.file, event.isUsers);
+    }
+    return Replies.SILENCE;
+  }
+
+  function inProject<T>(
+    env: Environment,
+    { agent }: Calls.Sender,
+    root: string,
+    work: (project: Checkpoints.Project) => T,
+  ): T {
+    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
+    const { checkpoints } = Settings.read(env);
+    scan.git.allow(agent.patienceMs ?? LIMIT.lockMs);
+    const result = Checkpoints.open(scan, checkpoints, (project) => {
+      scan.git.allow(agent.patienceMs ?? LIMIT.checkpointMs);
+      return work(project);
+    });
+    Upkeep.tidySoon(env, checkpoints);
+    return result;
+  }
+
+  function beginTurn(env: Environment, event: Calls.Sender): void {
+    const { key, cwd } = event;
+    const session = Sessions.update(env, key, cwd, (it) => {
+      it.turn = Basics.newId();
+      it.promptedAt = Date.now();
+    });
+    Sessions.clearAbort(env, key);
+    problemOf(() => feed(env, event, session.turn, { kind: "prompt" }));
+    const root = Judging.projectOf(env, cwd, key.session ? session.folder : undefined);
+    inProject(env, event, root, (project) => project.prompt(key.session));
+  }
+
+  /** By the agent's id for the call or, where it has none, by its arguments or its tool. */
+  function isResultOf(call: Sessions.OpenCall, result: Calls.Result): boolean {
+    if (result.callId) return call.callId === result.callId;
+    return Calls.hasInput(result)
+      ? call.fingerprint === result.fingerprint
+      : call.tool === result.tool;
+  }
+
+  function afterCall(env: Environment, result: Calls.Result, session?: Session): Reply {
+    const { key, callId: call, tool, outcome } = result;
+    const ending = session && unless(isExpected, () => endCall(env, result, session));
+    const happening: Log.Happening = {
+      kind: "result",
+      call,
+      tool,
+      outcome,
+      revision: ending?.revision,
+    };
+    problemOf(() => feed(env, result, session?.turn, happening));
+    const reports = ending?.report ? [`guard: ${ending.report}`] : [];
+    const words = [...reports, ...Sessions.takeNotices(env, key)].join("\n");
+    const reply = Replies.tell(result, { forHuman: words, forModel: words });
+    // What this event cannot deliver waits for one that can.
+    if (words && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, words);
+    return reply;
+  }
+
+  interface Ending {
+    revision: number;
+    report?: string;
+  }
+
+  /** Takes the checkpoint after a call, and logs what the call has lost. */
+  function endCall(env: Environment, result: Calls.Result, session: Session): Ending | undefined {
+    const open = session.open.findLast((call) => isResultOf(call, result));
+    if (!open) return undefined;
+    Sessions.update(env, result.key, result.cwd, (it) => {
+      it.open = it.open.filter((call) => call.id !== open.id);
+    });
+    return inProject(env, result, open.project, (project) => {
+      const loss = project.end(open.id, () => ownWorkBefore(project.scan, session, open.id));
+      const { revision } = project;
+      if (!loss?.names.length) return { revision };
+      const entry = entryFor(result, open, loss, session.turn);
+      problemOf(() => Log.append(env, entry));
+      problemOf(() => feed(env, result, session.turn, { kind: "lost", entry }));
+      return { revision, report: entry.reason };
+    });
+  }
+
+  function ownWorkBefore(
+    scan: Inventory.Scan,
+    session: Session,
+    id: string,
+  ): Map<string, Journal.Origin> {
+    if (!session.key.session) return new Map();
+    const history = Judging.historyOf(scan, session);
+    return history.ownWork(session.key.session, history.operation(id)?.index);
+  }
+
+  function entryFor(
+    { key, cwd }: Calls.Result,
+    { id, project, tool }: Sessions.OpenCall,
+    loss: Losses.Loss,
+    turn?: string,
+  ): Log.Entry {
+    return {
+      ts: new Date().toISOString(),
+      id,
+      ...key,
+      project,
+      cwd,
+      tool,
+      command: loss.command,
+      severity: "critical",
+      rule: null,
+      action: "lost",
+      turn,
+      reason: Replies.lossReport(project, id, loss),
+      ...Log.filesField(loss.names),
+    };
+  }
+
+  /** Claude Code reloads its settings while it runs. A change that unhooks guard is refused. */
+  function judgeSettings(file: string, isUsers: boolean): Reply {
+    const text = Files.peekText(file) ?? "";
+    const hooks = Json.Foreign.parse(text).at("hooks.PreToolUse");
+    const isUnhooked = isUsers && !Registrations.mentionsHook(hooks.raw);
+    if (!isUnhooked && !Agents.named("claude").switchesOff?.(text)) return Replies.SILENCE;
+    const cause = `this change of ${file} would switch guard off`;
+    return Replies.block(`GUARD BLOCKED: ${cause}. It takes effect in the next session.`);
+  }
+}
+
+/** Core. The path of one tool call, the same for `guard hook` and the resident process. */
+namespace Hook {
+  const { LIMIT, isExpected, problemOf } = Basics;
+  type Environment = Basics.Environment;
   type Decision = Verdict.Decision;
   type Reply = Replies.Reply;
 
@@ -14315,722 +14812,294 @@ namespace Hook {
 
   /** Agents run a call whose hook takes 30 s. */
   const PATIENCE_MS = 26_000;
+  /** One stage may use this share of the time that is left, and always has the least. */
+  const STAGE_SHARE = 0.6;
+  const LEAST_STAGE_MS = 200;
   /** After this long the launcher may have given up on the resident process, and asked again. */
   const RETRY_MS = 900;
 
   export function handle(request: Request): Reply {
     const { env, agent, input } = request;
-    const { payload, fault } = parsePayload(input, "the hook's input");
-    const event = request.event ?? (fault ? undefined : Calls.otherEventIn(payload));
-    if (event === undefined || Calls.kindOfEvent(event) === "call")
+    const { payload, fault } = Calls.parse(input, "the hook's input");
+    const event = Calls.otherEventIn(payload, request.event);
+    if (event === undefined) {
       return new Visit(request, Calls.readCall(env, agent, payload, fault)).answer();
+    }
     if (fault) return Replies.SILENCE;
-    return (
-      unless(isExpected, () => answerEvent(env, Calls.readEvent(env, agent, event, payload))) ??
-      Replies.SILENCE
-    );
+    const answer = (): Reply => Events.answer(env, Calls.readEvent(env, agent, event, payload));
+    return Basics.unless(isExpected, answer) ?? Replies.SILENCE;
   }
-
-  export function parsePayload(
-    input: string | Error,
-    source: string,
-  ): { payload: Json.Foreign; fault?: unknown } {
-    try {
-      if (input instanceof Error) throw input;
-      const value = Json.parse(input.replace(/^\ufeff/, ""), source);
-      demand(Json.isObject(value), "the hook's input is not a JSON object");
-      return { payload: new Json.Foreign(value) };
-    } catch (fault) {
-      return { payload: new Json.Foreign({}), fault };
-    }
-  }
-
-  /** The top of the working tree. Without git, the folder in which the session began. */
-  export function projectOf(env: Environment, cwd: string, sessionFolder = cwd): string {
-    const root = Files.gitRoot(cwd);
-    // A repository of dot files in the home folder makes no project of all that lies below it.
-    if (root !== undefined && !contains(root, env.home)) return root;
-    return contains(sessionFolder, cwd) && !contains(sessionFolder, env.home) ? sessionFolder : cwd;
-  }
-
-  function keyOf({ agent, session }: Calls.Sender): Sessions.Key {
-    return { agent: agent.name, session };
-  }
-
-  // ---- Judging
-
-  /** A call as guard reads it. */
-  interface Reading {
-    trace: Effects.Trace;
-    matches: Matcher.Match[];
-    problems: string[];
-    /** The paths that its working steps name. */
-    named: string[];
-  }
-
-  /** Reads and judges one call. It changes nothing. */
-  export class Judge {
-    private ownWork?: (file: string) => boolean;
-
-    constructor(
-      readonly scan: Inventory.Scan,
-      private readonly call: Call,
-      private readonly session: Sessions.Session,
-      private readonly limits: Settings.Limits,
-    ) {}
-
-    read(): Reading {
-      const { scan, call } = this;
-      if (call.fault) throw call.fault;
-      const trace = Tracer.traceCall(
-        { env: scan.env, project: scan.project, rules: scan.rules, git: scan },
-        call.cwd,
-        call.acts,
-      );
-      return { trace, ...Matcher.matchAll(trace), named: Stakes.namedPaths(trace) };
-    }
-
-    /** Without a `project`, what its checkpoint would cover is worked out from the limits. */
-    decide({ trace, matches, named }: Reading, project?: Checkpoints.Project): Decision {
-      if (matches.length === 0) return Verdict.PASS;
-      const { scan, limits, session } = this;
-      const own = Stakes.tempPathsOf(scan, named);
-      const wouldCover = ({ path: file, stats }: Inventory.Item): boolean =>
-        limits.enabled &&
-        contains(scan.project, file) &&
-        stats.size <= limits.maxFileMB * Basics.MB;
-      const judged: Stakes.Case = {
-        scan,
-        trace,
-        temp: {
-          made: [...session.temp.made, ...own.made],
-          used: [...session.temp.used, ...own.used],
-        },
-        sessionStart: session.startedAt,
-        isPaused: Sessions.pausedUntil(scan.env) !== undefined,
-        isAgentsWork: (file) => this.isAgentsWork(file),
-        isCovered: (item) => project?.holds(item.path) ?? wouldCover(item),
-      };
-      return Verdict.decide(judged, matches);
-    }
-
-    /** The agent's own work: a file that this session created, or edited since the last prompt. */
-    private isAgentsWork(file: string): boolean {
-      this.ownWork ??= this.findOwnWork();
-      return this.ownWork(file);
-    }
-
-    private findOwnWork(): (file: string) => boolean {
-      const { env, project } = this.scan;
-      const { session } = this.call;
-      if (!session) return () => false;
-      const history = historyOfSession(env, project, this.session);
-      const origins = history.ownWork(session);
-      const lastPrompt = history.lastPromptOf(session);
-      const entries = Checkpoints.readState(Store.projectFolder(env, project))?.snapshot.entries;
-      return (file) => {
-        const origin = origins.get(file);
-        const entry = entries?.get(file);
-        const isAsRecorded =
-          entry?.version?.kind === "folder" || entry?.stamp === Files.stampOf(Files.lstat(file));
-        return (
-          origin !== undefined &&
-          isAsRecorded &&
-          (origin.kind === "created" || origin.index > lastPrompt)
-        );
-      };
-    }
-  }
-
-  function historyOfSession(
-    env: Environment,
-    project: string,
-    { startedAt }: Sessions.Session,
-  ): Journal.History {
-    return Journal.read(Journal.fileOf(env, project), (line) => line.at < startedAt);
-  }
-
-  /** The verdict alone, for `guard check`. Calls that share `scans` share what git has said. */
-  export function check(env: Environment, call: Call, scans = new Map<string, Inventory.Scan>()) {
-    const session =
-      (call.session && Sessions.read(env, keyOf(call))) || Sessions.fresh(keyOf(call), call.cwd);
-    const scan = Basics.remember(scans, `${call.cwd}\0${session.folder}`, () => {
-      return new Inventory.Scan(
-        env,
-        Agents.rulesAt(env, call.cwd),
-        projectOf(env, call.cwd, session.folder),
-      );
-    });
-    const judge = new Judge(scan, call, session, Settings.read(env).checkpoints);
-    const problems = [...scan.rules.problems];
-    scan.git.allow(LIMIT.judgingMs);
-    try {
-      const reading = within(LIMIT.judgingMs, "checking it", () => judge.read());
-      problems.push(...reading.problems);
-      return { decision: judge.decide(reading), problems };
-    } catch (error) {
-      return { decision: Verdict.failure(error), problems };
-    }
-  }
-
-  // ---- Before a call
 
   /** One tool call on its way through the hook. */
   class Visit {
     private readonly env: Environment;
-    private readonly problems: string[] = [];
     private id: string;
+    private session: Sessions.Session;
+    private judge?: Judging.Judge;
+    private readonly problems: string[] = [];
     /** Another of guard's hooks has already seen this call. */
     private isTwin = false;
-    private subject = "";
-    private project: string;
-    private session: Sessions.Session;
-    private leave?: { by?: Sessions.Leave };
 
     constructor(
       private readonly request: Request,
-      private readonly call: Call,
+      private readonly call: Calls.Call,
     ) {
       this.env = request.env;
       this.id = Basics.newId(request.id);
-      this.session = Sessions.read(this.env, keyOf(call)) ?? Sessions.fresh(keyOf(call), call.cwd);
-      this.project = projectOf(this.env, call.cwd, call.session ? this.session.folder : undefined);
+      this.session = Sessions.fresh(call.key, call.cwd);
     }
 
+    /** Decides, logs and replies. Whatever goes wrong on the way to a decision is a block. */
     answer(): Reply {
       const { env, call } = this;
       let decision: Decision;
       try {
-        decision = call.isProbe ? check(env, call).decision : this.enforce();
+        decision = call.isProbe ? Judging.check(env, call).decision : this.enforce();
       } catch (error) {
         decision = Verdict.failure(error);
       }
       const entry = this.entryFor(decision);
       if (!call.isProbe) this.record(entry);
-      const listens =
-        decision.action === "blocked" ||
-        (call.agent.listensBeforeCalls && decision.action !== "asked");
-      const notices = listens && !call.isProbe ? Sessions.takeNotices(env, keyOf(call)) : [];
-      const problems = this.problems
+      const problems = [...this.problems, ...(this.judge?.problems ?? [])]
         .slice(0, 3)
-        .map((it) => `guard: ${Masks.visible(Basics.clip(it, 400))}`);
-      return Replies.toCall({ env, call, decision, entry, problems, notices });
-    }
-
-    /** How long the next stage may take: its own limit, or a share of what the agent has left. */
-    private allowance(limitMs: number, share = 0.6): number {
-      const left =
-        this.request.startedAt + (this.call.agent.patienceMs ?? PATIENCE_MS) - Date.now();
-      return Math.ceil(Math.max(200, Math.min(limitMs, left * share)));
-    }
-
-    /**
-     * Runs a stage of judging under its deadline. A failure is returned, as the block that it is.
-     */
-    private timed<T>(scan: Inventory.Scan, work: () => T): T | Decision {
-      const milliseconds = this.allowance(LIMIT.judgingMs);
-      scan.git.allow(milliseconds);
-      try {
-        return within(milliseconds, "checking it", work);
-      } catch (error) {
-        return Verdict.failure(error);
-      }
+        .map(asRemark);
+      return Replies.toCall({
+        env,
+        call,
+        decision,
+        entry,
+        problems,
+        notices: this.notices(decision),
+      });
     }
 
     private enforce(): Decision {
       const { env, call } = this;
       this.joinSession();
-      const settings = Settings.read(env);
-      const scan = new Inventory.Scan(env, Agents.rulesAt(env, call.cwd), this.project);
-      this.problems.push(...scan.rules.problems, ...(settings.problem ? [settings.problem] : []));
-      const judge = new Judge(scan, call, this.session, settings.checkpoints);
-      const read = this.timed(scan, () => judge.read());
-      const reading = "trace" in read ? read : undefined;
-      this.problems.push(...(reading?.problems ?? []));
-      this.subject = loggable(call, reading);
+      const { checkpoints, problem } = Settings.read(env);
+      if (problem) this.problems.push(problem);
+      const scan = Judging.scanFor(env, call.cwd, this.session);
+      const judge = new Judging.Judge(scan, call, this.session, checkpoints);
+      this.judge = judge;
+      judge.read(this.allowance(LIMIT.judgingMs));
 
-      const abortReason = Sessions.pausedUntil(env)
-        ? undefined
-        : Sessions.abortReason(env, keyOf(call));
-      if (abortReason)
+      const abortReason = Sessions.abortReason(env, call.key);
+      if (abortReason && !Sessions.pausedUntil(env)) {
         return Verdict.refusal("watchdog", `The watchdog ended this run: ${abortReason}`);
+      }
+      const onlyReads = judge.reading !== undefined && Effects.onlyReads(judge.reading.trace);
+      const isMalformed = call.permit === "";
+      return onlyReads || isMalformed || this.isTwin
+        ? this.decide(judge)
+        : this.underCheckpoint(judge);
+    }
 
-      const decide = (project?: Checkpoints.Project): Decision => {
-        if (!("trace" in read)) return this.withExceptions(read);
-        return read.matches.length
-          ? this.withExceptions(this.timed(scan, () => judge.decide(read, project)))
-          : Verdict.PASS;
-      };
-      const onlyReads = reading !== undefined && Effects.onlyReads(reading.trace);
-      if (onlyReads || this.isTwin || !call.permit) return decide();
-      return this.underCheckpoint(scan, settings.checkpoints, reading, decide);
+    /** How long the next stage may take. */
+    private allowance(limitMs: number): number {
+      const deadline = this.request.startedAt + (this.call.agent.patienceMs ?? PATIENCE_MS);
+      const share = (deadline - Date.now()) * STAGE_SHARE;
+      return Math.ceil(Math.max(LEAST_STAGE_MS, Math.min(limitMs, share)));
+    }
+
+    private updateSession(change: (session: Sessions.Session) => void): void {
+      this.session = Sessions.update(this.env, this.call.key, this.call.cwd, change);
     }
 
     /** Begins the session if this is its first event, and finds out whether this call is a twin. */
     private joinSession(): void {
-      const { env, call } = this;
-      const isNew = call.session !== "" && !Sessions.read(env, keyOf(call));
-      if (!isNew && !call.agent.mayFireTwice) return;
-      const key = `${call.callId} ${call.subject ? Basics.sha256(call.subject) : call.fingerprint}`;
-      this.session = Sessions.update(env, keyOf(call), call.cwd, (session) => {
-        const recent = session.recent
-          .filter(({ at }) => Math.abs(Date.now() - at) < 30_000)
-          .slice(-20);
-        const twin = recent.find((other) => other.key === key && other.via !== call.via);
-        this.isTwin = twin !== undefined;
-        this.id = twin?.id ?? this.id;
-        session.recent = twin
-          ? recent.filter((it) => it !== twin)
-          : [...recent, { id: this.id, key, via: call.via, at: Date.now() }];
+      const { agent, key, via, callId, subject, fingerprint } = this.call;
+      const known = Sessions.read(this.env, key);
+      this.session = known ?? this.session;
+      if (!agent.mayFireTwice && (known || !key.session)) return;
+      const likeness = `${callId} ${subject ? Basics.sha256(subject) : fingerprint}`;
+      this.updateSession((session) => {
+        const twinId = Sessions.pairUp(session, { id: this.id, likeness, via, at: Date.now() });
+        this.isTwin = twinId !== undefined;
+        this.id = twinId ?? this.id;
       });
     }
 
-    /** Applies a pause or a permit, and turns a question into a block where none can be put. */
-    private withExceptions(decision: Decision): Decision {
-      const { env, call } = this;
+    /** The verdict, after a pause or a permit. A question that cannot be put is a block. */
+    private decide(judge: Judging.Judge, project?: Checkpoints.Project): Decision {
+      const { agent, payload } = this.call;
+      const decision = judge.decide(this.allowance(LIMIT.judgingMs), project);
       if (!Verdict.stops(decision)) return decision;
-      const isPaused = decision.rule?.layer === "guard" && Sessions.pausedUntil(env) !== undefined;
-      const caller = { session: call.session, call: call.callId || this.id };
-      this.leave ??= { by: call.permit ? Sessions.usePermit(env, call.permit, caller) : undefined };
-      if (!this.leave.by && !isPaused) {
-        const canAsk = call.agent.ask?.("", call.payload) !== undefined;
+      const detail = this.exceptionFor(decision);
+      if (detail === undefined) {
+        const canAsk = agent.ask?.("", payload) !== undefined;
         return canAsk ? decision : { ...decision, action: "blocked" };
       }
-      const detail = isPaused ? "guard is paused." : `The user allowed it ${this.leave.by}.`;
-      const action = Replies.savedNames(decision).length ? "saved" : "allowed";
+      const action = Verdict.savedNames(decision).length ? "saved" : "allowed";
       return { ...decision, action, detail, savingRule: undefined };
     }
 
+    /** Why a call may run though it is stopped. The verdict has applied a pause to the rules. */
+    private exceptionFor({ rule }: Decision): string | undefined {
+      const { key, callId, permit } = this.call;
+      if (rule?.layer === "guard" && Sessions.pausedUntil(this.env)) return "guard is paused.";
+      const caller = { session: key.session, call: callId || this.id };
+      const extent = permit ? Sessions.usePermit(this.env, permit, caller) : undefined;
+      return extent && `The user allowed it ${extent}.`;
+    }
+
     /** Takes a checkpoint, decides, and if the call may run, saves what it puts at stake. */
-    private underCheckpoint(
-      scan: Inventory.Scan,
-      limits: Settings.Limits,
-      reading: Reading | undefined,
-      decide: (project?: Checkpoints.Project) => Decision,
-    ): Decision {
-      scan.git.allow(this.allowance(3 * LIMIT.checkpointMs));
+    private underCheckpoint(judge: Judging.Judge): Decision {
+      const { scan, limits } = judge;
+      scan.git.allow(this.allowance(LIMIT.lockMs));
       try {
         return Checkpoints.open(scan, limits, (project) => {
           scan.git.allow(this.allowance(LIMIT.checkpointMs));
           project.catchUp();
-          const decision = decide(project);
-          return decision.action === "blocked" ? decision : this.save(project, decision, reading);
+          const decision = this.decide(judge, project);
+          return decision.action === "blocked" ? decision : this.save(judge, project, decision);
         });
       } catch (error) {
         if (!isExpected(error)) throw error;
-        // A failed checkpoint stops only a call that needs something saved.
-        const cause = Basics.causeOf(error);
-        const decision = decide();
-        this.tellUncovered(
-          `no checkpoint could be taken, so guard cannot undo what agents do here: ${cause}`,
-        );
-        if (decision.action === "blocked") return decision;
-        return decision.savingRule
-          ? Verdict.unsaved(decision, `guard could not save the files first: ${cause}`)
-          : unsavedPass(decision);
+        return this.withoutCheckpoint(judge, Basics.causeOf(error));
       } finally {
         problemOf(() => Upkeep.tidySoon(this.env, limits));
       }
     }
 
-    private save(project: Checkpoints.Project, decision: Decision, reading?: Reading): Decision {
-      const { scan } = project;
-      const { call, id } = this;
-      const named = reading?.named ?? [];
-      const temp = Stakes.tempPathsOf(scan, named);
-      scan.git.allow(this.allowance(LIMIT.checkpointMs));
-      project.begin(this.noteOf(scan, decision, reading), callScopeOf(project, decision, reading));
-      const missing = unsavedParts(project, decision);
+    /** A failed checkpoint stops only a call that needs something saved. */
+    private withoutCheckpoint(judge: Judging.Judge, cause: string): Decision {
+      const decision = this.decide(judge);
+      this.tellOnce(
+        `no checkpoint could be taken, so guard cannot undo what agents do here: ${cause}`,
+      );
+      if (decision.action === "blocked") return decision;
+      if (!decision.savingRule) return unsavedPass(decision);
+      return Verdict.unsaved(decision, `guard could not save the files first: ${cause}`);
+    }
+
+    /** Opens the call in the journal, with a copy of all that it puts at stake. */
+    private save(judge: Judging.Judge, project: Checkpoints.Project, decision: Decision): Decision {
+      judge.scan.git.allow(this.allowance(LIMIT.checkpointMs));
+      project.begin(
+        this.journalCall(judge, decision),
+        Saving.scopeOf(project, decision, judge.reading),
+      );
+      const missing = Saving.missingParts(project, decision);
       if (missing.length && decision.savingRule) {
-        project.end(id);
+        project.end(this.id);
         const cause = "there is no room, it is too large, or it keeps changing; see `guard status`";
         return Verdict.unsaved(
           decision,
           `guard could not save ${Basics.listed(missing)} first: ${cause}.`,
         );
       }
-      this.session = Sessions.update(this.env, keyOf(call), call.cwd, (session) => {
-        const open = {
-          id,
-          callId: call.callId,
-          fingerprint: call.fingerprint,
-          tool: call.tool,
-          project: this.project,
-        };
-        session.open = [...session.open.slice(-50), open];
-        if (!call.session) return;
-        session.temp.made = Basics.unique([...session.temp.made, ...temp.made]).slice(-500);
-        session.temp.used = Basics.unique([...session.temp.used, ...temp.used]).slice(-500);
-      });
-      const uncovered = this.session.hasToldUncovered ? [] : uncoveredOf(project);
-      if (uncovered.length)
-        this.tellUncovered(
-          `checkpoints do not cover ${Basics.listed(uncovered)}; see \`guard status\`.`,
-        );
+      this.noteOpen(judge);
+      const uncovered = this.session.hasToldUncovered
+        ? ""
+        : Basics.listed(Saving.uncoveredNames(project));
+      if (uncovered) this.tellOnce(`checkpoints do not cover ${uncovered}; see \`guard status\`.`);
       return missing.length ? unsavedPass(decision) : decision;
     }
 
-    /** The call as the journal keeps it. */
-    private noteOf(scan: Inventory.Scan, decision: Decision, reading?: Reading): Journal.Call {
-      const { agent, session, subagent, claim, tool } = this.call;
-      const effects =
-        reading?.trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect)) ?? [];
-      const pathsOf = (all: Effects.FileEffect[]): string[] =>
-        all.map((it) => scan.spelledOnDisk(Values.show(it.path)));
-      // The folders that a file tool makes on its way are its doing too.
-      const withFolders = (file: string): string[] =>
-        Files.lstat(path.dirname(file)) ? [file] : [file, ...withFolders(path.dirname(file))];
-      const targets = pathsOf(
-        effects.filter((effect) => effect.kind === "move" || claim === "exact"),
-      );
-      const refs = decision.refs.map(({ name, repository }) =>
-        name === Stakes.HISTORY ? repository.commonDir : name,
-      );
+    private journalCall(judge: Judging.Judge, decision: Decision): Journal.Call {
+      const { key, subagent, claim, tool } = this.call;
+      const subject = this.loggableSubject;
+      const command = claim === "opaque" && subject ? subject : `${tool} ${subject}`.trim();
       return {
         id: this.id,
         claim,
-        agent: agent.name,
-        session,
-        isSubagent: subagent !== "" || undefined,
-        command: Basics.clip(
-          Masks.mask(
-            claim === "opaque" && this.subject ? this.subject : `${tool} ${this.subject}`.trim(),
-          ),
-          300,
-        ),
-        paths: claim === "exact" ? targets.flatMap(withFolders) : undefined,
-        foreseen: [...decision.files.map((item) => item.path), ...refs, ...targets],
+        ...key,
+        isSubagent: subagent ? true : undefined,
+        command: Basics.clip(Masks.mask(command), 300),
+        ...Saving.expectations(judge, this.call, decision),
       };
     }
 
-    /** The human hears of it once in a session. */
-    private tellUncovered(problem: string): void {
+    /** Remembers the call until its result, and the temp paths that it works with. */
+    private noteOpen({ scan, reading }: Judging.Judge): void {
+      const { key, callId, fingerprint, tool } = this.call;
+      const open = { id: this.id, callId, fingerprint, tool, project: scan.project };
+      this.updateSession((session) => {
+        session.open = [...session.open.slice(-Sessions.MOST_OPEN_CALLS), open];
+        if (key.session) {
+          session.temp = Stakes.withTempPaths(session.temp, scan, reading?.named ?? []);
+        }
+      });
+    }
+
+    /** The human hears once in a session that something is uncovered. */
+    private tellOnce(problem: string): void {
       if (this.session.hasToldUncovered) return;
       this.problems.push(problem);
-      this.session = Sessions.update(this.env, keyOf(this.call), this.call.cwd, (session) => {
+      this.updateSession((session) => {
         session.hasToldUncovered = true;
       });
     }
 
+    /** The watchdog's words, if this reply can deliver them. */
+    private notices({ action }: Decision): string[] {
+      const { agent, key, isProbe } = this.call;
+      const listens = action === "blocked" || (agent.listensBeforeCalls && action !== "asked");
+      return listens && !isProbe ? Sessions.takeNotices(this.env, key) : [];
+    }
+
+    /** The call's text without what it writes to a secret path. */
+    private get loggableSubject(): string {
+      const { subject } = this.call;
+      const reading = this.judge?.reading;
+      // Text that was not read may hold such a write anywhere.
+      if (!reading) return /\S{0,200}/.exec(subject)?.[0] ?? "";
+      const { setting, texts } = reading.trace;
+      const writes = reading.changes.filter(
+        ({ kind }) => kind === "overwrite" || kind === "append" || kind === "edit",
+      );
+      const written = texts.length ? writes.map((write) => Values.show(write.named)) : [];
+      return Masks.withoutSecretWrites(subject, setting.rules.paths("secret"), written);
+    }
+
     private entryFor(decision: Decision): Log.Entry {
-      const { agent, session, cwd, tool, fingerprint, callId, permit, isProbe } = this.call;
+      const { key, cwd, tool, fingerprint, callId, permit, isProbe } = this.call;
       const { action, rule, detail } = decision;
-      const reason = [action === "saved" ? "" : rule?.description, detail]
-        .filter(Boolean)
-        .join(" ");
-      const isAbort = rule?.layer === "guard" && rule.name === "watchdog";
+      const description = action === "saved" ? undefined : rule?.description;
+      const mayBeAllowed = Verdict.stops(decision) && !Verdict.isAbort(decision) && !isProbe;
       return {
         ts: new Date().toISOString(),
         id: this.id,
-        agent: agent.name,
-        session,
-        project: this.project,
+        ...key,
+        project: this.judge?.scan.project ?? cwd,
         cwd,
         tool: Basics.clip(tool, 200),
-        command: Masks.mask(this.subject),
+        command: Masks.mask(this.loggableSubject),
         severity: action === "saved" ? "warning" : (rule?.severity ?? null),
         rule: rule?.name ?? null,
         action,
         turn: this.session.turn,
         hash: fingerprint,
         call: callId || undefined,
-        reason: Masks.mask(reason) || undefined,
-        ...Log.filesField(action === "allowed" ? [] : Replies.savedNames(decision)),
-        permit: Verdict.stops(decision) && !isAbort && !isProbe ? permit || undefined : undefined,
+        reason: Masks.mask([description, detail].filter(Boolean).join(" ")) || undefined,
+        ...Log.filesField(action === "allowed" ? [] : Verdict.savedNames(decision)),
+        permit: mayBeAllowed && permit ? permit : undefined,
       };
     }
 
     /** Logs the call, unless another hook or an earlier try has. */
     private record(entry: Log.Entry): void {
-      const { env, request, call } = this;
-      const mayBeLogged =
-        request.id !== undefined && (request.isRetry || Date.now() - request.startedAt > RETRY_MS);
+      const { env, call } = this;
+      const { id, isRetry, startedAt } = this.request;
+      const mayBeLogged = id !== undefined && (isRetry || Date.now() - startedAt > RETRY_MS);
+      const isDelegating = call.claim === "delegate";
       const problem = problemOf(() => {
         if (this.isTwin || (mayBeLogged && Log.hasRecently(env, "id", entry.id))) return;
         Log.append(env, entry);
-        feed(env, call, entry.turn, {
-          kind: "call",
-          entry,
-          isDelegating: call.claim === "delegate",
-        });
+        Events.feed(env, call, entry.turn, { kind: "call", entry, isDelegating });
       });
       if (problem) this.problems.unshift(`the log cannot be written: ${problem}`);
     }
   }
 
+  function asRemark(problem: string): string {
+    return `guard: ${Masks.visible(Basics.clip(problem, 400))}`;
+  }
+
   /** `saved` means that a whole copy exists, so a call that passes without one is only allowed. */
   function unsavedPass(decision: Decision): Decision {
-    return decision.action === "saved"
-      ? { ...decision, action: "allowed", detail: "It could not be saved first." }
-      : decision;
-  }
-
-  /** The call's text as it may be logged: without what it writes to a secret path. */
-  function loggable({ subject }: Call, reading?: Reading): string {
-    // Text that was not read may hold such a write anywhere.
-    if (!reading) return /\S{0,200}/.exec(subject)?.[0] ?? "";
-    const effects = reading.trace.steps.flatMap((step) =>
-      step.effects.filter(Effects.isFileEffect),
-    );
-    const writes = effects.filter(
-      ({ kind }) => kind === "overwrite" || kind === "append" || kind === "edit",
-    );
-    const written = reading.trace.texts.length
-      ? writes.map((effect) => Values.show(effect.named))
-      : [];
-    return Masks.withoutSecretWrites(subject, reading.trace.setting.rules.paths("secret"), written);
-  }
-
-  function uncoveredOf({ snapshot, scan, limits }: Checkpoints.Project): string[] {
-    const excluded = Snapshots.excludedBy(limits, scan.env);
-    return Checkpoints.uncoveredIn(snapshot)
-      .filter((file) => !excluded.has(file))
-      .map((file) => Files.nameIn(scan.project, file));
-  }
-
-  /** The folder whose copy keeps a repository's refs: its working tree, or else the repository. */
-  function keeperOf(scan: Inventory.Scan, { root, gitDir }: Inventory.Repository): string {
-    return scan.repositoryAt(root)?.gitDir === gitDir && Checkpoints.mayTakeWhole(scan, root)
-      ? root
-      : gitDir;
-  }
-
-  /**
-   * What a call's checkpoint takes beyond the project: its stake, and what it names under the home.
-   */
-  function callScopeOf(
-    project: Checkpoints.Project,
-    decision: Decision,
-    reading?: Reading,
-  ): Snapshots.Scope {
-    const { scan, limits } = project;
-    const effects =
-      reading?.trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect)) ?? [];
-    const written = new Set(effects.map((effect) => effect.path));
-    const isCovered = (file: string): boolean =>
-      contains(scan.project, file) && Checkpoints.mayTakeWhole(scan, scan.project);
-    const isWanted = (file: string): boolean =>
-      contains(scan.env.home, file) &&
-      !isCovered(file) &&
-      !`${file}/`.includes("/.git/") &&
-      Checkpoints.mayTakeWhole(scan, file) &&
-      (written.has(file) || Files.lstat(file) !== undefined);
-    const named = limits.enabled ? (reading?.named.filter(isWanted) ?? []) : [];
-    const keepers = decision.refs.map(({ repository }) => keeperOf(scan, repository));
-    const roots = Basics.unique([
-      ...named,
-      ...keepers.filter((root) => !project.holdsHistory(root)),
-    ]);
-    const files = Snapshots.within(
-      { files: limits.maxFiles, bytes: LIMIT.savedBytes, fileBytes: LIMIT.savedBytes },
-      decision.files.filter(
-        (item) => !project.verifies(item.path) || !project.isInProject(item.path),
-      ),
-    );
-    return {
-      roots: roots.filter(
-        (root) => !roots.some((other) => other !== root && contains(other, root)),
-      ),
-      files: files.map((item) => item.path),
-      spares: decision.spares.map((item) => item.path),
-    };
-  }
-
-  /** The parts of a stake that the store does not hold. */
-  function unsavedParts(project: Checkpoints.Project, { files, refs }: Decision): string[] {
-    const { scan } = project;
-    const isHeld = (repository: Inventory.Repository): boolean => {
-      const keeper = keeperOf(scan, repository);
-      if (keeper !== repository.gitDir) return project.holdsHistory(keeper);
-      return !Checkpoints.uncoveredIn(project.snapshot).some((file) => contains(keeper, file));
-    };
-    const missingFiles = files
-      .map((item) => item.path)
-      .filter((file) => Files.lstat(file) && !project.holds(file));
-    const isMissing = ({ repository, name }: Stakes.Ref): boolean =>
-      !isHeld(repository) ||
-      (name === Stakes.HISTORY &&
-        Checkpoints.uncoveredIn(project.snapshot).includes(repository.commonDir));
-    const missingRefs = refs.filter(isMissing).map(({ name }) => name);
-    return [
-      ...missingFiles.map((file) => JSON.stringify(Files.nameIn(scan.project, file))),
-      ...missingRefs,
-    ];
-  }
-
-  // ---- The other events
-
-  function feed(
-    env: Environment,
-    sender: Calls.Sender,
-    turn: string | undefined,
-    happening: Log.Happening,
-  ): void {
-    const { agent, session, payload, subagent } = sender;
-    if (!session) return;
-    Log.feed(env, {
-      ts: new Date().toISOString(),
-      agent: agent.name,
-      session,
-      turn,
-      transcript: payload.text("transcript_path") || undefined,
-      window: subagent ? undefined : payload.number("context_window.context_window_size"),
-      ...happening,
-    });
-  }
-
-  function answerEvent(env: Environment, event: Calls.Event): Reply {
-    const session = Sessions.read(env, keyOf(event));
-    switch (event.kind) {
-      case "prompt":
-        beginTurn(env, event);
-        break;
-      case "result":
-        return afterCall(env, event, session);
-      case "approval":
-        feed(env, event, session?.turn, { kind: "approval", call: event.callId, tool: event.tool });
-        break;
-      case "usage":
-        feed(env, event, session?.turn, { kind: "usage", usage: event.usage });
-        break;
-      case "end":
-        feed(env, event, session?.turn, { kind: "end", leaks: event.leaks });
-        // A call that sent no event of its own ends here, so what follows is the user's doing.
-        for (const project of Basics.unique(session?.open.map((call) => call.project) ?? [])) {
-          inProject(env, event, project, (it) => it.turnEnded());
-        }
-        break;
-      case "settings":
-        return judgeSettings(event);
-    }
-    return Replies.SILENCE;
-  }
-
-  function inProject<T>(
-    env: Environment,
-    sender: Calls.Sender,
-    root: string,
-    work: (it: Checkpoints.Project) => T,
-  ): T {
-    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
-    const { checkpoints } = Settings.read(env);
-    const allowance = (limitMs: number): number =>
-      Math.min(limitMs, sender.agent.patienceMs ?? limitMs);
-    scan.git.allow(allowance(3 * LIMIT.checkpointMs));
-    const result = Checkpoints.open(scan, checkpoints, (project) => {
-      scan.git.allow(allowance(LIMIT.checkpointMs));
-      return work(project);
-    });
-    Upkeep.tidySoon(env, checkpoints);
-    return result;
-  }
-
-  function beginTurn(env: Environment, event: Calls.Sender): void {
-    const session = Sessions.update(env, keyOf(event), event.cwd, (it) => {
-      it.turn = Basics.newId();
-      it.promptedAt = Date.now();
-    });
-    Sessions.clearAbort(env, keyOf(event));
-    feed(env, event, session.turn, { kind: "prompt" });
-    const root = projectOf(env, event.cwd, event.session ? session.folder : undefined);
-    inProject(env, event, root, (project) => project.prompt(event.session));
-  }
-
-  type Result = Extract<Calls.Event, { tool: string }>;
-
-  /** By the agent's id for the call or, where it has none, by its arguments or its tool. */
-  function openCallOf({ open }: Sessions.Session, { callId, fingerprint, tool, payload }: Result) {
-    if (callId) return open.findLast((call) => call.callId === callId);
-    const hasInput = payload.has("tool_input", "toolArgs");
-    return open.findLast((call) =>
-      hasInput ? call.fingerprint === fingerprint : call.tool === tool,
-    );
-  }
-
-  function afterCall(env: Environment, event: Result, session?: Sessions.Session): Reply {
-    const key = keyOf(event);
-    const open = session && openCallOf(session, event);
-    const ending = session && open && unless(isExpected, () => endCall(env, event, session, open));
-    const { callId: call, tool, outcome } = event;
-    problemOf(() =>
-      feed(env, event, session?.turn, {
-        kind: "result",
-        call,
-        tool,
-        outcome,
-        revision: ending?.revision,
-      }),
-    );
-    const words = [ending?.report ?? [], Sessions.takeNotices(env, key)].flat().join("\n");
-    const reply = Replies.tell(event, { forHuman: words, forModel: words });
-    // What this event cannot deliver waits for one that can.
-    if (words && !reply.stdout && event.agent.tell) Sessions.leaveNotice(env, key, words);
-    return reply;
-  }
-
-  /** Takes the checkpoint after a call, and reports what the call has lost. */
-  function endCall(
-    env: Environment,
-    event: Result,
-    session: Sessions.Session,
-    open: Sessions.OpenCall,
-  ) {
-    Sessions.update(env, keyOf(event), event.cwd, (it) => {
-      it.open = it.open.filter((call) => call.id !== open.id);
-    });
-    let loss: Checkpoints.Loss = { names: [], uncovered: [] };
-    let command = "";
-    const revision = inProject(env, event, open.project, (project) => {
-      project.end(open.id, (history) => {
-        command = history.operation(open.id)?.call.command ?? "";
-        loss = Checkpoints.lossOf(history, open.id, {
-          isProtected: (file) => project.scan.inClass("protected", file),
-          ownWork() {
-            const whole = historyOfSession(env, open.project, session);
-            return event.session
-              ? whole.ownWork(event.session, whole.operation(open.id)?.index)
-              : new Map();
-          },
-        });
-        return loss.names;
-      });
-      return project.revision;
-    });
-    if (loss.names.length === 0) return { revision };
-    const report = Replies.lossReport(open.project, open.id, loss);
-    const entry: Log.Entry = {
-      ts: new Date().toISOString(),
-      id: open.id,
-      ...keyOf(event),
-      project: open.project,
-      cwd: event.cwd,
-      tool: open.tool,
-      command,
-      severity: "critical",
-      rule: null,
-      action: "lost",
-      turn: session.turn,
-      reason: report.replace("guard: t", "T"),
-      ...Log.filesField(loss.names),
-    };
-    problemOf(() => {
-      Log.append(env, entry);
-      feed(env, event, session.turn, { kind: "lost", entry });
-    });
-    return { revision, report };
-  }
-
-  /**
-   * Claude Code reloads its settings while it runs. A change that would unhook guard is refused.
-   */
-  function judgeSettings({ file, isUsers }: Extract<Calls.Event, { kind: "settings" }>): Reply {
-    const text = Files.peekText(file) ?? "";
-    const isUnhooked =
-      isUsers && !Registrations.mentionsHook(Json.Foreign.parse(text).at("hooks.PreToolUse").raw);
-    if (!isUnhooked && !Agents.named("claude").switchesOff?.(text)) return Replies.SILENCE;
-    return Replies.block(
-      `GUARD BLOCKED: this change of ${file} would switch guard off. It takes effect in the next session.`,
-    );
+    if (decision.action !== "saved") return decision;
+    return { ...decision, action: "allowed", detail: "It could not be saved first." };
   }
 }
 
@@ -15319,8 +15388,9 @@ namespace WebSockets {
     private open(socket: net.Socket, head: Buffer): void {
       this.socket = socket.setNoDelay();
       socket.on("data", (chunk: Buffer) => this.orClose(() => this.receive(chunk)));
-      for (const event of ["end", "close"])
+      for (const event of ["end", "close"]) {
         socket.on(event, () => this.close(new Error("the connection was lost")));
+      }
       this.listener.opened?.();
       this.orClose(() => this.receive(head));
     }
@@ -15783,8 +15853,9 @@ namespace OpenClaw {
           stream === "tool" && phase === "start" && payload.has("data.parentToolCallId");
         if (isInner) session.started.push(payload);
       }
-      if (frame.has("error") || (key && stream !== "assistant" && phase !== "update"))
+      if (frame.has("error") || (key && stream !== "assistant" && phase !== "update")) {
         this.host.wake();
+      }
     }
 
     private async activeKeys(): Promise<string[]> {
@@ -15814,8 +15885,9 @@ namespace OpenClaw {
     private async read(key: string): Promise<AgentState> {
       const { gateway } = this;
       const session = this.session(key);
-      if (session.subscribedOn !== gateway)
+      if (session.subscribedOn !== gateway) {
         await gateway.request("sessions.messages.subscribe", { key });
+      }
       session.subscribedOn = gateway;
       // Taken before the history, so that the history holds their wrappers.
       const inner = session.started.splice(0);
@@ -15930,14 +16002,16 @@ namespace OpenClaw {
           (history.text("inFlightRun.runId") || runId) !== runId
         );
       };
-      if (!(await hasEnded()))
+      if (!(await hasEnded())) {
         await this.gateway.request("sessions.abort", { key, clearQueued: true });
+      }
       const running = await this.gateway.request("tasks.list", { status: "running", limit: 500 });
       for (const task of running.list("tasks")) {
         const isCommand = task.text("sessionKey") === key && task.text("kind") === "exec";
         const isOfRun = Number(task.at("startedAt").raw) >= startedAt;
-        if (isCommand && isOfRun)
+        if (isCommand && isOfRun) {
           await this.gateway.request("tasks.cancel", { taskId: task.at("id").raw });
+        }
       }
       demand(await Tasks.until(hasEnded, 10_000), "the run is still active 10 s after the abort");
     }
@@ -16045,8 +16119,9 @@ namespace HookFeed {
       const { id, call, tool: name, command, hash, action, cwd } = entry;
       if (entry.rule === "watchdog") this.markAborted();
       if (this.isAborted) return;
-      if (isDelegating)
+      if (isDelegating) {
         state.delegatedAt = [...(state.delegatedAt?.slice(-1000) ?? []), this.seenAt];
+      }
       const isBlocked = action === "blocked";
       const facts = { hash, isBlocked, isDelegating, isAnswered: isBlocked || action === "asked" };
       const toolCalls = [{ id: call ?? id, name, arguments: { command }, ...facts }];
@@ -16095,11 +16170,12 @@ namespace HookFeed {
           const found = /usage|token/i.test(text)
             ? usage?.read(Json.Foreign.parse(text), session)
             : undefined;
-          if (found)
+          if (found) {
             this.addUsage(
               { ...found, isAside: found.isAside || file !== files[0] },
               found.at ?? this.seenAt,
             );
+          }
         }
       }
     }
@@ -16189,8 +16265,9 @@ namespace HookFeed {
         () => new Session(this.host, line),
       );
       session.take(line);
-      if (line.kind === "end" && line.leaks && session.seenAt >= this.began)
+      if (line.kind === "end" && line.leaks && session.seenAt >= this.began) {
         session.state.leaks = line.leaks;
+      }
       return session;
     }
 
@@ -16207,12 +16284,13 @@ namespace HookFeed {
     async warn({ hooked }: AgentState, reason: string): Promise<void> {
       const advice =
         "The run goes on. If this is not meant, change course, or stop and tell the user.";
-      if (hooked)
+      if (hooked) {
         Sessions.leaveNotice(
           this.host.env,
           hooked,
           Masks.visible(`guard's watchdog warns of ${reason}. ${advice}`),
         );
+      }
     }
 
     disconnect(): void {
@@ -16286,8 +16364,9 @@ namespace LogFile {
       const { startedAt, isRunning } = this.state;
       const hasCalls = Boolean(toolCalls?.length);
       if (role === "user" || !startedAt || (!isRunning && hasCalls)) {
-        if (!this.oldTime && ended.length < 1000)
+        if (!this.oldTime && ended.length < 1000) {
           ended.push(revise(this.state, { isRunning: false }));
+        }
         this.serial = timestamp === startedAt ? this.serial + 1 : 0;
         this.state = Adapters.newRun(this.config.path, `${timestamp} ${this.serial}`, timestamp);
       }
@@ -16300,11 +16379,12 @@ namespace LogFile {
       if (!patterns) return Foreign.parse(line);
       for (const [kind, source] of Object.entries(patterns)) {
         const match = Globs.regex(source, "").exec(line.slice(0, 100_000));
-        if (match)
+        if (match) {
           return new Foreign({
             ...match.groups,
             ...LINE_KINDS[kind as LineKind]({ ...match.groups }),
           });
+        }
       }
       return new Foreign(undefined);
     }
@@ -16604,11 +16684,12 @@ namespace WatchRules {
     const keyOf = (call: TimedCall): string =>
       match === "tool"
         ? call.name
-        : `${call.name} ${call.hash ?? JSON.stringify(Calls.essentialsOf(argumentsOf(call)))} ${call.outcome}`;
+        : `${call.name} ${call.hash ?? JSON.stringify(Tools.essentialsOf(argumentsOf(call)))} ${call.outcome}`;
     const keys = recent.map(keyOf);
     for (let size = 1; size * threshold <= keys.length; size++) {
-      if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size]))
+      if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size])) {
         continue;
+      }
       const what = size === 1 ? "the same call" : `a cycle of ${size} calls`;
       const polls = recent.slice(0, size).filter(isPolling).length;
       return findingIf(
@@ -16628,7 +16709,7 @@ namespace WatchRules {
     const { env, state } = view;
     const cwd = state.cwd ?? "/unknown/project";
     const scan = new Inventory.Scan(env, Agents.rulesAt(env, env.home), cwd);
-    const { acts } = Calls.describeTool({
+    const { acts } = Tools.describe({
       env,
       agent: Agents.named(""),
       cwd,
@@ -16696,10 +16777,11 @@ namespace WatchRules {
     const spent = per === "day" ? view.todayUsd : view.costUsd;
     const when = per === "day" ? "today" : "in this run";
     const caveat = estimatedFor ? ` (estimated: no price is known for ${estimatedFor})` : "";
-    if (spent > maxUsd)
+    if (spent > maxUsd) {
       return [
         { message: `$${spent.toFixed(2)} spent ${when}, over the limit of $${maxUsd}${caveat}` },
       ];
+    }
     const isUnpriced = tokensOf(view) > 0 && view.costUsd === 0 && costUsd !== 0;
     return isUnpriced
       ? [
@@ -17141,8 +17223,9 @@ namespace WatchConfig {
     }
     if (rule.type === "blocked-calls") return "cannot work: only the hook knows what it blocked";
     const group = { "context-limit": "<totalTokens>", "cost-limit": "<costUsd>" }[rule.type];
-    if (group && settings.patterns && !JSON.stringify(settings.patterns).includes(group))
+    if (group && settings.patterns && !JSON.stringify(settings.patterns).includes(group)) {
       return "cannot work: no pattern captures usage";
+    }
     if (rule.action === "warn") return "tells only you, not the agent";
     const canAbort =
       (type !== "logfile" && type !== "http") ||
@@ -17257,10 +17340,11 @@ namespace Actions {
 
     private notify(entry: Log.Entry): void {
       const { notify } = this.config;
-      if (notify)
+      if (notify) {
         Tasks.execute(notify, `${JSON.stringify(entry)}\n`).catch((error) =>
           this.say(`notify: ${causeOf(error)}`),
         );
+      }
     }
 
     /** A failed action is reported, and tried again at growing intervals. */
@@ -17272,12 +17356,13 @@ namespace Actions {
         this.record(violation, message, await this.perform(violation, message));
       } catch (error) {
         Basics.problemOf(() => Files.remove(this.claimFile(key)));
-        if (tries < 3)
+        if (tries < 3) {
           this.record(
             violation,
             `${message}; the ${action} failed and will be tried again: ${causeOf(error)}`,
             "failed",
           );
+        }
         setTimeout(
           () => violation.isCurrent() && this.act(violation, tries + 1),
           Math.min(1000 * 2 ** tries, MINUTE),
@@ -17289,8 +17374,9 @@ namespace Actions {
      * OpenClaw announces a call before its plugin has asked the hook, whose line so may come late.
      */
     private async wasJudgedByHook({ rule, adapterType, call = "" }: Violation): Promise<boolean> {
-      if (rule.type !== "forbidden" || rule.settings.patterns || adapterType !== "openclaw")
+      if (rule.type !== "forbidden" || rule.settings.patterns || adapterType !== "openclaw") {
         return false;
+      }
       const hasPlugin = Registrations.mentionsHook(Files.peekText(Agents.openClawFile(this.env)));
       return Tasks.until(() => Log.hasRecently(this.env, "call", call), hasPlugin ? 600 : 1);
     }
@@ -17299,8 +17385,9 @@ namespace Actions {
     private async perform(violation: Violation, message: string): Promise<string> {
       const { adapter, state, action, rule } = violation;
       const reason = `${rule.type}: ${message}`;
-      if (action === "log" || (!state.isRunning && (action === "warn" || action === "abort")))
+      if (action === "log" || (!state.isRunning && (action === "warn" || action === "abort"))) {
         return "logged";
+      }
       if (action === "warn") {
         await adapter.warn?.(state, reason);
         return "warned";
@@ -17334,7 +17421,7 @@ namespace Actions {
         ts: new Date().toISOString(),
         id: Basics.newId(),
         ...(hooked ?? { agent: adapterType, session: sessionKey }),
-        project: cwd && Hook.projectOf(env, cwd, hooked && Sessions.read(env, hooked)?.folder),
+        project: cwd && Judging.projectOf(env, cwd, hooked && Sessions.read(env, hooked)?.folder),
         cwd,
         tool: "watchdog",
         command,
@@ -17344,8 +17431,9 @@ namespace Actions {
         turn: hooked && runId !== HookFeed.NO_TURN ? runId : undefined,
       };
       this.say(`${action} ${sessionKey}: [${rule.type}] ${command}`);
-      if (Basics.problemOf(() => Log.append(env, entry)))
+      if (Basics.problemOf(() => Log.append(env, entry))) {
         this.say(`cannot write ${Log.activityFile(env)}`);
+      }
       this.notify(entry);
     }
   }
@@ -17404,8 +17492,9 @@ namespace Watchdog {
     now(): number {
       const present = { wall: Date.now(), monotonic: performance.now() };
       const awakeMs = Math.min(present.monotonic - this.last.monotonic, HEARTBEAT_MS);
-      if (present.wall - this.last.wall > 3 * HEARTBEAT_MS)
+      if (present.wall - this.last.wall > 3 * HEARTBEAT_MS) {
         this.sleeps.push({ from: this.last.wall + awakeMs, to: present.wall });
+      }
       if (this.sleeps.length > 100) this.sleeps.shift();
       this.last = present;
       return present.wall;
@@ -17508,16 +17597,17 @@ namespace Watchdog {
         this.noteHealth(await this.poll(host).then(() => undefined, causeOf));
         const untilDue = this.lookAtAll() - Date.now();
         const longestBackoff = /AUTH_|PAIRING/.test(this.problem ?? "") ? 30_000 : 5000;
-        if (this.problem)
+        if (this.problem) {
           await timers.setTimeout(
             Math.min(250 * 2 ** this.failures, longestBackoff, Math.max(1, untilDue)),
           );
-        else
+        } else {
           await Tasks.timeLimited(
             woken,
             Math.max(1, Math.min(this.source.intervalSec * 1000, DAY, untilDue)),
             "",
           ).catch(causeOf);
+        }
         // Events that come in a burst are taken together.
         await timers.setTimeout(20);
       }
@@ -17543,12 +17633,13 @@ namespace Watchdog {
     }
 
     private async poll(host: Adapters.Host): Promise<void> {
-      if (!this.connected)
+      if (!this.connected) {
         await Tasks.timeLimited(
           this.adapter.connect(this.source.settings, host),
           MINUTE,
           "connecting",
         );
+      }
       const states = [await Tasks.timeLimited(this.adapter.poll(), MINUTE, "polling")].flat();
       demand(
         states.every((state) => Array.isArray(state?.messages)),
@@ -17600,8 +17691,9 @@ namespace Watchdog {
       try {
         this.look(state, key, watched);
       } catch (error) {
-        if (watched.isNews(causeOf(error)))
+        if (watched.isNews(causeOf(error))) {
           this.shared.actor.say(`${this.source.type}: ${causeOf(error)}`);
+        }
       }
       return watched;
     }
@@ -17656,9 +17748,9 @@ namespace Watchdog {
         (rule) => state.isRunning || (rule.afterwards && (isRecent || view.fresh.length > 0)),
       );
       for (const found of this.findings(view, rules)) {
-        if (found.dueAt !== undefined && found.dueAt > view.now)
+        if (found.dueAt !== undefined && found.dueAt > view.now) {
           watched.dueAt = Math.min(watched.dueAt, found.dueAt);
-        else this.enqueue(found, state, watched);
+        } else this.enqueue(found, state, watched);
       }
     }
 
@@ -17776,10 +17868,11 @@ namespace Watchdog {
 
     private async awaitTurn(): Promise<void> {
       const { other } = this;
-      if (other)
+      if (other) {
         this.actor.say(
           `another watchdog (pid ${other.pid}) follows this config; this one waits to take over`,
         );
+      }
       while (this.other) await timers.setTimeout(500);
       if (!this.isResident) problemOf(() => Files.makeFolder(path.dirname(this.file)));
       this.publish();
@@ -17813,8 +17906,9 @@ namespace Watchdog {
         todayUsd: this.spending?.usd ?? 0,
       };
       // Once the user has deleted guard's folder, it stays deleted.
-      if (Files.isFolder(path.dirname(this.file)))
+      if (Files.isFolder(path.dirname(this.file))) {
         problemOf(() => Files.writeWhole(this.file, JSON.stringify(status)));
+      }
     }
   }
 }
@@ -17893,9 +17987,9 @@ namespace Patches {
     const nameOf = (file: string): string => Files.nameIn(scan.project, file);
     const isShown = ({ path: file, before, after }: Pair): boolean => {
       const isLarge = Math.max(sizeOf(file, before), sizeOf(file, after)) > LARGEST_FILE_BYTES;
-      if (isSecret(scan, file))
+      if (isSecret(scan, file)) {
         omitted.push(`${nameOf(file)}: it may hold secrets, so its content is not shown`);
-      else if (isLarge) omitted.push(`${nameOf(file)}: it is too large to show`);
+      } else if (isLarge) omitted.push(`${nameOf(file)}: it is too large to show`);
       return !isLarge && !isSecret(scan, file);
     };
     const shown = pairs.filter(isShown);
@@ -17985,7 +18079,7 @@ namespace Stories {
    * The project that a person in this folder means. Without git, the nearest that has a journal.
    */
   export function projectAt(env: Environment, folder: string): string {
-    const around = Hook.projectOf(env, folder);
+    const around = Judging.projectOf(env, folder);
     if (Files.gitRoot(folder) === around) return around;
     const hasJournal = (above: string): boolean =>
       above !== env.home && fs.existsSync(Journal.fileOf(env, above));
@@ -18073,6 +18167,14 @@ namespace Stories {
       return this.read(entry).history;
     }
 
+    /** All that a call was reported to have lost. */
+    lostBy(entry: Entry): string[] | undefined {
+      for (const { event } of this.historyOf(entry).lines) {
+        if (event.kind === "end" && event.id === entry.id) return event.reported;
+      }
+      return undefined;
+    }
+
     of(entry: Entry): Journal.Operation | undefined {
       return entry.action === "lost" ? undefined : this.read(entry).byId.get(entry.id);
     }
@@ -18092,23 +18194,48 @@ namespace Stories {
   export interface Turn {
     startedAt: string;
     steps: Step[];
+    /** How many files its calls changed between them. */
+    fileCount: number;
     /** The id with which `guard rewind` takes back this turn and all after it. */
     rewindId?: string;
   }
 
   const MOST_CHANGES = 200;
 
-  function toStep(entry: Entry, operation?: Journal.Operation, loss?: Entry): Step {
-    const changes = operation ? changesOf(entry.project, operation) : [];
+  /** What was destroyed, then what was changed, then what is new. A limit cuts off the last. */
+  function gravestFirst(changes: Snapshots.Change[]): Snapshots.Change[] {
+    const rank = (change: Snapshots.Change): number => {
+      if (Snapshots.destroys(change)) return 0;
+      return change.before ? 1 : 2;
+    };
+    return changes.toSorted((one, other) => rank(one) - rank(other));
+  }
+
+  function toStep(operations: Operations, entry: Entry, loss?: Entry): Step {
+    const operation = operations.of(entry);
+    const changes = operation
+      ? changesOf(entry.project, { ...operation, changes: gravestFirst(operation.changes) })
+      : [];
+    // The log has only the first few names.
+    const lost = loss && (operations.lostBy(entry) ?? loss.files);
     return {
       ...entry,
       changes: changes.slice(0, MOST_CHANGES),
       changeCount: changes.length,
       canUndo: changes.some(({ kind }) => kind !== "created"),
       isUndone: operation?.isUndone ?? false,
-      lost: loss?.files?.map((file) => Files.nameIn(entry.project, file)) ?? [],
+      lost: lost?.map((file) => Files.nameIn(entry.project, file)) ?? [],
       lostReason: loss?.reason,
     };
+  }
+
+  /** An entry that knows no turn, as a finding may not, belongs to that of the entry before it. */
+  function withTurns(entries: Entry[]): Entry[] {
+    let turn: string | undefined;
+    return entries.map((entry) => {
+      turn = entry.turn ?? turn;
+      return { ...entry, turn };
+    });
   }
 
   /** One session's entries, oldest first, as its turns. A loss is shown with its call. */
@@ -18118,14 +18245,19 @@ namespace Stories {
     const isLossOfCall = ({ action, id }: Entry): boolean => action === "lost" && calls.has(id);
     const losses = new Map(entries.filter(isLossOfCall).map((entry) => [entry.id, entry]));
     const turns = Basics.groupBy(
-      entries.filter((entry) => !isLossOfCall(entry)),
+      withTurns(entries.filter((entry) => !isLossOfCall(entry))),
       ({ turn }) => turn,
     );
     return [...turns.values()].map((turn) => {
-      const steps = turn.map((entry) => toStep(entry, operations.of(entry), losses.get(entry.id)));
+      const steps = turn.map((entry) => toStep(operations, entry, losses.get(entry.id)));
+      const files = turn.flatMap((entry) => {
+        const operation = operations.of(entry);
+        return operation ? changesOf(entry.project, operation).map(({ name }) => name) : [];
+      });
       return {
         startedAt: turn[0].ts,
         steps,
+        fileCount: new Set(files).size,
         rewindId: steps.find((step) => step.changeCount > 0)?.id,
       };
     });
@@ -18141,7 +18273,7 @@ namespace Stories {
     return Patches.between(
       scan,
       operations.historyOf(entry),
-      operation.changes.slice(0, MOST_CHANGES),
+      gravestFirst(operation.changes).slice(0, MOST_CHANGES),
     );
   }
 }
@@ -18644,8 +18776,9 @@ namespace Server {
       if (!this.isCurrent()) return;
       this.pool?.trim();
       const file = statusFile(this.env);
-      if (Math.abs(Files.ageOf(file)) > Processes.HEARTBEAT_MS)
+      if (Math.abs(Files.ageOf(file)) > Processes.HEARTBEAT_MS) {
         problemOf(() => fs.utimesSync(file, new Date(), new Date()));
+      }
     }
 
     /** The calls under way are answered first. */
@@ -18653,9 +18786,11 @@ namespace Server {
       if (this.isEnding) return;
       this.isEnding = true;
       this.server.close();
-      if (this.ownsAddress)
-        for (const file of [Launcher.addressFile(this.env), statusFile(this.env)])
+      if (this.ownsAddress) {
+        for (const file of [Launcher.addressFile(this.env), statusFile(this.env)]) {
           Files.remove(file);
+        }
+      }
       await Tasks.until(() => this.pool?.isIdle, 30_000);
       process.exit(0);
     }
@@ -18723,8 +18858,9 @@ namespace Setup {
     const kept = ["openclaw", ...files.map(([name]) => name)];
     for (const file of pathsIn(bin)) if (!kept.includes(path.basename(file))) Files.remove(file);
     Server.end(env);
-    if (!Files.lstat(stored(env, "rules.json")))
+    if (!Files.lstat(stored(env, "rules.json"))) {
       Files.writeWhole(stored(env, "rules.json"), asJson({ rules: [] }));
+    }
     const config = WatchConfig.defaultFile(env);
     const isUntouched =
       !Files.lstat(config) ||
@@ -18746,8 +18882,9 @@ namespace Setup {
         configSchema: { type: "object" },
       }),
     };
-    for (const [name, content] of Object.entries(files))
+    for (const [name, content] of Object.entries(files)) {
       Files.writeWhole(stored(env, `bin/openclaw/${name}`), content);
+    }
   }
 
   /** The hook's files go last: a hook that dangles blocks every call in some agents. */
@@ -19024,7 +19161,7 @@ namespace Status {
     { env, folder }: Agents.Install,
     registered: string[],
   ): string | undefined {
-    const places = Basics.unique([env.cwd, Hook.projectOf(env, env.cwd)]);
+    const places = Basics.unique([env.cwd, Judging.projectOf(env, env.cwd)]);
     const projects = places.flatMap(
       (place) => agent.projectSettings?.map((name) => path.join(place, name)) ?? [],
     );
@@ -19040,8 +19177,9 @@ namespace Status {
     const isMissing = ({ file, isIn, suffices = isIn }: Registrations.Registration): boolean =>
       !suffices(Files.peekText(file));
     const missing = registrations.find(isMissing);
-    if (missing)
+    if (missing) {
       return `guard's hook is missing or altered in ${missing.file}. Fix: guard init ${agent.name}`;
+    }
     const culprit = switchedOffIn(
       agent,
       install,
@@ -19102,18 +19240,21 @@ namespace Status {
   async function machineProblems(env: Environment, store: Report["store"]): Promise<string[]> {
     const problems: string[] = [];
     const log = Log.activityFile(env);
-    if (!isWritable(log, "file"))
+    if (!isWritable(log, "file")) {
       problems.push(`the log ${log} cannot be written. Fix: make it a file that you own`);
-    if (!store.writable)
+    }
+    if (!store.writable) {
       problems.push(
         `the store ${Store.folder(env)} cannot be written. Fix: make it a folder that you own`,
       );
+    }
     const git = await Setup.versionOf(env, "git");
     const isUsable = git !== undefined && !Agents.isOlder(git, OLDEST_GIT);
-    if (!isUsable)
+    if (!isUsable) {
       problems.push(
         `${git ? `git ${git} is too old` : "git is missing"}. Fix: install git ${OLDEST_GIT} or later`,
       );
+    }
     return problems;
   }
 
@@ -19137,10 +19278,11 @@ namespace Status {
     const watchdog = Watchdog.holderOf(env, configFile) ?? Watchdog.running(env).at(0) ?? null;
     const offline = watchdog?.adapters.filter((adapter) => adapter.problem) ?? [];
     const notes = offline.map(({ type, problem }) => `${type} is offline: ${problem}`);
-    if (rules.awaitingTrust.length)
+    if (rules.awaitingTrust.length) {
       notes.push(
         `the project's rules await \`guard trust\`: ${Basics.listed(rules.awaitingTrust)}`,
       );
+    }
     const configProblem = problemOf(() =>
       notes.push(...shortfalls(WatchConfig.read(env, options.configFile))),
     );
@@ -19153,10 +19295,11 @@ namespace Status {
       ...agents.flatMap((agent) => agent.problem ?? []),
     ]);
     const isWatched = watchdog !== null && !watchdog.isResident;
-    if (agents.length === 0 && !isWatched)
+    if (agents.length === 0 && !isWatched) {
       problems.push(
         "no agent is guarded and nothing is watched. Fix: run guard init AGENT, or guard watch",
       );
+    }
     const pid = Server.running(env)?.pid;
     const pausedUntil = Sessions.pausedUntil(env);
     return {
@@ -19189,8 +19332,9 @@ namespace Overviews {
   const SLICE_MS = 20;
 
   function count(counts: Map<string, number>, name: string | null): void {
-    if (name && (counts.size < MOST_NAMES || counts.has(name)))
+    if (name && (counts.size < MOST_NAMES || counts.has(name))) {
       counts.set(name, (counts.get(name) ?? 0) + 1);
+    }
   }
 
   /**
@@ -19325,6 +19469,13 @@ namespace Overviews {
       return this.status.report;
     }
 
+    /** The end of a call and an undo write nothing to the log, but they do to the journal. */
+    private journalsOf({ projects }: Tally): string {
+      const sizeOf = (project: string): number =>
+        Files.stat(Journal.fileOf(this.env, project))?.size ?? 0;
+      return [...projects.keys()].map(sizeOf).join();
+    }
+
     async overview(filter: Log.Filter): Promise<Overview> {
       const status = await this.report(this.tallyFor({}));
       const whole = this.tallyFor({});
@@ -19336,7 +19487,7 @@ namespace Overviews {
         return { hour, counts: Object.fromEntries(filtered.hours.get(hour.slice(0, 13)) ?? []) };
       });
       return {
-        version: filtered.version,
+        version: `${filtered.version} ${filter.session ? this.journalsOf(filtered) : ""}`,
         counting: filtered.isCounting || whole.isCounting,
         actions: Object.fromEntries(filtered.actions),
         hours,
@@ -19491,8 +19642,9 @@ namespace PageScript {
     const names = project.split("/");
     for (let length = 1; length < names.length; length++) {
       const ending = `/${names.slice(-length).join("/")}`;
-      if (!projects.some((other) => other !== project && other.endsWith(ending)))
+      if (!projects.some((other) => other !== project && other.endsWith(ending))) {
         return ending.slice(1) || "/";
+      }
     }
     return project || "No project";
   }
@@ -19515,6 +19667,13 @@ namespace PageScript {
       Object.entries(tones()).find(([, actions]) => actions.split(",").includes(action))?.[0] ??
       "stop"
     );
+  }
+
+  /** A message, with what it has in backticks set as code. */
+  function withCode(text: string): Child[] {
+    return text
+      .split(/`(guard [^`]+)`/)
+      .map((part, index) => (index % 2 ? box("code", part) : part));
   }
 
   function tag(tone: string, text: string): Shape {
@@ -19575,7 +19734,8 @@ namespace PageScript {
     );
   }
 
-  function fileList({ action, files = [], fileCount = files.length }: Entry): Child {
+  function fileList({ action, project, files = [], fileCount = files.length }: Entry): Child {
+    const names = files.map((file) => shortPath(project, file));
     const labels: Record<string, string> = { saved: "Saved first", lost: "Lost" };
     const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
     return (
@@ -19583,7 +19743,7 @@ namespace PageScript {
       box(
         "p",
         small(labels[action] ?? "At stake"),
-        box("code.list", [...files, ...rest].join("\n")),
+        box("code.list", [...names, ...rest].join("\n")),
       )
     );
   }
@@ -19592,15 +19752,36 @@ namespace PageScript {
     return `${id} ${action} ${ts}`;
   }
 
-  /** `below` is seen at once, and `inside` only when the row is open. */
-  function row(state: State, entry: Entry, more: { below?: Child; inside(): Child[] }): Shape {
-    const { id, ts, action, command, tool, rule, reason, cwd } = entry;
+  /** A path in the project, as it is named from the project's top. */
+  function shortPath(project: string, file: string): string {
+    return project && file.startsWith(`${project}/`) ? file.slice(project.length + 1) : file;
+  }
+
+  /** A file tool logs only its path, so the tool's name goes in front. */
+  function titleOf({ command, project, tool }: Entry): string {
+    const short = shortPath(project, command);
+    const isFileTool = short !== command && !/bash|shell|exec|command/i.test(tool);
+    return isFileTool ? `${tool} ${short}` : command || tool;
+  }
+
+  interface RowParts {
+    /** What the tag says, where that is not the entry's action. */
+    action?: string;
+    /** Seen at once. */
+    below?: Child;
+    /** Seen only when the row is open. */
+    inside(): Child[];
+  }
+
+  function row(state: State, entry: Entry, more: RowParts): Shape {
+    const { ts, tool, rule, reason, cwd, project } = entry;
+    const { action = entry.action } = more;
     const key = rowKey(entry);
     const heading = box(
       "span.line.call",
       small(timeOf(ts)),
-      tag(toneOf(entry), action),
-      box("code.cut", command || tool),
+      tag(toneOf({ action, tool }), action),
+      box("code.cut", titleOf(entry)),
       small(rule ?? tool),
     );
     const isOpen = state.opened.has(key);
@@ -19608,15 +19789,15 @@ namespace PageScript {
       isOpen &&
       box(
         "div.more",
-        reason && box("p", reason),
+        reason && box("p", withCode(reason)),
         fileList(entry),
         more.inside(),
-        box("p", small(dateOf(ts), rule, tool, cwd)),
+        box("p", small(dateOf(ts), rule, tool, cwd !== project && `in ${shortPath(project, cwd)}`)),
       );
     return shape(
       "details",
       { key, open: isOpen ? "" : undefined },
-      shape("summary", { "data-row": key, "data-id": id }, heading, more.below),
+      shape("summary", { "data-row": key }, heading, more.below),
       inside,
     );
   }
@@ -19728,18 +19909,29 @@ namespace PageScript {
     const isHeader = text.startsWith("diff --git ");
     return box(
       `span.${isHeader ? "name" : (kinds[text[0]] ?? "context")}`,
-      `${isHeader ? text.replace(/^.* [ab]\//, "") : text}\n`,
+      `${isHeader ? text.replace(/^.* "?[ab]\/|"$/g, "") : text}\n`,
     );
   }
 
+  /** A patch with its deleted files first and its new ones last. */
+  function deletedFirst(text: string): string {
+    const rank = (file: string): number => {
+      if (/^deleted file mode /m.test(file)) return 0;
+      return /^new file mode /m.test(file) ? 2 : 1;
+    };
+    const files = text.split(/^(?=diff --git )/m);
+    return files.toSorted((one, other) => rank(one) - rank(other)).join("");
+  }
+
   function diffOf(patched: Patches.Patch | null | undefined): Child[] {
-    if (!patched)
+    if (!patched) {
       return [
         small(
           patched === undefined ? "Reading the diff." : "guard no longer has this call's files.",
         ),
       ];
-    const text = patched.text.replace(
+    }
+    const text = deletedFirst(patched.text).replace(
       /^(index |(new|deleted) file mode ).*\n(--- .*\n\+\+\+ .*\n)?/gm,
       "",
     );
@@ -19756,7 +19948,7 @@ namespace PageScript {
   function stepRow(state: State, step: Stories.Step): Shape {
     const { id, permit, canUndo, changeCount, lostReason } = step;
     const inside = (): Child[] => [
-      lostReason && box("p.loss", lostReason),
+      lostReason && box("p.loss", withCode(lostReason)),
       commandsFor(state, id, [
         Boolean(permit) && "allow",
         canUndo && "undo",
@@ -19764,21 +19956,19 @@ namespace PageScript {
       ]),
       ...(changeCount > 0 ? diffOf(state.patches.get(id)) : []),
     ];
-    const shown = lostReason ? { ...step, action: "lost" } : step;
-    const below = changeList(step, state.opened.has(rowKey(shown)) ? step.changes.length : 6);
-    return row(state, shown, { below, inside });
+    const below = changeList(step, state.opened.has(rowKey(step)) ? step.changes.length : 6);
+    return row(state, step, { action: lostReason && "lost", below, inside });
   }
 
   function turnGroup(
     state: State,
-    { startedAt, steps, rewindId }: Stories.Turn,
+    { startedAt, steps, fileCount, rewindId }: Stories.Turn,
     index: number,
   ): Shape {
-    const files = new Set(steps.flatMap(({ changes }) => changes.map(({ name }) => name)));
     const facts = small(
       dateOf(startedAt),
       plural(steps.length, "call"),
-      `${plural(files.size, "file")} changed`,
+      `${plural(fileCount, "file")} changed`,
     );
     const heading = box(
       "h3.line",
@@ -19807,9 +19997,11 @@ namespace PageScript {
     const names = [...projects]
       .filter(Boolean)
       .map((project) => nameOf(project, overview?.projects ?? []));
+    const agent = place.get("agent") ?? "A session";
+    const known = overview?.status.agents.find(({ name }) => name === agent);
     const title = box(
       "h2.title",
-      `${place.get("agent")}${names.length ? ` in ${names.join(", ")}` : ""}`,
+      `${known?.title ?? agent}${names.length ? ` in ${names.join(", ")}` : ""}`,
     );
     return [
       box(
@@ -19834,7 +20026,7 @@ namespace PageScript {
 
   function tiles({ actions }: Overview): Shape[] {
     const kinds = [
-      { label: "Calls", note: "and findings" },
+      { label: "Calls", note: "with losses and findings" },
       { label: "Stopped", tone: "stop", note: "blocked, or put to you" },
       { label: "Saved", tone: "save", note: "before the call ran" },
       { label: "Lost", tone: "lost", note: "found afterwards" },
@@ -20053,6 +20245,7 @@ namespace PageScript {
       state.limit = 200;
       state.turns = undefined;
       state.opened.clear();
+      state.patches.clear();
       const hours = Number(state.place.get("since"));
       const since =
         hours > 0 && hours < 1e6 ? new Date(Date.now() - hours * 3_600_000).toISOString() : "";
@@ -20074,13 +20267,13 @@ namespace PageScript {
         event.target instanceof Element
           ? event.target.closest<HTMLElement>("button, summary")
           : null;
-      const { copy, row: key, id = "", unfold, first, action, older } = target?.dataset ?? {};
+      const { copy, row: key, unfold, first, action, older } = target?.dataset ?? {};
       if (copy) this.copy(copy);
       if (unfold) this.unfold(unfold, first);
       if (older !== undefined) this.showOlder();
       if (key) {
         event.preventDefault();
-        this.toggle(key, id);
+        this.toggle(key);
       }
       if (action === undefined) return;
       this.control("action").value = action;
@@ -20109,17 +20302,27 @@ namespace PageScript {
       this.state.limit += 500;
       this.version = "";
       await this.refresh();
-      if (document.activeElement === document.body)
+      if (document.activeElement === document.body) {
         [...document.querySelectorAll("summary")].at(-1)?.focus();
+      }
     }
 
-    private async toggle(key: string, id: string): Promise<void> {
-      const { opened, patches } = this.state;
+    private toggle(key: string): void {
+      const { opened } = this.state;
       if (!opened.delete(key)) opened.add(key);
       this.draw();
-      if (!this.isInSession || !opened.has(key)) return;
-      patches.set(id, await this.ask<Patches.Patch | null>("/diff", { id }, 30_000));
-      this.draw();
+      if (this.isInSession) this.refresh();
+    }
+
+    /** Reads the diff of each open call that has changed something. */
+    private async fetchPatches(): Promise<void> {
+      const { turns = [], opened, patches } = this.state;
+      for (const step of turns.flatMap(({ steps }) => steps)) {
+        const { id, changeCount } = step;
+        if (changeCount > 0 && opened.has(rowKey(step)) && !patches.has(id)) {
+          patches.set(id, await this.ask<Patches.Patch | null>("/diff", { id }, 30_000));
+        }
+      }
     }
 
     private async ask<T>(
@@ -20130,8 +20333,9 @@ namespace PageScript {
       const response = await fetch(`${route}${location.search}&${new URLSearchParams(query)}`, {
         signal: AbortSignal.timeout(patienceMs),
       });
-      if (!response.ok)
+      if (!response.ok) {
         throw new Error(response.status === 403 ? "refused" : await response.text());
+      }
       return response.json();
     }
 
@@ -20146,9 +20350,15 @@ namespace PageScript {
         const overview = await this.ask<Overview>("/overview", { ...filter, action: "" }, 3000);
         if (filter !== this.filter) return;
         state.overview = overview;
+        const { turns } = state;
+        const patchCount = state.patches.size;
         if (overview.version !== this.version) await this.fetchRows(overview.version);
+        await this.fetchPatches();
         this.say(overview.counting ? tag("warn", "Counting") : tag("save", "Live"));
-        this.draw();
+        // A session may have thousands of rows, so it is drawn only when it has changed.
+        const isSameSession = turns && turns === state.turns && patchCount === state.patches.size;
+        if (isSameSession) this.drawCards(overview);
+        else this.draw();
       } catch (error) {
         this.version = "";
         this.say(box("span.notice.stop", this.explain(error as Error)));
@@ -20156,8 +20366,9 @@ namespace PageScript {
     }
 
     private explain({ name, message }: Error): string {
-      if (message === "refused")
+      if (message === "refused") {
         return "Disconnected: the dashboard was restarted. Open the new address that it printed.";
+      }
       if (name === "TimeoutError") return "Not answering: what you see may be out of date.";
       return name === "TypeError"
         ? "Disconnected. If you have restarted guard dashboard, open the new address that it printed."
@@ -20216,8 +20427,9 @@ namespace PageScript {
       if (state.overview) this.drawCards(state.overview);
       const shift = pinned?.isConnected ? pinned.getBoundingClientRect().top - top : 0;
       // The page must be long enough to scroll by as much as was put above the row.
-      if (shift || !pinned)
+      if (shift || !pinned) {
         document.body.style.minHeight = pinned ? `${scrollY + shift + innerHeight}px` : "";
+      }
       if (shift) scrollBy(0, shift);
     }
 
@@ -20264,11 +20476,12 @@ namespace PageScript {
       nameOf,
       tones,
       toneOf,
+      withCode,
       tag,
       line,
       groupsOf,
     ];
-    const calls = [sessionLink, copyable, commandsFor, fileList, rowKey, row];
+    const calls = [sessionLink, copyable, commandsFor, fileList, rowKey, shortPath, titleOf, row];
     const views = [
       activityRow,
       sessionGroup,
@@ -20277,6 +20490,7 @@ namespace PageScript {
       activity,
       changeList,
       diffLine,
+      deletedFirst,
       diffOf,
       stepRow,
       turnGroup,
@@ -20502,6 +20716,9 @@ details:hover,
 [open] {
   background: var(--page);
 }
+[open] {
+  margin-block: 4px;
+}
 
 /* Lines and labels */
 .line {
@@ -20510,8 +20727,14 @@ details:hover,
   align-items: center;
   padding: 3px 0;
 }
-.call {
+.call,
+#rules .line {
   align-items: baseline;
+}
+h3 .cut:not(.lead) {
+  color: var(--dim);
+  font-size: 12px;
+  font-weight: 400;
 }
 .cut {
   flex: 1;
@@ -20548,7 +20771,7 @@ details:hover,
 }
 .tag {
   display: block;
-  min-width: 70px;
+  min-width: 76px;
   padding: 1px 10px;
   border-radius: 12px;
   color: var(--tone);
@@ -20666,7 +20889,7 @@ details:hover,
   margin-top: 8px;
 }
 .files {
-  padding: 0 0 6px min(140px, 10vw);
+  padding: 0 0 6px 142px;
 }
 .file {
   padding: 0 8px;
@@ -20679,7 +20902,7 @@ details:hover,
   font-weight: 600;
 }
 .diff {
-  max-height: 520px;
+  max-height: 420px;
   overflow: auto;
   border: 1px solid var(--line);
   border-radius: 8px;
@@ -20717,6 +20940,18 @@ details:hover,
   .strip,
   code + small {
     display: none;
+  }
+  .call,
+  h3.line {
+    flex-wrap: wrap;
+    row-gap: 0;
+  }
+  .call code,
+  h3 .cut:not(.lead) {
+    flex-basis: 100%;
+  }
+  .files {
+    padding-left: 0;
   }
 }
 `;
@@ -20849,10 +21084,12 @@ namespace Dashboard {
     query: Query,
     token: string,
   ): Answer | undefined {
-    if (!/^(127\.0\.0\.1|localhost):\d+$/.test(headers.host ?? ""))
+    if (!/^(127\.0\.0\.1|localhost):\d+$/.test(headers.host ?? "")) {
       return plain(403, "Wrong host.");
-    if (sha256(query.token ?? "") !== sha256(token))
+    }
+    if (sha256(query.token ?? "") !== sha256(token)) {
       return plain(403, "Open the address that `guard dashboard` printed.");
+    }
     return method === "GET" ? undefined : plain(405, "The dashboard is read-only.");
   }
 
@@ -20971,9 +21208,9 @@ namespace SetupCommands {
   /** Prints what came of an agent's files, and says whether all went well. */
   function report({ title }: Agents.Agent, results: Setup.Result[], verb: string): boolean {
     for (const { file, problem } of results) {
-      if (problem)
+      if (problem) {
         process.stderr.write(`${Masks.visible(`${title}: left untouched. ${problem}`)}\n`);
-      else print(`${title}: ${verb} ${file}`);
+      } else print(`${title}: ${verb} ${file}`);
     }
     return results.every(({ problem }) => !problem);
   }
@@ -20991,14 +21228,16 @@ namespace SetupCommands {
         "registered in",
       ),
     );
-    if (agents.length === 0)
+    if (agents.length === 0) {
       print(
         `No agent was found. Later, run: guard init [${Agents.ALL.map(({ name }) => name).join("|")}]`,
       );
+    }
     for (const agent of done) {
       const trust = agent.trust?.(Agents.installOf(env, agent));
-      if (agent.leftToUser && !trust?.isIn(Files.peekText(trust.file)))
+      if (agent.leftToUser && !trust?.isIn(Files.peekText(trust.file))) {
         print(`Left to you, for ${agent.title}: ${agent.leftToUser}.`);
+      }
     }
     const { isBlocked, said } = Setup.probe(env);
     const lines = `${isBlocked ? "" : "NO BLOCK. "}${said}`.split("\n").map((line) => `  ${line}`);
@@ -21055,8 +21294,9 @@ namespace SetupCommands {
     rows.push(["Checkpoints", settings.checkpoints.enabled ? size : `switched off; ${size}`]);
     rows.push(["Resident", resident ? `running (pid ${resident.pid})` : idle]);
     rows.push(["Watchdog", describeWatchdog(facts, startsItself)]);
-    if (pausedUntil)
+    if (pausedUntil) {
       rows.push(["PAUSED", `until ${localTime(pausedUntil)}; end it with: guard resume`]);
+    }
     if (store.uncovered.length === 0) return rows;
     const names = store.uncovered.map((file) =>
       Files.nameIn(Stories.projectAt(env, env.cwd), file),
@@ -21077,8 +21317,9 @@ namespace SetupCommands {
       print(`  ${key}: ${JSON.stringify(value, hide)}`);
     for (const { settings } of sources) show("adapter", settings);
     for (const { settings } of rules) show("rules", settings);
-    for (const [key, value] of Object.entries({ service, notify, logFile }))
+    for (const [key, value] of Object.entries({ service, notify, logFile })) {
       if (value) show(key, value);
+    }
   }
 
   export const status: Command = async ({ env, words: [configFile], flags }) => {
@@ -21119,12 +21360,13 @@ namespace RuleCommands {
       process.stdin.on("data", (chunk: Buffer) => {
         bytes += chunk.length;
         if (bytes <= LIMIT.payloadBytes) chunks.push(chunk);
-        else
+        else {
           resolve(
             new Basics.LimitError(
               `the hook's input is larger than ${LIMIT.payloadBytes / Basics.MB} MB`,
             ),
           );
+        }
       });
       process.stdin.on("end", () => resolve(text())).on("error", resolve);
     });
@@ -21153,9 +21395,10 @@ namespace RuleCommands {
   function explain(decision: Verdict.Decision): string[] {
     const { action, rule } = decision;
     if (!rule) return [action];
-    if (Verdict.stops(decision))
+    if (Verdict.stops(decision)) {
       return [`${action}: ${Replies.headline(decision)}`, Replies.advice(decision)];
-    const saved = Replies.savedNames(decision).map((name) => `  ${name}`);
+    }
+    const saved = Verdict.savedNames(decision).map((name) => `  ${name}`);
     if (saved.length) return [`${action}: [${rule.name}] guard would first save:`, ...saved];
     return [`${action}: ${Replies.headline(decision)}`];
   }
@@ -21170,7 +21413,7 @@ namespace RuleCommands {
       tool_name: "Bash",
       tool_input: { command: words.length > 1 ? words : words[0] },
     });
-    const { decision, problems } = Hook.check(env, Calls.readCall(env, "claude", payload));
+    const { decision, problems } = Judging.check(env, Calls.readCall(env, "claude", payload));
     print(...explain(decision));
     for (const problem of problems) complain(problem);
     return Verdict.stops(decision) ? 2 : 0;
@@ -21183,8 +21426,8 @@ namespace RuleCommands {
     for await (const line of load.readline().createInterface({ input: process.stdin })) {
       if (!line.trim()) continue;
       if (performance.now() - judgedAt > 10) scans.clear();
-      const { payload, fault } = Hook.parsePayload(line, "the line");
-      const { action, rule } = Hook.check(
+      const { payload, fault } = Calls.parse(line, "the line");
+      const { action, rule } = Judging.check(
         env,
         Calls.readCall(env, "claude", payload, fault),
         scans,
@@ -21222,12 +21465,12 @@ namespace RuleCommands {
       Sessions.permitFile(env, isForGood ? "always" : "allowed", hash),
       JSON.stringify(permit),
     );
-    if (isForGood)
+    if (isForGood) {
       print(
         `Allowed from now on, in ${cwd}: ${command}`,
         `To take that back: guard allow ${id} --revoke`,
       );
-    else print(`Allowed once, in ${cwd}: ${command}`);
+    } else print(`Allowed once, in ${cwd}: ${command}`);
     return 0;
   };
 
@@ -21324,8 +21567,9 @@ namespace UndoCommands {
   }
 
   function journalMentions(folder: string, text: string): boolean {
-    for (const block of Files.blocksBackwards(`${folder}/journal.jsonl`))
+    for (const block of Files.blocksBackwards(`${folder}/journal.jsonl`)) {
       if (block.includes(text)) return true;
+    }
     return false;
   }
 
@@ -21355,8 +21599,9 @@ namespace UndoCommands {
     const ofCall = looksLikeId
       ? (projectMentioning(env, `"id":"${first}"`) ?? Log.findCall(env, first)?.project)
       : undefined;
-    if (ofCall)
+    if (ofCall) {
       return { id: first, paths: rest.map((word) => resolvePath(env, word)), project: ofCall };
+    }
     const paths = words.map((word) => resolvePath(env, word));
     const ofPath = paths.length
       ? projectMentioning(env, `"path":${JSON.stringify(paths[0]).slice(0, -1)}`)
@@ -21440,12 +21685,14 @@ namespace UndoCommands {
           `left ${nameOf(file)} alone, since you have changed it; name it to restore it all the same`,
       ),
     );
-    if (Restore.isEmpty(plan) && plan.usersOwn.length === 0)
+    if (Restore.isEmpty(plan) && plan.usersOwn.length === 0) {
       print("Everything is already as it was.");
-    if (plan.created.length)
+    }
+    if (plan.created.length) {
       print(
         `The files that it created stay (guard rewind removes them): ${listed(plan.created.map(nameOf))}`,
       );
+    }
     if (outcome) print(`To take this back: guard undo ${outcome.id}`);
     for (const failure of outcome?.failures ?? []) complain(`could not restore ${failure}`);
     return outcome?.failures.length ? 1 : 0;
@@ -21477,8 +21724,9 @@ namespace UndoCommands {
         ...turn.map((operation) => describeOperation(project, operation)),
       );
     }
-    if (operations.length > latest.length)
+    if (operations.length > latest.length) {
       print(`and ${counted(operations.length - latest.length, "earlier call")}; see guard log`);
+    }
     if (operations.length === 0) print(`Nothing is saved for ${project}.`);
     return 0;
   }
@@ -21573,9 +21821,9 @@ namespace UndoCommands {
       const pairs = steps.map(
         (step): Patches.Pair => ({ path: step.path, before: step.version, after: "disk" }),
       );
-      if (pairs.length)
+      if (pairs.length) {
         printPatch(Patches.between(opened.project.scan, opened.history, pairs), flags.has("stat"));
-      else complain("there is nothing that a rewind would take back");
+      } else complain("there is nothing that a rewind would take back");
       return 0;
     });
   };
@@ -21629,6 +21877,9 @@ namespace LogCommands {
     asked: 33,
   };
 
+  /** As wide as an entry's date and time. */
+  const INDENT = " ".repeat(20);
+
   function formatEntry({ ts, id, action, agent, project, tool, command, rule }: Entry): string {
     const label = visible(action).padEnd(9);
     const isColoured = process.stdout.isTTY && !process.env.NO_COLOR;
@@ -21640,22 +21891,48 @@ namespace LogCommands {
   /** Prints entries, oldest first, under the heading of their turn and with what each changed. */
   class Narrator {
     private turn?: string;
+    private hasOfferedRewind = false;
     private readonly operations: Stories.Operations;
+    /** The latest call, while it has changed nothing, and the size of its journal when last read. */
+    private awaited?: { entry: Entry; journalBytes?: number };
 
-    constructor(env: Basics.Environment) {
+    constructor(private readonly env: Basics.Environment) {
       this.operations = new Stories.Operations(env);
     }
 
     tell(entry: Entry): void {
       const { turn, agent, session, project, action, reason } = entry;
-      if (turn && turn !== this.turn)
+      if (turn && turn !== this.turn) {
         print(`-- ${agent} in ${project}, session ${session}, turn ${turn}`);
+        this.hasOfferedRewind = false;
+      }
       this.turn = turn;
       process.stdout.write(formatEntry(entry));
-      const operation = turn ? this.operations.of(entry) : undefined;
-      const changed = operation && Stories.summarise(Stories.changesOf(project, operation));
-      const detail = action === "lost" ? reason : changed;
-      if (detail) print(`${" ".repeat(20)}${detail}`);
+      if (action === "lost" && reason) print(INDENT + reason);
+      this.awaited = turn ? { entry } : undefined;
+      if (turn) this.tellChanges(entry, this.operations);
+    }
+
+    /** A call is logged as it begins, so --follow learns only later what it has changed. */
+    catchUp(): void {
+      const { awaited, env } = this;
+      if (!awaited) return;
+      const journalBytes = Files.stat(Journal.fileOf(env, awaited.entry.project))?.size;
+      if (journalBytes === awaited.journalBytes) return;
+      awaited.journalBytes = journalBytes;
+      this.tellChanges(awaited.entry, new Stories.Operations(env));
+    }
+
+    private tellChanges(entry: Entry, operations: Stories.Operations): void {
+      const operation = operations.of(entry);
+      const changed = operation && Stories.summarise(Stories.changesOf(entry.project, operation));
+      if (!changed) return;
+      print(`${INDENT}${changed}${operation.isUndone ? " (undone)" : ""}`);
+      if (!this.hasOfferedRewind) {
+        print(`${INDENT}to go back to before this call: guard rewind ${entry.id}`);
+      }
+      this.hasOfferedRewind = true;
+      this.awaited = undefined;
     }
   }
 
@@ -21679,7 +21956,7 @@ namespace LogCommands {
     const { entries, damaged, more } = Log.latest(env, filter, Number(limit));
     for (const entry of entries.reverse()) show(entry);
     if (damaged) complain(`skipped ${Basics.counted(damaged, "damaged line")}`);
-    if (flags.has("follow")) return follow(tail, filter, show);
+    if (flags.has("follow")) return follow(tail, filter, show, narrator);
     if (more) complain(`these are the latest ${limit}; --limit shows more`);
     else if (entries.length === 0) complain("no activity found");
     return 0;
@@ -21689,11 +21966,15 @@ namespace LogCommands {
     tail: Files.Tail,
     filter: Log.Filter,
     show: (entry: Entry) => void,
+    narrator: Narrator,
   ): Promise<never> {
     for (;;) {
-      for (const entry of [...tail.lines()].map(Log.parse)) {
+      const entries = [...tail.lines()].map(Log.parse);
+      narrator.catchUp();
+      for (const entry of entries) {
         if (!entry) complain("skipped a damaged line");
         else if (Log.passes(entry, filter)) show(entry);
+        narrator.catchUp();
       }
       await timers.setTimeout(200);
     }
