@@ -25,10 +25,11 @@ for (let left = LINES - 1; left > 0; left -= 10_000) {
       session,
       project: `/home/dev/project-${below(12)}`,
     };
+    const turn = String(Math.floor((left - index) / 20)).padStart(8, "0");
     const verdict = below(100)
       ? {}
       : { severity: "critical", rule: "destructive-rm", action: "blocked" };
-    return entry(pick(COMMANDS), { ...where, ...verdict, hash: "0123456789abcdef" });
+    return entry(pick(COMMANDS), { ...where, ...verdict, hash: "0123456789abcdef", turn });
   };
   append(home, Array.from({ length: Math.min(left, 10_000) }, make));
 }
@@ -88,6 +89,23 @@ try {
     3000,
   );
   await shows("Live");
+  report(
+    "From `guard dashboard` to every line counted",
+    performance.now() - launched,
+    "ms",
+    15_000,
+  );
+  await search("", "npm test");
+  append(home, [entry("echo just-now")]);
+  report("A new call is on the page", await timed(() => shows("echo just-now")), "ms", 1000);
+  await search(NEEDLE, `echo ${NEEDLE}`);
+  const openSession = page.getByRole("link", { name: "Open session" });
+  // Releases without a session view can be measured too.
+  if (await openSession.count()) {
+    const open = () => openSession.click().then(() => shows("Turn 1"));
+    report("The oldest session opens", await timed(open), "ms", 3000);
+    await shows("Live");
+  }
   const [, peak] = /VmHWM:\s*(\d+)/.exec(readFileSync(`/proc/${server.pid}/status`, "utf8"));
   report("The dashboard's peak memory, with every line counted", peak / 1024, "MB", 200);
 } finally {
