@@ -135,7 +135,6 @@ function installedGuard(prepare) {
   const world = buildWorld();
   const { home, env } = world;
   const cwd = join(home, "project");
-  process.on("exit", () => endProcesses(world));
   // guard asks an agent for its version, and registers less where it gets no answer.
   writeFileSync(join(world.root, "claude"), "#!/bin/sh\necho 2.1.358\n", { mode: 0o755 });
   execFileSync(process.execPath, [GUARD, "init", "claude"], {
@@ -229,6 +228,9 @@ const guards = {
   "1,000 user rules": installedGuard(writing("rules.json", { rules: userRules() })),
   '`"resident": false`': installedGuard(writing("config.json", { resident: false })),
 };
+process.prependListener("exit", () => {
+  for (const { world } of Object.values(guards)) endProcesses(world);
+});
 const contenders = {
   "Empty Node": program(bare, [process.execPath, join(bare.root, "empty.cjs")]),
   Peer: program(bare, [...PEER_CLI, ...PEER_HOOK]),

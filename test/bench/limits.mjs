@@ -1,5 +1,5 @@
-// Prints the hook's time and peak memory on each bad or huge input. The target for each is 2 s.
-// Exits 1 if a verdict is wrong.
+// Prints the hook's time and peak memory on each bad or huge input. The target for each is 2 s, except that guard
+// waits for a late payload as long as its deadline allows. Exits 1 if a verdict is wrong.
 //
 //   node test/bench/limits.mjs
 import { HARD_INPUTS, sendHardInput } from "../support/hard-inputs.mjs";
@@ -25,7 +25,7 @@ for (const input of HARD_INPUTS) {
   if (!isRight) process.exitCode = 1;
   const outcome = status ? "blocked" : "passes";
   const verdict = isRight ? outcome : "WRONG";
-  const time = `${Math.round(milliseconds)}${milliseconds > 2000 ? " (OVER)" : ""}`;
+  const time = `${Math.round(milliseconds)}${milliseconds > 2000 && !input.leaveOpen ? " (OVER)" : ""}`;
   console.log(
     `| ${input.name} | ${verdict} | ${time} | ${Math.round(meter.read(report) / 1024)} |`,
   );

@@ -6,6 +6,7 @@ import { chmodSync, existsSync, readdirSync, readFileSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { after, before, describe, test } from "node:test";
 import { eventually, makeHome } from "../support/home.mjs";
+import { endProcesses, statusOf } from "../support/resident.mjs";
 import { PORT, startGateway } from "./openclaw/gateway.mjs";
 
 const box = makeHome();
@@ -361,7 +362,10 @@ describe("after guard init openclaw and a restart of the gateway", () => {
     box.write(join(workspace, "notes/ideas.md"), "the only copy\n");
     await gateway.restart();
   });
-  after(() => suite.watchdog?.stop());
+  after(async () => {
+    await suite.watchdog?.stop();
+    endProcesses(box);
+  });
 
   test("the watchdog reconnects, and aborts a loop", async () => {
     await eventually(
@@ -370,12 +374,19 @@ describe("after guard init openclaw and a restart of the gateway", () => {
       20_000,
     );
     await assertAborted(await run(DIRECT, loop), "loop aborted");
-    await suite.watchdog.stop();
   });
 
-  describe("with the default config", () => {
-    before(async () => {
-      suite.watchdog = await startWatchdog(JSON.parse(box.read("../.guard/config.json")));
+  describe("with no watchdog but the resident process's, on the default config", () => {
+    before(() => suite.watchdog.stop());
+
+    test("a loop is aborted", async () => {
+      const isConnected = () => {
+        const { resident, watchdog } = statusOf(box);
+        const adapter = watchdog?.adapters.find(({ type }) => type === "openclaw");
+        return watchdog?.pid === resident?.pid && adapter?.connected;
+      };
+      await eventually(isConnected, "the resident process to connect", 60_000);
+      await assertAborted(await run(DIRECT, loop), "loop aborted");
     });
 
     for (const way of WAYS) {

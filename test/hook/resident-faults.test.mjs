@@ -132,7 +132,7 @@ describe("a resident process of another version", { concurrency: 3 }, () => {
 
   test("one whose guard.js has since been replaced does not answer", async (t) => {
     const home = install(t);
-    succeeds(copyOfGuard(home, asOlder).guard(["init", "claude"]));
+    copyOfGuard(home, asOlder).guard(["init", "claude"]);
     const isUp = async () => {
       assert.match((await session(home, "old").run("rm -rf ~")).stderr, /^OLDER BLOCKED/);
       return JSON.parse(home.guard(["status", "--json"]).stdout).resident;

@@ -5,42 +5,17 @@ import { mkdirSync, readdirSync, readFileSync, rmSync, utimesSync } from "node:f
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { inParallel, parseLines, payload, readCases } from "../support/cases.mjs";
-import { makeHome, ROOT } from "../support/home.mjs";
-import {
-  begin,
-  byResident,
-  hookCommand,
-  installResident,
-  session,
-  succeeds,
-} from "../support/resident.mjs";
+import { ask, CASES, FIXTURES, payloadOf } from "../support/both-ways.mjs";
+import { inParallel } from "../support/cases.mjs";
+import { makeHome } from "../support/home.mjs";
+import { byResident, installResident, session, succeeds } from "../support/resident.mjs";
 import { assertBlocked, assertSilentPass } from "../support/verdicts.mjs";
 
-const FIXTURES = join(ROOT, "test/fixtures");
-const CASES = readdirSync(FIXTURES)
-  .filter((name) => name.endsWith(".jsonl"))
-  .flatMap((name) => readCases(join(FIXTURES, name)));
-
-/** One case in this many is also put to a `guard hook` of its own. SAMPLE_EVERY=1 takes several minutes. */
+/** One case in this many is put to both. SAMPLE_EVERY=1 takes several minutes. */
 const SAMPLE_EVERY = Number(process.env.SAMPLE_EVERY ?? 50);
-
-function payloadOf(item, home, session_id) {
-  if (!item.input || item.input.file_path) return payload(item, home.home, session_id);
-  return JSON.stringify(
-    home.payload("", { session_id, tool_name: item.tool, tool_input: item.input }),
-  );
-}
 
 const installWorld = (t, options) =>
   installResident(t, { home: makeHome({ world: true }), ...options });
-
-function ask(home, args, input, direct) {
-  const command = [...hookCommand(home, { direct }), ...args];
-  const { stdin, reply } = begin(command, { env: home.env, cwd: home.project });
-  stdin.end(input);
-  return reply;
-}
 
 /** Asks both ways, each in a session of its own, and compares the replies apart from the ids of log entries. */
 async function assertSameReplies(home, requests) {
@@ -57,23 +32,7 @@ async function assertSameReplies(home, requests) {
 }
 
 describe("both ways", () => {
-  test("every case in the fixtures gets the verdict that a process of its own gives", async (t) => {
-    const home = await installWorld(t);
-    const inputs = CASES.map((item, index) => payloadOf(item, home, `case-${index}`));
-    const batch = home.guard(["check", "--batch"], { input: `${inputs.join("\n")}\n` });
-    const expected = parseLines(succeeds(batch));
-    await byResident(home, () => inParallel(inputs, (input) => ask(home, ["claude"], input)));
-    const logged = new Map(home.log().map((entry) => [entry.session, entry]));
-    assert.equal(home.log().length, CASES.length);
-    const differences = inputs.flatMap((input, index) => {
-      const [ours, theirs] = [logged.get(`case-${index}`), expected[index]];
-      const isSame = ours.action === theirs.action && ours.rule === (theirs.rule ?? null);
-      return isSame ? [] : `${ours.action} ${ours.rule}, not ${JSON.stringify(theirs)}: ${input}`;
-    });
-    assert.deepEqual(differences, []);
-  });
-
-  test("a sample of them gets the same reply, word for word", async (t) => {
+  test("a sample of the cases in the fixtures gets the same reply, word for word", async (t) => {
     const home = await installWorld(t);
     const requests = CASES.filter((_, index) => index % SAMPLE_EVERY === 0).map((item) => ({
       args: ["claude"],

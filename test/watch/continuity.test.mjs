@@ -78,9 +78,9 @@ describe("a finding is acted on once", { concurrency: 2 }, () => {
   }
 
   test("though two watchdogs with different configs follow the same session", async (t) => {
-    const config = hooksWith({ type: "loop", action: "abort" });
-    const home = await installResident(t, { config });
-    await startWatch(t, config, { home });
+    const rule = { type: "loop", action: "abort" };
+    const home = await installResident(t, { config: hooksWith({ ...rule, adapter: "hooks" }) });
+    await startWatch(t, hooksWith(rule), { home });
     await loopIn(home, "s");
     await settledOutcomes(home, "s");
     assert.deepEqual(await settledOutcomes(home, "s"), ["aborted loop"]);
