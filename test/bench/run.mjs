@@ -20,6 +20,7 @@ const BENCHMARKS = {
   limits: [],
   log: [],
   watch: [],
+  resident: ["5000"], // calls
   "fuzz-reader": ["1"], // minutes
   "fuzz-frames": ["1"],
 };

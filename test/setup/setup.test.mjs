@@ -116,6 +116,17 @@ describe("init", () => {
     );
   });
 
+  test("has each result reported once, and awaited unless the tool only reads", () => {
+    const groups = readJson(installed(), CLAUDE).hooks.PostToolUse;
+    const awaited = (tool) =>
+      groups
+        .filter(({ matcher }) => RegExp(`^(?:${matcher})$`).test(tool))
+        .map(({ hooks }) => !hooks[0].async);
+    for (const tool of ["Read", "Grep", "Glob"]) assert.deepEqual(awaited(tool), [false], tool);
+    for (const tool of ["Bash", "Edit", "ReadAndDelete", "mcp__files__Read"])
+      assert.deepEqual(awaited(tool), [true], tool);
+  });
+
   test("says so when there is no agent, and refuses an unknown one before it changes anything", () => {
     const home = makeHome();
     const { status, stderr } = home.guard(["init", "claude", "emacs"]);
@@ -283,7 +294,7 @@ describe("uninstall", () => {
     const hooks = {
       PreToolUse: [OTHER_HOOK],
       Stop: [OTHER_HOOK],
-      PostToolUse: [{ hooks: OTHER_HOOK.hooks }],
+      PostToolUse: [{ ...settings.hooks.PostToolUse[0], hooks: OTHER_HOOK.hooks }],
     };
     assert.deepEqual(readJson(home, CLAUDE), { model: "haiku", hooks });
   });
