@@ -51,6 +51,8 @@ const load = {
   http: (): typeof import("node:http") => require("node:http"),
   https: (): typeof import("node:https") => require("node:https"),
   net: (): typeof import("node:net") => require("node:net"),
+  performance: (): typeof import("node:perf_hooks").performance =>
+    require("node:perf_hooks").performance,
   querystring: (): typeof import("node:querystring") => require("node:querystring"),
   readline: (): typeof import("node:readline/promises") => require("node:readline/promises"),
   threads: (): typeof import("node:worker_threads") => require("node:worker_threads"),
@@ -501,6 +503,20 @@ namespace Files {
     }
   }
 
+  /**
+   * Writes over a small JSON file that guard can do without, padded to its old size. Renaming over
+   * a file, or cutting it short, makes ext4 go to the disk, which costs more than the whole hook.
+   */
+  export function writeOver(file: string, json: string): void {
+    const old = lstat(file);
+    const length = Buffer.byteLength(json);
+    // In whole blocks, so that two writers at once write the same length.
+    const size = Math.max(old?.size ?? 0, Math.ceil(length / 1024) * 1024);
+    const padded = json + " ".repeat(size - length);
+    if (old) fs.writeFileSync(file, padded, { flag: "r+" });
+    else writeWhole(file, padded);
+  }
+
   /** Creates a file, and says whether this caller was the one that did. */
   export function claim(file: string, content = ""): boolean {
     makeFolder(path.dirname(file));
@@ -680,6 +696,11 @@ namespace Json {
   export function readOwn<T>(file: string): T | undefined {
     const value = tryParse(Files.peekText(file, Number.POSITIVE_INFINITY));
     return isObject(value) ? (value as T) : undefined;
+  }
+
+  /** Like `readOwn` after `Files.writeOver`: a read that meets a write may see half of each. */
+  export function readChanging<T>(file: string): T | undefined {
+    return readOwn<T>(file) ?? readOwn<T>(file);
   }
 
   /** Refuses with the place and the cause. V8's message may lack the one, and quote a secret. */
@@ -1829,6 +1850,9 @@ namespace Reader {
     private compound(): Tree | undefined {
       const arithmetic = this.arithmetic();
       if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]] };
+      if (this.takeInZsh(/(?:function[ \t]*)?\(\)\s*\{|function[ \t]+\{/y)) {
+        return this.anonymousFunction();
+      }
       if (this.got("(")) return { kind: "subshell", body: this.listUntil(")") };
       if (this.takeInZsh(/repeat[ \t]+/y)) return this.repeatClause();
       const keyword = this.take(TOKEN.keyword)?.[0];
@@ -1859,6 +1883,17 @@ namespace Reader {
       const body = this.listUntil("}");
       if (!this.blanks().takeInZsh(/always[ \t]+\{/y)) return body;
       return { kind: "list", items: [body, this.listUntil("}")] };
+    }
+
+    /** zsh's `() { body } arguments`, which runs at once. */
+    private anonymousFunction(): Tree {
+      const name = `(anonymous ${this.at})`;
+      const definition: Tree = { kind: "function", name, body: this.group() };
+      const call: Tree = {
+        kind: "simple",
+        words: [[literal(name)], ...this.words(() => undefined)],
+      };
+      return { kind: "list", items: [definition, call] };
     }
 
     private functionDefinition(hasKeyword: boolean): Tree | undefined {
@@ -2025,7 +2060,10 @@ namespace Reader {
       }
       const qualifier = isInWord ? this.takeInZsh(TOKEN.zshQualifier) : null;
       if (qualifier) return [{ kind: "qualifier", letters: qualifier[1] }];
-      const isPattern = this.isZsh ? isInWord : /[?*+@!]$/.test(before);
+      const isChoice = /^\([\w.*?/-]+(\|[\w.*?/-]+)+\)/.test(
+        this.text.slice(this.at, this.at + 500),
+      );
+      const isPattern = this.isZsh ? isInWord || isChoice : /[?*+@!]$/.test(before);
       const end = isPattern ? this.closingParenthesis(this.at) : undefined;
       return end === undefined ? undefined : [{ kind: "pattern", word: this.enclosed(end, 1) }];
     }
@@ -2171,6 +2209,7 @@ namespace Variables {
     exitsOnError: "(errexit)",
     globsDotFiles: "(dotglob)",
     globsDeep: "(globstar)",
+    splitsWords: "(shwordsplit)",
     branch: "(git branch)",
   };
 
@@ -2630,7 +2669,8 @@ namespace Expansion {
     if (part.quoted) {
       return isParameter && (part.index ?? part.name) === "@" ? values : [join(values, " ")];
     }
-    if (isParameter && expander.dialect === "zsh" && !part.flags?.includes("=")) return values;
+    const keepsWhole = expander.dialect === "zsh" && !expander.scope.get(SLOT.splitsWords);
+    if (isParameter && keepsWhole && !part.flags?.includes("=")) return values;
     const [separators = " \t\n"] = expander.scope.get("IFS") ?? [];
     if (!isKnown(separators)) return [Values.blur(...values)];
     const separator = `[${Globs.escapeRegex(separators).replaceAll("-", "\\-")}]+`;
@@ -2791,7 +2831,9 @@ namespace Arguments {
     }
 
     private cancel(name: string): void {
-      if (tableOf(this.program).abbreviates) this.flags = this.flags.filter((f) => f.name !== name);
+      if (!tableOf(this.program).abbreviates) return;
+      const spellings = name === "--dry-run" ? [name, "-n"] : [name];
+      this.flags = this.flags.filter((flag) => !spellings.includes(flag.name));
     }
 
     /** The same arguments, where these flags take a value too. */
@@ -2994,6 +3036,8 @@ namespace Effects {
     alias(location: GitLocation, name: string): string | undefined;
     branch(location: GitLocation): string | undefined;
     isIgnored(file: string): boolean;
+    /** There is a repository, and git cannot read it. */
+    isUnreadable(location: GitLocation): boolean;
   }
 
   /** The call's surroundings. */
@@ -3747,7 +3791,15 @@ namespace Walker {
       if (!isKnown(line)) return runRepeatedly(entered, once);
       return either([once(entered), { ok: entered, failed: entered, outputs: [""] }]);
     };
-    return runEachRound(state, Values.linesOf(input || UNKNOWN).map(roundFor));
+    const lines = readsLine(tree.condition)
+      ? Values.linesOf(input || UNKNOWN)
+      : [Values.blur(input)];
+    return runEachRound(state, lines.map(roundFor));
+  }
+
+  function readsLine(tree: Tree): boolean {
+    if (tree.kind !== "simple") return partsOf(tree).some(readsLine);
+    return tree.words.some((word) => bare(word[0]) === "read");
   }
 
   interface Write {
@@ -3931,6 +3983,10 @@ namespace Walker {
     const [name, ...args] = argv;
     if (name === undefined) return succeeds(shell);
     if (show(name, "") === "") return runUnknown(shell, argv, input, given);
+    // In zsh, `=name` is the path of that program.
+    if (shell.dialect === "zsh" && /^=\w/.test(show(name))) {
+      return runCommand(shell, [show(name).slice(1), ...args], input, given);
+    }
     const bodies = shell.place ? undefined : shell.scope.state.functions.get(show(name));
     const body = bodies && shell.scope.choose(bodies)?.chosen;
     if (body && !shell.trace.calling.includes(show(name))) {
@@ -4033,7 +4089,8 @@ namespace Builtins {
 
   function pushd(shell: Shell, { args }: Step): Flow {
     const stack = shell.scope.get(SLOT.folderStack) ?? [];
-    return changeFolder(shell, args.words[0] ?? UNKNOWN, [shell.folder, ...stack]);
+    const given = args.words[0] === "-" ? shell.scope.get("OLDPWD")?.[0] : args.words[0];
+    return changeFolder(shell, given ?? UNKNOWN, [shell.folder, ...stack]);
   }
 
   function popd(shell: Shell): Flow {
@@ -4086,7 +4143,7 @@ namespace Builtins {
       const functions = new Map(shell.scope.state.functions);
       if (args.has("-f") && functions.delete(name)) {
         shell.scope.state = { ...shell.scope.state, functions };
-      } else shell.scope.set(name, [""]);
+      } else shell.scope.set(name, []);
     }
     return succeeds(shell);
   }
@@ -4137,6 +4194,7 @@ namespace Builtins {
 
   function setOption(shell: Shell, { args }: Step): Flow {
     if (/dot_?glob|glob_?dots/i.test(args.text)) shell.scope.set(SLOT.globsDotFiles, ["on"]);
+    if (/sh_?word_?split/i.test(args.text)) shell.scope.set(SLOT.splitsWords, ["on"]);
     if (args.mentions("globstar")) shell.scope.set(SLOT.globsDeep, ["on"]);
     return succeeds(shell);
   }
@@ -4289,12 +4347,20 @@ namespace Programs {
   export function transfer(shell: Shell, step: Step, how: Transfer, args = step.args): Result {
     if (args.has("--help")) return UNKNOWN;
     const [folder] = args.valuesOf("-t|--target-directory");
-    for (const reading of args.readings()) {
+    const namesIn = (reading: Arguments.Operand[]): Value[] => {
       const names = reading.map((operand) => operand.value);
       if (folder !== undefined) names.push(concat(folder, "/"));
-      if (names.length === 1 && how === "link") names.push(".");
-      if (names.length > 1) transferAll(shell, step, how, names);
-    }
+      return names.length === 1 && how === "link" ? [...names, "."] : names;
+    };
+    const readings = args
+      .readings()
+      .map(namesIn)
+      .filter((names) => names.length > 1);
+    for (const names of readings) transferAll(shell, step, how, names);
+    const destinations = readings.map((names) => names.at(-1));
+    const sources = (readings.at(0) ?? []).filter((name) => !destinations.includes(name));
+    const copied = how === "link" ? [] : sources.map((name) => locate(shell, name, how !== "move"));
+    for (const file of copied.filter(isKnown)) shell.trace.copied.add(file);
     return "";
   }
 
@@ -4355,7 +4421,6 @@ namespace Programs {
     else if (how === "mirror" && (there.place || isFolder(there, into))) mirror(one);
     else if (isWholeFolder) copyFolder(one, show(from));
     else write(there, step, target, content);
-    if (isKnown(from)) shell.trace.copied.add(from);
     if (isWholeFolder) Effects.makeFolder(there, into);
     else if (content === UNKNOWN) {
       Effects.make(there, into, { text: Effects.sourceOf(shell, from) });
@@ -4640,7 +4705,8 @@ namespace Programs {
   /** What makes two steps be about the same thing: its kind, its name, and where it lives. */
   function identity(step: Step, kind: string, args: Arguments.Parsed): string | undefined {
     const names = step.program === "helm" ? args.words.slice(0, 1) : args.words;
-    const where = [...step.assignments, ...args.valuesOf(WHERE_FLAGS)];
+    const context = step.program === "docker" ? args.valuesOf("-c") : [];
+    const where = [...step.assignments, ...context, ...args.valuesOf(WHERE_FLAGS)];
     if (![...names, ...where].every(isKnown) || args.has("--all|--dry-run")) return undefined;
     return JSON.stringify([kind, step.place, names, where]);
   }
@@ -4795,7 +4861,7 @@ namespace Secrets {
     });
   }
 
-  function secretFilesBelow(shell: Shell, top: string): string[] {
+  export function secretFilesBelow(shell: Shell, top: string): string[] {
     const folders = [top];
     const found: string[] = [];
     for (let index = 0; index < Math.min(folders.length, MOST_FOLDERS); index++) {
@@ -4855,7 +4921,7 @@ namespace Secrets {
     return args.has("-e|-f|--regexp") ? args.valuesOf("-e|--regexp") : args.words.slice(0, 1);
   }
 
-  function grep(shell: Shell, { args, input }: Step): Result {
+  export function grep(shell: Shell, { args, input }: Step): Result {
     const names = args.words.slice(args.has("-e|-f|--regexp") ? 0 : 1);
     if (args.has("-l|-L|--files-with*|--files")) return Programs.anyFileIn(shell, names);
     if (args.has("-c|-q|--count|--quiet")) return UNKNOWN;
@@ -5107,6 +5173,25 @@ namespace Git {
     return "";
   };
 
+  /** What it removes stays in the history, so it counts as moved. Edits are a rule's to judge. */
+  const remove: Subcommand = (shell, step, args) => {
+    if (args.has("-n|--dry-run|--cached")) return UNKNOWN;
+    const names = args.words.flatMap((name) => Programs.globbed(shell, name));
+    Programs.affectAll(shell, step, "move", names);
+    return UNKNOWN;
+  };
+
+  /** Without the index, it searches ignored files too. */
+  const grep: Subcommand = (shell, step, args) => {
+    if (!args.has("--no-index|--no-exclude-standard") || args.has("--exclude-standard")) {
+      return UNKNOWN;
+    }
+    return Secrets.grep(shell, {
+      ...step,
+      args: new Arguments.Parsed("grep", ["-r", ...args.args]),
+    });
+  };
+
   const keepWork: Subcommand = (shell, _, args) => {
     const keeps = !args.mentions("list|show|drop|clear|pop|apply|--dry-run");
     if (keeps) shell.scope.state = Variables.withFact(shell.scope.state, WORK_IS_KEPT);
@@ -5134,7 +5219,9 @@ namespace Git {
       if (!overwrites && !/^[+:]/.test(spec)) return false;
       const target = spec.replace(/^\+|.*:/g, "").replace(/^refs\/heads\//, "");
       const branch = /^(HEAD|@)$/.test(target) ? currentBranch(shell, step) : target;
-      return ["main", "master"].some((name) => Globs.compile(show(branch)).test(name));
+      const mayBeAny =
+        !isKnown(branch) && step.git && shell.trace.setting.git.isUnreadable(step.git);
+      return mayBeAny || ["main", "master"].some((name) => Globs.compile(show(branch)).test(name));
     };
     const harmsAll = args.has("--mirror|--prune") || (overwrites && args.has("--all|--branches"));
     if (harmsAll || specs.some(harmsMain)) step.effects.push({ kind: "push-over-main" });
@@ -5202,6 +5289,8 @@ namespace Git {
       add,
       mv: (shell, step, args) =>
         args.has("-n|--dry-run") ? UNKNOWN : Programs.transfer(shell, step, "move", args),
+      rm: remove,
+      grep,
       stash: keepWork,
       commit: keepWork,
       checkout: switchBranch,
@@ -5717,20 +5806,34 @@ namespace Find {
     const followsLinks = args.includes("-L");
     const file = Effects.locate(shell, root, followsLinks || args.includes("-H"));
     const isVisible = Effects.mayList(shell) && isKnown(file) && Effects.exists(shell, file);
-    if (!isVisible || !isKnown(root)) {
-      const tests = args.filter((arg) => Globs.fits("-name|-iname|!|-not|-prune|-o", show(arg)));
-      const name = tests.length === 1 ? (operandOf("-name") ?? operandOf("-iname")) : undefined;
-      return [
-        concat(root, "/", Values.unknown("listed"), name === undefined ? "" : concat("/", name)),
-      ];
-    }
     const minDepth = Number(operandOf("-mindepth")) || 0;
     const maxDepth = Number(operandOf("-maxdepth") ?? Number.POSITIVE_INFINITY);
     const search: Search = { shell, test, minDepth, maxDepth, followsLinks, unread: [] };
+    if (!isVisible || !isKnown(root)) {
+      if (isKnown(root) && isKnown(file) && !args.includes("-prune")) {
+        visitSecrets(search, root, file);
+      }
+      const tests = args.filter((arg) => Globs.fits("-name|-iname|!|-not|-prune|-o", show(arg)));
+      const name = tests.length === 1 ? (operandOf("-name") ?? operandOf("-iname")) : undefined;
+      const ending = name === undefined ? "" : concat("/", name);
+      return [concat(root, "/", Values.unknown("listed"), ending)];
+    }
     const stats = Files.lstat(file);
     const type = stats ? Files.typeOf(stats) : "folder";
     visit(search, { name: path.basename(root), shown: root, file, type }, 0);
     return search.unread;
+  }
+
+  /** Even where the files are not listed, the project's secret ones are: they may be printed. */
+  function visitSecrets(search: Search, root: string, top: string): void {
+    const { shell, maxDepth } = search;
+    if (shell.place || !Files.contains(shell.trace.setting.project, top)) return;
+    for (const file of Secrets.secretFilesBelow(shell, top)) {
+      const names = Files.nameIn(top, file).split("/");
+      const shown = [root.replace(/\/$/, ""), ...names].join("/");
+      const found: Found = { name: path.basename(file), shown, file, type: "file" };
+      if (names.length <= maxDepth) visit(search, found, names.length);
+    }
   }
 
   function find(shell: Shell, step: Step): Effects.Result {
@@ -6192,11 +6295,22 @@ namespace Scripts {
     } catch (error) {
       if (!(error instanceof LimitError)) throw error;
       Walker.noteEffect(shell, state, { kind: "unfollowed", text: error.message });
+      noteHomePaths(shell, file);
       return { ok: state, failed: state, outputs: [UNKNOWN] };
     } finally {
       trace.calling.length = depth;
       trace.stepCount -= withheld;
     }
+  }
+
+  /** Of a script that guard cannot follow, the checkpoint takes the paths that its text names. */
+  function noteHomePaths(shell: Shell, file: Value): void {
+    if (!isKnown(file) || shell.place) return;
+    const { home } = shell.trace.setting.env;
+    const text = Files.peekText(file, LIMIT.payloadBytes) ?? "";
+    const withTildes = text.replaceAll(home, "~").replace(/\$\{?HOME\}?"?/g, "~");
+    const named = Basics.unique(withTildes.match(/~\/[\w./@+-]+/g) ?? []);
+    Effects.addStep(shell, [UNKNOWN, ...named]);
   }
 
   /** Whether a file was put there by a package manager, and so is not the project's own script. */
@@ -6222,7 +6336,10 @@ namespace Scripts {
   function runShellFile(shell: Shell, state: State, argv: readonly Value[], input: Value): Flow {
     const file = locate(shell, argv[0]);
     const text = argv[0] === "-" || argv[0] === "/dev/stdin" ? input : sourceOf(shell, file);
-    if (text === undefined) return Walker.runArgv(shell, state, [UNKNOWN]);
+    if (text === undefined) {
+      noteHomePaths(shell, file);
+      return Walker.runArgv(shell, state, [UNKNOWN]);
+    }
     shell.trace.texts.push(show(text));
     return follow(shell, file, show(join(argv.slice(1), " ")), (inner) => {
       const returns: State[] = [];
@@ -6234,8 +6351,14 @@ namespace Scripts {
   /** A file that is run by its path goes to the interpreter on its first line. */
   export function runFile(shell: Shell, step: Step, name: Value): Result {
     const file = locate(shell, name);
-    const text = isInstalled(shell.trace.setting, file) ? undefined : sourceOf(shell, file);
-    if (text === undefined) return undefined;
+    if (isInstalled(shell.trace.setting, file)) return undefined;
+    const text = sourceOf(shell, file);
+    if (text === undefined) {
+      const isScript =
+        isKnown(file) && Basics.unless(Basics.isExpected, () => Files.startOf(file, 2)) === "#!";
+      if (isScript) noteHomePaths(shell, file);
+      return undefined;
+    }
     const firstLine = /^#![ \t]*(?:\S*\/env +(?:-S +)?|\S*\/)?(.*\S)/.exec(Values.knownStart(text));
     const interpreter = firstLine?.[1].split(/\s+/) ?? [interpreterFor(name) ?? "sh"];
     const argv = [...interpreter, file, ...step.args.args];
@@ -6561,9 +6684,9 @@ namespace Scripts {
   function uv(shell: Shell, step: Step): Result {
     const args = step.args.following(["run"]) ?? step.args.following(["tool", "run"]);
     if (!args) return undefined;
-    const at = Wrappers.commandStarts(args).find(
-      (it) => interpreterFor(args.args[it]) === "python",
-    );
+    const isPython = (index: number): boolean =>
+      args.before(index).has("-s|--script") || interpreterFor(args.args[index]) === "python";
+    const at = Wrappers.commandStarts(args).find(isPython);
     if (at === undefined) return Wrappers.wrap(shell, step, args);
     const state = Wrappers.inFolder(shell, args.before(at).valuesOf("--directory")[0]);
     const flow = Walker.runArgv(shell, state, ["python", ...args.args.slice(at)], step.input);
@@ -6653,8 +6776,10 @@ namespace OtherShells {
     for (let rest = [...tokens]; rest.length; ) {
       const stage = Basics.splitAt(rest, (token) => /^(&&|\|\||[;\n|(){}])$/.test(token));
       const input = piped;
+      // Parentheses after a command give it an argument that guard does not work out.
+      const words = stage.rest[0] === "(" ? [...stage.before, "$x"] : stage.before;
       const flow = Walker.inEachShell(context, state, (shell) =>
-        runStage(shell, stage.before, earlier, input),
+        runStage(shell, words, earlier, input),
       );
       state = Walker.stateAfter(flow) ?? state;
       const goesOn = /^[|({]$/.test(stage.rest[0] ?? "");
@@ -6669,7 +6794,9 @@ namespace OtherShells {
 
   function runStage(shell: Shell, tokens: string[], earlier: string[], input: Value): Effects.Flow {
     const { before, rest: redirect } = Basics.splitAt(tokens, (token) => token.startsWith(">"));
-    const [name, ...args] = Basics.splitAt(before, (it) => !Globs.fits(FILLERS, it)).rest;
+    const isAssigned = before[0]?.startsWith("$") && /^\+?=$/.test(before[1] ?? "");
+    const words = before.slice(isAssigned ? 2 : 0);
+    const [name, ...args] = Basics.splitAt(words, (it) => !Globs.fits(FILLERS, it)).rest;
     if (name === undefined || name.startsWith("$")) return Walker.succeeds(shell, input);
     if (redirect[1] && redirect[1] !== "$null") {
       const file = tokenValue(shell, redirect[1]);
@@ -7270,6 +7397,7 @@ namespace Inventory {
     private readonly answers: {
       index?: [Index?];
       edits?: [Map<string, Edit>?];
+      refSources?: (fs.Stats | undefined)[];
       refs?: [Refs?];
       blobs?: Set<string>;
     } = {};
@@ -7426,6 +7554,11 @@ namespace Inventory {
 
     /** The files and folders that change whenever a ref does. Git replaces a ref by a rename. */
     private refSources(): (fs.Stats | undefined)[] {
+      this.answers.refSources ??= this.findRefSources();
+      return this.answers.refSources;
+    }
+
+    private findRefSources(): (fs.Stats | undefined)[] {
       const folders = [`${this.commonDir}/refs`];
       for (const folder of folders) {
         const inner = remember(refFolders, folder, () => new Memo<string[]>()).get(
@@ -7527,7 +7660,10 @@ namespace Inventory {
     /** What is known so far of which paths in a folder are ignored by a name for build output. */
     ignoredByName(folder: string): Map<string, boolean> {
       const files = [...this.settingsFiles, `${this.commonDir}/info/exclude`];
-      Files.findUp(folder, (above) => files.push(`${above}/.gitignore`) && above === this.root);
+      for (let above = folder; contains(this.root, above); above = path.dirname(above)) {
+        files.push(`${above}/.gitignore`);
+        if (above === "/") break;
+      }
       const memo = remember(this.memory.ignored, folder, () => new Memo());
       return memo.get(files.map(Files.stat), () => new Map());
     }
@@ -7585,12 +7721,15 @@ namespace Inventory {
   const listings = new WeakMap<Rules.RuleSet, Basics.Cache<Files.Memo<Listing | undefined>>>();
   const VIRTUALENV_PARTS = ["bin", "lib", "lib64", "include", "share", "Scripts", "Lib"];
   const MOST_ENTRIES = 60_000;
+  /** How far into build output guard looks for what is none. */
+  const NEAR_ENTRIES = 300;
 
   /** One look at the disk, for one event. */
   export class Scan implements Effects.GitOracle {
     readonly git: GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
+    private readonly ignored = new Map<string, boolean>();
 
     constructor(
       readonly env: Environment,
@@ -7649,7 +7788,13 @@ namespace Inventory {
     }
 
     isIgnored(file: string): boolean {
-      return this.repositoryAround(path.dirname(file))?.ignoreRules([file]).has(file) ?? false;
+      const repository = this.repositoryAround(path.dirname(file));
+      return remember(this.ignored, file, () => repository?.ignoreRules([file]).has(file) ?? false);
+    }
+
+    isUnreadable(location: Effects.GitLocation): boolean {
+      const repository = this.repositoryFor(location);
+      return repository !== undefined && repository.refs === undefined;
     }
 
     /** Whether git holds this file's very bytes. */
@@ -7687,12 +7832,12 @@ namespace Inventory {
     }
 
     classify(file: string, isFolder: boolean, repository?: Repository): Child {
-      const isPrecious = !isFolder && this.inClass("precious", file, repository);
+      const isProtected = !isFolder && this.inClass("protected", file);
       return {
         path: file,
         isFolder,
-        isPrecious,
-        isCertainOutput: this.inClass("unmistakable", file, repository),
+        isPrecious: isProtected || (!isFolder && this.inClass("precious", file, repository)),
+        isCertainOutput: !isProtected && this.inClass("unmistakable", file, repository),
         isNamedLikeOutput:
           repository !== undefined && this.inClass("regenerable", file, repository),
       };
@@ -7797,6 +7942,7 @@ namespace Inventory {
       if (isTracked) return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
       if (child.isCertainOutput && child.path !== this.scan.project) {
         this.found.certainOutput.push(child.path);
+        if (!this.scan.rules.paths("protected").isEmpty) this.addStrays(child, repository);
       } else if (this.excluded?.has(child.path, this.scan.project)) {
         this.found.unseen.push(child.path);
       } else if (isLikelyOutput) {
@@ -7814,6 +7960,7 @@ namespace Inventory {
 
     private enter(folder: string, repository?: Repository): Child[] {
       const stats = lstat(folder);
+      if (!stats && Files.isHidden(folder)) this.found.unseen.push(folder);
       if (!stats?.isDirectory()) return [];
       const item = { path: folder, stats };
       const listing = this.scan.git.timeLeft > 0 ? this.scan.listing(item, repository) : undefined;
@@ -7842,20 +7989,23 @@ namespace Inventory {
       return isSlow;
     }
 
-    /** A database or a key near the top of build output is irreplaceable all the same. */
     private addOutput(child: Child, repository?: Repository): void {
       if (!child.isPrecious) this.found.likelyOutput.push(child.path);
-      const near = [child];
-      for (let index = 0; index < Math.min(near.length, 300); index++) {
+      this.addStrays(child, repository);
+    }
+
+    /** A database, a key or a protected file near the top of output is irreplaceable all the same. */
+    private addStrays(top: Child, repository?: Repository): void {
+      const preciousFirst = (one: Child, other: Child): number =>
+        Number(other.isPrecious) - Number(one.isPrecious);
+      const near = [top];
+      for (let index = 0; index < Math.min(near.length, NEAR_ENTRIES); index++) {
         const { path: file, isFolder, isPrecious, isCertainOutput } = near[index];
         if (isPrecious && !isCertainOutput) this.addFile(file, true);
-        const stats = isFolder && !isCertainOutput && near.length < 300 ? lstat(file) : undefined;
-        const children = stats && this.scan.listing({ path: file, stats }, repository)?.children;
-        near.push(
-          ...(children ?? [])
-            .toSorted((a, b) => Number(b.isPrecious) - Number(a.isPrecious))
-            .slice(0, 300),
-        );
+        const mayEnter = isFolder && (top.isCertainOutput || !isCertainOutput);
+        const stats = mayEnter && near.length < NEAR_ENTRIES ? lstat(file) : undefined;
+        const listing = stats && this.scan.listing({ path: file, stats }, repository);
+        near.push(...(listing?.children ?? []).toSorted(preciousFirst).slice(0, NEAR_ENTRIES));
       }
     }
 
@@ -7909,14 +8059,14 @@ namespace Inventory {
   }
 
   /** The files below these paths, as far as a quick look goes. */
-  export function filesBelow(scan: Scan, tops: string[], most = 20_000): Item[] {
+  export function filesBelow(tops: string[], isSkipped?: (folder: string) => boolean): Item[] {
     const pending = [...tops];
     const files: Item[] = [];
-    for (let index = 0; index < Math.min(pending.length, most); index++) {
+    for (let index = 0; index < Math.min(pending.length, MOST_ENTRIES); index++) {
       const file = pending[index];
       const stats = lstat(file);
       if (stats?.isFile()) files.push({ path: file, stats });
-      if (!stats?.isDirectory() || scan.inClass("unmistakable", file)) continue;
+      if (!stats?.isDirectory() || isSkipped?.(file)) continue;
       for (const inner of Files.pathsIn(file)) if (!inner.endsWith("/.git")) pending.push(inner);
     }
     return files;
@@ -7955,14 +8105,14 @@ namespace Store {
 
   export function readLedger(env: Environment): Ledger {
     const date = new Date().toISOString().slice(0, 10);
-    const ledger = Json.readOwn<Ledger>(folder(env, "ledger.json"));
+    const ledger = Json.readChanging<Ledger>(folder(env, "ledger.json"));
     if (!ledger) return { bytes: 0, day: 0, dates: [date], tidiedDay: 0 };
     if (ledger.dates.includes(date)) return ledger;
     return { ...ledger, dates: [...ledger.dates.slice(-30), date], day: ledger.day + 1 };
   }
 
   export function writeLedger(env: Environment, ledger: Ledger): void {
-    Files.writeWhole(folder(env, "ledger.json"), JSON.stringify(ledger));
+    Files.writeOver(folder(env, "ledger.json"), JSON.stringify(ledger));
   }
 
   /** How much of the disk is free beyond what guard leaves to the user. */
@@ -8012,7 +8162,14 @@ namespace Store {
         fs.chmodSync(draft, 0o600);
         const copy = { hash: Files.hashOf(draft), size: fs.statSync(draft).size };
         const object = objectFile(this.env, copy.hash);
-        if (!fs.existsSync(object)) this.addedBytes += copy.size;
+        const isStored = fs.existsSync(object);
+        if (isStored && Files.hashOf(object) === copy.hash) {
+          // Tidying spares what is fresh.
+          fs.utimesSync(object, new Date(), new Date());
+          fs.unlinkSync(draft);
+          return copy;
+        }
+        if (!isStored) this.addedBytes += copy.size;
         Files.makeFolder(path.dirname(object));
         fs.renameSync(draft, object);
         return copy;
@@ -8281,6 +8438,7 @@ namespace Snapshots {
   }
 
   const NO_LIMIT = Number.POSITIVE_INFINITY;
+  const NO_BUDGET: Budget = { files: NO_LIMIT, bytes: NO_LIMIT, fileBytes: NO_LIMIT };
   /** For each path outside the project that a call merely names. */
   const NAMED_BUDGET = { files: 5000, bytes: LIMIT.savedBytes };
   const MOST_STAGED_COPIES = 200;
@@ -8336,13 +8494,9 @@ namespace Snapshots {
     take(): Snapshot {
       const { roots, files, spares } = this.snapshot.scope;
       const exact = itemsAt(files.flatMap((file) => setOf(databaseOf(file))));
-      this.addFiles(exact, { files: NO_LIMIT, bytes: NO_LIMIT, fileBytes: NO_LIMIT }, "needed");
+      this.addFiles(exact, NO_BUDGET, "needed");
       for (const root of roots) this.addRoot(root);
-      this.addFiles(
-        itemsAt(spares),
-        { files: NO_LIMIT, bytes: NO_LIMIT, fileBytes: NO_LIMIT },
-        "spare",
-      );
+      this.addFiles(itemsAt(spares), NO_BUDGET, "spare");
       this.keepUnseenEntries();
       return this.snapshot;
     }
@@ -8592,7 +8746,9 @@ namespace Snapshots {
   export function destroys({ before, after, isKept }: Change): boolean {
     const hadContent = (before?.kind === "file" || before?.kind === "uncovered") && before.size > 0;
     if (!hadContent || isKept) return false;
-    return after === undefined || !("size" in after) || after.size === 0;
+    if (after === undefined || !("size" in after)) return true;
+    // With no copy to compare, a file that has lost most of its size counts as written over.
+    return before.kind === "uncovered" ? after.size < before.size / 2 : after.size === 0;
   }
 
   /** One snapshot, as one side of a comparison. */
@@ -8623,6 +8779,9 @@ namespace Snapshots {
       return this.exact.has(file) || findUp(file, (folder) => this.roots.has(folder)) !== undefined;
     }
   }
+
+  /** Stands for any size but nothing. */
+  const UNKNOWN_SIZE = 1;
 
   type HeadChanges = Map<string, { before?: Version; after?: Version }>;
 
@@ -8655,7 +8814,23 @@ namespace Snapshots {
       const changes = [...files].map((file) => this.changeAt(file)).filter(Basics.isDefined);
       difference.changes = this.withWholeDatabases(changes);
       this.markKept(difference.changes.filter(destroys));
-      return difference;
+      const vanished = this.vanishedUnseen();
+      const others = difference.changes.filter(
+        (it) => !vanished.some((gone) => gone.path === it.path),
+      );
+      return { ...difference, changes: [...others, ...vanished] };
+    }
+
+    /** What guard could not look into, and has gone. If another such has come, it was moved. */
+    private vanishedUnseen(): Change[] {
+      const earlier = this.before.snapshot.unseen;
+      const isGone = (file: string): boolean =>
+        this.after.includes(file) && !lstat(file) && !Files.isHidden(file);
+      const gone = earlier.filter(isGone);
+      const wasMoved =
+        gone.length > 0 && this.after.snapshot.unseen.some((it) => !earlier.includes(it));
+      const before: Version = { kind: "uncovered", size: UNKNOWN_SIZE };
+      return wasMoved ? [] : gone.map((file) => ({ path: file, before }));
     }
 
     private versionsAt(file: string): { before?: Version; after?: Version } | undefined {
@@ -9241,12 +9416,14 @@ namespace Checkpoints {
     const file = `${folder}/state.json`;
     const stamp = Files.stampOf(Files.lstat(file));
     if (states.get(file)?.stamp === stamp) return states.get(file)?.state;
-    const stored = Json.readOwn<StoredState>(file);
+    // A reader without the lock may come while the next state is being put in place.
+    const read = Json.readOwn<StoredState>;
+    const stored = read(file) ?? read(`${folder}/state.next`) ?? read(file);
     if (!stored) return undefined;
     const snapshot = { ...stored.snapshot, entries: new Map(stored.entries) };
     const { project, callScopes, revision } = stored;
     const state = { project, snapshot, callScopes, revision };
-    states.set(file, { stamp, state });
+    if (stamp !== Files.stampOf(undefined)) states.set(file, { stamp, state });
     return state;
   }
 
@@ -9261,6 +9438,8 @@ namespace Checkpoints {
     const file = `${folder}/state.json`;
     fs.writeFileSync(`${folder}/state.next`, JSON.stringify(stored), { mode: 0o600 });
     if (line) Files.appendLine(`${folder}/journal.jsonl`, JSON.stringify({ ...line, token }));
+    // Renaming over a file would make ext4 go to the disk.
+    fs.rmSync(file, { force: true });
     fs.renameSync(`${folder}/state.next`, file);
     states.set(file, { stamp: Files.stampOf(Files.lstat(file)), state });
   }
@@ -9270,7 +9449,8 @@ namespace Checkpoints {
     if (!fs.existsSync(next)) return;
     const [last] = Journal.linesBackwards(`${folder}/journal.jsonl`);
     const token = Json.readOwn<StoredState>(next)?.token;
-    if (token !== undefined && last?.token === token) fs.renameSync(next, `${folder}/state.json`);
+    const isCommitted = last?.token === token || !fs.existsSync(`${folder}/state.json`);
+    if (token !== undefined && isCommitted) fs.renameSync(next, `${folder}/state.json`);
     else Files.remove(next);
   }
 
@@ -10094,8 +10274,8 @@ namespace Restore {
       const { root, commonDir, refs, settings, lacksPast } = state;
       const { env, git } = this.scan;
       const vault = new Store.Vault(env, commonDir);
-      demand(vault.exists, "its history is no longer in the store");
       demand(!lacksPast, "its history was too large for guard to keep");
+      demand(vault.exists, "the store does not hold its history");
       fs.mkdirSync(native(root), { recursive: true });
       const format = refs.head?.length === 64 ? "sha256" : "sha1";
       const flags = ["-q", "--template="];
@@ -10696,7 +10876,7 @@ namespace Stakes {
     const isGitFolder = path.basename(target) === ".git" && scan.repositoryAt(path.dirname(target));
     if (isGitFolder) return { refs: historiesAmong([isGitFolder]), isBulk };
     const { files, likelyOutput, unseen, repositories } = scan.survey(target);
-    const inOutput = Inventory.filesBelow(scan, likelyOutput);
+    const inOutput = Inventory.filesBelow(likelyOutput, (it) => scan.inClass("unmistakable", it));
     const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
     const strays = inOutput.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
     const budget = {
@@ -10731,6 +10911,7 @@ namespace Stakes {
       return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
     }
     if (isMadeTemp(call, file)) return [];
+    if (file === "/" && effect.kind === "wipe") return [{ isBeyondCopies: true }];
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
@@ -10832,8 +11013,10 @@ namespace Stakes {
   function movedStakes(call: Case, { path: source, text: into }: FileEffect): Stake[] {
     const { scan } = call;
     if (!isKnown(source) || !isKnown(into) || isMadeTemp(call, source)) return [];
+    // Asking about the folder, where that will do, is one question for many files.
+    const output = [path.dirname(into), into].find((it) => scan.inClass("regenerable", it));
     const isIgnoredOutput = (): boolean =>
-      scan.inClass("regenerable", into) && scan.isIgnored(`${into}/guard-probe`);
+      output !== undefined && scan.isIgnored(`${output}/guard-probe`);
     const isDisposable =
       isTemp(scan, into) || scan.inClass("unmistakable", into) || isIgnoredOutput();
     return isDisposable ? [{ ...stakeAt(call, source, false), spares: [] }] : [];
@@ -10844,9 +11027,7 @@ namespace Stakes {
     if (scan.rules.paths("protected").isEmpty) return [];
     const isProtected = (file: string): boolean => scan.inClass("protected", file);
     const takesFolder = isKnown(effect.path) && (effect.kind === "wipe" || effect.kind === "move");
-    const inside = takesFolder
-      ? Inventory.filesBelow(scan, [show(effect.path)], LIMIT.globEntries)
-      : [];
+    const inside = takesFolder ? Inventory.filesBelow([show(effect.path)]) : [];
     const files = [show(effect.path), show(effect.named), ...inside.map((item) => item.path)];
     return files.some(isProtected) ? [{ isBeyondCopies: true }] : [];
   }
@@ -11204,6 +11385,8 @@ namespace Verdict {
     spares: Item[];
     /** The rule under which the call must not run unless `files` and `refs` are saved. */
     savingRule?: Rule;
+    /** A rule that protects guard itself stops it, whichever rule is named. */
+    touchesGuard?: boolean;
   }
 
   export const PASS: Decision = { action: "allowed", files: [], refs: [], spares: [] };
@@ -11407,7 +11590,8 @@ namespace Verdict {
     const { action, rule, detail, instead } = strictest(all);
     const savingRule = all.find((judged) => mustBeSaved(call, judged))?.rule;
     const atStake = gather(all.flatMap((judged) => judged.stakes));
-    const decision = { action, rule, detail, instead, ...atStake, savingRule };
+    const touchesGuard = all.some((judged) => stops(judged) && judged.rule.protectsGuard);
+    const decision = { action, rule, detail, instead, ...atStake, savingRule, touchesGuard };
 
     // Anything that cannot be saved is blocked.
     const uncovered = atStake.files.filter((item) => !call.isCovered(item));
@@ -11823,7 +12007,7 @@ namespace Sessions {
   }
 
   export function read(env: Environment, key: Key): Session | undefined {
-    return Json.readOwn<Session>(fileOf(env, key, "json"));
+    return Json.readChanging<Session>(fileOf(env, key, "json"));
   }
 
   export function all(env: Environment): Session[] {
@@ -11860,7 +12044,7 @@ namespace Sessions {
     Basics.problemOf(() => {
       const release = Files.lock(fileOf(env, key, "lock"), 2000);
       try {
-        Files.writeWhole(fileOf(env, key, "json"), JSON.stringify(changed()));
+        Files.writeOver(fileOf(env, key, "json"), JSON.stringify(changed()));
       } finally {
         release();
       }
@@ -12811,6 +12995,16 @@ namespace Agents {
     return `test -x ${quote(hookFile(env))} && exec ${command()}; echo "${complaint}" >&2; exit 2`;
   }
 
+  /** After a tool that only reads there is no loss to report, so the agent need not wait. */
+  function afterCalls({ command }: Install): [string, unknown][] {
+    const readers = "Read|Grep|Glob";
+    const hook = { type: "command", command: command("PostToolUse"), timeout: 30 };
+    return [
+      ["hooks.PostToolUse", { matcher: `^(?!(?:${readers})$).*`, hooks: [hook] }],
+      ["hooks.PostToolUse", { matcher: readers, hooks: [{ ...hook, async: true }] }],
+    ];
+  }
+
   const claude: Agent = {
     name: "claude",
     title: "Claude Code",
@@ -12828,10 +13022,12 @@ namespace Agents {
       const before = {
         hooks: [{ type: "command", command: orExplain(install), timeout: 30, onFailure: "block" }],
       };
-      const entries = groups(install, ["PreToolUse", ...events]).with(0, [
-        "hooks.PreToolUse",
-        before,
-      ]);
+      const [, , ...later] = groups(install, ["PreToolUse", ...events]);
+      const entries: [string, unknown][] = [
+        ["hooks.PreToolUse", before],
+        ...afterCalls(install),
+        ...later,
+      ];
       const rest = install.version ? { forbidden: others } : { tolerated: others };
       return [
         inJson({
@@ -13757,7 +13953,8 @@ namespace Tools {
 
   /** An agent whose user has fish or PowerShell may use that, or bash. "fish" tries both. */
   function languageOf({ env, agent }: Use): Tracer.Language {
-    const shell = agent.usesBash ? "bash" : path.basename(env.variables.SHELL ?? "");
+    const installed = path.basename(env.variables.SHELL ?? "").replace(/[-\d].*/, "");
+    const shell = agent.usesBash ? "bash" : installed;
     if (shell === "fish" || shell === "pwsh") return "fish";
     return shell === "zsh" ? "zsh" : "bash";
   }
@@ -13897,7 +14094,7 @@ namespace Tools {
 
   // ---- Tools that guard does not know
 
-  const DELETING = "delete|remove|drop|destroy|purge|truncate|terminate|wipe|reset|flush|rm";
+  const DELETING = "delete|remove|drop|destroy|purge|truncate|terminate|wipe|reset|flush|rm|rmdir";
   const SEARCHING = "search|find|grep|docs|lookup|explain|validate|format";
   const RESOURCES =
     "project|database|db|table|schema|collection|bucket|cluster|instance|repo|repository|" +
@@ -13905,7 +14102,7 @@ namespace Tools {
     "organization|workspace|account|branch|index|indices|dataset|server|domain|zone|function|" +
     "worker|backup|snapshot|secret|base|user|release|resource|all";
   const PATH_KEY =
-    /(^|-)(paths?|files?|filename|dir|directory|folder|source|destination|dest|target)$/;
+    /^path-|(^|-)(paths?|files?|filename|uri|dir|directory|folder|source|destination|dest|target)$/;
   const SQL_KEY = /^(sql|query|statements?|sql-statements?|migration-sql)$/;
 
   /** Whether a word, or its singular, is among the choices. */
@@ -13934,9 +14131,26 @@ namespace Tools {
     }
   }
 
-  function textsUnderKeysLike(input: Input, key: RegExp): string[] {
-    const values = input.entries().filter(([name]) => key.test(kebabCase(name)));
-    return values.flatMap(([, value]) => textsUnder(new Foreign({ value: value.raw }), ["value"]));
+  function textsUnderKeysLike(input: Input, key: RegExp, depth = 0): string[] {
+    const textsOf = ([name, value]: [string, Input]): string[] => {
+      if (Json.isObject(value.raw)) {
+        return depth < 4 ? textsUnderKeysLike(value, key, depth + 1) : [];
+      }
+      return key.test(kebabCase(name))
+        ? textsUnder(new Foreign({ value: value.raw }), ["value"])
+        : [];
+    };
+    return input.entries().flatMap(textsOf);
+  }
+
+  /** Beside the name of a database, any text that starts like a statement is one. */
+  function queriesIn(input: Input): string[] {
+    const namesDatabase = textsUnderKeysLike(input, /^(database|db)(-name|-id)?$/).length > 0;
+    const texts = namesDatabase ? textsUnderKeysLike(input, /./) : [];
+    const statements = texts.filter((text) =>
+      /^\s*(delete|drop|truncate|update|alter)\s/i.test(text),
+    );
+    return Basics.unique([...textsUnderKeysLike(input, SQL_KEY), ...statements]);
   }
 
   /** An MCP tool, or any other: judged by the words of its name and the kinds of its arguments. */
@@ -13946,7 +14160,7 @@ namespace Tools {
     const isPath = (text: string): boolean => text.length < 4096 && !/\n|^https?:/.test(text);
     const paths = textsUnderKeysLike(input, PATH_KEY).filter(isPath);
     const files = paths.flatMap((each) => spellings(env, each));
-    const queries = name.says(SEARCHING) ? [] : textsUnderKeysLike(input, SQL_KEY);
+    const queries = name.says(SEARCHING) ? [] : queriesIn(input);
     const shell = commandsOf(input).length ? shellCall(use, languageOf(use)) : INERT;
     const acts: Act[] = [{ kind: "opaque", files }, ...shell.acts, ...fileActs(use, name, files)];
     for (const sql of queries) acts.push({ kind: "query", sql });
@@ -14934,12 +15148,21 @@ namespace Hook {
     }
 
     /** Why a call may run though it is stopped. The verdict has applied a pause to the rules. */
-    private exceptionFor({ rule }: Decision): string | undefined {
-      const { key, callId, permit } = this.call;
-      if (rule?.layer === "guard" && Sessions.pausedUntil(this.env)) return "guard is paused.";
+    private exceptionFor(decision: Decision): string | undefined {
+      const { key, callId, subject } = this.call;
+      const isUnread = decision.rule?.layer === "guard";
+      const mayChangeGuard = /\bguard\b|\.claude/.test(subject);
+      if (isUnread && !mayChangeGuard && Sessions.pausedUntil(this.env)) return "guard is paused.";
+      const permit = this.permitFor(decision);
       const caller = { session: key.session, call: callId || this.id };
       const extent = permit ? Sessions.usePermit(this.env, permit, caller) : undefined;
       return extent && `The user allowed it ${extent}.`;
+    }
+
+    /** Leave to run a script is no leave to change guard, should the script later do that. */
+    private permitFor({ touchesGuard }: Decision): string {
+      const { permit } = this.call;
+      return permit && touchesGuard ? Basics.sha256(`${permit} guard`) : permit;
     }
 
     /** Takes a checkpoint, decides, and if the call may run, saves what it puts at stake. */
@@ -15053,7 +15276,7 @@ namespace Hook {
     }
 
     private entryFor(decision: Decision): Log.Entry {
-      const { key, cwd, tool, fingerprint, callId, permit, isProbe } = this.call;
+      const { key, cwd, tool, fingerprint, callId, isProbe } = this.call;
       const { action, rule, detail } = decision;
       const description = action === "saved" ? undefined : rule?.description;
       const mayBeAllowed = Verdict.stops(decision) && !Verdict.isAbort(decision) && !isProbe;
@@ -15073,7 +15296,7 @@ namespace Hook {
         call: callId || undefined,
         reason: Masks.mask([description, detail].filter(Boolean).join(" ")) || undefined,
         ...Log.filesField(action === "allowed" ? [] : Verdict.savedNames(decision)),
-        permit: mayBeAllowed && permit ? permit : undefined,
+        permit: (mayBeAllowed && this.permitFor(decision)) || undefined,
       };
     }
 
@@ -17772,12 +17995,26 @@ namespace Watchdog {
       return found.sort((one, other) => rank(other) - rank(one));
     }
 
+    /** The default rules do not act beside a `guard watch` of the user's on the same kind of source. */
+    private get isLeftToUsersConfig(): boolean {
+      const { env, config } = this.shared;
+      const follows = ({ configFile, adapters }: Status): boolean =>
+        configFile !== config.file && adapters.some(({ type }) => type === this.source.type);
+      return (
+        config.isDefault &&
+        config.file === WatchConfig.defaultFile(env) &&
+        running(env).some(follows)
+      );
+    }
+
     /** A rule acts once in a run. What it can only log, it logs for each call. */
     private enqueue(found: Found, state: AgentState, watched: Watched): void {
       const { run } = watched;
       const { rule, action, call } = found;
-      const key = JSON.stringify([run, rule.type, rule.settings, action, action === "log" && call]);
-      if (!watched.isNews(key)) return;
+      // Two configs may give the same rule, one of them for this adapter alone.
+      const settings = { ...rule.settings, adapter: undefined };
+      const key = JSON.stringify([run, rule.type, settings, action, action === "log" && call]);
+      if (!watched.isNews(key) || this.isLeftToUsersConfig) return;
       const isCurrent = (): boolean =>
         watched.run === run && (action !== "abort" || watched.summary?.isRunning === true);
       const violation = {
@@ -18440,6 +18677,9 @@ namespace Threads {
   const GIVE_UP_MS = 3000;
   const MOST_THREADS = 12;
   const SPARE_THREAD_MS = 10_000;
+  /** A thread that is busy for less than this share of its time gives back more than the slack. */
+  const QUIET_SHARE = 0.02;
+  const SLACK_BYTES = 4 * Basics.MB;
 
   export type Role = "hook" | "watchdog";
 
@@ -18543,11 +18783,29 @@ namespace Threads {
     const { parentPort } = load.threads();
     Rules.shipped();
     parentPort?.on("message", ([fields, startedAt]: [string[], number]) => {
-      parentPort.postMessage(
-        Launcher.encodeReply(Hook.handle(Launcher.parseRequest(home, fields, startedAt))),
-      );
+      const reply = Hook.handle(Launcher.parseRequest(home, fields, startedAt));
+      parentPort.postMessage(Launcher.encodeReply(reply));
     });
     parentPort?.postMessage(undefined);
+  }
+
+  /** V8 keeps the room that a burst of calls has taken, until it is told to collect. */
+  export function shrinkWhenQuiet(): void {
+    const { getHeapStatistics, setFlagsFromString } = load.v8();
+    let least = getHeapStatistics().total_heap_size;
+    const { eventLoopUtilization } = load.performance();
+    let last = eventLoopUtilization();
+    const shrink = (): void => {
+      const isQuiet = eventLoopUtilization(last).utilization < QUIET_SHARE;
+      if (isQuiet && getHeapStatistics().total_heap_size > least + SLACK_BYTES) {
+        setFlagsFromString("--expose-gc");
+        // The first collection frees the objects, and the second the pages.
+        vm.runInNewContext("gc(); gc()");
+        least = getHeapStatistics().total_heap_size;
+      }
+      last = eventLoopUtilization();
+    };
+    setInterval(shrink, SPARE_THREAD_MS).unref();
   }
 }
 
@@ -18726,6 +18984,7 @@ namespace Server {
     begin(): void {
       const { env, server } = this;
       this.pool = new Threads.Pool();
+      Threads.shrinkWhenQuiet();
       server.on("connection", (socket) => new Connection(socket, this));
       this.writeAddress();
       Files.writeWhole(statusFile(env), JSON.stringify({ pid: process.pid, disk: ownDisk() }));
@@ -19233,7 +19492,9 @@ namespace Status {
       bytes: Store.readLedger(env).bytes,
       capBytes: limits.maxStoreMB * MB,
       writable: isWritable(Store.folder(env), "folder"),
-      uncovered: state ? Checkpoints.uncoveredIn(state.snapshot) : [],
+      uncovered: (state ? Checkpoints.uncoveredIn(state.snapshot) : []).filter(
+        (file) => !Snapshots.excludedBy(limits, env).has(file),
+      ),
     };
   }
 
@@ -21553,6 +21814,7 @@ namespace RuleCommands {
 
 /** The commands that bring files back, show what would come back, and forget copies. */
 namespace UndoCommands {
+  const MOST_FAILURES = 20;
   const { HOUR, clip, counted, listed, localTime } = Basics;
   const { complain, print } = Terminal;
   type Command = Terminal.Command;
@@ -21694,7 +21956,11 @@ namespace UndoCommands {
       );
     }
     if (outcome) print(`To take this back: guard undo ${outcome.id}`);
-    for (const failure of outcome?.failures ?? []) complain(`could not restore ${failure}`);
+    const failures = outcome?.failures ?? [];
+    for (const failure of failures.slice(0, MOST_FAILURES)) {
+      complain(`could not restore ${failure}`);
+    }
+    if (failures.length > MOST_FAILURES) complain(`nor ${failures.length - MOST_FAILURES} more`);
     return outcome?.failures.length ? 1 : 0;
   }
 
@@ -22035,6 +22301,7 @@ namespace CommandLine {
   /** What a thread of the resident process runs. */
   const thread: Command = async ({ env, words: [role] }) => {
     demand(!load.threads().isMainThread, 'unknown command "thread"; see guard help');
+    Threads.shrinkWhenQuiet();
     if (role === "hook") Threads.answerRequests(env.home);
     else await new Watchdog.Runner(env, WatchConfig.read(env), true).run();
     return FOR_EVER;
