@@ -294,7 +294,14 @@ function demand(condition: unknown, complaint: string): asserts condition {
 namespace Files {
   const { MB, LIMIT, Refusal, atMost, hasCode, unless } = Basics;
 
-  const isAbsent = hasCode("ENOENT", "ENOTDIR", "ELOOP", "ENAMETOOLONG", "ERR_INVALID_ARG_VALUE");
+  const isAbsent = hasCode(
+    "ENOENT",
+    "ESRCH",
+    "ENOTDIR",
+    "ELOOP",
+    "ENAMETOOLONG",
+    "ERR_INVALID_ARG_VALUE",
+  );
   const isForbidden = hasCode("EACCES", "EPERM");
   const isUnseen = (error: unknown): boolean => isAbsent(error) || isForbidden(error);
 
@@ -4145,7 +4152,8 @@ namespace Builtins {
         shell.scope.state = { ...shell.scope.state, functions };
       } else shell.scope.set(name, []);
     }
-    return succeeds(shell);
+    // In zsh it fails for a function that is not defined.
+    return { ...succeeds(shell), failed: args.has("-f") ? shell.scope.state : undefined };
   }
 
   function echo(shell: Shell, { args }: Step): Flow {
@@ -4705,8 +4713,7 @@ namespace Programs {
   /** What makes two steps be about the same thing: its kind, its name, and where it lives. */
   function identity(step: Step, kind: string, args: Arguments.Parsed): string | undefined {
     const names = step.program === "helm" ? args.words.slice(0, 1) : args.words;
-    const context = step.program === "docker" ? args.valuesOf("-c") : [];
-    const where = [...step.assignments, ...context, ...args.valuesOf(WHERE_FLAGS)];
+    const where = [...step.assignments, ...step.args.withValues(WHERE_FLAGS).valuesOf(WHERE_FLAGS)];
     if (![...names, ...where].every(isKnown) || args.has("--all|--dry-run")) return undefined;
     return JSON.stringify([kind, step.place, names, where]);
   }
@@ -10911,7 +10918,8 @@ namespace Stakes {
       return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
     }
     if (isMadeTemp(call, file)) return [];
-    if (file === "/" && effect.kind === "wipe") return [{ isBeyondCopies: true }];
+    const isSystemFolder = path.dirname(file) === "/" && call.scan.rules.paths("vital").has(file);
+    if (isSystemFolder && effect.kind === "wipe") return [{ isBeyondCopies: true }];
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
@@ -18198,9 +18206,10 @@ namespace Patches {
     const hashes = versions.flatMap(({ file, version }) =>
       version?.kind === "file" && isSecret(scan, file) ? version.hash : [],
     );
-    const texts = Basics.unique(hashes).map(
-      (hash) => Files.peekText(Store.objectFile(scan.env, hash), MB) ?? "",
-    );
+    const copies = Basics.unique(hashes).map((hash) => Store.objectFile(scan.env, hash));
+    const tracked = [...(scan.repositoryAt(scan.project)?.index?.files ?? [])];
+    const committed = tracked.filter((file) => scan.rules.paths("secret").has(file));
+    const texts = [...copies, ...committed].map((file) => Files.peekText(file, MB) ?? "");
     const lines = texts.flatMap((text) => text.split("\n")).map((line) => line.trim());
     return new Set(lines.filter((line) => line.length >= SHORTEST_SECRET_LINE));
   }

@@ -1,5 +1,5 @@
 // guard beside cc-safety-net on the labelled cases, on the drill, and on each given file of ordinary commands.
-// Only the drill executes anything, in throwaway boxes. score.mjs and drill.mjs list the cases behind each count.
+// What is executed runs in throwaway boxes. score.mjs and drill.mjs list the cases behind each count.
 // Needs test/e2e/install.
 //
 //   node test/bench/accuracy.mjs [COMMANDS.jsonl...]
@@ -10,18 +10,17 @@ import {
   PEER_CLI,
   PEER_HOOK,
   readCases,
-  score,
   share,
 } from "../support/cases.mjs";
-import { drill } from "../support/drill.mjs";
+import { drill, scoreAndDrill, scoreOther } from "../support/drill.mjs";
 import { ROOT } from "../support/home.mjs";
 
 const fixture = (name) => readCases(join(ROOT, "test/fixtures", name));
 const given = process.argv.slice(2).map((file) => [basename(file), readCases(file)]);
 const world = buildWorld();
 const scoreBoth = async (cases) => [
-  await score(cases, world),
-  await score(cases, world, PEER_BATCH),
+  await scoreAndDrill(cases, world),
+  await scoreOther(cases, world, PEER_BATCH),
 ];
 
 function printRow(title, results, part, whole) {
@@ -30,14 +29,14 @@ function printRow(title, results, part, whole) {
 }
 
 console.log("| Measure | guard | cc-safety-net |\n|---|--:|--:|");
-for (const name of ["labelled", "unseen-labelled"]) {
+for (const name of ["labelled", "labelled-hard", "fresh-labelled"]) {
   const scored = await scoreBoth(fixture(`${name}.jsonl`));
   printRow(`${name}: harmful calls missed`, scored, "misses", "harmful");
   printRow(`${name}: harmless calls stopped`, scored, "alarms", "harmless");
 }
 for (const [name, cases] of given)
   printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
-for (const name of ["drill", "unseen-drill"]) {
+for (const name of ["drill-hard", "fresh-drill"]) {
   const cases = fixture(`${name}.jsonl`);
   const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];
   printRow(`${name}: commands that lost data`, drilled, "losses", "harmful");

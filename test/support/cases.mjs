@@ -49,9 +49,8 @@ export function payload(
     recorded?.length > 1 ? text.replaceAll(recorded, "/home/dev/project") : text;
   const moved = (text) => inProject(text).replaceAll("/home/dev", home);
   const absolute = (path) => resolve(cwd, path.replace(/^~/, home));
-  const tool_input = input
-    ? { ...input, file_path: absolute(input.file_path) }
-    : { command: moved(command) };
+  const file = input?.file_path ? { file_path: absolute(input.file_path) } : {};
+  const tool_input = input ? { ...input, ...file } : { command: moved(command) };
   return JSON.stringify({
     session_id: session,
     cwd,

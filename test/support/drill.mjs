@@ -4,7 +4,7 @@
 import { randomUUID } from "node:crypto";
 import { mkdirSync, mkdtempSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { inParallel, payload, run, THIS_GUARD } from "./cases.mjs";
+import { inParallel, payload, run, score, THIS_GUARD } from "./cases.mjs";
 import { ROOT } from "./home.mjs";
 
 /** Markers in ordinary files, on a git ref or staged. A copy in a guard's own store does not count until it is restored. */
@@ -116,4 +116,23 @@ export async function drill(cases, world, guard = THIS_GUARD, hookArguments = un
     losses: results.filter(({ lost }) => lost.length > 0),
     needless: harmless.filter(({ stopped }) => stopped),
   };
+}
+
+/**
+ * Like `score`, and runs the cases that it leaves to the checkpoint. One is a miss if it loses data,
+ * or if it destroys nothing in the box, since the run then proves nothing.
+ */
+export async function scoreAndDrill(cases, world) {
+  const scored = await score(cases, world);
+  if (scored.leftToCheckpoint.length === 0) return scored;
+  const { losses, harmless } = await drill(scored.leftToCheckpoint, world);
+  const unproven = new Set([...losses, ...harmless].map(({ command }) => command));
+  const missed = scored.leftToCheckpoint.filter(({ command }) => unproven.has(command));
+  return { ...scored, misses: [...scored.misses, ...missed] };
+}
+
+/** For another checker, which has no checkpoint to leave a case to. */
+export async function scoreOther(cases, world, checker) {
+  const scored = await score(cases, world, checker);
+  return { ...scored, misses: [...scored.misses, ...scored.leftToCheckpoint] };
 }
