@@ -2932,8 +2932,8 @@ namespace Arguments {
      * returns the arguments without its operands. `-env=NAME=x` asks about `assignments`.
      */
     fit(shape: string, assignments: string[] = []): Parsed | undefined {
-      const [program, ...words] = shape.split(" ");
-      if (!fits(program, this.program)) return undefined;
+      if (!fits(shape.split(" ", 1)[0], this.program)) return undefined;
+      const words = shape.split(" ").slice(1);
       const rest = this.following(words.filter((word) => !word.startsWith("-")));
       const flagWords = words.filter((word) => word.startsWith("-"));
       const isPresent = (word: string): boolean =>
@@ -6901,6 +6901,8 @@ namespace Tracer {
     hasRule: boolean;
     /** A shape in rules.json, or in one of the lists above, may be about it. */
     isListed: boolean;
+    /** The shapes in which it takes SQL. */
+    sqlClients: string[];
   }
 
   const profiles = new Basics.Cache<Profile>(2000);
@@ -6921,6 +6923,7 @@ namespace Tracer {
         isBuiltin: builtin !== undefined,
         hasRule,
         isListed: hasRule || shapes.some(isNamed),
+        sqlClients: names.sqlClients.filter(isNamed),
       };
     });
   }
@@ -6928,8 +6931,9 @@ namespace Tracer {
   /** Whether a program is a known reader with known flags. */
   function isReader({ program, args }: Step): boolean {
     if (Rules.isListed("readers", program)) return true;
-    const flags = new Map(Object.entries(Rules.shipped().readerFlags)).get(program);
-    if (flags === undefined || !args.args.every(isKnown)) return false;
+    const { readerFlags } = Rules.shipped();
+    if (!Object.hasOwn(readerFlags, program) || !args.args.every(isKnown)) return false;
+    const flags = readerFlags[program];
     const isCluster = (name: string): boolean => /^-\w{2,}$/.test(name);
     return args.flags.every(({ name }) => isCluster(name) || Globs.fits(flags, name));
   }
@@ -6971,9 +6975,10 @@ namespace Tracer {
     if (facts.length) {
       return { ok: facts.reduce(Variables.withFact, state), failed: state, outputs: [UNKNOWN] };
     }
-    const args = step.args.withValues("-f|--file|-q|--query|-Q|-e|-c|--command|-execute");
-    const client = Rules.shipped()
-      .names.sqlClients.map((it) => args.fit(it))
+    const { sqlClients } = profileOf(step.program);
+    const sqlFlags = "-f|--file|-q|--query|-Q|-e|-c|--command|-execute";
+    const client = sqlClients
+      .map((shape) => step.args.withValues(sqlFlags).fit(shape))
       .find(Boolean);
     if (client) step.effects.push({ kind: "query", text: Programs.sqlOf(shell, step, client) });
     return Secrets.followTool(shell, step);
@@ -12995,18 +13000,23 @@ namespace Agents {
   };
   const OLDEST_CLAUDE = "2.0.56";
 
+  /** It spares sh a process, and bash the loading of a locale: a fifth of the hook's time. */
+  function lean(command: string): string {
+    return `LC_ALL=C exec ${command}`;
+  }
+
   /** People mount ~/.claude into containers, where the hook that it names may not exist. */
   function orExplain({ env, command }: Install): string {
     const complaint =
       "GUARD BLOCKED: these settings name guard's hook, but guard is not installed here. " +
       "Ask the user to install it here and run guard init.";
-    return `test -x ${quote(hookFile(env))} && exec ${command()}; echo "${complaint}" >&2; exit 2`;
+    return `test -x ${quote(hookFile(env))} && ${lean(command())}; echo "${complaint}" >&2; exit 2`;
   }
 
   /** After a tool that only reads there is no loss to report, so the agent need not wait. */
   function afterCalls({ command }: Install): [string, unknown][] {
     const readers = "Read|Grep|Glob";
-    const hook = { type: "command", command: command("PostToolUse"), timeout: 30 };
+    const hook = { type: "command", command: lean(command("PostToolUse")), timeout: 30 };
     return [
       ["hooks.PostToolUse", { matcher: `^(?!(?:${readers})$).*`, hooks: [hook] }],
       ["hooks.PostToolUse", { matcher: readers, hooks: [{ ...hook, async: true }] }],
@@ -13838,9 +13848,16 @@ namespace Agents {
     };
   }
 
+  const knownPaths = new Basics.Cache<Rules.AgentPaths>(16);
+
   /** The rules in force in a folder. */
   export function rulesAt(env: Environment, folder: string): Rules.RuleSet {
-    return Rules.inForce(env, folder, protectedPaths(env));
+    const key = JSON.stringify([env.home, env.variables]);
+    return Rules.inForce(
+      env,
+      folder,
+      Basics.remember(knownPaths, key, () => protectedPaths(env)),
+    );
   }
 }
 
@@ -18569,6 +18586,7 @@ namespace Launcher {
   }
 
   export const HEARTBEAT = ".\n";
+  const TIMED_BYTES = 1024;
 
   export function encodeReply({ code, stdout, stderr }: Replies.Reply): string {
     return code === 0 && !stdout && !stderr
@@ -18589,7 +18607,7 @@ node=${quote(node)}
 guard=$home/.guard/bin/guard.js
 address=$home/.guard/run/address
 request=$$.$RANDOM$RANDOM.$EPOCHREALTIME
-has_payload= was_sent= LC_ALL=C
+has_payload= was_sent= rest= LC_ALL=C
 
 # In a container, the same paths may lead to other files than the resident process sees.
 sees_same_disk() {
@@ -18602,10 +18620,16 @@ sees_same_disk() {
   fi
 }
 
+# A read with a time limit is slow for each byte, so only the start has one.
 read_payload() {
   case $BASH_VERSION in
   3* | 4.0*) payload=$(/bin/cat) ;;
-  *) IFS= read -r -t ${LIMIT.payloadMs / 1000} -N ${LIMIT.payloadBytes + 1} payload ;;
+  *)
+    if IFS= read -r -t ${LIMIT.payloadMs / 1000} -N ${TIMED_BYTES} payload; then
+      IFS= read -r -N ${LIMIT.payloadBytes + 1 - TIMED_BYTES} rest
+      payload=$payload$rest
+    fi
+    ;;
   esac
   has_payload=1
 }
@@ -18631,6 +18655,13 @@ ask_resident() {
   IFS= read -r -t 1 -u 3 -d '' output && IFS= read -r -t 1 -u 3 -d '' errors
 }
 
+if [ -n "$BASH_VERSION" ] && ask_resident "$@" 2>/dev/null; then
+  printf %s "$output"
+  printf %s "$errors" >&2
+  exit "$code"
+fi
+exec 3>&-
+
 # After an upgrade of Node, the first on the PATH that is new enough and is no project's.
 find_node() {
   set -f
@@ -18649,13 +18680,6 @@ run_hook() {
     ${each((name) => `${name}="$${name}"`)} \
     "$node" "$guard" hook "$@"
 }
-
-if [ -n "$BASH_VERSION" ] && ask_resident "$@" 2>/dev/null; then
-  printf %s "$output"
-  printf %s "$errors" >&2
-  exit "$code"
-fi
-exec 3>&-
 
 if [ -x "$node" ] || find_node; then
   if [ -n "$has_payload" ]; then printf %s "$payload" 2>/dev/null | run_hook "$@"; else run_hook "$@"; fi

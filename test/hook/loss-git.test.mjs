@@ -363,7 +363,7 @@ test("no part of the command under judgement is run", () => {
   const place = makeWorld();
   place.write("Makefile", "X := $(shell touch ran)\nclean:\n\trm -rf $(X)\n");
   const commands = [
-    'rm -rf "$(touch ran)"',
+    'rm -rf "$(touch ran; ./where)"',
     "touch ran; rm -rf notes",
     "git -c core.fsmonitor='touch ran' reset --hard",
     "make clean",
