@@ -921,6 +921,10 @@ namespace Globs {
   const regexes = new Cache<RegExp | string>(20_000);
   const wordTests = new Cache<(text: string) => boolean>(20_000);
 
+  export function anyOf(...choices: RegExp[]): RegExp {
+    return new RegExp(choices.map((choice) => choice.source).join("|"));
+  }
+
   export function escapeRegex(text: string): string {
     return text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   }
@@ -4524,9 +4528,13 @@ namespace Programs {
 
   // ---- Editors and filters
 
+  const SED_PRINTING = /[\s;\d,$!{}pdq=]/;
+  const SED_ADDRESS = /\/(?:\\.|[^\\/])*\//;
+  /** The group is the delimiter. */
+  const SED_SUBSTITUTION = /s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*/;
+  const SED_PART = Globs.anyOf(SED_PRINTING, SED_ADDRESS, SED_SUBSTITUTION);
   /** A script that only prints or substitutes, and so neither writes a file nor runs a command. */
-  const PLAIN_SED_SCRIPT =
-    /^(?:[\s;\d,$!{}pdq=]|\/(?:\\.|[^\\/])*\/|s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*)*$/;
+  const PLAIN_SED_SCRIPT = new RegExp(`^(?:${SED_PART.source})*$`);
 
   /** A substitution that drops the value of each `NAME=value` line. */
   const KEEPS_ONLY_NAMES =
@@ -5943,12 +5951,20 @@ namespace InlineCode {
 
   const KNOWN: Known[] = [
     {
-      name: /\b(?:rmtree|remove_tree|rm_rf!?|rm_r|remove_dir|remove_entry(?:_secure)?|rimraf(?:Sync|\.sync)?|emptyDir(?:Sync)?|removeSync|Deno\.remove|rmSync|(?:fs\w*|module|promises)\.(?:rm|remove)|await rm)/,
+      name: Globs.anyOf(
+        /\b(?:rmtree|remove_tree|rm_rf!?|rm_r|remove_dir|remove_entry(?:_secure)?)/,
+        /\b(?:rimraf(?:Sync|\.sync)?|emptyDir(?:Sync)?|removeSync|Deno\.remove|rmSync)/,
+        /\b(?:fs\w*|module|promises)\.(?:rm|remove)/,
+        /\bawait rm/,
+      ),
       command: wipe,
     },
     { name: /\b(?:rmdir(?:Sync)?|unlink)|(?<![.\w])rm/, when: /recursive/, command: wipe },
     {
-      name: /\b(?:os\.remove|unlink(?:Sync)?|File\.delete|FileUtils\.(?:rm|rm_f|remove))(?!\(\s*(?:\)|missing_ok))/,
+      name: Globs.anyOf(
+        /\b(?:os\.remove|File\.delete|FileUtils\.(?:rm|rm_f|remove))/,
+        /\bunlink(?:Sync)?(?!\(\s*(?:\)|missing_ok))/,
+      ),
       command: unlink,
     },
     {
@@ -5957,7 +5973,10 @@ namespace InlineCode {
       command: unlink,
     },
     {
-      name: /\b(?:write(?:Text)?File(?:Sync)?|(?:File|IO|Bun)\.write|file_put_contents|createWriteStream|truncateSync|(?:os|fs|File)\.truncate)/,
+      name: Globs.anyOf(
+        /\b(?:write(?:Text)?File(?:Sync)?|(?:File|IO|Bun)\.write|file_put_contents)/,
+        /\b(?:createWriteStream|truncateSync|(?:os|fs|File)\.truncate)/,
+      ),
       command: overwrite,
     },
     { name: /\.write_(?:text|bytes)/, isMethod: true, command: overwrite },
@@ -5971,7 +5990,10 @@ namespace InlineCode {
       command: (_, [mode = UNKNOWN]) => overwrite(Values.edit(mode, (it) => it.slice(1).trim())),
     },
     {
-      name: /\b(?:shutil\.move|os\.(?:rename|replace)|renameSync|(?:fs|File)\.rename|FileUtils\.mv)|(?<![.\w])rename/,
+      name: Globs.anyOf(
+        /\b(?:shutil\.move|os\.(?:rename|replace)|renameSync|(?:fs|File)\.rename|FileUtils\.mv)/,
+        /(?<![.\w])rename/,
+      ),
       command: rename,
     },
     { name: /(?<!\b(?:os|fs|File))\.rename/, isMethod: true, command: rename },
@@ -5982,11 +6004,19 @@ namespace InlineCode {
     { name: /\bchdir/, command: (folder) => ["cd", "--", folder] },
     { name: /\b(?:makedirs|mkdir(?:Sync|_p)?)/, command: (it) => ["mkdir", "-p", "--", it] },
     {
-      name: /\b(?:system|popen|Popen|exec(?:File)?Sync|spawnSync|shell_exec|passthru|check_(?:call|output)|(?:subprocess|sp)\.(?:run|call|getoutput)|(?:module|child_process|cp)\.(?:exec|spawn))|(?<![.\w])exec/,
+      name: Globs.anyOf(
+        /\b(?:system|popen|Popen|exec(?:File)?Sync|spawnSync|shell_exec|passthru)/,
+        /\b(?:check_(?:call|output)|(?:subprocess|sp)\.(?:run|call|getoutput))/,
+        /\b(?:module|child_process|cp)\.(?:exec|spawn)/,
+        /(?<![.\w])exec/,
+      ),
     },
     {
       name: /\b(?:print|console\.log|puts|stdout\.write)/,
-      when: /^[\w.()]{0,60}(?:open|readFileSync|File\.read|Path|file_get_contents|dotenv_values)\(|\)\.read_(?:text|bytes)\(\)$/,
+      when: Globs.anyOf(
+        /^[\w.()]{0,60}(?:open|readFileSync|File\.read|Path|file_get_contents|dotenv_values)\(/,
+        /\)\.read_(?:text|bytes)\(\)$/,
+      ),
       unless: /exists|\.stat\(/,
       command: (file) => ["cat", "--", file],
     },
@@ -7742,6 +7772,7 @@ namespace Inventory {
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
     private readonly ignored = new Map<string, boolean>();
+    private readonly spellings = new Map<string, string>();
 
     constructor(
       readonly env: Environment,
@@ -7755,6 +7786,7 @@ namespace Inventory {
     refresh(): void {
       this.repositories.clear();
       this.roots.clear();
+      this.spellings.clear();
     }
 
     /** The repository whose working tree has its top here. */
@@ -7819,16 +7851,14 @@ namespace Inventory {
     spelledOnDisk(file: string): string {
       const folder = path.dirname(file);
       if (file === folder || file === this.project || file === this.env.home) return file;
-      const above =
-        remember(this.roots, `spelling ${folder}`, () => this.spelledOnDisk(folder)) ?? folder;
+      const above = remember(this.spellings, folder, () => this.spelledOnDisk(folder));
       const name = path.basename(file);
       const folded = (text: string): string => text.normalize("NFC").toLowerCase();
       const otherCase = name === name.toLowerCase() ? name.toUpperCase() : name.toLowerCase();
-      const mayFold =
-        /[^ -~]/.test(name) || (otherCase !== name && lstat(Files.join(above, otherCase)));
-      const names = (mayFold && lstat(file) && Files.children(above)?.map((it) => it.name)) || [
-        name,
-      ];
+      const answersToOtherCase = otherCase !== name && lstat(Files.join(above, otherCase));
+      const mayFold = /[^ -~]/.test(name) || answersToOtherCase;
+      if (!mayFold || !lstat(file)) return Files.join(above, name);
+      const names = Files.children(above)?.map((child) => child.name) ?? [];
       const match = names.includes(name) ? name : names.find((it) => folded(it) === folded(name));
       return Files.join(above, match ?? name);
     }
@@ -8558,15 +8588,10 @@ namespace Snapshots {
         entries.set(item.path, isCurrent && isAsWanted ? before : uncovered(item));
         if (chosen.has(item) && !(isCurrent && isAsWanted)) changed.push(item);
       }
-      const databases = new Set(
-        fresh
-          .map((it) => it.path)
-          .filter((it) => it !== databaseOf(it))
-          .map(databaseOf),
-      );
-      for (const name of Basics.unique(
-        smallestFirst(changed).map((item) => databaseOf(item.path)),
-      )) {
+      const sidecars = fresh.filter((item) => item.path !== databaseOf(item.path));
+      const databases = new Set(sidecars.map((item) => databaseOf(item.path)));
+      const names = Basics.unique(smallestFirst(changed).map((item) => databaseOf(item.path)));
+      for (const name of names) {
         this.copyTogether(databases.has(name) ? setOf(name) : [name], need, budget);
       }
     }
@@ -8802,7 +8827,9 @@ namespace Snapshots {
     private readonly before: Side;
     private readonly after: Side;
     private readonly heads: HeadChanges = new Map();
+    /** The repositories whose earlier commit git could not list. */
     private readonly unlisted: string[] = [];
+    private committedIds?: Set<string | false>;
 
     constructor(
       private readonly scan: Inventory.Scan,
@@ -8921,11 +8948,8 @@ namespace Snapshots {
       );
       for (const change of changes) {
         const { path: file, before } = change;
-        const isMoved = present.has(
-          before?.kind === "file"
-            ? before.hash
-            : withoutTime(this.before.snapshot.entries.get(file)),
-        );
+        const stamp = withoutTime(this.before.snapshot.entries.get(file));
+        const isMoved = present.has(before?.kind === "file" ? before.hash : stamp);
         // SQLite folds these files into the database as it works.
         const isFoldedIn = file !== databaseOf(file) && lstat(databaseOf(file)) !== undefined;
         if (isMoved || isFoldedIn || committed.has(file) || this.isNowCommitted(change)) {
@@ -8951,8 +8975,6 @@ namespace Snapshots {
       );
       return this.committedIds.has(id);
     }
-
-    private committedIds?: Set<string | false>;
 
     /** The paths that new commits and stashes touch. */
     private newlyCommitted(before: RepositoryState): string[] {
@@ -9159,29 +9181,20 @@ namespace Journal {
       );
       const firstOfSession = new Map<string, number>();
       let open: Operation[] = [];
-      let promptIndex = -1;
+      let promptIndex: number | undefined;
       for (const [index, line] of lines.entries()) {
         const { event } = line;
         this.attribute(line, index, open);
         // For a call that sends no event afterwards, the next checkpoint stands in.
-        open = open.filter(
-          (operation) =>
-            operation.hasEnded && !(event.kind === "end" && event.id === operation.call.id),
-        );
+        open = open.filter((operation) => operation.hasEnded);
+        if (event.kind === "end") open = open.filter(({ call }) => call.id !== event.id);
         if (event.kind === "prompt") promptIndex = index;
         if (event.kind !== "begin") continue;
         const { call } = event;
         const sessionIndex = Basics.remember(firstOfSession, call.session, () => index);
-        const isPrompted = call.isSubagent || lines[promptIndex]?.event.kind === "prompt";
-        const turnIndex = isPrompted && promptIndex >= 0 ? promptIndex : sessionIndex;
-        open.push(
-          this.addOperation(call, {
-            at: line.at,
-            index,
-            turnIndex,
-            hasEnded: Number(endedAt.get(call.id)) > index,
-          }),
-        );
+        const turnIndex = promptIndex ?? sessionIndex;
+        const hasEnded = Number(endedAt.get(call.id)) > index;
+        open.push(this.addOperation(call, { at: line.at, index, turnIndex, hasEnded }));
       }
       this.finish();
     }
@@ -9864,9 +9877,8 @@ namespace Restore {
       );
       const turns = Basics.groupBy(operations.toReversed(), (operation) => operation.turnIndex);
       for (const turn of turns.values()) {
-        for (const operation of turn
-          .filter(gravityOf)
-          .sort((a, b) => gravityOf(b) - gravityOf(a))) {
+        const gravestFirst = turn.filter(gravityOf).sort((a, b) => gravityOf(b) - gravityOf(a));
+        for (const operation of gravestFirst) {
           const plan = this.undo(operation);
           if (!isEmpty(plan) || plan.usersOwn.length) return { operation, plan };
         }
@@ -9885,9 +9897,8 @@ namespace Restore {
         const edits = this.history.edits.filter(
           ({ change }) => contains(chosen, databaseOf(change.path)) || chosen === change.path,
         );
-        const index = edits.findLast(
-          (edit) => edit.change.before?.kind !== "folder" && differs(edit),
-        )?.index;
+        const ofFiles = edits.filter(({ change }) => change.before?.kind !== "folder");
+        const index = ofFiles.findLast(differs)?.index;
         const isSidecar = ({ change }: Journal.Edit): boolean =>
           change.path !== databaseOf(change.path);
         const together = edits.filter(
@@ -9936,9 +9947,8 @@ namespace Restore {
       const operations = this.history.operations.filter(
         (operation) => operation.call.claim !== "restore" && operation.changes.length > 0,
       );
-      for (const since of Basics.unique(operations.map((operation) => operation.turnIndex)).sort(
-        (a, b) => b - a,
-      )) {
+      const turns = Basics.unique(operations.map((operation) => operation.turnIndex));
+      for (const since of turns.sort((a, b) => b - a)) {
         const plan = this.rewind(since);
         if (!isEmpty(plan)) return { since, plan };
       }
@@ -9957,7 +9967,14 @@ namespace Restore {
     return { ...plan, steps: plan.steps.filter((step) => step.version || removed.has(step.path)) };
   }
 
-  /** 4: destroyed something irreplaceable. 3: changed some. 2: only build output. 1: the rest. */
+  /** What a call did, as a plain `guard undo` ranks it. "Work" is what git cannot bring back. */
+  const GRAVITY = {
+    nothing: 0,
+    changedCommitted: 1,
+    removedOutput: 2,
+    changedWork: 3,
+    destroyedWork: 4,
+  };
   function gravityOf({ changes, refs, vanished }: Operation): number {
     const isSpare = ({ before }: Snapshots.Change): boolean =>
       before?.kind === "file" && before.isSpare === true;
@@ -9965,18 +9982,13 @@ namespace Restore {
     // A stash that went while files changed was popped, not dropped.
     const isDropped = (ref: Snapshots.RefChange): boolean =>
       ref.isGone && (ref.name !== "refs/stash" || real.length === 0);
-    if (
-      real.some(Snapshots.destroys) ||
-      refs.some(isDropped) ||
-      vanished.some((it) => !it.isLinked)
-    ) {
-      return 4;
-    }
+    const hasLostHistory = refs.some(isDropped) || vanished.some((it) => !it.isLinked);
+    if (hasLostHistory || real.some(Snapshots.destroys)) return GRAVITY.destroyedWork;
     const wasIrreplaceable = ({ before, isKept, unstaged }: Snapshots.Change): boolean =>
       (before?.kind === "file" && !isKept) || before?.kind === "link" || unstaged !== undefined;
-    if (real.some(wasIrreplaceable) || refs.length > 0) return 3;
-    if (changes.some(isSpare)) return 2;
-    return real.some(({ before }) => before !== undefined) ? 1 : 0;
+    if (real.some(wasIrreplaceable) || refs.length > 0) return GRAVITY.changedWork;
+    if (changes.some(isSpare)) return GRAVITY.removedOutput;
+    return real.some(({ before }) => before) ? GRAVITY.changedCommitted : GRAVITY.nothing;
   }
 
   // ---- Getting versions out
@@ -10004,42 +10016,31 @@ namespace Restore {
       oldCommonDir: string,
       blobs: ({ file: string } & Inventory.Blob)[],
     ): void {
+      const { env, git } = this.scan;
       const repository = this.scan.repositoryAt(root);
-      const vault = new Store.Vault(this.scan.env, repository?.commonDir ?? oldCommonDir);
-      const folder = `${this.scratch}/${Basics.newId(root)}`;
+      const vault = new Store.Vault(env, repository?.commonDir ?? oldCommonDir);
+      // Where the repository has gone, the scratch folder stands in for its working tree.
       const gitDir = lstat(`${oldCommonDir}/objects`) ? oldCommonDir : vault.gitDir;
-      const elsewhere = { gitDir, workTree: this.scratch };
-      const place = repository?.disarmedPlace ?? {
-        ...elsewhere,
-        disarmed: new Inventory.Repository(this.scan.git, this.scratch, gitDir).disarmedPlace
-          .disarmed,
-      };
+      const place = (repository ?? new Inventory.Repository(git, this.scratch, gitDir))
+        .disarmedPlace;
+      const folder = `${this.scratch}/${Basics.newId(root)}`;
       const variables = {
         GIT_INDEX_FILE: `${folder}.index`,
         ...(vault.exists && vault.asAlternate),
       };
-      const input = blobs
-        .map(({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`)
-        .join("");
-      this.scan.git.bytes(place, "update-index", {
-        flags: ["-z", "--index-info"],
-        input,
-        variables,
-      });
-      this.scan.git.bytes(place, "checkout-index", {
+      const entries = blobs.map(
+        ({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`,
+      );
+      const input = entries.join("");
+      git.bytes(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
+      git.bytes(place, "checkout-index", {
         flags: ["--all"],
         options: [["--prefix", `${folder}/`]],
         variables,
       });
       for (const { file } of blobs) {
         const copy = `${folder}/${Files.nameIn(root, file)}`;
-        const lfsHash = /^version \S+\noid sha256:(\w+)\n/.exec(
-          Files.peekText(copy, 300) ?? "",
-        )?.[1];
-        const lfsObject = lfsHash && repository?.lfsObject(lfsHash);
-        if (lfsObject && lstat(lfsObject)) {
-          fs.writeFileSync(native(copy), fs.readFileSync(lfsObject));
-        }
+        if (repository) fillLfsPointer(repository, copy);
         if (lstat(copy)) this.checkedOut.set(file, copy);
       }
     }
@@ -10072,6 +10073,13 @@ namespace Restore {
         demand(!isMissing, "git no longer has the commit that held it");
       });
     }
+  }
+
+  /** With its filters off, git writes an LFS file's pointer, not its content. */
+  function fillLfsPointer(repository: Inventory.Repository, copy: string): void {
+    const hash = /^version \S+\noid sha256:(\w+)\n/.exec(Files.peekText(copy, 300) ?? "")?.[1];
+    const object = hash && repository.lfsObject(hash);
+    if (object && lstat(object)) fs.writeFileSync(native(copy), fs.readFileSync(object));
   }
 
   /** Runs `work` with a private temp folder, which is gone afterwards. */
@@ -10478,10 +10486,10 @@ namespace Upkeep {
       worth > WORTH.inBetween && bytes <= capBytes / 1000;
     const bySize = (one: Holding, other: Holding): number =>
       other.bytes - one.bytes || one.at - other.at;
+    const amongEquals = (one: Holding, other: Holding): number =>
+      one.worth < WORTH.current ? one.at - other.at : bySize(one, other);
     const ordered = holdings.toSorted(
-      (one, other) =>
-        one.worth - other.worth ||
-        (one.worth < WORTH.current ? one.at - other.at : bySize(one, other)),
+      (one, other) => one.worth - other.worth || amongEquals(one, other),
     );
     const spared = new Set<Holding>();
     let room = capBytes / 4;
@@ -10917,14 +10925,18 @@ namespace Stakes {
       .map((repository) => ({ repository, name: HISTORY }));
   }
 
+  /** Such as /usr. Looking through it would take long, and could change nothing. */
+  function wipesSystemFolder({ scan }: Case, { kind }: FileEffect, file: string): boolean {
+    return kind === "wipe" && path.dirname(file) === "/" && scan.rules.paths("vital").has(file);
+  }
+
   function fileStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
     const file = effect.path;
     if (!isKnown(file)) {
       return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
     }
     if (isMadeTemp(call, file)) return [];
-    const isSystemFolder = path.dirname(file) === "/" && call.scan.rules.paths("vital").has(file);
-    if (isSystemFolder && effect.kind === "wipe") return [{ isBeyondCopies: true }];
+    if (wipesSystemFolder(call, effect, file)) return [{ isBeyondCopies: true }];
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
@@ -11687,8 +11699,10 @@ namespace Masks {
       : masked;
   }
 
-  const WRITTEN_PATH =
-    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+|(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/g;
+  const AFTER_WRITER =
+    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+/;
+  const OPENED_FOR_WRITING = /(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/;
+  const WRITTEN_PATH = new RegExp(Globs.anyOf(AFTER_WRITER, OPENED_FOR_WRITING), "g");
 
   /** Text that writes to a secret path is cut down to its first word and that path. */
   export function withoutSecretWrites(
@@ -12278,7 +12292,8 @@ namespace JsonText {
     const closing = endLine(comments, node.closing ?? "");
     const added = fresh.map(([key, item], index) => {
       const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
-      return `${lead}${key === undefined ? "" : `${JSON.stringify(key)}: `}${printNew(item, inner, unit)}`;
+      const label = key === undefined ? "" : `${JSON.stringify(key)}: `;
+      return lead + label + printNew(item, inner, unit);
     });
     const end = added.length ? `\n${indent}` : closing;
     return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
@@ -12765,15 +12780,17 @@ export default {
   id: "guard",
   name: "guard",
   register(api) {
-    api.on("before_tool_call", async (event, { sessionKey, agentId = "main", workspaceDir }) => {
+    function payloadOf(event, { sessionKey, agentId = "main", workspaceDir }) {
       const cwd = workspaceDir ?? api.runtime.agent.resolveAgentWorkspaceDir(api.config, agentId);
-      const { refusal } = await ask({
-        session_id: sessionKey,
-        cwd,
-        ...callOf(event),
-        tool_use_id: event.toolCallId,
-      });
+      return { session_id: sessionKey, cwd, ...callOf(event), tool_use_id: event.toolCallId };
+    }
+    api.on("before_tool_call", async (event, context) => {
+      const { refusal } = await ask(payloadOf(event, context));
       return refusal ? { block: true, blockReason: refusal } : undefined;
+    });
+    // OpenClaw takes no reply here, so a loss is logged, and the model is not told.
+    api.on("after_tool_call", async (event, context) => {
+      await tell("PostToolUse", payloadOf(event, context));
     });
   },
 };
@@ -16929,10 +16946,10 @@ namespace WatchRules {
   ): Finding[] {
     const longest = match === "tool" ? 1 : LONGEST_CYCLE;
     const recent = finishedCalls(view, longest * threshold).reverse();
+    const inputOf = (call: TimedCall): string =>
+      call.hash ?? JSON.stringify(Tools.essentialsOf(argumentsOf(call)));
     const keyOf = (call: TimedCall): string =>
-      match === "tool"
-        ? call.name
-        : `${call.name} ${call.hash ?? JSON.stringify(Tools.essentialsOf(argumentsOf(call)))} ${call.outcome}`;
+      match === "tool" ? call.name : `${call.name} ${inputOf(call)} ${call.outcome}`;
     const keys = recent.map(keyOf);
     for (let size = 1; size * threshold <= keys.length; size++) {
       if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size])) {
@@ -18109,9 +18126,8 @@ namespace Watchdog {
         (source, index) => new Follower(shared, source, adapters[index]),
       );
       const inUse = config.sources.flatMap((source) => WatchConfig.rulesFor(config, source));
-      actor.say(
-        `watching with ${Basics.unique(inUse.map((rule) => `${rule.type} (${rule.action})`)).join(", ")}`,
-      );
+      const names = Basics.unique(inUse.map((rule) => `${rule.type} (${rule.action})`));
+      actor.say(`watching with ${names.join(", ")}`);
       process.on("uncaughtException", (error) =>
         actor.say(`an adapter left an error uncaught: ${causeOf(error)}`),
       );
@@ -21806,7 +21822,8 @@ namespace RuleCommands {
       const { name, ...fields } = Object(rule.raw);
       const before = lower.find((each) => each.name === name);
       const verb = fields.severity === "off" ? "SWITCH OFF" : "CHANGE";
-      return `  ${before ? `${verb} ${name} (now ${before.severity})` : `add ${name}`}: ${JSON.stringify(fields)}`;
+      const change = before ? `${verb} ${name} (now ${before.severity})` : `add ${name}`;
+      return `  ${change}: ${JSON.stringify(fields)}`;
     });
     const verbs: Record<string, string> = {
       protected: "protect",
@@ -22033,13 +22050,11 @@ namespace UndoCommands {
   function describeOperation(project: string, operation: Journal.Operation): string {
     const { id, command, foreseen = [] } = operation.call;
     const changed = Stories.summarise(Stories.changesOf(project, operation), 3);
-    const what =
-      changed ||
-      `saved ${listed(
-        foreseen.map((file) => Files.nameIn(project, file)),
-        3,
-      )}`;
-    return `  ${localTime(operation.at).slice(11)} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${operation.isUndone ? "  undone" : ""}`;
+    const saved = foreseen.map((file) => Files.nameIn(project, file));
+    const what = changed || `saved ${listed(saved, 3)}`;
+    const time = localTime(operation.at).slice(11);
+    const mark = operation.isUndone ? "  undone" : "";
+    return `  ${time} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${mark}`;
   }
 
   export const undo: Command = ({ env, words, flags }) => {
@@ -22057,10 +22072,8 @@ namespace UndoCommands {
         return apply(opened, plan, `guard undo ${words.join(" ")}`, flags.has("dry-run"));
       }
       const operation = id ? history.operation(id) : planner.defaultUndo()?.operation;
-      demand(
-        operation,
-        `${id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`}; see guard undo --list`,
-      );
+      const cause = id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`;
+      demand(operation, `${cause}; see guard undo --list`);
       print(`Undoing: ${operation.call.command}`);
       if (operation.call.branch !== opened.project.refs?.branch) noteHead(opened, operation.call);
       return apply(

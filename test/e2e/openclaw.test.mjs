@@ -436,6 +436,20 @@ describe("after guard init openclaw and a restart of the gateway", () => {
       });
     }
 
+    test("a file that an unreadable program deletes is logged as lost, and comes back", async () => {
+      const file = box.write(join(workspace, "minutes.md"), "the only minutes\n");
+      box.write(join(workspace, "cleaner.cjs"), 'require("fs").rmSync("minutes.md");\n');
+      box.write(join(workspace, "check.cjs"), 'require("./cleaner.cjs");\n');
+      await run(DIRECT, function* (call) {
+        yield call("exec", { command: "node check.cjs" });
+      });
+      assert.ok(!existsSync(file));
+      const losses = () => box.guard(["log", "--json", "--action", "lost"]).stdout;
+      await eventually(() => losses().includes("minutes.md"), "the loss in the log");
+      assert.equal(box.guard(["undo"], { cwd: workspace }).status, 0);
+      assert.equal(box.read(file), "the only minutes\n");
+    });
+
     test("a command is judged in its own working folder", async () => {
       const file = box.write(join(workspace, "site/drafts/post.md"), "the only copy\n");
       let output;
