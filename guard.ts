@@ -9187,7 +9187,7 @@ namespace Journal {
         this.attribute(line, index, open);
         // For a call that sends no event afterwards, the next checkpoint stands in.
         open = open.filter((operation) => operation.hasEnded);
-        if (event.kind === "end") open = open.filter(({ call }) => call.id !== event.id);
+        if (event.kind === "end") open = open.filter((operation) => operation.call.id !== event.id);
         if (event.kind === "prompt") promptIndex = index;
         if (event.kind !== "begin") continue;
         const { call } = event;
@@ -10940,14 +10940,18 @@ namespace Stakes {
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
-    const isWholesale = Effects.isDelete(effect) && Boolean(effect.isBulk || stats?.isDirectory());
+    return [presentStake(call, effect, file, stats?.isDirectory() ?? false)];
+  }
+
+  function presentStake(call: Case, effect: FileEffect, file: string, isFolder: boolean): Stake {
+    const isWholesale = Effects.isDelete(effect) && (effect.isBulk === true || isFolder);
     const stake = stakeAt(call, file, isWholesale && !effect.isCopied && !isUsedTemp(call, file));
     const isFresh = ({ stats: { mtimeMs } }: Item): boolean => mtimeMs >= call.sessionStart;
     // What appeared in a temp folder during the session is saved, whoever made it.
     if (isTemp(call.scan, file) && stake.files?.every(isFresh)) stake.isBulk = false;
     // A link holds no content. It is saved where that is free, and stops nothing.
     const files = stake.files?.filter((item) => item.stats.isFile());
-    return [{ ...stake, files, isPatch: effect.kind === "patch" }];
+    return { ...stake, files, isPatch: effect.kind === "patch" };
   }
 
   /** Outside the project, not finding a path proves nothing: the agent may see another disk. */
