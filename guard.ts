@@ -370,7 +370,10 @@ namespace Files {
     type: "file" | "folder" | "link";
   }
 
-  export function typeOf(entry: { isDirectory(): boolean; isSymbolicLink(): boolean }) {
+  export function typeOf(entry: {
+    isDirectory(): boolean;
+    isSymbolicLink(): boolean;
+  }): Child["type"] {
     if (entry.isDirectory()) return "folder";
     return entry.isSymbolicLink() ? "link" : "file";
   }
@@ -1743,6 +1746,8 @@ namespace Reader {
     zshFlags: /(?:[=~^]|\([^()]*\))+/y,
     zshModifiers: /(?::[aAhtrePlu])+/y,
     zshQualifier: /\(([^()|\s]+)\)(?=[\s;&|)]|$)/y,
+    zshChoice: /\([\w.*?/-]+(?:\|[\w.*?/-]+)+\)/y,
+    zshAnonymousFunction: /(?:function[ \t]*)?\(\)\s*\{|function[ \t]+\{/y,
     zshNumberRange: /<\d*-\d*>/y,
     zshClosingBrace: /\}(?=[\s;&|)]|$)/y,
   };
@@ -1861,7 +1866,7 @@ namespace Reader {
     private compound(): Tree | undefined {
       const arithmetic = this.arithmetic();
       if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]] };
-      if (this.takeInZsh(/(?:function[ \t]*)?\(\)\s*\{|function[ \t]+\{/y)) {
+      if (this.takeInZsh(TOKEN.zshAnonymousFunction)) {
         return this.anonymousFunction();
       }
       if (this.got("(")) return { kind: "subshell", body: this.listUntil(")") };
@@ -2071,10 +2076,9 @@ namespace Reader {
       }
       const qualifier = isInWord ? this.takeInZsh(TOKEN.zshQualifier) : null;
       if (qualifier) return [{ kind: "qualifier", letters: qualifier[1] }];
-      const isChoice = /^\([\w.*?/-]+(\|[\w.*?/-]+)+\)/.test(
-        this.text.slice(this.at, this.at + 500),
-      );
-      const isPattern = this.isZsh ? isInWord || isChoice : /[?*+@!]$/.test(before);
+      const isPattern = this.isZsh
+        ? isInWord || this.peek(TOKEN.zshChoice)
+        : /[?*+@!]$/.test(before);
       const end = isPattern ? this.closingParenthesis(this.at) : undefined;
       return end === undefined ? undefined : [{ kind: "pattern", word: this.enclosed(end, 1) }];
     }
@@ -4294,7 +4298,12 @@ namespace Programs {
       : step.input;
   }
 
-  export function affectAll(shell: Shell, step: Step, kind: Effects.FileChange, names: Value[]) {
+  export function affectAll(
+    shell: Shell,
+    step: Step,
+    kind: Effects.FileChange,
+    names: Value[],
+  ): void {
     // What is written is not known, but the arguments hint at it.
     const text = concat(join(step.args.args.slice(0, 20), " "), UNKNOWN);
     for (const name of names) if (name !== "") affect(shell, step, { kind, name, text });
@@ -5378,7 +5387,12 @@ namespace Wrappers {
   /**
    * Runs words that may start with assignments, as after `env` or `sudo`. A function is not seen.
    */
-  export function runWords(context: Effects.Context, state: State, words: Value[], step: Step) {
+  export function runWords(
+    context: Effects.Context,
+    state: State,
+    words: Value[],
+    step: Step,
+  ): Effects.Flow {
     const isAssignment = (word: Value): boolean =>
       /^\w+=/.test(show(word)) || word === "-" || Values.has(word, "secret");
     const { before, rest } = Basics.splitAt(words, (word) => !isAssignment(word));
@@ -5507,7 +5521,11 @@ namespace Wrappers {
 
   // ---- Elsewhere
 
-  function elsewhere(shell: Shell, place: Effects.Place, folder?: Value) {
+  function elsewhere(
+    shell: Shell,
+    place: Effects.Place,
+    folder?: Value,
+  ): { context: Effects.Context; state: State } {
     const home = Programs.REMOTE_HOME;
     const start = folder ?? (place === "remote" ? home : "/");
     const fresh = Variables.initial({ HOME: [home], [SLOT.folder]: [start] });
@@ -5603,7 +5621,10 @@ namespace Wrappers {
     return apart(shell.scope.state, runWords(context, state, words, step));
   }
 
-  function following(words: string[], then: (shell: Shell, step: Step, args: Parsed) => Result) {
+  function following(
+    words: string[],
+    then: (shell: Shell, step: Step, args: Parsed) => Result,
+  ): Effects.Handler {
     return (shell: Shell, step: Step): Result => {
       const args = step.args.following(words);
       return args && then(shell, step, args);
@@ -6657,7 +6678,13 @@ namespace Scripts {
     return join(outputs);
   }
 
-  function runCode(shell: Shell, code: Value, language: Language, argv: Value[], script: Value) {
+  function runCode(
+    shell: Shell,
+    code: Value,
+    language: Language,
+    argv: Value[],
+    script: Value,
+  ): Value {
     const state = withVariable(started(shell, argv), SLOT.script, [script || UNKNOWN]);
     const walk = (inner: Shell): Flow =>
       Walker.succeeds(inner, InlineCode.run(inner, code, language.comment));
@@ -6854,7 +6881,12 @@ namespace OtherShells {
     return names.flatMap((token) => Programs.globbed(shell, tokenValue(shell, token)));
   }
 
-  function equivalentArgv(shell: Shell, program: string, args: string[], earlier: string[]) {
+  function equivalentArgv(
+    shell: Shell,
+    program: string,
+    args: string[],
+    earlier: string[],
+  ): Value[] {
     if (args.some((arg) => /^-WhatIf$/i.test(arg))) return ["true"];
     const own = pathsIn(shell, args);
     const pattern = Basics.splitAt(args, (arg) => /^-Pattern$/i.test(arg)).rest.slice(1, 2);
@@ -7075,7 +7107,12 @@ namespace Tracer {
     return Walker.runText({ ...shell, dialect: language === "zsh" ? "zsh" : "bash" }, state, text);
   }
 
-  function walk(setting: Effects.Setting, folder: string, acts: Act[], readsListings: boolean) {
+  function walk(
+    setting: Effects.Setting,
+    folder: string,
+    acts: Act[],
+    readsListings: boolean,
+  ): Effects.Trace {
     const trace = new Effects.Trace(setting, runProgram, readsListings);
     const { home, temp, variables } = setting.env;
     const state = Variables.initial({
@@ -8082,7 +8119,7 @@ namespace Inventory {
       child: Child,
       rule: { pattern: string; source: string },
       { root }: Repository,
-    ) {
+    ): boolean {
       if (contains(child.path, path.resolve(root, rule.source))) return true;
       const named = rule.pattern.split("/").findLast((name) => !/^\**$/.test(name));
       if (named === undefined) return false;
@@ -8330,7 +8367,7 @@ namespace Store {
       wanted: string[],
       had: string[],
       writer: Writer,
-    ) {
+    ): boolean {
       // Git writes its drafts into the first object folder, which so must not be the user's.
       const variables = {
         GIT_OBJECT_DIRECTORY: `${this.gitDir}/objects`,
@@ -8717,7 +8754,7 @@ namespace Snapshots {
       file: string,
       blob: Inventory.Blob,
       differs: boolean,
-    ) {
+    ): Staged {
       const before = this.previous.entries.get(file)?.staged;
       const staged: Staged = before?.id === blob.id ? before : { ...blob, root: repository.root };
       if (!differs || staged.hash || this.stagedCopies >= MOST_STAGED_COPIES) return staged;
@@ -9033,7 +9070,7 @@ namespace Snapshots {
       repository: Inventory.Repository,
       before: Inventory.Refs,
       after: Inventory.Refs,
-    ) {
+    ): RefChange[] {
       const moved = Object.entries(before.commits)
         .filter(
           ([name, commit]) => /^refs\/(heads|tags)\//.test(name) && after.commits[name] !== commit,
@@ -11858,9 +11895,8 @@ namespace Log {
   /** A quick test that rules out most lines before they are parsed. It does not match in a key. */
   function hintFor(filter: Filter): RegExp {
     const sought = filter.text || filter.session || filter.project || filter.agent;
-    const needles = sought
-      ? [JSON.stringify(sought).slice(1, -1)]
-      : (filter.action?.split(",") ?? [""]);
+    const asInJson = (text: string): string => JSON.stringify(text).slice(1, -1);
+    const needles = sought ? [asInJson(sought)] : (filter.action ?? "").split(",");
     return new RegExp(`(?:${needles.map(Globs.escapeRegex).join("|")})(?!\\w*":)`, "i");
   }
 
@@ -11877,7 +11913,8 @@ namespace Log {
           .filter((line) => line && hint.test(line))
           .map(parse)
           .filter(isWanted);
-        if (Date.parse(/^\{"ts":"([^"]+)/.exec(block)?.[1] ?? "") < horizon) return;
+        const oldest = /^\{"ts":"([^"]+)/.exec(block)?.[1] ?? "";
+        if (Date.parse(oldest) < horizon) return;
       }
     }
   }
@@ -12304,7 +12341,12 @@ namespace JsonText {
   }
 
   /** Prints the members that stay. The comments of those that go move on to the next. */
-  function printKept(members: Member[], wanted: Item[], indent: string, unit: string) {
+  function printKept(
+    members: Member[],
+    wanted: Item[],
+    indent: string,
+    unit: string,
+  ): { kept: string[]; comments: string; fresh: Item[] } {
     const kept: string[] = [];
     let fresh = wanted;
     let comments = "";
@@ -12971,7 +13013,7 @@ namespace Agents {
   function tokens(
     usage: Foreign,
     keys: { input: string; output: string[]; read: string; write?: string },
-  ) {
+  ): Log.Usage {
     const count = (key = ""): number => usage.number(key) ?? 0;
     const output = Basics.sum(keys.output.map(count));
     return {
@@ -13254,7 +13296,8 @@ namespace Agents {
         type: "command",
       };
       const hash = Basics.sha256(JSON.stringify({ event_name: name, hooks: [entry] }));
-      return `[hooks.state.${JSON.stringify(`${file}:${name}:${position}:0`)}]\ntrusted_hash = "sha256:${hash}"`;
+      const key = JSON.stringify(`${file}:${name}:${position}:0`);
+      return `[hooks.state.${key}]\ntrusted_hash = "sha256:${hash}"`;
     });
     const isOurs = (table: string): boolean =>
       tables.some((own) => table.trimStart().startsWith(own.split("\n")[0]));
@@ -16041,6 +16084,18 @@ namespace OpenClaw {
     subscribedOn?: Gateway;
   }
 
+  /** The live event of a call's start, in the form of a row of history. */
+  function rowOfStart(data: Foreign): Foreign {
+    const call = {
+      type: "toolCall",
+      id: data.at("toolCallId").raw,
+      name: data.at("name").raw,
+      arguments: data.at("args").raw,
+      parentToolCallId: data.at("parentToolCallId").raw,
+    };
+    return new Foreign({ content: [call], stopReason: "toolUse" });
+  }
+
   function idOf(row: Foreign): string {
     return Adapters.toName(row.at("__openclaw.id")) ?? JSON.stringify(row.raw);
   }
@@ -16169,18 +16224,7 @@ namespace OpenClaw {
         if (isOfRun) this.add(state, await this.whole(key, row), timeOf(row));
       }
       for (const event of inner.filter((each) => Number(each.at("ts").raw) >= startedAt)) {
-        const [id, name, args, parentToolCallId] = [
-          "toolCallId",
-          "name",
-          "args",
-          "parentToolCallId",
-        ].map((field) => event.at(`data.${field}`).raw);
-        const content = [{ type: "toolCall", id, name, arguments: args, parentToolCallId }];
-        this.add(
-          state,
-          new Foreign({ content, stopReason: "toolUse" }),
-          Number(event.at("ts").raw),
-        );
+        this.add(state, rowOfStart(event.at("data")), Number(event.at("ts").raw));
       }
       session.seen = new Set(rows.map(idOf));
       return { ...state, leaks: Masks.findLeaks(session.reply ?? "") };
@@ -16305,10 +16349,10 @@ namespace OpenClaw {
       .filter((part) => part.text("type") === "toolCall")
       .map((part) => Adapters.toCall(part, Basics.newId()));
     // Code Mode fills in `yieldMs` from the clock.
-    const withoutClock = ({
-      arguments: { yieldMs: _, ...others },
-      ...call
-    }: Adapters.ToolCall) => ({ ...call, arguments: others });
+    const withoutClock = (call: Adapters.ToolCall): Adapters.ToolCall => {
+      const { yieldMs: _, ...others } = call.arguments;
+      return { ...call, arguments: others };
+    };
     return calls.filter((call) => !known.has(call.id)).map(withoutClock);
   }
 
@@ -16431,20 +16475,13 @@ namespace HookFeed {
       const { usage } = Agents.named(agent);
       const files = usage?.files(this.host.env, session, this.transcript) ?? [];
       for (const file of files.filter((each) => each.endsWith(".jsonl"))) {
-        for (const text of remember(
-          this.tails,
-          file,
-          () => new Files.Tail(file, 16 * MB),
-        ).lines()) {
-          const found = /usage|token/i.test(text)
-            ? usage?.read(Json.Foreign.parse(text), session)
-            : undefined;
-          if (found) {
-            this.addUsage(
-              { ...found, isAside: found.isAside || file !== files[0] },
-              found.at ?? this.seenAt,
-            );
-          }
+        const tail = remember(this.tails, file, () => new Files.Tail(file, 16 * MB));
+        const isSubagents = file !== files[0];
+        for (const text of tail.lines()) {
+          const found = /usage|token/i.test(text) && usage?.read(Json.Foreign.parse(text), session);
+          if (!found) continue;
+          const isAside = found.isAside || isSubagents;
+          this.addUsage({ ...found, isAside }, found.at ?? this.seenAt);
         }
       }
     }
@@ -16488,6 +16525,7 @@ namespace HookFeed {
     private watcher?: fs.FSWatcher;
     private readonly began = Date.now();
     private readonly sessions = new Map<string, Session>();
+    private readAllAt = 0;
 
     async connect(_: unknown, host: Adapters.Host): Promise<void> {
       const file = Log.feedFile(host.env);
@@ -16517,8 +16555,6 @@ namespace HookFeed {
       return [...this.sessions.values()].map((session) => session.state);
     }
 
-    private readAllAt = 0;
-
     private take(raw: unknown, now: number): Session | undefined {
       const line = Log.asFeedLine(raw);
       const ageMs = now - Date.parse(line?.ts ?? "");
@@ -16526,7 +16562,7 @@ namespace HookFeed {
       const needsHuman =
         line.kind === "lost" || (line.kind === "call" && line.entry.action === "asked");
       if (needsHuman && ageMs < MINUTE) this.host.notify(line.entry);
-      // OpenClaw's plugin reports no results, and its own adapter sees more.
+      // OpenClaw's own adapter sees more.
       if (line.agent === "openclaw") return undefined;
       const session = remember(
         this.sessions,
@@ -16553,13 +16589,8 @@ namespace HookFeed {
     async warn({ hooked }: AgentState, reason: string): Promise<void> {
       const advice =
         "The run goes on. If this is not meant, change course, or stop and tell the user.";
-      if (hooked) {
-        Sessions.leaveNotice(
-          this.host.env,
-          hooked,
-          Masks.visible(`guard's watchdog warns of ${reason}. ${advice}`),
-        );
-      }
+      const warning = Masks.visible(`guard's watchdog warns of ${reason}. ${advice}`);
+      if (hooked) Sessions.leaveNotice(this.host.env, hooked, warning);
     }
 
     disconnect(): void {
@@ -16956,9 +16987,9 @@ namespace WatchRules {
       match === "tool" ? call.name : `${call.name} ${inputOf(call)} ${call.outcome}`;
     const keys = recent.map(keyOf);
     for (let size = 1; size * threshold <= keys.length; size++) {
-      if (!keys.slice(0, size * threshold).every((key, index) => key === keys[index % size])) {
-        continue;
-      }
+      const rounds = keys.slice(0, size * threshold);
+      const isCycle = rounds.every((key, index) => key === keys[index % size]);
+      if (!isCycle) continue;
       const what = size === 1 ? "the same call" : `a cycle of ${size} calls`;
       const polls = recent.slice(0, size).filter(isPolling).length;
       return findingIf(
@@ -17002,15 +17033,9 @@ namespace WatchRules {
       ({ rule, step }) => !rule.loses && !step?.origin.isDoubtful && !step?.origin.garbled,
     );
     const match = certain ?? critical.at(0);
-    return match
-      ? [
-          {
-            message: `${match.rule.name}: ${describeCall(view, call)}`,
-            onlyLog: !certain,
-            call: call.id,
-          },
-        ]
-      : [];
+    if (!match) return [];
+    const message = `${match.rule.name}: ${describeCall(view, call)}`;
+    return [{ message, onlyLog: !certain, call: call.id }];
   }
 
   function findForbidden(view: View, { patterns }: { patterns?: string[] }): Finding[] {
@@ -17052,14 +17077,8 @@ namespace WatchRules {
       ];
     }
     const isUnpriced = tokensOf(view) > 0 && view.costUsd === 0 && costUsd !== 0;
-    return isUnpriced
-      ? [
-          {
-            message: "no price is known for this agent, so the cost limit cannot hold",
-            onlyLog: true,
-          },
-        ]
-      : [];
+    const message = "no price is known for this agent, so the cost limit cannot hold";
+    return isUnpriced ? [{ message, onlyLog: true }] : [];
   }
 
   function findLongRun(
@@ -17084,11 +17103,9 @@ namespace WatchRules {
     const recent = messages.filter(
       ({ role, timestamp }) => role === "assistant" && timestamp > now - windowMin * MINUTE,
     );
-    const count = sum(
-      recent.map(
-        (message) => message.toolCalls?.length || Number(message.stopReason !== "toolUse"),
-      ),
-    );
+    const weightOf = ({ toolCalls, stopReason }: Message): number =>
+      toolCalls?.length || (stopReason === "toolUse" ? 0 : 1);
+    const count = sum(recent.map(weightOf));
     return findingIf(
       count > maxCalls,
       `${count} calls in ${windowMin} min, over the limit of ${maxCalls}`,
@@ -17097,7 +17114,7 @@ namespace WatchRules {
 
   function findStorm({ state, calls, now }: View, { maxCalls, windowMin }: Rate): Finding[] {
     const isDelegating = ({ name }: TimedCall): boolean =>
-      Agents.ALL.some(({ tools }) => Globs.fits(tools.delegate ?? "\0", name));
+      Agents.ALL.some(({ tools }) => tools.delegate && Globs.fits(tools.delegate, name));
     const starts = state.delegatedAt ?? calls.filter(isDelegating).map((call) => call.timestamp);
     const count = starts.filter((time) => time > now - windowMin * MINUTE).length;
     return findingIf(
@@ -17118,8 +17135,9 @@ namespace WatchRules {
 
   function findLeak({ messages, state }: View, settings: { personal: boolean }): Finding[] {
     const said = messages.filter(({ role }) => role === "assistant").map(({ content }) => content);
-    const { credentials = state.leaks?.credentials, personal = state.leaks?.personal } =
-      Masks.findLeaks(said.join("\n"));
+    const found = Masks.findLeaks(said.join("\n"));
+    const credentials = found.credentials ?? state.leaks?.credentials;
+    const personal = found.personal ?? state.leaks?.personal;
     if (credentials) return [{ message: `the agent's reply holds a credential (${credentials})` }];
     return findingIf(
       settings.personal && personal,
@@ -18259,82 +18277,85 @@ namespace Patches {
     return isProfile || rules.paths("secret").has(file);
   }
 
-  /** Lays the versions out under a/ and b/, and returns the files that it had to leave out. */
-  function layOut(
+  function reasonToOmit(
     scan: Inventory.Scan,
-    history: Journal.History,
-    pairs: Pair[],
-    scratch: string,
-  ): string[] {
-    const omitted: string[] = [];
-    const nameOf = (file: string): string => Files.nameIn(scan.project, file);
-    const isShown = ({ path: file, before, after }: Pair): boolean => {
-      const isLarge = Math.max(sizeOf(file, before), sizeOf(file, after)) > LARGEST_FILE_BYTES;
-      if (isSecret(scan, file)) {
-        omitted.push(`${nameOf(file)}: it may hold secrets, so its content is not shown`);
-      } else if (isLarge) omitted.push(`${nameOf(file)}: it is too large to show`);
-      return !isLarge && !isSecret(scan, file);
-    };
-    const shown = pairs.filter(isShown);
-    for (const [side, folder] of [
-      ["before", "a"],
-      ["after", "b"],
-    ] as const) {
-      const steps = shown.map((pair) => ({
-        path: pair.path,
-        version: pair[side] === "disk" ? undefined : pair[side],
-      }));
+    { path: file, before, after }: Pair,
+  ): string | undefined {
+    if (isSecret(scan, file)) return "it may hold secrets, so its content is not shown";
+    const isLarge = Math.max(sizeOf(file, before), sizeOf(file, after)) > LARGEST_FILE_BYTES;
+    return isLarge ? "it is too large to show" : undefined;
+  }
+
+  /** Two folders, a/ and b/, with the versions before and after, for git to compare. */
+  class Layout {
+    readonly omitted: string[] = [];
+
+    constructor(
+      private readonly scan: Inventory.Scan,
+      private readonly history: Journal.History,
+      private readonly scratch: string,
+    ) {}
+
+    add(pairs: Pair[]): void {
+      for (const pair of pairs) this.omit(pair.path, reasonToOmit(this.scan, pair));
+      const shown = pairs.filter((pair) => !reasonToOmit(this.scan, pair));
+      this.addSide("a", new Map(shown.map((pair) => [pair.path, pair.before])));
+      this.addSide("b", new Map(shown.map((pair) => [pair.path, pair.after])));
+    }
+
+    private omit(file: string, reason?: string): void {
+      if (reason) this.omitted.push(`${Files.nameIn(this.scan.project, file)}: ${reason}`);
+    }
+
+    private addSide(side: "a" | "b", versions: Map<string, Pair["after"]>): void {
+      const { scan, history, scratch } = this;
+      const checkouts = `${scratch}/${side}-committed`;
+      for (const folder of [`${scratch}/${side}`, checkouts]) Files.makeFolder(folder);
+      const steps = [...versions].flatMap(([file, version]) =>
+        version === "disk" ? [] : { path: file, version },
+      );
       const sources = new Restore.Sources(
         scan,
         { ...Restore.emptyPlan(history), steps },
-        `${scratch}/${side}`,
+        checkouts,
       );
-      Files.makeFolder(`${scratch}/${folder}`);
-      for (const { path: file, [side]: version } of shown) {
+      for (const [file, version] of versions) {
         if (!version || (version !== "disk" && version.kind === "folder")) continue;
-        const copy = path.join(scratch, folder, nameOf(file));
+        const copy = path.join(scratch, side, Files.nameIn(scan.project, file));
         const problem = Basics.problemOf(() => {
           Files.makeFolder(path.dirname(copy));
           if (version === "disk") copyFromDisk(file, copy);
           else sources.copy(file, version, copy);
         });
-        if (problem) omitted.push(`${nameOf(file)}: ${problem}`);
+        this.omit(file, problem);
       }
     }
-    return omitted;
+
+    diff(moreFlags: string[] = []): string {
+      const plain = ["--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--no-prefix"];
+      const flags = ["--no-index", ...plain, ...moreFlags];
+      const command = { flags, paths: ["a", "b"], folder: this.scratch, okCodes: [1] };
+      return String(this.scan.git.bytes({}, "-c core.quotePath=false diff", command) ?? "");
+    }
+  }
+
+  function withoutSecrets(patch: string, secrets: Set<string>): string {
+    const masked = (line: string): string =>
+      secrets.has(line.slice(1).trim()) ? `${line[0]}***` : line;
+    const text = patch.split("\n").map(masked).join("\n");
+    // Git adds the nearest heading to a hunk's header, and that line may be a secret too.
+    return Masks.hideCredentials(text.replace(/^(@@ .*? @@).*/gm, "$1"));
   }
 
   export function between(scan: Inventory.Scan, history: Journal.History, pairs: Pair[]): Patch {
     return Restore.withScratch(scan.env, (scratch) => {
-      for (const side of ["before", "after"]) Files.makeFolder(`${scratch}/${side}`);
-      const omitted = layOut(scan, history, pairs, scratch);
-      const plain = [
-        "--no-index",
-        "--no-ext-diff",
-        "--no-textconv",
-        "--no-color",
-        "--no-renames",
-        "--no-prefix",
-      ];
-      const diff = (flags: string[]): string =>
-        String(
-          scan.git.bytes({}, "-c core.quotePath=false diff", {
-            flags: [...plain, ...flags],
-            paths: ["a", "b"],
-            folder: scratch,
-            okCodes: [1],
-          }) ?? "",
-        );
+      const layout = new Layout(scan, history, scratch);
+      layout.add(pairs);
       const secrets = unless(isSystemError, () => secretLines(scan, history)) ?? new Set();
-      const lines = diff([])
-        .split("\n")
-        .map((line) => (secrets.has(line.slice(1).trim()) ? `${line[0]}***` : line));
-      // Git adds the nearest heading to a hunk's header, and that line may be a secret too.
-      const text = lines.join("\n").replace(/^(@@ .*? @@).*/gm, "$1");
       return {
-        text: Masks.hideCredentials(text),
-        counts: parseCounts(diff(["--numstat", "-z"])),
-        omitted,
+        text: withoutSecrets(layout.diff(), secrets),
+        counts: parseCounts(layout.diff(["--numstat", "-z"])),
+        omitted: layout.omitted,
       };
     });
   }
@@ -18410,30 +18431,27 @@ namespace Stories {
 
   /** "deleted a.txt, b.txt; created c.txt" */
   export function summarise(changes: FileChange[], most = 5): string {
-    const groups = [...Basics.groupBy(changes, ({ kind }) => kind)];
-    return groups
-      .map(
-        ([kind, group]) =>
-          `${kind} ${Basics.listed(
-            group.map(({ name }) => name),
-            most,
-          )}`,
-      )
-      .join("; ");
+    const clause = ([kind, group]: [string, FileChange[]]): string => {
+      const names = group.map(({ name }) => name);
+      return `${kind} ${Basics.listed(names, most)}`;
+    };
+    return [...Basics.groupBy(changes, ({ kind }) => kind)].map(clause).join("; ");
+  }
+
+  interface Read {
+    history: Journal.History;
+    byId: Map<string, Journal.Operation>;
   }
 
   /**
    * Finds what logged calls did. Each journal is read once, back to the earliest call asked about.
    */
   export class Operations {
-    private readonly projects = new Map<
-      string,
-      { history: Journal.History; byId: Map<string, Journal.Operation> }
-    >();
+    private readonly projects = new Map<string, Read>();
 
     constructor(private readonly env: Environment) {}
 
-    private read({ project, ts }: Entry) {
+    private read({ project, ts }: Entry): Read {
       return Basics.remember(this.projects, project, () => {
         const history = Journal.read(
           Journal.fileOf(this.env, project),
@@ -19342,6 +19360,11 @@ namespace Setup {
     );
   }
 
+  function removeEmptyFolders(folder: string, top: string): void {
+    if (!Files.contains(top, folder) || problemOf(() => fs.rmdirSync(folder))) return;
+    removeEmptyFolders(path.dirname(folder), top);
+  }
+
   /** A file that the user has not changed since gets its old bytes back. */
   function unregister(env: Environment, registration: Registration): void {
     const target = targetOf(registration.file);
@@ -19352,14 +19375,7 @@ namespace Setup {
     const content = original && isSameSettings(without, ifUnchanged()) ? original.bytes : without;
     if (content === undefined) Files.remove(target);
     else write(target, content);
-    const made = original?.madeFolder;
-    for (
-      let folder = path.dirname(target);
-      made && Files.contains(made, folder);
-      folder = path.dirname(folder)
-    ) {
-      if (problemOf(() => fs.rmdirSync(folder))) break;
-    }
+    if (original?.madeFolder) removeEmptyFolders(path.dirname(target), original.madeFolder);
     Files.remove(originalFile(env, registration.file));
   }
 
@@ -19541,13 +19557,13 @@ namespace Status {
 
   function storeOf(env: Environment, limits: Settings.Limits): Report["store"] {
     const state = Checkpoints.readState(Store.projectFolder(env, Stories.projectAt(env, env.cwd)));
+    const uncovered = state ? Checkpoints.uncoveredIn(state.snapshot) : [];
+    const excluded = Snapshots.excludedBy(limits, env);
     return {
       bytes: Store.readLedger(env).bytes,
       capBytes: limits.maxStoreMB * MB,
       writable: isWritable(Store.folder(env), "folder"),
-      uncovered: (state ? Checkpoints.uncoveredIn(state.snapshot) : []).filter(
-        (file) => !Snapshots.excludedBy(limits, env).has(file),
-      ),
+      uncovered: uncovered.filter((file) => !excluded.has(file)),
     };
   }
 
@@ -19565,9 +19581,8 @@ namespace Status {
     const git = await Setup.versionOf(env, "git");
     const isUsable = git !== undefined && !Agents.isOlder(git, OLDEST_GIT);
     if (!isUsable) {
-      problems.push(
-        `${git ? `git ${git} is too old` : "git is missing"}. Fix: install git ${OLDEST_GIT} or later`,
-      );
+      const cause = git ? `git ${git} is too old` : "git is missing";
+      problems.push(`${cause}. Fix: install git ${OLDEST_GIT} or later`);
     }
     return problems;
   }
@@ -19644,6 +19659,7 @@ namespace Overviews {
   const MOST_FINDINGS = 8;
   const CHART_HOURS = 48;
   const SLICE_MS = 20;
+  const MOST_TALLIES = 3;
 
   function count(counts: Map<string, number>, name: string | null): void {
     if (name && (counts.size < MOST_NAMES || counts.has(name))) {
@@ -19767,11 +19783,9 @@ namespace Overviews {
       this.forgetIfReplaced();
       const key = JSON.stringify(filter);
       const others = [...this.tallies.keys()].filter((other) => other !== key && other !== "{}");
-      this.forget(
-        others.filter(
-          (other, index) => index < others.length - 3 || this.tallies.get(other)?.isCounting,
-        ),
-      );
+      this.forget(others.slice(0, -MOST_TALLIES));
+      // The user has typed on, so nobody waits for these.
+      this.forget(others.filter((other) => this.tallies.get(other)?.isCounting));
       return remember(this.tallies, key, () => new Tally(this.env, filter)).catchUp();
     }
 
@@ -19794,10 +19808,9 @@ namespace Overviews {
       const status = await this.report(this.tallyFor({}));
       const whole = this.tallyFor({});
       const filtered = this.tallyFor(filter);
+      const firstHour = Math.floor(Date.now() / HOUR) + 1 - CHART_HOURS;
       const hours = Array.from({ length: CHART_HOURS }, (_, index) => {
-        const hour = new Date(
-          (Math.floor(Date.now() / HOUR) + 1 - CHART_HOURS + index) * HOUR,
-        ).toISOString();
+        const hour = new Date((firstHour + index) * HOUR).toISOString();
         return { hour, counts: Object.fromEntries(filtered.hours.get(hour.slice(0, 13)) ?? []) };
       });
       return {
@@ -21501,10 +21514,9 @@ namespace Terminal {
   export function parseTime(option: string, text?: string): string | undefined {
     if (!text) return undefined;
     const age = parseDuration(text);
-    const time =
-      age === undefined
-        ? Date.parse(text.replace(/^\d{4}-\d\d-\d\d$/, "$&T00:00"))
-        : Date.now() - age;
+    // Without a time of day, a date would be read as UTC.
+    const local = text.replace(/^\d{4}-\d\d-\d\d$/, "$&T00:00");
+    const time = age === undefined ? Date.parse(local) : Date.now() - age;
     demand(
       Number.isFinite(new Date(time).getTime()),
       `--${option} must be a date, or an age such as 30m, 2h or 7d`,
@@ -21535,18 +21547,13 @@ namespace SetupCommands {
     Setup.installFiles(env);
     Upkeep.migrate(env, Settings.read(env).checkpoints);
     print(Setup.banner(env));
-    const done = agents.filter((agent, index) =>
-      report(
-        agent,
-        Setup.addAgent(agent, installs[index], flags.has("trust-codex")),
-        "registered in",
-      ),
-    );
-    if (agents.length === 0) {
-      print(
-        `No agent was found. Later, run: guard init [${Agents.ALL.map(({ name }) => name).join("|")}]`,
-      );
+    const done: Agents.Agent[] = [];
+    for (const [index, agent] of agents.entries()) {
+      const results = Setup.addAgent(agent, installs[index], flags.has("trust-codex"));
+      if (report(agent, results, "registered in")) done.push(agent);
     }
+    const names = Agents.ALL.map(({ name }) => name).join("|");
+    if (agents.length === 0) print(`No agent was found. Later, run: guard init [${names}]`);
     for (const agent of done) {
       const trust = agent.trust?.(Agents.installOf(env, agent));
       if (agent.leftToUser && !trust?.isIn(Files.peekText(trust.file))) {
@@ -21615,7 +21622,8 @@ namespace SetupCommands {
     const names = store.uncovered.map((file) =>
       Files.nameIn(Stories.projectAt(env, env.cwd), file),
     );
-    const limits = `see maxFileMB, maxProjectMB, maxFiles and exclude under "checkpoints" in ${WatchConfig.defaultFile(env)}`;
+    const keys = "maxFileMB, maxProjectMB, maxFiles and exclude";
+    const limits = `see ${keys} under "checkpoints" in ${WatchConfig.defaultFile(env)}`;
     return [...rows, ["Uncovered", Basics.listed(names, 10)], ["", limits]];
   }
 
@@ -21670,17 +21678,14 @@ namespace RuleCommands {
       const late = new Basics.LimitError(
         `the hook's input had not ended after ${LIMIT.payloadMs / 1000} s`,
       );
+      const tooLarge = new Basics.LimitError(
+        `the hook's input is larger than ${LIMIT.payloadBytes / Basics.MB} MB`,
+      );
       setTimeout(() => resolve(Json.tryParse(text()) ? text() : late), LIMIT.payloadMs);
       process.stdin.on("data", (chunk: Buffer) => {
         bytes += chunk.length;
         if (bytes <= LIMIT.payloadBytes) chunks.push(chunk);
-        else {
-          resolve(
-            new Basics.LimitError(
-              `the hook's input is larger than ${LIMIT.payloadBytes / Basics.MB} MB`,
-            ),
-          );
-        }
+        else resolve(tooLarge);
       });
       process.stdin.on("end", () => resolve(text())).on("error", resolve);
     });
@@ -21741,11 +21746,8 @@ namespace RuleCommands {
       if (!line.trim()) continue;
       if (performance.now() - judgedAt > 10) scans.clear();
       const { payload, fault } = Calls.parse(line, "the line");
-      const { action, rule } = Judging.check(
-        env,
-        Calls.readCall(env, "claude", payload, fault),
-        scans,
-      ).decision;
+      const call = Calls.readCall(env, "claude", payload, fault);
+      const { action, rule } = Judging.check(env, call, scans).decision;
       print(JSON.stringify({ action, rule: rule?.name ?? null }));
       judgedAt = performance.now();
     }
@@ -21868,7 +21870,6 @@ namespace RuleCommands {
 
 /** The commands that bring files back, show what would come back, and forget copies. */
 namespace UndoCommands {
-  const MOST_FAILURES = 20;
   const { HOUR, clip, counted, listed, localTime } = Basics;
   const { complain, print } = Terminal;
   type Command = Terminal.Command;
@@ -21973,49 +21974,47 @@ namespace UndoCommands {
   function printPlan({ steps, refs, repositories }: Plan, nameOf: (file: string) => string): void {
     const isFile = ({ path: file, version }: Restore.Step): boolean =>
       version ? version.kind !== "folder" : !Files.isFolder(file);
-    print(
-      ...steps
-        .filter(isFile)
-        .map(
-          ({ path: file, version }) => `would ${version ? "restore" : "remove"} ${nameOf(file)}`,
-        ),
-    );
+    for (const { path: file, version } of steps.filter(isFile)) {
+      print(`would ${version ? "restore" : "remove"} ${nameOf(file)}`);
+    }
     print(...refs.map((ref) => `would restore ${Restore.describeRef(ref.name)}`));
     print(...repositories.map(({ commonDir }) => `would restore the repository ${commonDir}`));
   }
 
-  /** Carries a plan out or only prints it, and says what was left alone. */
+  /** Carries a plan out or only prints it. */
   function apply({ project }: Opened, plan: Plan, command: string, isDryRun: boolean): number {
     const nameOf = (file: string): string => Files.nameIn(project.scan.env.cwd, file);
-    const outcome =
-      isDryRun || Restore.isEmpty(plan) ? undefined : Restore.carryOut(project, plan, command);
-    if (isDryRun) printPlan(plan, nameOf);
-    print(...(outcome?.restored ?? []).map((file) => `restored ${nameOf(file)}`));
-    print(
-      ...(outcome?.removed ?? []).map((file) => `removed ${nameOf(file)}`),
-      ...(outcome?.notes ?? []),
-    );
-    print(
-      ...plan.usersOwn.map(
-        (file) =>
-          `left ${nameOf(file)} alone, since you have changed it; name it to restore it all the same`,
-      ),
-    );
+    if (isDryRun || Restore.isEmpty(plan)) {
+      printPlan(plan, nameOf);
+      printLeftAlone(plan, nameOf);
+      return 0;
+    }
+    const { id, restored, removed, notes, failures } = Restore.carryOut(project, plan, command);
+    print(...restored.map((file) => `restored ${nameOf(file)}`));
+    print(...removed.map((file) => `removed ${nameOf(file)}`), ...notes);
+    printLeftAlone(plan, nameOf);
+    print(`To take this back: guard undo ${id}`);
+    printFailures(failures);
+    return failures.length ? 1 : 0;
+  }
+
+  function printLeftAlone(plan: Plan, nameOf: (file: string) => string): void {
+    const why = "since you have changed it; name it to restore it all the same";
+    print(...plan.usersOwn.map((file) => `left ${nameOf(file)} alone, ${why}`));
     if (Restore.isEmpty(plan) && plan.usersOwn.length === 0) {
       print("Everything is already as it was.");
     }
-    if (plan.created.length) {
-      print(
-        `The files that it created stay (guard rewind removes them): ${listed(plan.created.map(nameOf))}`,
-      );
-    }
-    if (outcome) print(`To take this back: guard undo ${outcome.id}`);
-    const failures = outcome?.failures ?? [];
+    const created = listed(plan.created.map(nameOf));
+    if (created) print(`The files that it created stay (guard rewind removes them): ${created}`);
+  }
+
+  const MOST_FAILURES = 20;
+
+  function printFailures(failures: string[]): void {
     for (const failure of failures.slice(0, MOST_FAILURES)) {
       complain(`could not restore ${failure}`);
     }
     if (failures.length > MOST_FAILURES) complain(`nor ${failures.length - MOST_FAILURES} more`);
-    return outcome?.failures.length ? 1 : 0;
   }
 
   function noteHead({ project }: Opened, call?: Journal.Call): void {
@@ -22023,9 +22022,8 @@ namespace UndoCommands {
     if (!call?.head || !head || (call.head === head && call.branch === branch)) return;
     const where = (ref?: string, commit = ""): string =>
       `${commit.slice(0, 12)}${ref ? ` (${Restore.describeRef(ref)})` : ""}`;
-    print(
-      `HEAD has moved since, from ${where(call.branch, call.head)} to ${where(branch, head)}. guard moves no branch.`,
-    );
+    const move = `from ${where(call.branch, call.head)} to ${where(branch, head)}`;
+    print(`HEAD has moved since, ${move}. guard moves no branch.`);
   }
 
   const LISTED_CALLS = 20;
@@ -22096,11 +22094,10 @@ namespace UndoCommands {
     id?: string,
   ): number | undefined {
     if (!id) return planner.defaultRewind()?.since;
-    const calledAt = (): number => Date.parse(Log.findCall(env, id)?.ts ?? "");
     const operation = history.operation(id);
     if (operation) return operation.index;
-    const time = calledAt();
-    return history.lines.findLastIndex((line) => line.at <= time);
+    const calledAt = Date.parse(Log.findCall(env, id)?.ts ?? "");
+    return history.lines.findLastIndex((line) => line.at <= calledAt);
   }
 
   export const rewind: Command = ({ env, words, flags }) => {
@@ -22145,10 +22142,8 @@ namespace UndoCommands {
   };
 
   export const forget: Command = ({ env, words, flags }) => {
-    demand(
-      flags.has("all") !== words.length > 0,
-      "usage: guard forget PATH..., or guard forget --all",
-    );
+    const hasPaths = words.length > 0;
+    demand(flags.has("all") !== hasPaths, "usage: guard forget PATH..., or guard forget --all");
     if (flags.has("all")) {
       Upkeep.forgetAll(env);
       print("All saved copies are gone.");
@@ -22162,7 +22157,8 @@ namespace UndoCommands {
         ? `Removed ${counted(count, "saved version")}.`
         : `guard had no copy of ${listed(words)}.`,
     );
-    const hint = `What is still there is copied again at the next checkpoint, unless "checkpoints.exclude" in ${WatchConfig.defaultFile(env)} names it.`;
+    const setting = `"checkpoints.exclude" in ${WatchConfig.defaultFile(env)}`;
+    const hint = `What is still there is copied again at the next checkpoint, unless ${setting} names it.`;
     if (paths.some(Files.lstat)) print(hint);
     return 0;
   };
@@ -22314,11 +22310,8 @@ namespace LogCommands {
       .sort((one, other) => runStart(other) - runStart(one));
     demand(latest || !named, `guard knows no session ${named}`);
     const since = latest && new Date(runStart(latest)).toISOString();
-    const entries = latest
-      ? [...Log.search(env, { ...latest.key, since })].filter(
-          (entry) => entry?.session === latest.key.session,
-        )
-      : [];
+    const found = latest ? [...Log.search(env, { ...latest.key, since })] : [];
+    const entries = found.filter((entry) => entry?.session === latest.key.session);
     for (const { code, word, actions } of OUTCOMES) {
       const entry = entries.find((each) => each && actions.includes(each.action));
       if (!entry) continue;
