@@ -10962,9 +10962,10 @@ namespace Stakes {
       .map((repository) => ({ repository, name: HISTORY }));
   }
 
-  /** Such as /usr. Looking through it would take long, and could change nothing. */
-  function wipesSystemFolder({ scan }: Case, { kind }: FileEffect, file: string): boolean {
-    return kind === "wipe" && path.dirname(file) === "/" && scan.rules.paths("vital").has(file);
+  /** Such as /usr. Looking through all that such a step deletes would take long, to no end. */
+  function wipesSystemFolder({ scan }: Case, effect: Effects.Effect): boolean {
+    if (effect.kind !== "wipe" || !isKnown(effect.path)) return false;
+    return path.dirname(effect.path) === "/" && scan.rules.paths("vital").has(effect.path);
   }
 
   function fileStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
@@ -10973,7 +10974,7 @@ namespace Stakes {
       return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
     }
     if (isMadeTemp(call, file)) return [];
-    if (wipesSystemFolder(call, effect, file)) return [{ isBeyondCopies: true }];
+
     const stats = lstat(file);
     if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
@@ -11379,7 +11380,12 @@ namespace Stakes {
   const never = (): boolean => false;
 
   const CHECKS: Record<Rules.StakeKind, Check> = {
-    files: eachFileEffect(fileStakes),
+    files(call, match, isLenient) {
+      const isVast = match.effects.some((effect) => wipesSystemFolder(call, effect));
+      return isVast
+        ? [{ isBeyondCopies: true }]
+        : eachFileEffect(fileStakes)(call, match, isLenient);
+    },
     moved: eachFileEffect(movedStakes),
     protected: eachFileEffect(protectedStakes),
     edits: inRepository(allEdits, always),
