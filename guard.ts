@@ -15367,7 +15367,8 @@ namespace Hook {
         ({ kind }) => kind === "overwrite" || kind === "append" || kind === "edit",
       );
       const written = texts.length ? writes.map((write) => Values.show(write.named)) : [];
-      return Masks.withoutSecretWrites(subject, setting.rules.paths("secret"), written);
+      const safe = Masks.withoutSecretWrites(subject, setting.rules.paths("secret"), written);
+      return safe === subject ? subject : safe.replace(` ${setting.project}/`, " ");
     }
 
     private entryFor(decision: Decision): Log.Entry {
