@@ -18757,6 +18757,7 @@ namespace Threads {
   const SPARE_THREAD_MS = 10_000;
   /** A thread that is busy for less than this share of its time gives back more than the slack. */
   const QUIET_SHARE = 0.02;
+  const QUIET_MS = 4000;
   const SLACK_BYTES = 4 * Basics.MB;
 
   export type Role = "hook" | "watchdog";
@@ -18883,7 +18884,7 @@ namespace Threads {
       }
       last = eventLoopUtilization();
     };
-    setInterval(shrink, SPARE_THREAD_MS).unref();
+    setInterval(shrink, QUIET_MS).unref();
   }
 }
 
