@@ -79,6 +79,18 @@ test("a secret that was moved to an ordinary name is not shown under that name",
   assert.doesNotMatch(place.run("diff"), /KEEP-env/);
 });
 
+test("a copy of a committed secret file is not shown under its new name", () => {
+  const place = makeProject();
+  place.write(".env.production", "SETTING=KEEP-committed\n");
+  place.git("add", "-f", ".env.production");
+  place.git("commit", "-m", "Add the settings");
+  place.prompt();
+  place.call(() => place.write("settings.txt", "SETTING=KEEP-committed\n"));
+  const patch = place.run("diff");
+  assert.match(patch, /settings\.txt/);
+  assert.doesNotMatch(patch, /KEEP-committed/);
+});
+
 test("a token in a shell profile is not shown", () => {
   const place = makeProject();
   const token = `ghp_${"a1B2".repeat(9)}`;
