@@ -7465,7 +7465,8 @@ namespace Inventory {
   /** Up to this many files, a look at their stat data is quicker than starting git. */
   const FEW_FILES = 600;
 
-  function blobOf(mode: string, id: string): Blob | undefined {
+  /** Undefined unless git's mode is that of a file or a link. */
+  export function blobOf(mode: string, id: string): Blob | undefined {
     return /^1[02]0/.test(mode) ? { id, mode } : undefined;
   }
 
@@ -8547,7 +8548,8 @@ namespace Snapshots {
     return items.toSorted((one, other) => one.stats.size - other.stats.size);
   }
 
-  function itemsAt(files: string[]): Item[] {
+  /** Those of the paths that are files or links. */
+  export function itemsAt(files: string[]): Item[] {
     return files.flatMap((file) => {
       const stats = lstat(file);
       return stats?.isFile() || stats?.isSymbolicLink() ? [{ path: file, stats }] : [];
@@ -8825,6 +8827,15 @@ namespace Snapshots {
     return before.kind === "uncovered" ? after.size < before.size / 2 : after.size === 0;
   }
 
+  /** Whether what stood there was build output, kept only in case. */
+  export function wasSpare({ before }: Change): boolean {
+    return before?.kind === "file" && before.isSpare === true;
+  }
+
+  export function destroysWork(change: Change): boolean {
+    return destroys(change) && !wasSpare(change);
+  }
+
   /** One snapshot, as one side of a comparison. */
   class Side {
     private readonly roots: Set<string>;
@@ -9054,8 +9065,10 @@ namespace Snapshots {
         variables: vault.exists ? vault.asAlternate : {},
       });
       if (!fields) this.unlisted.push(root);
-      const versionOf = (mode: string, id: string): Version | undefined =>
-        /^1[02]0/.test(mode) ? { kind: "committed", root, id, mode } : undefined;
+      const versionOf = (mode: string, id: string): Version | undefined => {
+        const blob = Inventory.blobOf(mode, id);
+        return blob && { kind: "committed", root, ...blob };
+      };
       for (let index = 0; fields && index < fields.length; index += 2) {
         const [oldMode, newMode, oldId, newId] = fields[index].slice(1).split(" ");
         const versions = { before: versionOf(oldMode, oldId), after: versionOf(newMode, newId) };
@@ -9401,7 +9414,7 @@ namespace Losses {
   }
 
   function lostFiles(changes: Change[], facts: Facts): Change[] {
-    const destroyed = changes.filter((change) => destroysWork(change));
+    const destroyed = changes.filter(Snapshots.destroysWork);
     const own = destroyed.length ? facts.ownWork() : new Map<string, Journal.Origin>();
     const isOwn = ({ path: file, after }: Change): boolean => {
       const isOwnEditTakenBack = own.has(file) && after?.kind === "committed";
@@ -9410,11 +9423,6 @@ namespace Losses {
     const isProtected = ({ path: file, before }: Change): boolean =>
       before !== undefined && before.kind !== "folder" && facts.isProtected(file);
     return Basics.unique([...destroyed.filter((it) => !isOwn(it)), ...changes.filter(isProtected)]);
-  }
-
-  function destroysWork(change: Change): boolean {
-    const isSpare = change.before?.kind === "file" && change.before.isSpare;
-    return Snapshots.destroys(change) && !isSpare;
   }
 
   function lostBranches({ refs }: Journal.Operation): string[] {
@@ -10013,9 +10021,7 @@ namespace Restore {
     destroyedWork: 4,
   };
   function gravityOf({ changes, refs, vanished }: Operation): number {
-    const isSpare = ({ before }: Snapshots.Change): boolean =>
-      before?.kind === "file" && before.isSpare === true;
-    const real = changes.filter((change) => !isSpare(change));
+    const real = changes.filter((change) => !Snapshots.wasSpare(change));
     // A stash that went while files changed was popped, not dropped.
     const isDropped = (ref: Snapshots.RefChange): boolean =>
       ref.isGone && (ref.name !== "refs/stash" || real.length === 0);
@@ -10024,7 +10030,7 @@ namespace Restore {
     const wasIrreplaceable = ({ before, isKept, unstaged }: Snapshots.Change): boolean =>
       (before?.kind === "file" && !isKept) || before?.kind === "link" || unstaged !== undefined;
     if (real.some(wasIrreplaceable) || refs.length > 0) return GRAVITY.changedWork;
-    if (changes.some(isSpare)) return GRAVITY.removedOutput;
+    if (changes.some(Snapshots.wasSpare)) return GRAVITY.removedOutput;
     return real.some(({ before }) => before) ? GRAVITY.changedCommitted : GRAVITY.nothing;
   }
 
@@ -10499,9 +10505,8 @@ namespace Upkeep {
       changedInTurn: Set<string>,
     ): void {
       for (const change of changes) {
-        const isSpare = change.before?.kind === "file" && change.before.isSpare;
         const ifReplaced = changedInTurn.has(change.path) ? WORTH.inBetween : WORTH.replaced;
-        const worth = Snapshots.destroys(change) && !isSpare ? WORTH.destroyed : ifReplaced;
+        const worth = Snapshots.destroysWork(change) ? WORTH.destroyed : ifReplaced;
         this.addCopy(hashOf(change.before), worth, at);
         this.addCopy(change.unstaged?.hash, WORTH.replaced, at);
         changedInTurn.add(change.path);
@@ -11171,11 +11176,7 @@ namespace Stakes {
   }
 
   function itemsAt(files: string[]): Item[] {
-    const items = files.flatMap((file) => {
-      const stats = lstat(file);
-      return stats?.isFile() ? [{ path: file, stats }] : [];
-    });
-    return items.filter(hasContent);
+    return Snapshots.itemsAt(files).filter((item) => item.stats.isFile() && hasContent(item));
   }
 
   /** The tracked paths that pathspecs select. With none, all. */
@@ -17995,12 +17996,8 @@ namespace Watchdog {
     private viewOf(state: AgentState, watched: Watched): View {
       const { env, clock, began } = this.shared;
       const now = clock.now();
-      const messages = state.messages.slice(
-        Math.max(
-          0,
-          state.messages.findLastIndex(({ role }) => role === "user"),
-        ),
-      );
+      const lastPrompt = state.messages.findLastIndex(({ role }) => role === "user");
+      const messages = state.messages.slice(Math.max(0, lastPrompt));
       const allCalls = WatchRules.callsIn(state.messages);
       const fresh = allCalls.filter(
         (call) => !watched.seenCalls.has(call.id) && (watched.run || call.timestamp >= began),
