@@ -7800,7 +7800,7 @@ namespace Inventory {
 
   const listings = new WeakMap<Rules.RuleSet, Basics.Cache<Files.Memo<Listing | undefined>>>();
   const VIRTUALENV_PARTS = ["bin", "lib", "lib64", "include", "share", "Scripts", "Lib"];
-  const MOST_ENTRIES = 60_000;
+  export const MOST_ENTRIES = 60_000;
   /** How far into build output guard looks for what is none. */
   const NEAR_ENTRIES = 300;
 
@@ -8138,18 +8138,34 @@ namespace Inventory {
     return isFolder ? `${file}/guard-probe` : file;
   }
 
-  /** The files below these paths, as far as a quick look goes. */
-  export function filesBelow(tops: string[], isSkipped?: (folder: string) => boolean): Item[] {
+  interface Found {
+    files: Item[];
+    /** What guard may not look into. */
+    forbidden: string[];
+    isCutShort: boolean;
+  }
+
+  /** The files below these paths, among the nearest `most` entries. */
+  export function filesBelow(
+    tops: string[],
+    most: number,
+    isSkipped?: (folder: string) => boolean,
+  ): Found {
     const pending = [...tops];
     const files: Item[] = [];
-    for (let index = 0; index < Math.min(pending.length, MOST_ENTRIES); index++) {
+    const forbidden: string[] = [];
+    for (let index = 0; index < Math.min(pending.length, most); index++) {
       const file = pending[index];
       const stats = lstat(file);
       if (stats?.isFile()) files.push({ path: file, stats });
-      if (!stats?.isDirectory() || isSkipped?.(file)) continue;
-      for (const inner of Files.pathsIn(file)) if (!inner.endsWith("/.git")) pending.push(inner);
+      const isOpened = stats?.isDirectory() && !isSkipped?.(file);
+      const children = isOpened ? Files.children(file) : [];
+      const isForbidden = stats ? children === undefined : Files.isHidden(file);
+      if (isForbidden) forbidden.push(file);
+      const names = (children ?? []).map(({ name }) => name).filter((name) => name !== ".git");
+      for (const name of names) pending.push(Files.join(file, name));
     }
-    return files;
+    return { files, forbidden, isCutShort: pending.length > most };
   }
 }
 
@@ -10938,7 +10954,12 @@ namespace Stakes {
     const isGitFolder = path.basename(target) === ".git" && scan.repositoryAt(path.dirname(target));
     if (isGitFolder) return { refs: historiesAmong([isGitFolder]), isBulk };
     const { files, likelyOutput, unseen, repositories } = scan.survey(target);
-    const inOutput = Inventory.filesBelow(likelyOutput, (it) => scan.inClass("unmistakable", it));
+    const isCertainOutput = (folder: string): boolean => scan.inClass("unmistakable", folder);
+    const { files: inOutput, forbidden } = Inventory.filesBelow(
+      likelyOutput,
+      Inventory.MOST_ENTRIES,
+      isCertainOutput,
+    );
     const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
     const strays = inOutput.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
     const budget = {
@@ -10954,8 +10975,12 @@ namespace Stakes {
         inOutput.filter((item) => !isPrecious(item)),
       ),
       refs: historiesAmong(repositories),
-      unknown: unseen.length ? `guard cannot look into ${Basics.listed(unseen)}.` : undefined,
+      unknown: cannotLookInto([...unseen, ...forbidden]),
     };
+  }
+
+  function cannotLookInto(paths: string[]): string | undefined {
+    return paths.length ? `guard cannot look into ${Basics.listed(paths)}.` : undefined;
   }
 
   export const HISTORY = "git history";
@@ -11099,9 +11124,12 @@ namespace Stakes {
     if (scan.rules.paths("protected").isEmpty) return [];
     const isProtected = (file: string): boolean => scan.inClass("protected", file);
     const takesFolder = isKnown(effect.path) && (effect.kind === "wipe" || effect.kind === "move");
-    const inside = takesFolder ? Inventory.filesBelow([show(effect.path)]) : [];
-    const files = [show(effect.path), show(effect.named), ...inside.map((item) => item.path)];
-    return files.some(isProtected) ? [{ isBeyondCopies: true }] : [];
+    const tops = takesFolder ? [show(effect.path)] : [];
+    const { files, forbidden, isCutShort } = Inventory.filesBelow(tops, LIMIT.globEntries);
+    const paths = [show(effect.path), show(effect.named), ...files.map((item) => item.path)];
+    if (paths.some(isProtected)) return [{ isBeyondCopies: true }];
+    // A protected file may lie in what was not seen.
+    return [{ unknown: cannotLookInto(isCutShort ? tops : forbidden) }];
   }
 
   // ---- Git

@@ -50,6 +50,21 @@ describe("what the hook may not read", () => {
       blocked: ["sudo rm -rf pgdata", "sudo rm -rf pgdata/*"],
     }));
 
+  test("a folder named like build output is not taken for it, if part of it cannot be read", (t) =>
+    assertOutcomes(worldWithModes(t, { "tmp/db": 0 }), {
+      blocked: ["sudo rm -rf tmp"],
+      passes: ["rm -rf dist"],
+    }));
+
+  test("a folder that cannot be read may hold a protected file", (t) => {
+    const world = worldWithModes(t, { "volumes/mysql": 0 });
+    world.write("../.guard/rules.json", JSON.stringify({ paths: { protected: ["ibdata"] } }));
+    return assertOutcomes(world, {
+      blocked: ["sudo mv volumes elsewhere"],
+      passes: ["rm -rf dist"],
+    });
+  });
+
   test("a file that cannot be copied is not called saved", (t) => {
     const world = worldWithModes(t, { "draft.txt": 0 });
     for (const command of ["sudo rm draft.txt", "echo new | sudo tee draft.txt"]) {
