@@ -2,32 +2,39 @@
 /**
  * guard keeps AI agents from destroying their user's work.
  *
- * As a hook it has three layers. A checkpoint copies what git cannot bring back, before any call
- * that might write. The verdict reads the call, and stops what no checkpoint can undo. The report
- * looks again afterwards, and says what went. As a watchdog it warns or ends runs that hang, loop
- * or overspend.
+ * As a hook it has three layers. A checkpoint copies the project before any call that might write.
+ * The verdict reads the call, and stops what no checkpoint can undo. The report looks again
+ * afterwards, and says what went. As a watchdog it warns or ends runs that hang, loop or overspend.
  *
  * This file is all of guard's code; rules.json holds its rules and lists. Each section is a
- * namespace with one job, and uses only those above it. A star marks the core.
+ * namespace with one job, and uses only those above it.
  *
- *   Ground        Basics, Files, Json, Globs, Rules, Settings
+ *   Ground        Basics, Files, Json
+ *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
+ *                 Merges, Plans, Restore, Upkeep
+ *   Settings      Globs, Rules, Settings
  *   Reading       Values, Reader, Variables, Expansion, Arguments, Effects, Walker, Builtins,
  *                 Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
- *   Deciding      Matcher*, Inventory*, Store*, Snapshots*, Journal*, Losses*,
- *                 Checkpoints*, Restore*, Upkeep, Processes, Stakes*, Verdict*
- *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Tools, Calls,
- *                 Replies, Judging*, Saving*, Events*, Hook*
+ *   Deciding      Matcher, Commits, Inventory, Losses, Migration, Processes, Stakes, Verdict
+ *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Coverage, Tools,
+ *                 Calls, Replies, Judging, Saving, Events, Hook
  *   Watching      Tasks, WebSockets, Prices, Adapters, OpenClaw, HookFeed, LogFile, HttpSource,
  *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
  *   Telling       Patches, Stories
  *   Running       Launcher, Threads, Server, Setup, Status
  *   Showing       Overviews, PageScript, Page, Dashboard
- *   Commands      Terminal, SetupCommands, RuleCommands, UndoCommands, LogCommands, CommandLine
+ *   Commands      Terminal, SetupCommands, RuleCommands, Moments, Restoring, HistoryCommands,
+ *                 UndoCommands, LogCommands, CommandLine
  *
- * An afternoon's audit: read Verdict, which is the table of outcomes, and Hook, which is the path
- * of one call, with Judging, Saving and Events. Then Checkpoints and Restore, with Snapshots,
- * Journal and Store beneath them; then Inventory, Stakes and Matcher. A fault in the Reading
- * sections can only misjudge a call, which then still runs under the checkpoint.
+ * Start an audit with the core. Only it writes to a project or removes a copy, and it keeps these
+ * invariants whatever the rest does:
+ *
+ *   1. Unknown is not absent. Nothing is removed on the strength of what guard could not see.
+ *   2. guard holds its own bytes. A checkpoint records the disk, committed files too.
+ *   3. A restore loses nothing. It displaces a file only once a checked copy is in the store.
+ *   4. Only what is surely the agent's is taken back unasked.
+ *
+ * Then read Verdict, which is the table of outcomes, and Hook, which is the path of one call.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -74,6 +81,9 @@ namespace Basics {
     payloadMs: 15_000,
     judgingMs: 8000,
     checkpointMs: 4000,
+    copyingMs: 400,
+    askingMs: 2000,
+    treeEntries: 500_000,
     lockMs: 12_000,
     patternMs: 1000,
     untrustedPatternMs: 100,
@@ -86,8 +96,6 @@ namespace Basics {
     scriptSteps: 20_000,
     globEntries: 300_000,
     savedBytes: 256 * MB,
-    spareFiles: 1000,
-    spareBytes: 32 * MB,
     freeDiskBytes: 1024 * MB,
     loggedChars: 4000,
     messageBytes: 32 * MB,
@@ -183,6 +191,28 @@ namespace Basics {
     } finally {
       Object.assign(globalThis, { guardWork: undefined });
     }
+  }
+
+  /** A moment by which work is to end. */
+  export class Deadline {
+    private readonly at: number;
+
+    constructor(milliseconds: number) {
+      this.at = performance.now() + milliseconds;
+    }
+
+    get msLeft(): number {
+      return this.at - performance.now();
+    }
+
+    get hasPassed(): boolean {
+      return this.msLeft <= 0;
+    }
+  }
+
+  /** Holds up this thread. */
+  export function pause(milliseconds: number): void {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds);
   }
 
   /** The value under a key, which is made on first use. */
@@ -378,17 +408,25 @@ namespace Files {
     return entry.isSymbolicLink() ? "link" : "file";
   }
 
+  /** A folder's children. It throws if they cannot be listed. */
+  export function entriesOf(folder: string): Child[] {
+    const entries = fs.readdirSync(native(folder), { withFileTypes: true, encoding: "buffer" });
+    return entries.map((entry) => ({ name: decode(entry.name), type: typeOf(entry) }));
+  }
+
   /** A folder's children: none if it is absent, and undefined if guard may not read it. */
   export function children(folder: string): Child[] | undefined {
-    const options = { withFileTypes: true, encoding: "buffer" } as const;
-    const read = () => unless(isAbsent, () => fs.readdirSync(native(folder), options)) ?? [];
-    const entries = unless(isForbidden, read);
-    return entries?.map((entry) => ({ name: decode(entry.name), type: typeOf(entry) }));
+    return unless(isForbidden, () => unless(isAbsent, () => entriesOf(folder)) ?? []);
   }
 
   /** The paths of a folder's children, where an unreadable folder may count as empty. */
   export function pathsIn(folder: string): string[] {
     return (children(folder) ?? []).map(({ name }) => join(folder, name));
+  }
+
+  /** Like `pathsIn`, but it throws if the folder is there and cannot be read. */
+  export function allPathsIn(folder: string): string[] {
+    return (unless(isAbsent, () => entriesOf(folder)) ?? []).map(({ name }) => join(folder, name));
   }
 
   /** `path.join` for a clean folder and one name, without the cost of normalising. */
@@ -415,6 +453,91 @@ namespace Files {
     }
   }
 
+  /** Whether no link lies on the way to a path, or at it. */
+  export function isReal(file: string): boolean {
+    return findUp(file, (above) => lstat(above)?.isSymbolicLink()) === undefined;
+  }
+
+  /** With the links above it resolved. The path itself may be a link, or be absent. */
+  export function withRealFolder(file: string): string {
+    const present = findUp(path.dirname(file), stat) ?? "/";
+    return path.join(realPath(present), file.slice(present.length));
+  }
+
+  /** A path, and the folders above it that would have to be made. */
+  export function withNewFolders(file: string): string[] {
+    const folder = path.dirname(file);
+    return folder === "/" || lstat(folder) ? [file] : [file, ...withNewFolders(folder)];
+  }
+
+  /** A name as a disk compares it that ignores case and Unicode form. */
+  export function folded(name: string): string {
+    return name.normalize("NFC").toLowerCase();
+  }
+
+  /** A path as its folders spell it. `spellings` keeps what is found for the folders above. */
+  export function spelledOnDisk(file: string, spellings = new Map<string, string>()): string {
+    const folder = path.dirname(file);
+    if (file === folder) return file;
+    const above = Basics.remember(spellings, folder, () => spelledOnDisk(folder, spellings));
+    const name = path.basename(file);
+    const otherCase = name === name.toLowerCase() ? name.toUpperCase() : name.toLowerCase();
+    const answersToOtherCase = otherCase !== name && lstat(join(above, otherCase));
+    const mayFold = /[^ -~]/.test(name) || answersToOtherCase;
+    if (!mayFold || !lstat(file)) return join(above, name);
+    const names = children(above)?.map((child) => child.name) ?? [];
+    const match = names.includes(name) ? name : names.find((it) => folded(it) === folded(name));
+    return join(above, match ?? name);
+  }
+
+  /** The kinds of disk on Linux that can stand for a cloud: FUSE, 9P (as under WSL) and SMB. */
+  const DISK = { fuse: 0x65735546, plan9: 0x01021997, cifs: 0xff534d42, smb2: 0xfe534d42 };
+
+  /** A size but no blocks means that reading the file would download it, unless it is only sparse. */
+  export function isInCloud(file: string, stats: fs.Stats): boolean {
+    if (stats.blocks > 0 || stats.size === 0) return false;
+    if (process.platform !== "linux") return true;
+    const type = fs.statfsSync(native(file)).type >>> 0;
+    // Windows keeps a small file in its folder's own table, and so in no block.
+    const isInline = type !== DISK.fuse && stats.size < 1024;
+    return Object.values(DISK).includes(type) && !isInline;
+  }
+
+  /** Those of the files that another process has open for writing, each with that process. */
+  export function writersOf(files: Set<string>): Map<string, string> {
+    const found =
+      files.size === 0 || fs.existsSync("/proc/self") ? openInProc(files) : openInLsof();
+    return new Map(found.filter(([file]) => files.has(file)));
+  }
+
+  type OpenFile = [file: string, writer: string];
+
+  function openInProc(files: Set<string>): OpenFile[] {
+    const ids = files.size ? (children("/proc") ?? []).map(({ name }) => Number(name)) : [];
+    const writtenBy = (pid: number): OpenFile[] =>
+      pathsIn(`/proc/${pid}/fd`).flatMap((descriptor): OpenFile[] => {
+        const file = linkTarget(descriptor)?.replace(/ \(deleted\)$/, "") ?? "";
+        // The link's own mode says how the file was opened.
+        const isWritten = files.has(file) && Number(lstat(descriptor)?.mode) & fs.constants.S_IWUSR;
+        if (!isWritten) return [];
+        return [[file, `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`]];
+      });
+    const others = ids.filter((pid) => pid > 0 && pid !== process.pid);
+    return others.flatMap((pid) => unless(Basics.isSystemError, () => writtenBy(pid)) ?? []);
+  }
+
+  /** Each line starts with a letter: p for a process, c its command, a a file's access, n its name. */
+  function openInLsof(): OpenFile[] {
+    const options = { encoding: "utf8", timeout: LIMIT.judgingMs, maxBuffer: 256 * MB } as const;
+    const { stdout } = childProcess.spawnSync("lsof", ["-nPw", "-Fpcan"], options);
+    const latest: Record<string, string> = {};
+    return (stdout ?? "").split("\n").flatMap((line): OpenFile[] => {
+      latest[line[0]] = line.slice(1);
+      const isWritten = line[0] === "n" && /[wu]/.test(latest.a) && latest.p !== `${process.pid}`;
+      return isWritten ? [[latest.n, `${latest.c} (process ${latest.p})`]] : [];
+    });
+  }
+
   /** The top of the working tree around a path. */
   export function gitRoot(start: string): string | undefined {
     return findUp(start, (folder) => lstat(join(folder, ".git")));
@@ -430,10 +553,9 @@ namespace Files {
    * Whether the file's stamp can be trusted. A file changed within the last tick of its disk's
    * clock could change again and keep the stamp. Some disks count in whole seconds, or in twos.
    */
-  export function isSettled(stats: fs.Stats | undefined): boolean {
-    if (!stats) return true;
-    const tickMs = stats.ctimeMs % 1000 === 0 ? 2100 : 15;
-    return Math.abs(Date.now() - stats.ctimeMs) > tickMs;
+  export function isSettled(ctimeMs: number): boolean {
+    const tickMs = ctimeMs % 1000 === 0 ? 2100 : 15;
+    return Math.abs(Date.now() - ctimeMs) > tickMs;
   }
 
   /** An answer that holds for as long as the files that it came from are unchanged. */
@@ -443,7 +565,7 @@ namespace Files {
     get(sources: (fs.Stats | undefined)[], compute: () => T): T {
       const stamps = sources.map(stampOf).join();
       if (this.kept?.stamps === stamps) return this.kept.value;
-      const mayKeep = sources.every(isSettled);
+      const mayKeep = sources.every((stats) => isSettled(stats?.ctimeMs ?? 0));
       const value = compute();
       this.kept = mayKeep && value !== undefined ? { stamps, value } : undefined;
       return value;
@@ -475,6 +597,16 @@ namespace Files {
     }
   }
 
+  /** A file's bytes from a position to its end. */
+  export function bytesFrom(file: string, position: number): Buffer {
+    const descriptor = fs.openSync(file, "r");
+    try {
+      return readAt(descriptor, position, Math.max(0, fs.fstatSync(descriptor).size - position));
+    } finally {
+      fs.closeSync(descriptor);
+    }
+  }
+
   export function hashOf(file: string): string {
     const hash = crypto.createHash("sha256");
     const descriptor = fs.openSync(native(file), "r");
@@ -497,6 +629,16 @@ namespace Files {
 
   export function remove(file: string): void {
     unless(isAbsent, () => fs.rmSync(native(file), { recursive: true, force: true }));
+  }
+
+  /** Runs `work` with a private temp folder, which is gone afterwards. */
+  export function withScratch<T>(env: Basics.Environment, work: (scratch: string) => T): T {
+    const scratch = fs.mkdtempSync(`${isFolder(env.temp) ? env.temp : os.tmpdir()}/guard-`);
+    try {
+      return work(scratch);
+    } finally {
+      remove(scratch);
+    }
   }
 
   /** Replaces a file in one step, so that a kill or a full disk leaves the old one whole. */
@@ -541,29 +683,43 @@ namespace Files {
     return Date.now() - (lstat(file)?.mtimeMs ?? Number.NEGATIVE_INFINITY);
   }
 
-  const LONGEST_LOCK_MS = 30_000;
+  /** How long to wait for a lock, and after how long others may take it for abandoned. */
+  export interface Tenure {
+    patience: Basics.Deadline;
+    longestMs?: number;
+  }
+
+  export function tenure(patienceMs: number, longestMs?: number): Tenure {
+    return { patience: new Basics.Deadline(patienceMs), longestMs };
+  }
+
+  const USUAL_LOCK_MS = 30_000;
 
   /** Takes a lock, and returns the way to release it. It is a link that names its holder. */
-  export function lock(file: string, patienceMs: number): () => void {
-    const giveUpAt = performance.now() + patienceMs;
-    const holder = `${process.pid} ${crypto.randomUUID()}`;
+  export function lock(file: string, { patience, longestMs = USUAL_LOCK_MS }: Tenure): () => void {
+    const holder = `${process.pid} ${longestMs} ${crypto.randomUUID()}`;
     const take = (): boolean => {
       fs.symlinkSync(holder, file);
       return true;
     };
     makeFolder(path.dirname(file));
     while (!unless(hasCode("EEXIST"), take)) {
-      if (performance.now() > giveUpAt) throw new Refusal(`another guard holds ${file}`);
       const other = linkTarget(file);
       if (other && isAbandoned(file, other)) release(file, other);
-      else Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2);
+      else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
+      else Basics.pause(2);
     }
     return () => release(file, holder);
   }
 
+  export function isLocked(file: string): boolean {
+    const holder = linkTarget(file);
+    return holder !== undefined && !isAbandoned(file, holder);
+  }
+
   function isAbandoned(file: string, holder: string): boolean {
-    const isStale = Math.abs(ageOf(file)) > LONGEST_LOCK_MS;
-    return isStale || !Basics.isAlive(Number.parseInt(holder, 10));
+    const [pid, longestMs] = holder.split(" ").map(Number);
+    return Math.abs(ageOf(file)) > (longestMs || USUAL_LOCK_MS) || !Basics.isAlive(pid);
   }
 
   function release(file: string, holder: string): void {
@@ -599,7 +755,7 @@ namespace Files {
 
   /** A file in blocks of whole lines, the last block first. */
   export function* blocksBackwards(file: string): Generator<string> {
-    if (!stat(file)?.isFile()) return;
+    if (!unless(isAbsent, () => fs.statSync(file, { throwIfNoEntry: false }))?.isFile()) return;
     const descriptor = fs.openSync(file, "r");
     const usualSize = MB / 16;
     try {
@@ -901,6 +1057,3724 @@ namespace Json {
   }
 }
 
+/** Core. Where copies lie, each content once under its hash, and who may change them when. */
+namespace Store {
+  const { MB, LIMIT, Refusal, hasCode, isSystemError, unless } = Basics;
+  const { native } = Files;
+  type Environment = Basics.Environment;
+
+  /** docs/checkpoints.md explains each. */
+  export interface Limits {
+    enabled: boolean;
+    maxFileMB: number;
+    maxProjectMB: number;
+    maxFiles: number;
+    maxStoreMB: number;
+    days: number;
+    exclude: string[];
+  }
+
+  export interface Copy {
+    hash: string;
+    size: number;
+  }
+
+  export function folder(env: Environment, name = ""): string {
+    return Files.join(env.home, name ? `.guard/store/${name}` : ".guard/store");
+  }
+
+  export function objectFile(env: Environment, hash: string): string {
+    return folder(env, `objects/${hash.slice(0, 2)}/${hash}`);
+  }
+
+  /** The folder of one project's tree and journal. */
+  export function projectFolder(env: Environment, project: string): string {
+    return folder(env, `histories/${Basics.sha256(project).slice(0, 20)}`);
+  }
+
+  /** It throws if they cannot be listed, since a copy that nothing seems to need is removed. */
+  export function projectFolders(env: Environment): string[] {
+    return Files.allPathsIn(folder(env, "histories"));
+  }
+
+  // ---- Copies
+
+  /** Why a copy cannot be used, if it cannot. It is read to its end. */
+  export function faultOf(env: Environment, { hash }: Copy): string | undefined {
+    const object = objectFile(env, hash);
+    if (!fs.existsSync(object)) return "its copy is no longer in the store";
+    const found = unless(isSystemError, () => Files.hashOf(object));
+    return found === hash ? undefined : "its copy in the store is damaged";
+  }
+
+  /** A quick test, which finds a copy that has gone or that a power cut has left empty. */
+  export function seemsWhole(env: Environment, { hash, size }: Copy): boolean {
+    return Files.lstat(objectFile(env, hash))?.size === size;
+  }
+
+  /** Waits until a copy has reached the disk. */
+  export function flush(env: Environment, { hash }: Copy): void {
+    const descriptor = fs.openSync(objectFile(env, hash), "r");
+    try {
+      fs.fsyncSync(descriptor);
+    } finally {
+      fs.closeSync(descriptor);
+    }
+  }
+
+  const BLOCK_BYTES = 4096;
+
+  /** What a file of this size takes of the disk. */
+  export function diskBytes(size: number): number {
+    return Math.ceil(size / BLOCK_BYTES) * BLOCK_BYTES;
+  }
+
+  export function freeBytes(env: Environment): number {
+    const { bavail, bsize } = fs.statfsSync(Files.findUp(folder(env), Files.stat) ?? "/");
+    return bavail * bsize;
+  }
+
+  /** How much of the disk a copy must leave free. A small one is worth more than its room. */
+  function reserveFor(bytes: number): number {
+    return Math.min(LIMIT.freeDiskBytes, Math.max(LIMIT.freeDiskBytes / 10, 1000 * bytes));
+  }
+
+  /** Adds to the store. Whatever it returns is a whole copy. */
+  export class Writer {
+    /** A copy was refused for want of room. */
+    isShort = false;
+    private addedBytes = 0;
+    private room?: { underCap: number; free: number };
+
+    constructor(
+      readonly env: Environment,
+      private readonly limits: Limits,
+    ) {}
+
+    hasRoomFor(bytes: number, reserve = reserveFor(bytes)): boolean {
+      this.room ??= {
+        underCap: this.limits.maxStoreMB * MB - readLedger(this.env).bytes,
+        free: freeBytes(this.env),
+      };
+      const total = this.addedBytes + diskBytes(bytes);
+      const fits = total <= this.room.underCap && total <= this.room.free - reserve;
+      this.isShort ||= !fits;
+      return fits;
+    }
+
+    put(bytes: Buffer): Copy {
+      const copy = { hash: Basics.sha256(bytes), size: bytes.length };
+      if (seemsWhole(this.env, copy) && !faultOf(this.env, copy)) return copy;
+      this.withDraft((draft) => {
+        fs.writeFileSync(draft, bytes, { mode: 0o600 });
+        this.enter(draft, copy.hash, diskBytes(copy.size));
+      });
+      return copy;
+    }
+
+    /** The hash is that of what was read, so a copy matches its name even if the file changed. */
+    copy(file: string, size: number): Copy {
+      if (size <= MB) return this.put(fs.readFileSync(native(file)));
+      return this.withDraft((draft) => {
+        fs.copyFileSync(native(file), draft, fs.constants.COPYFILE_FICLONE);
+        fs.chmodSync(draft, 0o600);
+        return this.adopt(draft, diskBytes(size));
+      });
+    }
+
+    /** Keeps a file that nobody changes, at no cost. Undefined if the disk does not allow that. */
+    link(file: string): Copy | undefined {
+      const isRefused = hasCode("EXDEV", "EPERM", "EMLINK", "ENOSYS", "ENOTSUP");
+      const keep = (draft: string): Copy => {
+        fs.linkSync(native(file), draft);
+        return this.adopt(draft, 0);
+      };
+      return unless(isRefused, () => this.withDraft(keep));
+    }
+
+    private adopt(draft: string, addedBytes: number): Copy {
+      const copy = { hash: Files.hashOf(draft), size: fs.statSync(draft).size };
+      if (faultOf(this.env, copy)) this.enter(draft, copy.hash, addedBytes);
+      else fs.unlinkSync(draft);
+      return copy;
+    }
+
+    private withDraft<T>(work: (draft: string) => T): T {
+      const draft = folder(this.env, `drafts/${crypto.randomUUID()}`);
+      this.makeRoomFor(draft);
+      try {
+        return work(draft);
+      } catch (error) {
+        Files.remove(draft);
+        throw error;
+      }
+    }
+
+    private enter(draft: string, hash: string, addedBytes: number): void {
+      const object = objectFile(this.env, hash);
+      this.makeRoomFor(object);
+      fs.renameSync(draft, object);
+      this.count(addedBytes);
+    }
+
+    private makeRoomFor(file: string): void {
+      if (fs.existsSync(path.dirname(file))) return;
+      Files.makeFolder(path.dirname(file));
+      this.count(BLOCK_BYTES);
+    }
+
+    count(addedBytes: number): void {
+      this.addedBytes += addedBytes;
+    }
+
+    /** Writes down what was added, and that guard has run today. */
+    settle(): void {
+      const stored = Json.readChanging<Ledger>(ledgerFile(this.env));
+      const ledger = asOfToday(stored);
+      if (this.addedBytes !== 0 || ledger !== stored) {
+        writeLedger(this.env, { ...ledger, bytes: ledger.bytes + this.addedBytes });
+      }
+      this.addedBytes = 0;
+      this.room = undefined;
+    }
+  }
+
+  // ---- The ledger
+
+  export interface Ledger {
+    /** What the store takes of the disk. It is an estimate, which each tidying corrects. */
+    bytes: number;
+    /** On how many different dates guard has run. Age is counted so, since a clock can be wrong. */
+    day: number;
+    /** The latest of those dates. */
+    dates: string[];
+    tidiedDay: number;
+    tidiedBytes?: number;
+  }
+
+  function ledgerFile(env: Environment): string {
+    return folder(env, "ledger.json");
+  }
+
+  function asOfToday(ledger?: Ledger): Ledger {
+    const date = new Date().toISOString().slice(0, 10);
+    if (!ledger) return { bytes: 0, day: 0, dates: [date], tidiedDay: 0 };
+    if (ledger.dates.includes(date)) return ledger;
+    return { ...ledger, dates: [...ledger.dates.slice(-30), date], day: ledger.day + 1 };
+  }
+
+  export function readLedger(env: Environment): Ledger {
+    return asOfToday(Json.readChanging<Ledger>(ledgerFile(env)));
+  }
+
+  export function writeLedger(env: Environment, ledger: Ledger): void {
+    Files.writeOver(ledgerFile(env), JSON.stringify(ledger));
+  }
+
+  // ---- Locks
+
+  export function lockFile(env: Environment, projectsFolder: string): string {
+    return folder(env, `locks/${path.basename(projectsFolder)}`);
+  }
+
+  /**
+   * Runs `work` while no other guard changes this project's folder, and no copy is removed. All
+   * that adds a copy and then refers to it happens within one such lock.
+   */
+  export function whileLocked<T>(
+    env: Environment,
+    projectsFolder: string,
+    { patience, longestMs }: Files.Tenure,
+    work: () => T,
+  ): T {
+    const sweep = folder(env, "sweep.lock");
+    for (;;) {
+      const release = Files.lock(lockFile(env, projectsFolder), { patience, longestMs });
+      try {
+        if (!Files.lstat(sweep)) return work();
+      } finally {
+        release();
+      }
+      Files.lock(sweep, { patience })();
+    }
+  }
+
+  /** Calls wait behind a sweep, so it gives way to a project that stays locked for this long. */
+  const SWEEP_WAIT_MS = 300;
+  const SWEEP_TRIES = 100;
+
+  /** Runs `work` while no project is locked. Only here may a copy be removed. */
+  export function whileAlone<T>(env: Environment, work: () => T): T {
+    for (let tries = 0; tries < SWEEP_TRIES; tries++) {
+      const release = Files.lock(
+        folder(env, "sweep.lock"),
+        Files.tenure(LIMIT.lockMs, Basics.HOUR),
+      );
+      try {
+        const tenure = Files.tenure(SWEEP_WAIT_MS);
+        const isFree = (lock: string): boolean =>
+          !Basics.problemOf(() => Files.lock(lock, tenure)());
+        if (Files.allPathsIn(folder(env, "locks")).every(isFree)) return work();
+      } finally {
+        release();
+      }
+      Basics.pause(SWEEP_WAIT_MS);
+    }
+    throw new Refusal("another guard is still working on the store");
+  }
+}
+
+/** Core. The only caller of git, the parts of a repository's own folder, and its refs. */
+namespace Repositories {
+  const { MB } = Basics;
+
+  // ---- Running git
+
+  export interface GitCommand {
+    /** Written in guard's source. Text from a call goes into the fields below. */
+    flags?: string[];
+    /** Each becomes one `--name=value`. */
+    options?: [name: `--${string}`, value: string][];
+    revisions?: string[];
+    paths?: string[];
+    input?: string;
+    /** Where it runs, if not at the top of the working tree. */
+    folder?: string;
+    variables?: Record<string, string>;
+    /** Exit codes that are no failure, besides 0. */
+    okCodes?: number[];
+  }
+
+  export interface GitPlace {
+    gitDir?: string;
+    workTree?: string;
+    /** Settings to empty, because they name a program. */
+    disarmed?: string[];
+  }
+
+  const NO_PROGRAMS = ["core.fsmonitor=", "core.hooksPath=/dev/null", "protocol.allow=never"];
+
+  /** Nothing that comes from a call can become an option: it follows `--end-of-options` or `--`. */
+  function gitArguments(place: GitPlace, subcommand: string, command: GitCommand): string[] {
+    const { flags = [], options = [], revisions = [], paths = [] } = command;
+    return [
+      ...["-C", command.folder ?? place.workTree ?? "/"],
+      ...(place.gitDir ? [`--git-dir=${place.gitDir}`] : []),
+      ...(place.workTree ? [`--work-tree=${place.workTree}`] : []),
+      ...NO_PROGRAMS.flatMap((setting) => ["-c", setting]),
+      ...(place.disarmed ?? []).map((key) => `--config-env=${key}=GUARD_EMPTY`),
+      ...subcommand.split(" "),
+      ...flags,
+      ...options.map(([name, value]) => `${name}=${value}`),
+      ...(revisions.length ? ["--end-of-options", ...revisions] : []),
+      ...(paths.length ? ["--", ...paths] : []),
+    ];
+  }
+
+  /** Runs git with no lock, no network, and none of the programs that a repository configures. */
+  export class GitRunner {
+    constructor(
+      readonly env: Basics.Environment,
+      public deadline: Basics.Deadline,
+    ) {}
+
+    /** Undefined if git is missing, refuses, or takes too long. */
+    bytes(place: GitPlace, subcommand: string, command: GitCommand = {}): Buffer | undefined {
+      const args = gitArguments(place, subcommand, command);
+      if (this.deadline.hasPassed || args.some((arg) => arg.includes("\0"))) return undefined;
+      const { home, variables } = this.env;
+      const { status, stdout } = childProcess.spawnSync("git", args, {
+        cwd: "/",
+        input: Files.native(command.input ?? ""),
+        timeout: Math.ceil(this.deadline.msLeft) + 1,
+        killSignal: "SIGKILL",
+        maxBuffer: 512 * MB,
+        env: {
+          PATH: variables.PATH,
+          HOME: home,
+          XDG_CONFIG_HOME: variables.XDG_CONFIG_HOME,
+          GIT_OPTIONAL_LOCKS: "0",
+          GIT_NO_LAZY_FETCH: "1",
+          GUARD_EMPTY: "",
+          ...command.variables,
+        },
+      });
+      return [0, ...(command.okCodes ?? [])].includes(status ?? -1) ? stdout : undefined;
+    }
+
+    /** The output's records: parted by NUL with the flag `-z`, else by newlines. */
+    lines(place: GitPlace, subcommand: string, command: GitCommand = {}): string[] | undefined {
+      const output = this.bytes(place, subcommand, command);
+      const separator = command.flags?.includes("-z") ? "\0" : "\n";
+      return output && Files.decode(output).split(separator).slice(0, -1);
+    }
+  }
+
+  // ---- A repository's own folder
+
+  /**
+   * - objects: files that git never changes, and names by their content.
+   * - refs: where git keeps refs and their logs, in whichever form.
+   * - state: a merge, a rebase or the like in progress.
+   * - incidental: what git leaves behind as it works, and can do without.
+   * - other: settings, hooks, keys, and the folder itself.
+   */
+  export type Part = "objects" | "refs" | "index" | "state" | "incidental" | "other";
+
+  const PARTS: Record<Exclude<Part, "other">, string> = {
+    incidental: "objects/info|info/refs|lfs/tmp|(?:FETCH|ORIG)_HEAD|COMMIT_EDITMSG|gc\\.\\w+",
+    objects: "objects|lfs/objects|sharedindex\\.\\w+",
+    refs: "HEAD|refs|packed-refs|logs|reftable",
+    index: "index",
+    state: "MERGE_\\w+|\\w+_HEAD|AUTO_MERGE|SQUASH_MSG|BISECT_\\w+|rebase-\\w+|sequencer",
+  };
+
+  const TOP = String.raw`^.*?/(?:[^/]*\.git|\.bare)`;
+  const OF_SUBMODULE_OR_WORKTREE = "(?:/modules/.+?)??(?:/worktrees/[^/]+)??";
+  const ANY_PART = Object.entries(PARTS).map(([part, names]) => `(?<${part}>${names})`);
+  const IN_PART = new RegExp(
+    `(?<gitDir>${TOP}${OF_SUBMODULE_OR_WORKTREE})/(?:${ANY_PART.join("|")})(?:/|$)`,
+  );
+  const IN_GIT_DIR = new RegExp(`${TOP}(?:/worktrees/[^/]+)?(?=/|$)`);
+
+  export interface Location {
+    gitDir: string;
+    part: Part;
+  }
+
+  /** Where in a repository's own folder a path or a ref lies, if it does. */
+  export function locate(file: string): Location | undefined {
+    const ref = refAt(file);
+    if (ref) return { gitDir: ref.gitDir, part: "refs" };
+    const top = IN_GIT_DIR.exec(file)?.[0];
+    if (top === undefined) return undefined;
+    const groups = IN_PART.exec(file)?.groups ?? {};
+    const part = (Object.keys(PARTS) as Part[]).find((name) => groups[name]);
+    return part ? { gitDir: groups.gitDir, part } : { gitDir: top, part: "other" };
+  }
+
+  /** The own folder of the repository whose working tree has its top here. */
+  export function gitDirAt(root: string): string | undefined {
+    const dotGit = Files.join(root, ".git");
+    const pointer = /^gitdir: (.*)/.exec(Files.peekText(dotGit) ?? "")?.[1];
+    const gitDir = Files.realPath(pointer ? path.resolve(root, pointer) : dotGit);
+    const isThere = Files.lstat(`${gitDir}/HEAD`) && (pointer || Files.lstat(`${gitDir}/objects`));
+    return isThere ? gitDir : undefined;
+  }
+
+  /** The folder that holds the objects and branches of a worktree's own. */
+  export function commonDirOf(gitDir: string): string {
+    return gitDir.replace(/\/worktrees\/[^/]+$/, "");
+  }
+
+  export function isObjectFile(file: string): boolean {
+    return /\/(?:pack-)?[\da-f]{38,}(?:\.\w+)?$/.test(file) && locate(file)?.part === "objects";
+  }
+
+  /** A lock or a draft, which would only be in git's way if it came back. */
+  export function isTransient(file: string): boolean {
+    return /\.lock$|\/(?:tmp_|\.tmp-|\.guard-restoring)[^/]*$/.test(file);
+  }
+
+  // ---- Refs
+
+  export interface Stash {
+    commit: string;
+    message: string;
+  }
+
+  export interface Refs {
+    head?: string;
+    /** The ref that HEAD is on, such as refs/heads/main. */
+    branch?: string;
+    commits: Record<string, string>;
+    /** Newest first. */
+    stashes: Stash[];
+  }
+
+  /** Undefined if git cannot read them all. */
+  export function readRefs(git: GitRunner, gitDir: string): Refs | undefined {
+    const ask = (subcommand: string, ...flags: string[]): string[] | undefined =>
+      git.lines({ gitDir }, subcommand, { flags, okCodes: [1] });
+    const lines = git.lines({ gitDir }, "for-each-ref", {
+      flags: ["--format=%(HEAD)%(objectname) %(refname)"],
+    });
+    if (!lines) return undefined;
+    const named = lines.map((line) => line.slice(1).split(" ").reverse());
+    const { "refs/stash": stash, ...commits }: Refs["commits"] = Object.fromEntries(named);
+    const stashes = stash ? readStashes(git, gitDir) : [];
+    const branch =
+      lines.find((line) => line.startsWith("*"))?.split(" ")[1] ??
+      ask("symbolic-ref", "-q", "HEAD")?.[0];
+    const head = branch ? commits[branch] : ask("rev-parse", "--verify", "-q", "HEAD")?.[0];
+    return stashes && (branch || head) ? { head, branch, commits, stashes } : undefined;
+  }
+
+  function readStashes(git: GitRunner, gitDir: string): Stash[] | undefined {
+    const flags = ["--walk-reflogs", "--no-show-signature", "--format=%H %gs", "refs/stash", "--"];
+    return git.lines({ gitDir }, "log", { flags })?.map((line) => ({
+      commit: line.split(" ", 1)[0],
+      message: line.replace(/^\w+ /, ""),
+    }));
+  }
+
+  /** Every commit that the refs name. */
+  export function tipsOf({ head, commits, stashes }: Refs): string[] {
+    const stashed = stashes.map((stash) => stash.commit);
+    return Basics.unique([head ?? [], Object.values(commits), stashed].flat());
+  }
+
+  /** A ref is recorded like a file, under a path that no file can have. */
+  export function refPath(gitDir: string, name: string): string {
+    return `${gitDir}//${name}`;
+  }
+
+  export function refAt(file: string): { gitDir: string; name: string } | undefined {
+    const at = file.indexOf("//");
+    return at < 0 ? undefined : { gitDir: file.slice(0, at), name: file.slice(at + 2) };
+  }
+
+  export interface RefValue {
+    /** Absent on a branch that has none yet. */
+    commit?: string;
+    /** For HEAD, its branch. For a stash, its message. */
+    label?: string;
+  }
+
+  export const STASH = "refs/stash";
+
+  /** HEAD and, but for a worktree, the branches, the tags and each stash, oldest first. */
+  export function valuesOf(gitDir: string, refs: Refs): Map<string, RefValue> {
+    const values = new Map<string, RefValue>();
+    values.set(refPath(gitDir, "HEAD"), { commit: refs.head, label: refs.branch });
+    if (gitDir !== commonDirOf(gitDir)) return values;
+    for (const [name, commit] of Object.entries(refs.commits)) {
+      if (/^refs\/(heads|tags)\//.test(name)) values.set(refPath(gitDir, name), { commit });
+    }
+    for (const { commit, message } of refs.stashes.toReversed()) {
+      values.set(refPath(gitDir, `${STASH}/${commit}`), { commit, label: message });
+    }
+    return values;
+  }
+
+  /** Moves a ref from one value to another, and says whether git did. No value means no ref. */
+  export function moveRef(git: GitRunner, file: string, from?: RefValue, to?: RefValue): boolean {
+    const { gitDir = "", name = "" } = refAt(file) ?? {};
+    const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
+      git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
+    const reason = ["-m", "guard: restore"];
+    if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
+    if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
+    if (!name.startsWith(STASH)) {
+      const expected = from?.commit ?? "";
+      return to?.commit
+        ? run("update-ref", reason, name, to.commit, expected)
+        : run("update-ref", ["-d"], name, expected);
+    }
+    if (to?.commit) {
+      return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
+    }
+    const stashes = readStashes(git, gitDir) ?? [];
+    const index = stashes.findIndex((stash) => stash.commit === from?.commit);
+    if (index < 0) return false;
+    return stashes.length === 1
+      ? run("update-ref", ["-d"], STASH)
+      : run("reflog delete", ["--updateref", "--rewrite", `${STASH}@{${index}}`]);
+  }
+
+  /** "branch wip", "tag v1", "stash" or "HEAD". */
+  export function describeRef(name: string): string {
+    if (name.startsWith(STASH)) return "stash";
+    return name.replace("refs/heads/", "branch ").replace("refs/tags/", "tag ");
+  }
+}
+
+/**
+ * Core. What guard last saw at each path of one project, kept in a file that only grows at its end.
+ * Invariant 1 lives in `sightOf`: a path is absent only if guard saw that it was.
+ */
+namespace Trees {
+  const { MB, Cache } = Basics;
+
+  /** The order in which files are copied, when not all of them can be at once. */
+  export const PRIORITIES = ["work", "history", "committed", "ignored", "output"] as const;
+  export type Priority = (typeof PRIORITIES)[number];
+
+  export interface FileVersion {
+    kind: "file";
+    size: number;
+    mode: number;
+    mtime: number;
+    ctime: number;
+    inode: number;
+    /** When the file was made, under whatever name. It is 0 where the disk does not say. */
+    born: number;
+    /** It has another name too, as a hard link. */
+    isShared?: boolean;
+    /** Names its copy. Without it, guard has none. */
+    hash?: string;
+    /** Without a copy: the latest copy of an earlier version, and when that was written. */
+    older?: Store.Copy & { at: number };
+    /** It was copied within a tick of its last change, so it could differ and look the same. */
+    isRacy?: boolean;
+    /** It was not copied for a reason that lasts, so only a prompt tries again. */
+    isLeftOut?: boolean;
+    priority?: Priority;
+    /** How many times in a row it has changed soon after the last time. */
+    streak?: number;
+  }
+
+  export type Version =
+    | FileVersion
+    | { kind: "link"; target: string }
+    /** With `hasGap`, guard did not know all that it held. */
+    | { kind: "folder"; mode: number; hasGap?: boolean }
+    /** A pipe, a socket or a device. */
+    | { kind: "special" }
+    | ({ kind: "ref" } & Repositories.RefValue);
+
+  export type Known = Version | { kind: "absent" };
+  export type Sight = Known | { kind: "unknown" };
+
+  export const ABSENT: Known = { kind: "absent" };
+  const UNKNOWN: Sight = { kind: "unknown" };
+
+  /** Why guard does not know a path, or does not know all that a folder holds. */
+  export type Gap = "output" | "excluded" | "unreadable" | "large" | "slow" | "unlisted";
+
+  /** The facts of a node that are stored. */
+  interface Facts {
+    /** What stood there when guard last saw it. */
+    seen?: Known;
+    gap?: Gap;
+  }
+
+  export interface Node extends Facts {
+    readonly path: string;
+    children?: Map<string, Node>;
+    /** The folder's ctime when it was listed, and the number of names. */
+    listing?: { ctime: number; count: number };
+  }
+
+  export interface FileNode extends Node {
+    seen: FileVersion;
+  }
+
+  export function isFile(node: Node | undefined): node is FileNode {
+    return node?.seen?.kind === "file";
+  }
+
+  /** The copy of this very version, if one was made. */
+  export function copyOf(sight: Sight): Store.Copy | undefined {
+    return sight.kind === "file" && sight.hash ? { hash: sight.hash, size: sight.size } : undefined;
+  }
+
+  export function fileVersionOf(stats: fs.Stats): FileVersion {
+    const { size, mtimeMs: mtime, ctimeMs: ctime, ino: inode, birthtimeMs: born } = stats;
+    const mode = stats.mode & 0o7777;
+    const isShared = stats.nlink > 1 || undefined;
+    return { kind: "file", size, mode, mtime, ctime, inode, born, isShared };
+  }
+
+  /** Whether a file still is this version. Linking or freshening an object changes its times. */
+  export function isCurrent(file: string, version: FileVersion, stats?: fs.Stats): boolean {
+    if (!stats?.isFile() || stats.size !== version.size) return false;
+    const hasSameStamp =
+      stats.ctimeMs === version.ctime &&
+      stats.mtimeMs === version.mtime &&
+      stats.ino === version.inode &&
+      (stats.mode & 0o7777) === version.mode;
+    return hasSameStamp || Repositories.isObjectFile(file);
+  }
+
+  /** Whether two versions are one file that nobody has written to, under whatever names. */
+  export function isUntouched(one: FileVersion, other: FileVersion): boolean {
+    return one.inode === other.inode && one.size === other.size && one.mtime === other.mtime;
+  }
+
+  /** The disk's clock lags the program's by up to a tick. */
+  const CLOCK_LAG_MS = 50;
+
+  /** Whether a file existed before a time, under whatever name, and has no other name now. */
+  export function isOlderThan(sight: Sight, time: number): boolean {
+    if (sight.kind !== "file" || sight.isShared || sight.born <= 0) return false;
+    // On a Mac, a new file that is given an old mtime gets that as its time of birth too.
+    const isBackdated = process.platform === "darwin" && sight.born === sight.mtime;
+    return !isBackdated && sight.born < time - CLOCK_LAG_MS;
+  }
+
+  /** Whether nothing changed from one version to a later one. */
+  export function isSame(earlier: Sight, later: Sight): boolean {
+    switch (earlier.kind) {
+      case "file":
+        return later.kind === "file" && earlier.mode === later.mode && isAlike(earlier, later);
+      case "link":
+        return later.kind === "link" && earlier.target === later.target;
+      case "folder":
+        return later.kind === "folder" && earlier.mode === later.mode;
+      case "ref":
+        return (
+          later.kind === "ref" && earlier.commit === later.commit && earlier.label === later.label
+        );
+      default:
+        return earlier.kind === later.kind && earlier.kind !== "unknown";
+    }
+  }
+
+  /** An mtime can be set back, so a copy is given up for a later file only if its ctime agrees. */
+  function isAlike(earlier: FileVersion, later: FileVersion): boolean {
+    if (earlier.hash && later.hash) return earlier.hash === later.hash;
+    return isUntouched(earlier, later) && (!earlier.hash || earlier.ctime === later.ctime);
+  }
+
+  /** SQLite keeps part of a database in files beside it, and they only make sense together. */
+  export function databaseOf(file: string): string {
+    return file.replace(/-(wal|journal)$/, "");
+  }
+
+  export function setOf(file: string): string[] {
+    const database = databaseOf(file);
+    return [database, `${database}-wal`, `${database}-journal`];
+  }
+
+  /** A path where looks begin. Its kind sets how much may be listed and copied below it. */
+  export interface Root {
+    path: string;
+    /** A link or a name comes with a clone, so what it leads to is only guessed to matter. */
+    kind: "project" | "named" | "guessed" | "alone";
+  }
+
+  /** What is kept beside the nodes. */
+  export interface State {
+    /** What each repository's refs last were. Null where git could not tell. */
+    refs: Record<string, Repositories.Refs | null>;
+    /** Where every checkpoint looks. */
+    roots: Root[];
+    /** The open calls, and where else checkpoints look for their sake. */
+    calls: { id: string; session: string; at: number; roots: Root[]; isExact?: boolean }[];
+    /** It counts the looks that found a change, so that the watchdog can tell progress. */
+    revision: number;
+    /** The settings under which folders were listed and files left out. */
+    policyKey: string;
+  }
+
+  /** One line of the file. A node without facts is one that has gone. */
+  interface Update {
+    /** On the first line. It is new whenever the file is written afresh. */
+    edition?: string;
+    state?: Partial<State>;
+    folder?: string;
+    nodes?: [name: string, facts?: Facts | null][];
+  }
+
+  /** An empty line ends each batch of updates. A batch that a kill has cut short never counts. */
+  const BATCH_END = "\n\n";
+  const LEAST_REWRITE_BYTES = MB / 4;
+  const BYTES_A_NODE = 250;
+
+  export class Tree {
+    readonly top: Node = { path: "/" };
+    state: State = { refs: {}, roots: [], calls: [], revision: 0, policyKey: "" };
+    /** The paths whose facts have changed since they were written. */
+    readonly dirty = new Set<string>();
+    private dirtyState: Partial<State> = {};
+    private edition: string = crypto.randomUUID();
+    /** How much of the file has been read or written, and at what size to count its nodes. */
+    private bytes = 0;
+    private rewriteBytes = LEAST_REWRITE_BYTES;
+
+    constructor(readonly file: string) {}
+
+    /** The deepest node at or above a path. */
+    nearest(file: string): Node {
+      let node = this.top;
+      for (const name of file.split("/")) {
+        const child = name ? node.children?.get(name) : node;
+        if (!child) break;
+        node = child;
+      }
+      return node;
+    }
+
+    find(file: string): Node | undefined {
+      const node = this.nearest(file);
+      return node.path === file ? node : undefined;
+    }
+
+    sightOf(file: string): Sight {
+      const { path: found, seen, gap } = this.nearest(file);
+      if (!seen) return UNKNOWN;
+      if (found === file && seen.kind === "folder") return seen;
+      if (gap) return UNKNOWN;
+      return found === file ? seen : ABSENT;
+    }
+
+    /** The node at a path, made if need be. */
+    reach(file: string): Node {
+      let node = this.top;
+      for (const name of file.split("/")) node = name ? this.childOf(node, name) : node;
+      return node;
+    }
+
+    /** A new child is absent so far if all that its folder held was known, and else unknown. */
+    childOf(folder: Node, name: string): Node {
+      folder.children ??= new Map();
+      const known = folder.children.get(name);
+      if (known) return known;
+      const seen = folder.seen && !folder.gap ? ABSENT : undefined;
+      const child = { path: Files.join(folder.path, name), seen, gap: undefined };
+      folder.children.set(name, child);
+      this.dirty.add(child.path);
+      return child;
+    }
+
+    *below(top: Node | undefined): Generator<Node> {
+      const pending = top ? [top] : [];
+      for (let node = pending.pop(); node; node = pending.pop()) {
+        yield node;
+        for (const child of node.children?.values() ?? []) pending.push(child);
+      }
+    }
+
+    filesBelow(file: string): FileNode[] {
+      return [...this.below(this.find(file))].filter(isFile);
+    }
+
+    update(node: Node, facts: Facts): void {
+      Object.assign(node, facts);
+      this.dirty.add(node.path);
+    }
+
+    /** Changes what is known of a file's copy. */
+    amend(node: FileNode, facts: Partial<FileVersion>): void {
+      this.update(node, { seen: { ...node.seen, ...facts } });
+    }
+
+    /** Takes out a node with all below it. In a folder with no gap, that says it is absent. */
+    drop(file: string): void {
+      const folder = this.find(path.dirname(file));
+      folder?.children?.delete(path.basename(file));
+      if (folder) folder.listing = undefined;
+      this.dirty.add(file);
+    }
+
+    setState(state: Partial<State>): void {
+      this.state = { ...this.state, ...state };
+      this.dirtyState = { ...this.dirtyState, ...state };
+    }
+
+    // ---- On the disk
+
+    /** Reads what others have added. False if the file is no longer the one that was read. */
+    catchUp(): boolean {
+      const size = fs.statSync(this.file, { throwIfNoEntry: false })?.size ?? 0;
+      const isSameFile = this.bytes === 0 || Files.startOf(this.file, 80).includes(this.edition);
+      if (size < this.bytes || !isSameFile) return false;
+      if (size === this.bytes) return true;
+      const added = Files.bytesFrom(this.file, this.bytes);
+      const end = added.lastIndexOf(BATCH_END);
+      for (let start = 0; start < end; ) {
+        const next = added.indexOf("\n", start) + 1;
+        const update = Json.tryParse(added.toString("utf8", start, next).trim() || "{}");
+        if (!Json.isObject(update)) return false;
+        this.apply(update);
+        start = next;
+      }
+      this.dirty.clear();
+      if (end >= 0) this.bytes += end + BATCH_END.length;
+      return true;
+    }
+
+    private apply({ edition = this.edition, state, folder, nodes = [] }: Update): void {
+      this.edition = edition;
+      this.state = { ...this.state, ...state };
+      if (folder === undefined) return;
+      const parent = nodes.some(([, facts]) => facts) ? this.reach(folder) : this.find(folder);
+      if (!parent) return;
+      parent.listing = undefined;
+      for (const [name, facts] of nodes) {
+        if (!facts) parent.children?.delete(name);
+        else Object.assign(this.childOf(parent, name), { seen: facts.seen, gap: facts.gap });
+      }
+    }
+
+    /** Writes what has changed, as one batch. Returns by how many bytes the file has grown. */
+    write(): number {
+      if (this.dirty.size === 0 && Object.keys(this.dirtyState).length === 0) return 0;
+      const earlier = this.bytes;
+      if (this.bytes === 0 || this.isMostlyOutdated()) this.rewrite();
+      else this.writeBatch(this.file, this.bytes, { state: this.dirtyState }, this.dirty);
+      this.dirty.clear();
+      this.dirtyState = {};
+      return this.bytes - earlier;
+    }
+
+    private isMostlyOutdated(): boolean {
+      if (this.bytes < this.rewriteBytes) return false;
+      const neededBytes = BYTES_A_NODE * [...this.below(this.top)].length;
+      this.rewriteBytes = Math.max(LEAST_REWRITE_BYTES, 3 * neededBytes);
+      return this.bytes >= this.rewriteBytes;
+    }
+
+    private rewrite(): void {
+      const draft = `${this.file}.next`;
+      const paths = [...this.below(this.top)].slice(1).map((node) => node.path);
+      this.edition = crypto.randomUUID();
+      this.writeBatch(draft, 0, { edition: this.edition, state: this.state }, paths);
+      fs.renameSync(draft, this.file);
+    }
+
+    /** Writes a batch from a position on, over whatever a kill has left there. */
+    private writeBatch(
+      file: string,
+      position: number,
+      first: Update,
+      paths: Iterable<string>,
+    ): void {
+      const descriptor = fs.openSync(file, "a", 0o600);
+      try {
+        if (fs.fstatSync(descriptor).size > position) fs.ftruncateSync(descriptor, position);
+        let text = JSON.stringify(first);
+        for (const [folder, files] of Basics.groupBy(paths, path.dirname)) {
+          text += `\n${JSON.stringify(this.updateOf(folder, files))}`;
+          if (text.length < MB / 16) continue;
+          fs.writeFileSync(descriptor, text);
+          text = "";
+        }
+        fs.writeFileSync(descriptor, text + BATCH_END);
+        this.bytes = fs.fstatSync(descriptor).size;
+      } finally {
+        fs.closeSync(descriptor);
+      }
+    }
+
+    private updateOf(folder: string, files: string[]): Update {
+      const children = this.find(folder)?.children;
+      const nodes = files.map((file): [string, Facts?] => {
+        const name = path.basename(file);
+        const node = children?.get(name);
+        return [name, node && { seen: node.seen, gap: node.gap }];
+      });
+      return { folder, nodes };
+    }
+  }
+
+  export function fileIn(projectsFolder: string): string {
+    return `${projectsFolder}/tree.jsonl`;
+  }
+
+  const trees = new Cache<Tree>(6);
+
+  /**
+   * Runs `work` on the tree in a project's folder of the store. A damaged file gives a tree in
+   * which all is unknown. The tree stays in memory only if it ends up as the file has it.
+   */
+  export function using<T>(projectsFolder: string, work: (tree: Tree) => T): T {
+    const file = fileIn(projectsFolder);
+    const cached = trees.get(file);
+    trees.delete(file);
+    const tree = [cached, new Tree(file)].find((it) => it?.catchUp()) ?? new Tree(file);
+    const result = work(tree);
+    if (tree.dirty.size === 0) trees.set(file, tree);
+    return result;
+  }
+}
+
+/** Core. One look at the disk: it brings a tree up to date, and says what has changed. */
+namespace Looks {
+  const { hasCode, isSystemError, unless } = Basics;
+  const { ABSENT, isFile } = Trees;
+  type Node = Trees.Node;
+  type Known = Trees.Known;
+
+  /** Both sides are known. What was unknown on either side is no change. */
+  export interface Change {
+    path: string;
+    before: Known;
+    after: Known;
+    /** By the disk's clock, it happened no later than this. */
+    at?: number;
+    /** The look before this one did not see the path, so it may have happened long ago. */
+    isBlind?: boolean;
+    /** It is to a file that holds refs, and the changes of the refs themselves say the same. */
+    isToldByRefs?: boolean;
+
+    // The rest is the policy's opinion. It shapes reports and the order of eviction.
+
+    /** Something has gone that only guard can bring back. */
+    isLoss?: boolean;
+    /** The content still exists: it was moved, committed or stashed. */
+    isKept?: boolean;
+    isOutput?: boolean;
+    /** A commit that holds what stood there before. */
+    commit?: string;
+    /** Sessions that were at work on this path as part of another project. */
+    neighbours?: string[];
+  }
+
+  /** What a look leaves out. */
+  export interface Filter {
+    /** Unmistakable build output, among these names in its folder. */
+    isOutput(file: string, isFolder: boolean, siblings: Set<string>): boolean;
+    isExcluded(file: string): boolean;
+  }
+
+  export interface Findings {
+    /** The files that have no sure copy. */
+    uncopied: Trees.FileNode[];
+    links: string[];
+    gaps: Node[];
+  }
+
+  /** How a path came to be looked at. */
+  interface Approach {
+    isBlind: boolean;
+    /** The ctime of its folder, which is no earlier than any delete there. */
+    folderTime?: number;
+  }
+
+  interface Folder extends Approach {
+    node: Node;
+    stats: fs.Stats;
+  }
+
+  /** Changes that follow each other within this time make a streak. */
+  export const STREAK_MS = Basics.MINUTE;
+
+  const NO_THROW = { throwIfNoEntry: false } as const;
+
+  /** Only the system's own word that nothing is there counts as absent. */
+  function statusOf(file: string): fs.Stats | "absent" | "unreadable" {
+    try {
+      return fs.lstatSync(Files.native(file), NO_THROW) ?? "absent";
+    } catch (error) {
+      if (!isSystemError(error)) throw error;
+      return hasCode("ENOTDIR")(error) ? "absent" : "unreadable";
+    }
+  }
+
+  /** What a new version of a file takes over from the one before. */
+  function heritageOf(earlier: Trees.FileVersion, stats: fs.Stats): Partial<Trees.FileVersion> {
+    const copy = Trees.copyOf(earlier);
+    const isSoon = Math.abs(stats.ctimeMs - earlier.ctime) < STREAK_MS;
+    return {
+      older: copy ? { ...copy, at: earlier.mtime } : earlier.older,
+      priority: earlier.priority === "committed" ? undefined : earlier.priority,
+      streak: isSoon ? (earlier.streak ?? 0) + 1 : undefined,
+    };
+  }
+
+  /** Undefined for a link that cannot be read. */
+  function versionOf({ path: file, seen }: Node, stats: fs.Stats): Trees.Version | undefined {
+    if (stats.isDirectory()) return { kind: "folder", mode: stats.mode & 0o7777 };
+    if (stats.isSymbolicLink()) {
+      const target = unless(isSystemError, () => fs.readlinkSync(Files.native(file), "buffer"));
+      return target && { kind: "link", target: Files.decode(target) };
+    }
+    if (!stats.isFile()) return { kind: "special" };
+    const version = Trees.fileVersionOf(stats);
+    return seen?.kind === "file" ? { ...version, ...heritageOf(seen, stats) } : version;
+  }
+
+  export class Look {
+    /** What stood at each path that may have changed. */
+    private readonly earlier = new Map<string, Omit<Change, "after">>();
+    private readonly entered = new Set<Node>();
+    private folders: Folder[] = [];
+    private findings: Findings = { uncopied: [], links: [], gaps: [] };
+
+    /** With `listsAnew`, the filter is asked again about every name. */
+    constructor(
+      readonly tree: Trees.Tree,
+      private readonly filter: Filter,
+      private readonly deadline: Basics.Deadline,
+      private readonly listsAnew: boolean,
+    ) {}
+
+    /** Looks at a path and, level by level, at up to `mostEntries` below it. */
+    visit(file: string, mostEntries: number, isBlind: boolean): Findings {
+      this.findings = { uncopied: [], links: [], gaps: [] };
+      const top = this.topOfNews(file);
+      this.walk(top, mostEntries, isBlind);
+      const isMissed = top !== file && this.tree.sightOf(file).kind === "unknown";
+      if (isMissed) this.walk(file, mostEntries, true);
+      return this.findings;
+    }
+
+    /** If a path exists, so do the folders above it. The first that the tree lacks is news too. */
+    private topOfNews(file: string): string {
+      const { path: found, seen, gap } = this.tree.nearest(file);
+      if (found === file || !seen || gap) return file;
+      if (seen.kind !== "folder") return found;
+      return Files.join(found, file.slice(Files.join(found, "").length).split("/")[0]);
+    }
+
+    private walk(top: string, mostEntries: number, isBlind: boolean): void {
+      let entriesLeft = mostEntries;
+      this.folders = [];
+      this.see(this.tree.reach(top), { isBlind });
+      for (const folder of this.folders) entriesLeft -= this.enter(folder, entriesLeft);
+    }
+
+    /** Looks again at a file that changed while it was being copied. */
+    again(node: Node): void {
+      this.see(node, { isBlind: false });
+    }
+
+    private see(node: Node, approach: Approach): void {
+      const stats = statusOf(node.path);
+      if (stats === "unreadable") this.noteGap(node, stats);
+      else if (stats === "absent") this.noteAbsent(node, approach);
+      else if (isFile(node) && Trees.isCurrent(node.path, node.seen, stats)) this.noteFile(node);
+      else this.noteVersion(node, stats, approach);
+    }
+
+    private noteGap(node: Node, gap: Trees.Gap): void {
+      if (node.gap !== gap) this.tree.update(node, { gap });
+      this.findings.gaps.push(node);
+    }
+
+    private noteFile(node: Trees.FileNode): void {
+      if (node.gap) this.tree.update(node, { gap: undefined });
+      if (node.seen.isRacy) this.remember(node, { isBlind: false });
+      if (!node.seen.hash || node.seen.isRacy) this.findings.uncopied.push(node);
+    }
+
+    private noteAbsent(node: Node, approach: Approach): void {
+      this.replace(node, ABSENT, approach, approach.folderTime);
+    }
+
+    private noteVersion(node: Node, stats: fs.Stats, approach: Approach): void {
+      const version = versionOf(node, stats);
+      if (!version) {
+        this.noteGap(node, "unreadable");
+        return;
+      }
+      this.replace(node, version, approach, stats.ctimeMs);
+      if (version.kind === "folder") this.folders.push({ ...approach, node, stats });
+      if (version.kind === "link") this.findings.links.push(node.path);
+      if (isFile(node)) this.findings.uncopied.push(node);
+    }
+
+    private replace(node: Node, now: Known, approach: Approach, at?: number): void {
+      const { seen, gap } = node;
+      const isFolder = now.kind === "folder";
+      const isAsSeen = seen && now.kind !== "file" && Trees.isSame(seen, now);
+      if (isAsSeen && (isFolder || !gap)) return;
+      this.remember(node, approach, at);
+      if (!isFolder) this.empty(node, approach, at);
+      // A folder where none was held nothing so far. Of one that was never seen, nothing is known.
+      const gapOfFolder = seen ? gap : "unlisted";
+      this.tree.update(node, { seen: now, gap: isFolder ? gapOfFolder : undefined });
+    }
+
+    /** Notes that all below a node has gone. */
+    private empty(node: Node, approach: Approach, at?: number): void {
+      const isBlind = approach.isBlind || node.gap !== undefined;
+      for (const child of node.children?.values() ?? []) {
+        this.remember(child, { isBlind }, at);
+        this.empty(child, { isBlind }, at);
+        this.tree.drop(child.path);
+      }
+    }
+
+    private remember({ path: file, seen, gap }: Node, approach: Approach, at?: number): void {
+      if (!seen || this.earlier.has(file)) return;
+      const before = seen.kind === "folder" && gap ? { ...seen, hasGap: true } : seen;
+      const isBlind = approach.isBlind || (seen.kind !== "folder" && gap !== undefined);
+      this.earlier.set(file, { path: file, before, at, isBlind: isBlind || undefined });
+    }
+
+    /** Looks at what a folder holds, and returns how many entries that took. */
+    private enter({ node, stats, isBlind }: Folder, entriesLeft: number): number {
+      if (this.entered.has(node)) return 0;
+      const approach = { isBlind: isBlind || node.gap !== undefined, folderTime: stats.ctimeMs };
+      const gap = this.list(node, stats, approach, entriesLeft);
+      if (gap) {
+        this.noteGap(node, gap);
+        return 0;
+      }
+      if (node.gap) this.tree.update(node, { gap });
+      this.entered.add(node);
+      const holdsObjects = Repositories.locate(node.path)?.part === "objects";
+      for (const child of node.children?.values() ?? []) {
+        if (holdsObjects && isFile(child)) this.noteFile(child);
+        else if (child.gap !== "output") this.see(child, approach);
+      }
+      return node.children?.size ?? 0;
+    }
+
+    /** Gives a folder one child for each name that it has, or says why it cannot. */
+    private list(
+      node: Node,
+      stats: fs.Stats,
+      approach: Approach,
+      entriesLeft: number,
+    ): Trees.Gap | undefined {
+      if (this.filter.isExcluded(node.path)) return "excluded";
+      if (this.deadline.hasPassed) return "slow";
+      const known = node.listing?.ctime === stats.ctimeMs ? node.listing : undefined;
+      if (known && known.count > entriesLeft) return "large";
+      if (known && !node.gap && !this.listsAnew) return undefined;
+      const isSettled = Files.isSettled(stats.ctimeMs);
+      const entries = unless(isSystemError, () => Files.entriesOf(node.path));
+      if (!entries) return "unreadable";
+      const fits = entries.length <= entriesLeft;
+      if (fits) this.adopt(node, entries, approach);
+      node.listing = isSettled ? { ctime: stats.ctimeMs, count: entries.length } : undefined;
+      return fits ? undefined : "large";
+    }
+
+    private adopt(folder: Node, entries: Files.Child[], approach: Approach): void {
+      const names = new Set(entries.map(({ name }) => name));
+      for (const [name, child] of folder.children ?? []) {
+        if (names.has(name)) continue;
+        this.noteAbsent(child, approach);
+        this.tree.drop(child.path);
+      }
+      const isGits = Repositories.locate(folder.path) !== undefined;
+      for (const { name, type } of entries) {
+        const child = this.tree.childOf(folder, name);
+        if (child.gap === "output" && !this.listsAnew) continue;
+        const isOutput = isGits
+          ? Repositories.isTransient(child.path)
+          : this.filter.isOutput(child.path, type === "folder", names);
+        this.markOutput(child, isOutput);
+      }
+    }
+
+    private markOutput(node: Node, isOutput: boolean): void {
+      if (isOutput === (node.gap === "output")) return;
+      const seen = node.seen?.kind === "absent" ? undefined : node.seen;
+      this.tree.update(node, { seen, gap: isOutput ? "output" : "unlisted" });
+    }
+
+    hasChanged(file: string): boolean {
+      return this.earlier.has(file);
+    }
+
+    /** It is asked once the files are copied, since only a hash tells a touch from an edit. */
+    changes(): Change[] {
+      const changes = [...this.earlier.values()].map((change) => ({
+        ...change,
+        after: this.tree.find(change.path)?.seen ?? ABSENT,
+      }));
+      return changes.filter(({ before, after }) => !Trees.isSame(before, after));
+    }
+  }
+}
+
+/**
+ * Core. Which files to copy, in which order, and the copying. Invariant 2 lives here: a version
+ * has a hash only if guard has read those very bytes from the disk into its store.
+ */
+namespace Copies {
+  const { MB, LIMIT, hasCode, isSystemError, sum } = Basics;
+  const { isObjectFile } = Repositories;
+  type FileNode = Trees.FileNode;
+  type Root = Trees.Root;
+  type Deadline = Basics.Deadline;
+
+  export interface Filter extends Looks.Filter {
+    readonly limits: Store.Limits;
+    /** Whether a file may be copied because it lies below a root of this kind. */
+    mayCopy(file: string, kind: Root["kind"]): boolean;
+    /** A file that it leaves out counts as uncommitted work. */
+    rank(files: string[], deadline: Deadline): Map<string, Trees.Priority>;
+  }
+
+  interface Amount {
+    files: number;
+    bytes: number;
+  }
+
+  /** How many paths below a root are looked at, and how much of that is copied. */
+  export type Budget = Amount & { entries: number };
+
+  export function budgetOf({ kind }: Root, limits: Store.Limits): Budget {
+    if (kind === "alone") return { entries: 0, files: 1, bytes: LIMIT.savedBytes };
+    if (kind === "guessed") return { entries: 2000, files: 2000, bytes: 64 * MB };
+    if (kind === "named") return { entries: 20_000, files: 5000, bytes: LIMIT.savedBytes };
+    return { entries: LIMIT.treeEntries, files: limits.maxFiles, bytes: limits.maxProjectMB * MB };
+  }
+
+  export function bytesOf(nodes: FileNode[]): number {
+    return sum(nodes.map(({ seen }) => seen.size));
+  }
+
+  export function needsCopy({ seen }: FileNode): boolean {
+    return !seen.hash || seen.isRacy === true;
+  }
+
+  // ---- Choosing
+
+  const LARGE_BYTES = 4 * MB;
+  const SHORTEST_STREAK = 3;
+
+  /** A large file that changes all the time is copied once in as many changes as it has MB. */
+  export function isBusy({ path: file, seen }: FileNode): boolean {
+    const { size, ctime, streak = 0, older, hash } = seen;
+    const isRestless = streak >= SHORTEST_STREAK && Date.now() - ctime < Looks.STREAK_MS;
+    if (!isRestless || size <= LARGE_BYTES || Repositories.locate(file)) return false;
+    return hash !== undefined || (older !== undefined && streak % Math.ceil(size / MB) !== 0);
+  }
+
+  export function isAllowed(filter: Filter, kind: Root["kind"], node: FileNode): boolean {
+    const fits = node.seen.size <= filter.limits.maxFileMB * MB || isObjectFile(node.path);
+    return fits && filter.mayCopy(node.path, kind);
+  }
+
+  function priorityOf({ seen }: FileNode): Trees.Priority {
+    return seen.priority ?? "work";
+  }
+
+  function rank(tree: Trees.Tree, filter: Filter, nodes: FileNode[], time: Deadline): void {
+    const unranked = nodes.filter(({ seen }) => !seen.priority);
+    const isGits = ({ path: file }: FileNode): boolean => Repositories.locate(file) !== undefined;
+    const files = unranked.filter((node) => !isGits(node)).map((node) => node.path);
+    const priorities = filter.rank(files, time);
+    for (const node of unranked) {
+      const priority = isGits(node) ? "history" : priorities.get(node.path);
+      if (priority) tree.amend(node, { priority });
+    }
+  }
+
+  function fitsIn({ files, bytes }: Amount, nodes: FileNode[]): boolean {
+    return nodes.length <= files && bytesOf(nodes) <= bytes;
+  }
+
+  /** This much is copied however slow the machine is, so that a small project is always covered. */
+  const ALWAYS: Amount = { files: 500, bytes: 128 * MB };
+
+  /**
+   * The one list: those of `wanted` that fit the root's budget, by priority and then the smallest
+   * first. Only copies of the same or a higher priority count against a file. The rest is left out.
+   */
+  export function choose(
+    tree: Trees.Tree,
+    filter: Filter,
+    root: Root,
+    wanted: FileNode[],
+    time: Deadline,
+  ): FileNode[] {
+    const held = tree.filesBelow(root.path).filter((node) => !needsCopy(node));
+    const allowed = wanted.filter((node) => isAllowed(filter, root.kind, node));
+    const all = [...held, ...allowed.sort((one, other) => one.seen.size - other.seen.size)];
+    const left = budgetOf(root, filter.limits);
+    const isEasy = allowed.length === wanted.length && fitsIn(ALWAYS, wanted) && fitsIn(left, all);
+    if (isEasy) return allowed;
+
+    rank(tree, filter, [...held, ...wanted], time);
+    const byPriority = Basics.groupBy(all, priorityOf);
+    const isLinkable = Files.lstat(root.path)?.dev === Files.lstat(path.dirname(tree.file))?.dev;
+    const chosen = new Set<FileNode>();
+    for (const node of Trees.PRIORITIES.flatMap((priority) => byPriority.get(priority) ?? [])) {
+      const { files, bytes } = costOf(node, isLinkable);
+      const fits = files <= Math.max(0, left.files) && bytes <= Math.max(0, left.bytes);
+      if (!fits && !node.seen.hash) continue;
+      left.files -= files;
+      left.bytes -= bytes;
+      if (needsCopy(node)) chosen.add(node);
+    }
+    for (const node of wanted) if (!chosen.has(node)) leaveOut(tree, node);
+    return [...chosen];
+  }
+
+  function costOf(node: FileNode, isLinkable: boolean): Amount {
+    const isGits = node.seen.priority === "history" || node.seen.priority === "committed";
+    const isFree = isLinkable && node.seen.priority === "history" && isObjectFile(node.path);
+    return { files: isGits ? 0 : 1, bytes: isFree ? 0 : node.seen.size };
+  }
+
+  /** Its older copy goes too: that could be of any age by the time it is wanted. */
+  function leaveOut(tree: Trees.Tree, node: FileNode): void {
+    if (!node.seen.isLeftOut) tree.amend(node, { isLeftOut: true, older: undefined });
+  }
+
+  // ---- Copying
+
+  /** Why a file is copied: a checkpoint has it, a verdict needs it, or a restore displaces it. */
+  export type Need = "ordinary" | "verdict" | "restore";
+
+  /** "changed" and "failed" may pass. "refused" lasts. */
+  export type Failure = "changed" | "failed" | "refused" | "no room";
+
+  /** A file, with the others of its database. */
+  export function setAround(tree: Trees.Tree, node: FileNode): FileNode[] {
+    return Trees.setOf(node.path)
+      .map((file) => tree.find(file))
+      .filter(Trees.isFile);
+  }
+
+  /**
+   * Copies files that belong together, as the tree has them. If one of them is not that version
+   * both before and after, none counts as copied.
+   */
+  export function copy(
+    writer: Store.Writer,
+    nodes: FileNode[],
+    need: Need,
+  ): Map<FileNode, Trees.FileVersion> | Failure {
+    const areCurrent = (): boolean =>
+      nodes.every(({ path: file, seen }) => Trees.isCurrent(file, seen, Files.lstat(file)));
+    const versions = new Map<FileNode, Trees.FileVersion>();
+    try {
+      for (const node of nodes.filter(needsCopy)) {
+        const version = copyOne(writer, node, need);
+        if (typeof version === "string") return version;
+        versions.set(node, version);
+      }
+      return areCurrent() ? versions : "changed";
+    } catch (error) {
+      if (!isSystemError(error)) throw error;
+      return hasCode("EACCES", "EPERM")(error) ? "refused" : "failed";
+    }
+  }
+
+  function copyOne(
+    writer: Store.Writer,
+    { path: file, seen }: FileNode,
+    need: Need,
+  ): Trees.FileVersion | Failure {
+    const stats = Files.lstat(file);
+    if (!stats || !Trees.isCurrent(file, seen, stats)) return "changed";
+    if (Files.isInCloud(file, stats)) return "refused";
+    const isObject = isObjectFile(file);
+    const isRacy = !isObject && !Files.isSettled(seen.ctime);
+    const linked = isObject ? writer.link(file) : undefined;
+    if (!linked && !hasRoom(writer, seen.size, need)) return "no room";
+    const { hash, size } = linked ?? writer.copy(file, seen.size);
+    if (size !== seen.size) return "changed";
+    return { ...seen, hash, isRacy: isRacy || undefined, older: undefined, isLeftOut: undefined };
+  }
+
+  /** A small file that is needed is tried even in a full store. A restore may fill the disk. */
+  function hasRoom(writer: Store.Writer, bytes: number, need: Need): boolean {
+    if (need !== "ordinary" && bytes <= MB) return true;
+    return writer.hasRoomFor(bytes, need === "restore" ? 0 : undefined);
+  }
+
+  /** So few changed files need no list, and no budget keeps them out. */
+  const HANDFUL: Amount = { files: 100, bytes: 4 * MB };
+  const BYTES_A_MS = MB / 4;
+  const TRIES = 3;
+
+  /** Copies for one look, until a deadline. */
+  export class Copier {
+    /** Time ran out, and files are still to be copied. */
+    isUnfinished = false;
+    private readonly tried = new Set<FileNode>();
+    private sure = { ...ALWAYS };
+
+    constructor(
+      private readonly look: Looks.Look,
+      private readonly writer: Store.Writer,
+      private readonly filter: Filter,
+      private readonly deadline: Deadline,
+    ) {}
+
+    /** Copies those of a root's files that are allowed, as far as its budget goes. */
+    copyBelow(root: Root, wanted: FileNode[]): void {
+      const { look, filter } = this;
+      const isPlain = (node: FileNode): boolean =>
+        look.hasChanged(node.path) && isAllowed(filter, root.kind, node);
+      const isHandful = fitsIn(HANDFUL, wanted) && wanted.every(isPlain);
+      const needsNoList = isHandful || root.kind === "alone";
+      const time = new Basics.Deadline(LIMIT.askingMs);
+      this.copyAll(needsNoList ? wanted : choose(look.tree, filter, root, wanted, time), root.kind);
+    }
+
+    copyAll(nodes: FileNode[], kind: Root["kind"]): void {
+      this.sure = { ...ALWAYS };
+      for (const node of nodes) {
+        if (this.tried.has(node) || !this.hasTimeFor(node)) continue;
+        const set = setAround(this.look.tree, node);
+        if (set.every((it) => isAllowed(this.filter, kind, it))) this.copySet(set, "ordinary");
+        else if (!node.seen.hash) leaveOut(this.look.tree, node);
+      }
+    }
+
+    private hasTimeFor({ seen: { size } }: FileNode): boolean {
+      const isSure = this.sure.files > 0 && size <= this.sure.bytes;
+      if (isSure) this.sure = { files: this.sure.files - 1, bytes: this.sure.bytes - size };
+      const hasTime = isSure || size / BYTES_A_MS < this.deadline.msLeft;
+      this.isUnfinished ||= !hasTime;
+      return hasTime;
+    }
+
+    /** Whether the file now has a copy that was just found whole, whatever the settings say. */
+    secure(node: FileNode, need: Need): boolean {
+      if (this.isLinked(node)) return true;
+      if (!this.hasTimeFor(node)) return false;
+      const set = setAround(this.look.tree, node);
+      for (const member of set) {
+        const held = Trees.copyOf(member.seen);
+        const isDamaged = held && Store.faultOf(this.writer.env, held);
+        if (isDamaged) this.look.tree.amend(member, { hash: undefined });
+      }
+      return this.copySet(set, need);
+    }
+
+    /** An object that is linked into the store is as whole there as in its repository. */
+    private isLinked({ path: file, seen: { hash } }: FileNode): boolean {
+      if (!hash || !isObjectFile(file)) return false;
+      const [ours, theirs] = [Store.objectFile(this.writer.env, hash), file].map(Files.lstat);
+      return ours !== undefined && ours.ino === theirs?.ino && ours.dev === theirs.dev;
+    }
+
+    private copySet(nodes: FileNode[], need: Need): boolean {
+      const { look } = this;
+      for (const node of nodes) this.tried.add(node);
+      let result = copy(this.writer, nodes, need);
+      for (let tries = 1; result === "changed" && tries < TRIES; tries++) {
+        for (const node of nodes) look.again(node);
+        result = copy(this.writer, nodes.filter(Trees.isFile), need);
+      }
+      if (result === "refused" || result === "no room") {
+        for (const node of nodes.filter(Trees.isFile)) look.tree.amend(node, { isLeftOut: true });
+      }
+      if (typeof result === "string") return false;
+      for (const [node, seen] of result) look.tree.update(node, { seen });
+      return true;
+    }
+  }
+}
+
+/**
+ * Core. A project's history: one line for each event, and for each look that found a change.
+ * Invariant 4 lives in `authorsOf`, which says whose each change is.
+ */
+namespace Journal {
+  const { remember } = Basics;
+  type Change = Looks.Change;
+
+  export interface Call {
+    id: string;
+    /** A file tool is exact: like guard's own restore, it can only have changed its `paths`. */
+    claim: "restore" | "exact" | "opaque";
+    agent: string;
+    session: string;
+    turn?: string;
+    isSubagent?: boolean;
+    /** Masked, as in the log. */
+    command: string;
+    /** What it names. A folder stands for all that it holds. */
+    paths: string[];
+    /** What its verdict knew to be at stake: paths, and those of refs. */
+    foreseen?: string[];
+    /** The hashes of the copies on whose strength it was let run. */
+    relied?: string[];
+    /** It is an undo of a path, which goes one version further back each time. */
+    isStepBack?: boolean;
+  }
+
+  export interface Ending {
+    /** When the tool really began, after any wait for the human. */
+    startedAt?: number;
+    /** It has left a command running. */
+    isBackground?: boolean;
+    /** The calls that a restore took back. */
+    undoes?: string[];
+  }
+
+  export type Event =
+    | { kind: "look"; id: string; changes: Change[] }
+    | { kind: "begin"; call: Call }
+    | ({ kind: "end"; id: string } & Ending)
+    /** `text` is its first line, masked. */
+    | { kind: "prompt"; id: string; agent: string; session: string; text: string }
+    /** A turn has ended. */
+    | { kind: "stop"; session: string; hasBackground?: boolean }
+    /** A session was told that a call has lost these paths, in answer to that request. */
+    | { kind: "report"; id: string; session: string; paths: string[]; request?: string }
+    | { kind: "mark"; id: string; name: string };
+
+  export type Line = Event & { at: number; day: number };
+
+  export function fileIn(projectsFolder: string): string {
+    return `${projectsFolder}/journal.jsonl`;
+  }
+
+  export function fileOf(env: Basics.Environment, project: string): string {
+    return fileIn(Store.projectFolder(env, project));
+  }
+
+  /** Newest first. A line that a kill or a full disk has torn is skipped. */
+  export function* linesBackwards<T = Line>(file: string): Generator<T> {
+    for (const block of Files.blocksBackwards(file)) {
+      for (const text of block.split("\n").reverse()) {
+        const line = Json.tryParse(text);
+        if (Json.isObject(line)) yield line as T;
+      }
+    }
+  }
+
+  export function allLines<T = Line>(file: string): T[] {
+    return [...linesBackwards<T>(file)].reverse();
+  }
+
+  export function rewrite(file: string, lines: Line[]): void {
+    Files.writeWhole(file, lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
+  }
+
+  /** How far back a call's beginning is looked for. */
+  export const LONGEST_CALL_LINES = 5000;
+
+  /** Reads back to a time, and on to where the calls that were then under way began. */
+  export function read(
+    file: string,
+    since = Number.NEGATIVE_INFINITY,
+    open: string[] = [],
+  ): History {
+    const lines: Line[] = [];
+    const unbegun = new Set(open);
+    let linesLeft = LONGEST_CALL_LINES;
+    for (const line of linesBackwards(file)) {
+      const isEarlier = line.at < since;
+      if (isEarlier && (unbegun.size === 0 || linesLeft-- === 0)) break;
+      lines.push(line);
+      if (line.kind === "end" && !isEarlier) unbegun.add(line.id);
+      if (line.kind === "begin") unbegun.delete(line.call.id);
+    }
+    return new History(lines.reverse());
+  }
+
+  // ---- Whose change is it?
+
+  /** One change, the line at which it was found, and who made it. */
+  export interface Edit {
+    change: Change;
+    index: number;
+    /** The calls that made it, or may have. None means the user. */
+    by: Operation[];
+    /** If not, it is in doubt. */
+    isSure: boolean;
+    /** Another session had a call open that has not reported its end, but still may. */
+    isContested?: boolean;
+    /** The edit of the same path that stood before it, less any that a restore had taken back. */
+    prior?: Edit;
+  }
+
+  /** One call, and all that it did or may have done. */
+  export interface Operation extends Ending {
+    call: Call;
+    /** That of its turn. A subagent's own may differ. */
+    session: string;
+    at: number;
+    index: number;
+    /** Absent unless it has reported its end. Only then has it surely run. */
+    endIndex?: number;
+    edits: Edit[];
+    isUndone: boolean;
+  }
+
+  /** The calls between two prompts of one session. */
+  export interface Turn {
+    id: string;
+    agent: string;
+    session: string;
+    text: string;
+    at: number;
+    index: number;
+    operations: Operation[];
+  }
+
+  /** A change that is this much older than a call's start is not that call's, or may not be. */
+  const SURELY_EARLIER_MS = 1000;
+  const PERHAPS_EARLIER_MS = 300;
+
+  /** By how much a change came before the tool began. A time from before the hook proves nothing. */
+  function earliness({ at, startedAt }: Operation, change: Change): number {
+    const isUsable = startedAt && change.at && change.at > at - PERHAPS_EARLIER_MS;
+    return isUsable ? startedAt - Number(change.at) : 0;
+  }
+
+  const pathSets = new WeakMap<Call, Set<string>>();
+
+  function names({ call }: Operation, { path: file }: Change): boolean {
+    const paths = pathSets.get(call) ?? new Set(call.paths);
+    pathSets.set(call, paths);
+    if (call.claim === "opaque") return Files.findUp(file, (it) => paths.has(it)) !== undefined;
+    return paths.has(file) || (call.claim === "restore" && Repositories.locate(file) !== undefined);
+  }
+
+  function mayHaveMade(operation: Operation, change: Change): boolean {
+    const isWithinReach = operation.call.claim === "opaque" || names(operation, change);
+    return isWithinReach && earliness(operation, change) < SURELY_EARLIER_MS;
+  }
+
+  type Authors = Pick<Edit, "by" | "isSure" | "isContested">;
+
+  /** `open` are the calls that ran, waited, or had a command in the background. */
+  function authorsOf(change: Change, index: number, open: Operation[]): Authors {
+    const possible = open.filter((operation) => mayHaveMade(operation, change));
+    const restores = possible.filter(({ call }) => call.claim === "restore");
+    if (restores.length) return { by: restores, isSure: true };
+
+    const running = possible.filter(({ endIndex = -1 }) => endIndex > index);
+    if (running.length === 0) return { by: possible, isSure: possible.length === 0 };
+
+    const naming = possible.filter((operation) => names(operation, change));
+    const runningAndNaming = naming.filter((operation) => running.includes(operation));
+    const exact = runningAndNaming.filter(({ call }) => call.claim === "exact");
+    const named = exact.length ? exact : runningAndNaming;
+    const by = named.length ? named : [...running, ...naming];
+    const neighbours = named.length ? [] : (change.neighbours ?? []);
+    const sessions = new Set([...by.map(({ session }) => session), ...neighbours]);
+    const isInTime = by.some((operation) => earliness(operation, change) < PERHAPS_EARLIER_MS);
+    const isRival = (it: Operation): boolean => !it.endIndex && !sessions.has(it.session);
+    const isContested = named.length === 0 && possible.some(isRival);
+    return { by, isSure: sessions.size === 1 && isInTime && !change.isBlind, isContested };
+  }
+
+  /** Whether a line ends the time in which changes may be this call's. */
+  function closes(line: Line, index: number, operation: Operation): boolean {
+    const { call, endIndex, isBackground } = operation;
+    if (endIndex !== undefined && !isBackground) return index === endIndex;
+    if (call.claim === "restore") return line.kind !== "look";
+    const isOwn = line.kind === "begin" ? line.call.session : "session" in line && line.session;
+    if (isOwn !== call.session) return false;
+    if (isBackground) return line.kind === "stop" && !line.hasBackground;
+    // Each of these follows a look at the whole tree.
+    return line.kind === "begin" ? line.call.claim === "opaque" : line.kind !== "report";
+  }
+
+  export function isRestore({ by }: Edit): boolean {
+    return by[0]?.call.claim === "restore";
+  }
+
+  /** Whether a call of this session surely made it. */
+  export function isWorkOf(session: string, edit: Edit): boolean {
+    return edit.isSure && !isRestore(edit) && edit.by[0]?.session === session;
+  }
+
+  /** A stretch of the journal, with each change put down to whoever made it. Oldest first. */
+  export class History {
+    readonly edits: Edit[] = [];
+    readonly operations: Operation[] = [];
+    readonly turns: Turn[] = [];
+    readonly editsOf = new Map<string, Edit[]>();
+    private readonly latest = new Map<string, Edit | undefined>();
+    private readonly endings = new Map<string, Ending & { endIndex: number }>();
+
+    constructor(readonly lines: Line[]) {
+      for (const [endIndex, line] of lines.entries()) {
+        if (line.kind !== "end") continue;
+        const { startedAt, isBackground, undoes } = line;
+        remember(this.endings, line.id, () => ({ startedAt, isBackground, undoes, endIndex }));
+      }
+      let open: Operation[] = [];
+      for (const [index, line] of lines.entries()) {
+        open = open.filter((operation) => !closes(line, index, operation));
+        if (line.kind === "look") this.addEdits(line.changes, index, open);
+        if (line.kind === "prompt") this.turns.push({ ...line, index, operations: [] });
+        if (line.kind === "begin") open.push(this.addOperation(line.call, line.at, index));
+      }
+      this.markUndone();
+    }
+
+    private addOperation(call: Call, at: number, index: number): Operation {
+      const turn = call.claim === "restore" ? undefined : this.turnOf(call, at, index);
+      const { session } = turn ?? call;
+      const ending = this.endings.get(call.id);
+      const operation = { call, session, at, index, ...ending, edits: [], isUndone: false };
+      this.operations.push(operation);
+      turn?.operations.push(operation);
+      return operation;
+    }
+
+    /** A subagent with a session of its own has no prompts, and works for its agent's latest. */
+    private turnOf(call: Call, at: number, index: number): Turn {
+      const { agent, session, turn: id, isSubagent } = call;
+      const isMeant = (it: Turn): boolean =>
+        isSubagent && !id ? it.agent === agent : it.session === session;
+      const latest = this.turns.findLast(isMeant);
+      if (latest && (!id || latest.id === id)) return latest;
+      // Its prompt came in another project, or there was none.
+      const turn = { id: id ?? call.id, agent, session, text: "", at, index, operations: [] };
+      this.turns.push(turn);
+      return turn;
+    }
+
+    private addEdits(changes: Change[], index: number, open: Operation[]): void {
+      for (const change of changes) {
+        const prior = this.latest.get(change.path);
+        const edit: Edit = { change, index, ...authorsOf(change, index, open), prior };
+        const earlier = remember(this.editsOf, change.path, () => []);
+        const isTakenBack = (it: Edit): boolean => Trees.isSame(it.change.before, change.after);
+        const takenBack = isRestore(edit) ? earlier.findLast(isTakenBack) : undefined;
+        this.latest.set(change.path, takenBack ? takenBack.prior : edit);
+        earlier.push(edit);
+        this.edits.push(edit);
+        for (const operation of edit.by) operation.edits.push(edit);
+      }
+    }
+
+    private markUndone(): void {
+      const undone = new Set<string>();
+      for (const operation of this.operations.toReversed()) {
+        operation.isUndone = undone.has(operation.call.id);
+        for (const id of (!operation.isUndone && operation.undoes) || []) undone.add(id);
+      }
+    }
+
+    operation(id: string): Operation | undefined {
+      return this.operations.findLast(({ call }) => call.id === id);
+    }
+
+    /** The edits of a path after a line that no restore has taken back, newest first. */
+    standing(file: string, since = -1): Edit[] {
+      const edits: Edit[] = [];
+      for (let edit = this.latest.get(file); edit && edit.index > since; edit = edit.prior) {
+        edits.push(edit);
+      }
+      return edits;
+    }
+  }
+
+  /** Several edits of one path add up to one change, from the first version to the last. */
+  export function netChanges(edits: Edit[]): Change[] {
+    const byPath = Basics.groupBy(edits, ({ change }) => change.path);
+    const sums = [...byPath.values()].map((own): Change => {
+      const [first, last] = [own[0].change, own[own.length - 1].change];
+      const wasOnlyCopy = first.before.kind !== "absent" && !first.commit && !first.isKept;
+      const isLoss = first.isLoss || (last.isLoss && wasOnlyCopy);
+      return { ...last, before: first.before, commit: first.commit, isLoss };
+    });
+    return sums.filter(({ before, after }) => !Trees.isSame(before, after));
+  }
+}
+
+/** Core. Which folder a history belongs to. It follows its project, and no other inherits it. */
+namespace Projects {
+  type Environment = Basics.Environment;
+
+  /** project.json */
+  export interface Identity {
+    project: string;
+    /** The folder's inode and time of birth, which a move on one disk leaves as they are. */
+    mark?: string;
+    /** An agent's call has removed the folder, so its history waits at this path. */
+    wasTaken?: boolean;
+  }
+
+  export function read(projectsFolder: string): Identity | undefined {
+    return Json.readOwn<Identity>(`${projectsFolder}/project.json`);
+  }
+
+  export function write(projectsFolder: string, identity: Identity): void {
+    Files.writeWhole(`${projectsFolder}/project.json`, JSON.stringify(identity));
+  }
+
+  export function markOf(project: string): string | undefined {
+    const stats = Files.lstat(project);
+    return stats && `${stats.ino}:${stats.birthtimeMs}`;
+  }
+
+  /**
+   * Gives the folder at a path its own history, or none. The caller holds the project's lock.
+   * `isAfterCall` says that whatever has happened to the folder may be an agent's doing.
+   */
+  export function settle(env: Environment, project: string, isAfterCall: boolean): void {
+    const folder = Store.projectFolder(env, project);
+    const stored = read(folder);
+    const mark = markOf(project);
+    if (stored && stored.mark === mark) return;
+    if (stored && !mark) {
+      if (isAfterCall && !hasMovedNearby(stored)) write(folder, { ...stored, wasTaken: true });
+      return;
+    }
+    if (stored && isStillHome(folder, stored, isAfterCall)) {
+      write(folder, { project, mark });
+      return;
+    }
+    if (stored) fs.renameSync(folder, `${folder}-${Basics.newId()}`);
+    if (mark) fetchFromOldPath(env, project, mark);
+  }
+
+  /** A folder gets a new mark when a call replaces it, or when it is mounted or copied anew. */
+  function isStillHome(projectsFolder: string, stored: Identity, isAfterCall: boolean): boolean {
+    if (stored.wasTaken || !stored.mark || (isAfterCall && !hasMovedNearby(stored))) return true;
+    const isEmpty = Files.children(stored.project)?.length === 0;
+    return isEmpty || resembles(projectsFolder, stored.project, stored.project);
+  }
+
+  function hasMovedNearby({ project, mark }: Identity): boolean {
+    const isIt = (other: string): boolean => other !== project && markOf(other) === mark;
+    return Files.pathsIn(path.dirname(project)).some(isIt);
+  }
+
+  /** Whether a file at the top of a folder has the size and the time that it had in the project. */
+  function resembles(projectsFolder: string, project: string, folder: string): boolean {
+    const isAsSeen = ([name, { seen }]: [string, Trees.Node]): boolean => {
+      const stats = Files.lstat(Files.join(folder, name));
+      return seen?.kind === "file" && seen.size === stats?.size && seen.mtime === stats.mtimeMs;
+    };
+    return Trees.using(projectsFolder, (tree) =>
+      [...(tree.find(project)?.children ?? [])].some(isAsSeen),
+    );
+  }
+
+  /** Brings along the history that a folder had under another path. */
+  function fetchFromOldPath(env: Environment, project: string, mark: string): void {
+    const folder = Store.projectFolder(env, project);
+    // Without a time of birth, a new folder can get the mark of a deleted one.
+    const isUnique = !mark.endsWith(":0");
+    for (const old of Store.projectFolders(env)) {
+      const stored = read(old);
+      if (stored?.mark !== mark) continue;
+      const isOtherName = stored.project !== project && markOf(stored.project) === mark;
+      if (isOtherName || !(isUnique || resembles(old, stored.project, project))) continue;
+      const release = Files.lock(Store.lockFile(env, old), Files.tenure(1000));
+      try {
+        for (const fileIn of [Trees.fileIn, Journal.fileIn]) {
+          copyWithNewPaths(fileIn(old), fileIn(folder), stored.project, project);
+        }
+        write(folder, { project, mark });
+        Files.remove(old);
+        return;
+      } finally {
+        release();
+      }
+    }
+  }
+
+  function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
+    if (!fs.existsSync(source)) return;
+    const opened = (file: string): string => JSON.stringify(file).slice(0, -1);
+    const text = fs.readFileSync(source, "utf8");
+    const moved = text
+      .replaceAll(`${opened(from)}/`, () => `${opened(to)}/`)
+      .replaceAll(`${opened(from)}"`, () => `${opened(to)}"`);
+    Files.writeWhole(target, moved);
+  }
+}
+
+/**
+ * Core. Takes a project's checkpoints, under its lock. Each is a look and the copies that it calls
+ * for. What changed goes into the journal first and then into the tree, so a kill between the two
+ * only makes the next look find it again.
+ */
+namespace Checkpoints {
+  const { LIMIT, Deadline, unique } = Basics;
+  const { contains } = Files;
+  const { locate } = Repositories;
+  type Environment = Basics.Environment;
+  type Root = Trees.Root;
+  type Change = Looks.Change;
+  type Refs = Trees.State["refs"];
+
+  /** What the rest of guard tells the core. Invariants 1 to 3 hold whatever it answers. */
+  export interface Policy extends Copies.Filter {
+    readonly env: Environment;
+    readonly project: string;
+    /** It changes whenever the answers may. */
+    readonly key: string;
+    /** Where every checkpoint looks: in the project and beside it, and where these links lead. */
+    roots(): Root[];
+    rootsBehind(links: string[]): Root[];
+    /** Adds its opinion to each change. The tree is already as the look left it. */
+    assess(changes: Change[], tree: Trees.Tree, earlierRefs: Refs): void;
+  }
+
+  /**
+   * A look after a call copies only what has changed. One before a call also goes on with what
+   * there was no time for. A thorough one, as at a prompt, tries everything again.
+   */
+  export type Effort = "after" | "before" | "thorough";
+
+  export type Access = Files.Tenure & { isAfterCall?: boolean };
+
+  /** Opens a project for `work`. It throws if the store cannot be used. */
+  export function open<T>(policy: Policy, access: Access, work: (it: Project) => T): T {
+    const { env, project: root, limits } = policy;
+    const folder = Store.projectFolder(env, root);
+    return Store.whileLocked(env, folder, access, () => {
+      Projects.settle(env, root, access.isAfterCall ?? false);
+      const identity = Projects.read(folder);
+      if (!identity) Projects.write(folder, { project: root, mark: Projects.markOf(root) });
+      return Trees.using(folder, (tree) => {
+        const mayBeTaken = !identity?.mark || identity.wasTaken || tree.state.calls.length > 0;
+        demand(mayBeTaken || Files.lstat(root), hasMoved(root));
+        const writer = new Store.Writer(env, limits);
+        const result = work(new Project(policy, tree, writer, folder));
+        Basics.problemOf(() => writer.settle());
+        return result;
+      });
+    });
+  }
+
+  export function hasMoved(project: string): string {
+    return `the project is no longer at ${project}; if you moved it, run guard where it is now`;
+  }
+
+  /** While this file is there, a project has files that there was no time to copy. */
+  export function backlogFile(projectsFolder: string): string {
+    return `${projectsFolder}/backlog`;
+  }
+
+  /** For agents that never say when a call has ended. */
+  const MOST_OPEN_CALLS = 32;
+
+  export class Project {
+    readonly env: Environment;
+    readonly root: string;
+    readonly journal: string;
+    /** The latest look at the whole tree met a gap, or a file without a copy that may matter. */
+    hasLeftOut = false;
+    private day?: number;
+
+    constructor(
+      readonly policy: Policy,
+      readonly tree: Trees.Tree,
+      readonly writer: Store.Writer,
+      private readonly folder: string,
+    ) {
+      this.env = policy.env;
+      this.root = policy.project;
+      this.journal = Journal.fileIn(folder);
+    }
+
+    // ---- Events
+
+    record(event: Journal.Event): void {
+      this.day ??= Store.readLedger(this.env).day;
+      Files.appendLine(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
+    }
+
+    /** Opens a call. Until it ends, checkpoints also look at these roots. */
+    begin(call: Journal.Call, roots: Root[]): void {
+      const { id, session, claim } = call;
+      const isExact = claim === "exact" || undefined;
+      const others = this.tree.state.calls.filter((it) => it.id !== id).slice(1 - MOST_OPEN_CALLS);
+      this.record({ kind: "begin", call });
+      this.setCalls([...others, { id, session, at: Date.now(), roots, isExact }]);
+    }
+
+    /** Takes the checkpoint after a call. */
+    end(id: string, ending: Journal.Ending, deadline: Basics.Deadline): void {
+      const call = this.tree.state.calls.find((it) => it.id === id);
+      if (call?.isExact) this.lookAt(call.roots, deadline);
+      else this.checkpoint("after", deadline);
+      this.close(id, ending);
+    }
+
+    close(id: string, ending: Journal.Ending): void {
+      this.record({ kind: "end", id, ...ending });
+      this.setCalls(this.tree.state.calls.filter((it) => it.id !== id));
+    }
+
+    /** Records that a turn begins or ends, and with that gives up the calls that never ended. */
+    turn(event: Journal.Event & { session: string }, deadline: Basics.Deadline): void {
+      this.checkpoint(event.kind === "prompt" ? "thorough" : "after", deadline);
+      this.record(event);
+      const others = this.tree.state.calls.filter(({ session }) => session !== event.session);
+      if (others.length < this.tree.state.calls.length) this.setCalls(others);
+    }
+
+    private setCalls(calls: Trees.State["calls"]): void {
+      this.tree.setState({ calls });
+      this.writeTree();
+    }
+
+    /** Small writes are left for the next tidying to count. */
+    private writeTree(): void {
+      const addedBytes = this.tree.write();
+      if (Math.abs(addedBytes) > Basics.MB / 64) this.writer.count(addedBytes);
+    }
+
+    // ---- Looking
+
+    get activeRoots(): Root[] {
+      const { roots, calls } = this.tree.state;
+      return [...roots, ...calls.flatMap((call) => call.roots)];
+    }
+
+    /** Those of the paths that a look at the whole tree does not reach. */
+    unwatched(paths: string[]): string[] {
+      const roots = new Set(this.activeRoots.map((root) => root.path));
+      const isWhole = new Map<string, boolean>();
+      const isWatched = (file: string): boolean =>
+        roots.has(file) ||
+        (this.tree.find(file)?.gap !== "output" && holdsWhole(path.dirname(file)));
+      const holdsWhole = (folder: string): boolean =>
+        Basics.remember(isWhole, folder, () => {
+          return folder !== "/" && !this.tree.find(folder)?.gap && isWatched(folder);
+        });
+      return paths.filter((file) => !isWatched(Repositories.refAt(file)?.gitDir ?? file));
+    }
+
+    /** Looks at the whole tree: the project, what lies beside it, and what open calls have named. */
+    checkpoint(effort: Effort, deadline: Basics.Deadline): void {
+      const { policy, tree } = this;
+      const isNewPolicy = tree.state.policyKey !== policy.key;
+      const pass = new Pass(this, deadline, isNewPolicy);
+      const own = policy.roots();
+      const roots = [...own, ...policy.rootsBehind(pass.visit(own))];
+      pass.visit([...roots, ...this.activeRoots]);
+      pass.copy(isNewPolicy ? "thorough" : effort);
+      if (isNewPolicy || !util.isDeepStrictEqual(roots, tree.state.roots)) {
+        tree.setState({ roots, policyKey: policy.key });
+      }
+      this.commit(pass, effort === "thorough");
+      this.hasLeftOut = pass.hasLeftOut;
+    }
+
+    /** Looks at these paths alone. */
+    lookAt(roots: Root[], deadline: Basics.Deadline): void {
+      const pass = new Pass(this, deadline, false);
+      pass.visit(roots);
+      pass.copy("before");
+      this.commit(pass, false);
+    }
+
+    /** Copies the files at these paths out of their turn, as far as the settings allow. */
+    hurry(paths: string[], deadline: Basics.Deadline): void {
+      const { env, tree } = this;
+      const pass = new Pass(this, deadline, false);
+      const lacksCopy = ({ seen }: Trees.FileNode): boolean =>
+        !seen.hash || !Store.seemsWhole(env, { hash: seen.hash, size: seen.size });
+      const wanted = paths.flatMap((file) => tree.filesBelow(file)).filter(lacksCopy);
+      for (const node of wanted) if (node.seen.hash) tree.amend(node, { hash: undefined });
+      wanted.sort((one, other) => one.seen.size - other.seen.size);
+      pass.copierUntil(deadline).copyAll(wanted, "named");
+      this.commit(pass, false);
+    }
+
+    /**
+     * The one test of "is it saved?". All that the tree has at these paths gets a copy that is
+     * read back whole. Returns the paths for which that failed, or which are unknown.
+     */
+    secure(paths: string[], need: Copies.Need, deadline: Basics.Deadline): string[] {
+      const pass = new Pass(this, deadline, false);
+      const copier = pass.copierUntil(deadline);
+      const isSaved = (node: Trees.Node): boolean => {
+        if (node.gap) return node.gap === "output";
+        return !Trees.isFile(node) || copier.secure(node, need);
+      };
+      const isWhole = (file: string): boolean =>
+        this.tree.sightOf(file).kind !== "unknown" &&
+        [...this.tree.below(this.tree.find(file))].every(isSaved);
+      const missing = paths.filter((file) => !isWhole(file));
+      this.commit(pass, false);
+      return missing;
+    }
+
+    /** Whether git can say what a repository's refs are, so that a change of them will be seen. */
+    knowsRefs(gitDir: string): boolean {
+      if (!this.tree.state.refs[gitDir]) this.commit(new Pass(this, new Deadline(0), false), true);
+      return !!this.tree.state.refs[gitDir];
+    }
+
+    private commit(pass: Pass, triesUnknownRefs: boolean): void {
+      const { tree } = this;
+      const { refs: earlierRefs, revision } = tree.state;
+      const ofFiles = pass.look.changes();
+      const changes = [...ofFiles, ...compareRefs(this, ofFiles, triesUnknownRefs)];
+      if (changes.length > 0) {
+        this.policy.assess(changes, tree, earlierRefs);
+        this.record({ kind: "look", id: Basics.newId(), changes });
+        if (changes.some(isProgress)) tree.setState({ revision: revision + 1 });
+      }
+      this.writer.count(Basics.sum(changes.map(bytesLeftBehind)));
+      this.writeTree();
+      if (pass.isUnfinished) Files.claim(backlogFile(this.folder));
+    }
+  }
+
+  /** A linked object costs nothing until its repository lets go of it. */
+  function bytesLeftBehind({ path: file, before, after }: Change): number {
+    const hasGone = before.kind === "file" && after.kind === "absent";
+    return hasGone && Repositories.isObjectFile(file) ? Store.diskBytes(before.size) : 0;
+  }
+
+  function isProgress({ path: file, after, isOutput }: Change): boolean {
+    return after.kind === "ref" || (!isOutput && !locate(file));
+  }
+
+  /** One look, and the copies that go with it. */
+  class Pass {
+    readonly look: Looks.Look;
+    private readonly copying = new Deadline(LIMIT.copyingMs);
+    private readonly visited = new Map<string, Looks.Findings & { root: Root }>();
+    private copier?: Copies.Copier;
+
+    constructor(
+      private readonly project: Project,
+      deadline: Basics.Deadline,
+      listsAnew: boolean,
+    ) {
+      this.look = new Looks.Look(project.tree, project.policy, deadline, listsAnew);
+    }
+
+    get isUnfinished(): boolean {
+      return this.copier?.isUnfinished ?? false;
+    }
+
+    get hasLeftOut(): boolean {
+      const matters = ({ seen: { isLeftOut, priority } }: Trees.FileNode): unknown =>
+        isLeftOut && priority !== "committed" && priority !== "output";
+      return [...this.visited.values()].some(
+        ({ uncopied, gaps }) => gaps.some((it) => it.gap !== "excluded") || uncopied.some(matters),
+      );
+    }
+
+    copierUntil(deadline: Basics.Deadline): Copies.Copier {
+      const { writer, policy } = this.project;
+      this.copier = new Copies.Copier(this.look, writer, policy, deadline);
+      return this.copier;
+    }
+
+    /** Returns the links that it has found in the project. */
+    visit(roots: Root[]): string[] {
+      const { project, look, visited } = this;
+      const unwatched = new Set(project.unwatched(roots.map((root) => root.path)));
+      for (const root of roots) {
+        if (visited.has(root.path)) continue;
+        const { entries } = Copies.budgetOf(root, project.policy.limits);
+        const isBlind = unwatched.has(root.path);
+        visited.set(root.path, { root, ...look.visit(root.path, entries, isBlind) });
+      }
+      return visited.get(project.root)?.links ?? [];
+    }
+
+    copy(effort: Effort): void {
+      const { tree } = this.project;
+      const copier = this.copierUntil(this.copying);
+      const isDue = (node: Trees.FileNode): boolean => {
+        if (node.seen.isLeftOut || Copies.setAround(tree, node).some(Copies.isBusy)) return false;
+        return effort === "before" || this.look.hasChanged(node.path);
+      };
+      for (const { root, uncopied } of this.visited.values()) {
+        const wanted = effort === "thorough" ? this.uncopiedBelow(root) : uncopied.filter(isDue);
+        if (wanted.length > 0) copier.copyBelow(root, wanted);
+      }
+    }
+
+    /** A copy of uncommitted work that a power cut has spoilt is made again. */
+    private uncopiedBelow(root: Root): Trees.FileNode[] {
+      const { env, tree } = this.project;
+      const uncopied = new Set(this.visited.get(root.path)?.uncopied);
+      const isWork = ({ seen }: Trees.FileNode): boolean => (seen.priority ?? "work") === "work";
+      for (const node of tree.filesBelow(root.path).filter(isWork)) {
+        const copy = Trees.copyOf(node.seen);
+        if (!copy || Store.seemsWhole(env, copy)) continue;
+        tree.amend(node, { hash: undefined });
+        uncopied.add(node);
+      }
+      return [...uncopied];
+    }
+  }
+
+  // ---- Refs
+
+  /** Asks git about each repository whose refs may have moved, and returns the ones that have. */
+  function compareRefs({ env, tree }: Project, changes: Change[], triesUnknown: boolean): Change[] {
+    const earlier = tree.state.refs;
+    const isTelling = ({ path: file, after }: Change): boolean =>
+      locate(file)?.part === "refs" ||
+      (locate(file)?.part === "objects" && after.kind === "absent");
+    const signs = Basics.groupBy(changes.filter(isTelling), (it) => locate(it.path)?.gitDir ?? "");
+    const heads = [...tree.dirty].filter((file) => file.endsWith("/HEAD")).map(path.dirname);
+    const fresh = heads.filter((it) => locate(`${it}/HEAD`)?.gitDir === it && !(it in earlier));
+    const unknown = triesUnknown ? Object.keys(earlier).filter((it) => !earlier[it]) : [];
+    const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
+    return unique([...signs.keys(), ...fresh, ...unknown]).flatMap((gitDir) => {
+      const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
+      const now = isThere ? Repositories.readRefs(git, gitDir) : undefined;
+      const { [gitDir]: before, ...others } = tree.state.refs;
+      tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
+      const own = signs.get(gitDir) ?? [];
+      if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
+      for (const change of own) change.isToldByRefs = true;
+      return refChanges(gitDir, before, now, own);
+    });
+  }
+
+  /** Objects have gone, and with them the commit that HEAD was on. */
+  function isStartedAfresh(
+    git: Repositories.GitRunner,
+    gitDir: string,
+    { head }: Repositories.Refs,
+    signs: Change[],
+  ): boolean {
+    const hasLostObjects = signs.some((change) => contains(`${gitDir}/objects`, change.path));
+    if (!head || !hasLostObjects) return false;
+    return !git.lines({ gitDir }, "cat-file", { flags: ["-e", head] });
+  }
+
+  function refChanges(
+    gitDir: string,
+    earlier: Repositories.Refs,
+    later: Repositories.Refs,
+    signs: Change[],
+  ): Change[] {
+    const [before, after] = [earlier, later].map((refs) => Repositories.valuesOf(gitDir, refs));
+    const at = signs.reduce((latest, sign) => Math.max(latest, sign.at ?? 0), 0) || undefined;
+    const isBlind = signs.some((sign) => sign.isBlind) || undefined;
+    const changes = unique([...before.keys(), ...after.keys()]).map((file) => ({
+      path: file,
+      before: asKnown(before.get(file)),
+      after: asKnown(after.get(file)),
+      at,
+      isBlind,
+    }));
+    return changes.filter((change) => !Trees.isSame(change.before, change.after));
+  }
+
+  function asKnown(value?: Repositories.RefValue): Trees.Known {
+    return value ? { kind: "ref", ...value } : Trees.ABSENT;
+  }
+
+  /** What stands at the path of a file or of a ref. */
+  export function sightOf(tree: Trees.Tree, file: string): Trees.Sight {
+    const ref = Repositories.refAt(file);
+    if (!ref) return tree.sightOf(file);
+    const refs = tree.state.refs[ref.gitDir];
+    return refs ? asKnown(Repositories.valuesOf(ref.gitDir, refs).get(file)) : { kind: "unknown" };
+  }
+
+  // ---- The backlog
+
+  const SLICE_MS = 500;
+
+  /**
+   * Copies what calls had no time for. It reads the files without the project's lock, so that no
+   * call waits for it. The caller must be the only process that may remove copies.
+   */
+  export function finish(policy: Policy): void {
+    const withProject = <T>(work: (project: Project) => T): T =>
+      open(policy, Files.tenure(LIMIT.lockMs), work);
+    const sets = withProject(backlogOf).reverse();
+    const writer = new Store.Writer(policy.env, policy.limits);
+    while (sets.length > 0) {
+      const slice = new Deadline(SLICE_MS);
+      const copied: [Trees.FileNode, Trees.FileVersion][] = [];
+      while (sets.length > 0 && !slice.hasPassed) {
+        const result = Copies.copy(writer, sets.pop() ?? [], "ordinary");
+        if (typeof result !== "string") copied.push(...result);
+      }
+      withProject(({ tree }) => {
+        for (const [{ path: file }, seen] of copied) adoptCopy(tree, file, seen);
+        tree.write();
+      });
+      writer.settle();
+    }
+  }
+
+  /** The files to copy, as they are now. Those of one database come together. */
+  function backlogOf({ tree, policy, activeRoots }: Project): Trees.FileNode[][] {
+    const isWanted = (node: Trees.FileNode): boolean => !node.seen.hash && !Copies.isBusy(node);
+    const sets = activeRoots.flatMap((root) => {
+      const wanted = tree.filesBelow(root.path).filter(isWanted);
+      const chosen = Copies.choose(tree, policy, root, wanted, new Deadline(LIMIT.lockMs / 2));
+      const isAllowed = (node: Trees.FileNode): boolean =>
+        Copies.isAllowed(policy, root.kind, node);
+      return chosen.map((it) => Copies.setAround(tree, it)).filter((set) => set.every(isAllowed));
+    });
+    tree.write();
+    return sets.map((set) => set.map(({ path: file, seen }) => ({ path: file, seen })));
+  }
+
+  function adoptCopy(tree: Trees.Tree, file: string, seen: Trees.FileVersion): void {
+    const node = tree.find(file);
+    const isWaiting = Trees.isFile(node) && !node.seen.hash && node.seen.ctime === seen.ctime;
+    if (isWaiting && Trees.isUntouched(node.seen, seen)) tree.update(node, { seen });
+  }
+}
+
+/** Core. Takes a change out of a file that has changed again since, and keeps the later change. */
+namespace Merges {
+  const { MB } = Basics;
+  type Known = Trees.Known;
+  type Change = Looks.Change;
+  type Project = Checkpoints.Project;
+
+  const LARGEST_TEXT_BYTES = 8 * MB;
+
+  /** The file of a version's copy, if that is whole. */
+  function objectOf({ env }: Project, version: Trees.Sight): string | undefined {
+    const copy = Trees.copyOf(version);
+    return copy && !Store.faultOf(env, copy) ? Store.objectFile(env, copy.hash) : undefined;
+  }
+
+  function stored({ writer }: Project, like: Trees.FileVersion, bytes: Buffer): Known {
+    return { ...like, ...writer.put(bytes), mtime: 0 };
+  }
+
+  /** Undefined if the two changes touch the same lines, or the file is no text. */
+  export function text(
+    project: Project,
+    git: Repositories.GitRunner,
+    { before, after }: Change,
+    present: Trees.Sight,
+  ): Known | undefined {
+    if (before.kind !== "file" || after.kind !== "file" || present.kind !== "file")
+      return undefined;
+    const versions = [present, after, before];
+    if (versions.some(({ size }) => size > LARGEST_TEXT_BYTES)) return undefined;
+    const paths = versions.flatMap((version) => objectOf(project, version) ?? []);
+    if (paths.length < versions.length) return undefined;
+    const merged = git.bytes({}, "merge-file", { flags: ["--stdout", "--quiet"], paths });
+    const mode = present.mode === after.mode ? before.mode : present.mode;
+    return merged && stored(project, { ...present, mode }, merged);
+  }
+
+  /** For each path, its lines as `git ls-files --stage` gives them. */
+  type Entries = Map<string, string>;
+
+  /**
+   * Git writes its index anew whenever it looks at the files, so only the entries count. Each that
+   * `changes` altered goes back, unless it has changed again. Undefined if git cannot read them.
+   */
+  export function index(
+    project: Project,
+    git: Repositories.GitRunner,
+    changes: Change[],
+    present: Known,
+  ): Known | undefined {
+    const gitDir = path.dirname(changes[0].path);
+    const entriesOf = (version: Known): Entries | undefined =>
+      readIndex(project, git, gitDir, version);
+    const now = entriesOf(present);
+    if (!now) return undefined;
+    const wanted = new Map(now);
+    let oldest: Entries | undefined;
+    for (const change of changes.toReversed()) {
+      const after = entriesOf(change.after);
+      oldest = entriesOf(change.before);
+      if (!oldest || !after) return undefined;
+      takeBack(wanted, oldest, after);
+    }
+    if (differences(now, wanted).length === 0) return present;
+    if (oldest && differences(oldest, wanted).length === 0) return changes[0].before;
+    return present.kind === "file"
+      ? rebuilt(project, git, gitDir, present, now, wanted)
+      : undefined;
+  }
+
+  function readIndex(
+    project: Project,
+    git: Repositories.GitRunner,
+    gitDir: string,
+    version: Known,
+  ): Entries | undefined {
+    if (version.kind === "absent") return new Map();
+    const object = objectOf(project, version);
+    if (!object) return undefined;
+    const variables = { GIT_INDEX_FILE: object };
+    const lines = git.lines({ gitDir }, "ls-files", { flags: ["-z", "--stage"], variables });
+    const byName = Basics.groupBy(lines ?? [], (line) => line.slice(line.indexOf("\t") + 1));
+    return lines && new Map([...byName].map(([name, own]) => [name, `${own.join("\0")}\0`]));
+  }
+
+  function differences(one: Entries, other: Entries): string[] {
+    const names = Basics.unique([...one.keys(), ...other.keys()]);
+    return names.filter((name) => one.get(name) !== other.get(name));
+  }
+
+  function takeBack(entries: Entries, before: Entries, after: Entries): void {
+    for (const name of differences(before, after)) {
+      if (entries.get(name) !== after.get(name)) continue;
+      const earlier = before.get(name);
+      if (earlier === undefined) entries.delete(name);
+      else entries.set(name, earlier);
+    }
+  }
+
+  function rebuilt(
+    project: Project,
+    git: Repositories.GitRunner,
+    gitDir: string,
+    present: Trees.FileVersion,
+    now: Entries,
+    wanted: Entries,
+  ): Known | undefined {
+    // An entry with the mode 0 takes its path out, in whichever stage.
+    const removal = (name: string): string => now.get(name)?.replace(/\b\d{6} /g, "0 ") ?? "";
+    const input = differences(now, wanted)
+      .map((name) => removal(name) + (wanted.get(name) ?? ""))
+      .join("");
+    return Files.withScratch(project.env, (scratch) => {
+      const variables = { GIT_INDEX_FILE: `${scratch}/index` };
+      fs.copyFileSync(objectOf(project, present) ?? "", variables.GIT_INDEX_FILE);
+      const command = { flags: ["-z", "--index-info"], input, variables };
+      const isDone = git.lines({ gitDir, workTree: scratch }, "update-index", command);
+      return isDone && stored(project, present, fs.readFileSync(variables.GIT_INDEX_FILE));
+    });
+  }
+}
+
+/** Core. What `undo` and `rewind` would put back, by the journal, and what they leave alone. */
+namespace Plans {
+  const { groupBy, remember } = Basics;
+  const { contains } = Files;
+  const { ABSENT, databaseOf, isSame } = Trees;
+  const { locate, refAt } = Repositories;
+  type Known = Trees.Known;
+  type Edit = Journal.Edit;
+  type Change = Looks.Change;
+
+  /** One path or ref, what stands there, and what is to. */
+  export interface Step {
+    path: string;
+    present: Known;
+    version: Known;
+    /** It may happen only if the steps at these paths do. */
+    needs: string[];
+    /** The version is the very file that now stands at this other path. */
+    from?: string;
+    /** The commit that has the version, should guard have no copy. */
+    commit?: string;
+    /** Git may well do without it, so nothing is said of it. */
+    isOptional?: boolean;
+  }
+
+  export type Reason =
+    | "user"
+    | "other session"
+    | "doubt"
+    | "conflict"
+    | "committed"
+    | "moved in"
+    | "head moved"
+    | "together"
+    | "unknown";
+
+  export interface Plan {
+    steps: Step[];
+    left: Map<string, Reason>;
+    /** Files that the call created, which an undo leaves. */
+    created: string[];
+    /** The repositories that come back, or go, as a whole. */
+    repositories: string[];
+    /** `guard undo` takes the restore back by this. */
+    id: string;
+  }
+
+  /** What a plan is to take back. */
+  export interface Request {
+    edits: Edit[];
+    /** A folder stands for all that it holds. A file that is named here is always restored. */
+    paths: string[];
+    /** When the turn began. A file that is older was not created by it. */
+    began: number;
+    /** The restore's own, for the names of what comes back beside something else. */
+    id: string;
+    leavesGit?: boolean;
+  }
+
+  /** Makes one plan. The project's tree must be up to date. */
+  export class Planner {
+    private readonly steps = new Map<string, Step>();
+    private readonly left = new Map<string, Reason>();
+    private readonly created: string[] = [];
+    private readonly ours: Set<Edit>;
+    private readonly editsOf: Map<string, Edit[]>;
+    /** The line before the first change to take back. */
+    private readonly since: number;
+    /** The repositories whose refs git could not tell, so that their files stand in. */
+    private readonly asFiles: Set<string>;
+
+    constructor(
+      private readonly project: Checkpoints.Project,
+      private readonly git: Repositories.GitRunner,
+      private readonly history: Journal.History,
+      private readonly request: Request,
+    ) {
+      const { edits } = request;
+      this.ours = new Set(edits);
+      this.editsOf = groupBy(edits, ({ change }) => change.path);
+      this.since = (edits[0]?.index ?? history.lines.length) - 1;
+      const untold = edits.filter(({ change }) => isUntoldRefFile(change));
+      this.asFiles = new Set(untold.map(({ change }) => locate(change.path)?.gitDir ?? ""));
+    }
+
+    /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
+    rewind(): Plan {
+      for (const file of this.chosenPaths()) {
+        const standing = this.history.standing(file, this.since);
+        const oldest = standing.findLastIndex((edit) => this.ours.has(edit));
+        if (oldest >= 0) this.rewindPath(file, standing.slice(0, oldest + 1));
+      }
+      return this.finish();
+    }
+
+    private rewindPath(file: string, edits: Edit[]): void {
+      const foreign = this.isForced(file) ? undefined : edits.find((edit) => this.isForeign(edit));
+      const onTop = foreign ? edits.slice(0, edits.indexOf(foreign)) : edits;
+      const oldest = onTop.findLast((edit) => this.ours.has(edit));
+      if (foreign) this.leave(file, reasonFor(foreign));
+      if (oldest) this.want(file, oldest.change);
+    }
+
+    /** Puts back what the edits destroyed or changed. With `isExact`, what they created goes. */
+    undo(isExact: boolean): Plan {
+      const chosen = new Set(this.chosenPaths());
+      const changes = Journal.netChanges(this.request.edits).filter((it) => chosen.has(it.path));
+      const replaced = changes.filter(({ before }) => before.kind !== "absent");
+      const inTheWay = new Set(replaced.filter(isOfFile).map((it) => databaseOf(it.path)));
+      const removes = isExact || replaced.some(movesHead) || changes.some(isOfState);
+      const isNew = new Set(
+        changes.filter(({ before }) => before.kind === "absent").map((it) => it.path),
+      );
+      const origins = this.origins();
+      const goes = ({ path: file, after }: Change): boolean =>
+        Files.findUp(databaseOf(file), (above) => inTheWay.has(above)) !== undefined ||
+        (file !== databaseOf(file) &&
+          !isNew.has(databaseOf(file)) &&
+          !!Files.lstat(databaseOf(file))) ||
+        keysOf(after).some((key) => origins.has(key)) ||
+        this.asFiles.has(locate(file)?.gitDir ?? "") ||
+        locate(file)?.part === "index";
+      for (const change of changes) {
+        const { path: file, before, after } = change;
+        const isMerelyNew = before.kind === "absent" && !removes && !goes(change);
+        if (!isMerelyNew) this.undoChange(change);
+        else if (after.kind !== "folder" && !locate(file)) this.created.push(file);
+      }
+      this.dropEmptiedFolders(changes);
+      return this.finish();
+    }
+
+    private undoChange(change: Change): void {
+      const { path: file, before, after } = change;
+      const present = this.sightOf(file);
+      if (isSame(after, present) || isSame(before, present) || this.isForced(file)) {
+        this.want(file, change);
+        return;
+      }
+      const merged = Merges.text(this.project, this.git, change, present);
+      if (merged) this.want(file, { ...change, before: merged });
+      else if (before.kind !== "folder") this.leave(file, "conflict");
+    }
+
+    /** A new folder goes with the files that were moved into it. */
+    private dropEmptiedFolders(changes: Change[]): void {
+      const above = new Set([...this.steps.keys()].flatMap(foldersAbove));
+      const isNewFolder = ({ before, after }: Change): boolean =>
+        before.kind === "absent" && after.kind === "folder";
+      for (const change of changes.filter(isNewFolder)) {
+        if (above.has(change.path)) this.want(change.path, change);
+      }
+    }
+
+    // ---- One path
+
+    private sightOf(file: string): Trees.Sight {
+      return Checkpoints.sightOf(this.project.tree, file);
+    }
+
+    private chosenPaths(): string[] {
+      const { paths, leavesGit } = this.request;
+      const isChosen = (file: string): boolean =>
+        paths.length === 0 || paths.some((it) => contains(it, file)) || this.isNamed(file);
+      const isWanted = (file: string): boolean => {
+        const place = locate(file);
+        return !place || (!leavesGit && this.restoresPart(file, place));
+      };
+      return [...this.editsOf.keys()].filter((file) => isChosen(file) && isWanted(file));
+    }
+
+    /** Refs go back either one by one or as the files that hold them, never both ways. */
+    private restoresPart(file: string, { gitDir, part }: Repositories.Location): boolean {
+      if (refAt(file)) return !this.asFiles.has(gitDir);
+      return this.asFiles.has(gitDir) || (part !== "refs" && part !== "incidental");
+    }
+
+    private isNamed(file: string): boolean {
+      return this.request.paths.some((named) => databaseOf(named) === databaseOf(file));
+    }
+
+    /** Git writes these whenever it looks, so that a later change of them is nobody's work. */
+    private isForced(file: string): boolean {
+      const part = locate(file)?.part;
+      return this.isNamed(file) || part === "index" || part === "incidental" || part === "objects";
+    }
+
+    private want(
+      file: string,
+      { before: version, commit }: Pick<Change, "before" | "commit">,
+    ): void {
+      const present = this.sightOf(file);
+      const latest = this.history.editsOf.get(file)?.at(-1)?.change.after;
+      // The refs of a repository that is to come back are as they last were.
+      const known = present.kind === "unknown" && refAt(file) ? latest : present;
+      if (!known || known.kind === "unknown") this.leave(file, "unknown");
+      else if (isSame(version, known) || version.kind === "special") this.steps.delete(file);
+      else if (latest && !isSame(latest, known) && !this.isForced(file)) this.leave(file, "user");
+      else this.steps.set(file, { path: file, present: known, version, needs: [], commit });
+    }
+
+    private leave(file: string, reason: Reason): void {
+      const wasFolder = this.editsOf.get(file)?.[0].change.before.kind === "folder";
+      this.steps.delete(file);
+      if (!wasFolder) this.left.set(file, reason);
+    }
+
+    /** The edits of a path, since the first to take back, that are not to be taken back. */
+    private foreignEdits(file: string): Edit[] {
+      return this.history.standing(file, this.since).filter((edit) => this.isForeign(edit));
+    }
+
+    private isForeign(edit: Edit): boolean {
+      return !this.ours.has(edit) && !Journal.isRestore(edit);
+    }
+
+    private finish(): Plan {
+      this.leaveCommitted();
+      this.keepDatabasesWhole();
+      const inGit = [...this.editsOf.keys()].flatMap((it) => locate(it) ?? []);
+      for (const gitDir of Basics.unique(inGit.map((it) => it.gitDir))) this.planRepository(gitDir);
+      this.pairMoves();
+      const { left, created } = this;
+      const repositories = [...this.asFiles].filter((gitDir) => this.stepsIn(gitDir).length > 0);
+      return { steps: [...this.steps.values()], left, created, repositories, id: this.request.id };
+    }
+
+    // ---- What belongs together
+
+    /** All files of a database go back to one moment, or none does. */
+    private keepDatabasesWhole(): void {
+      const sidecars = [...this.history.editsOf.keys()].filter((it) => it !== databaseOf(it));
+      for (const set of Basics.unique(sidecars.map(databaseOf)).map(Trees.setOf)) {
+        if (!set.some((file) => this.steps.has(file))) continue;
+        const [foreign] = this.isNamed(set[0]) ? [] : set.flatMap((it) => this.foreignEdits(it));
+        if (foreign) this.leaveAll(set, reasonFor(foreign));
+        else this.wantTogether(set);
+      }
+    }
+
+    private leaveAll(files: string[], reason: Reason): void {
+      for (const file of files) if (this.steps.has(file)) this.leave(file, reason);
+    }
+
+    private wantTogether(set: string[]): void {
+      const start = Math.min(...set.flatMap((file) => this.editsOf.get(file)?.[0].index ?? []));
+      for (const file of set.filter((it) => !this.steps.has(it))) {
+        const first = this.history.editsOf.get(file)?.find(({ index }) => index >= start);
+        if (first) this.want(file, first.change);
+      }
+      const members = set.filter((file) => this.steps.has(file));
+      for (const file of members) this.steps.get(file)?.needs.push(...members);
+    }
+
+    /** The paths whose first content has since gone from them, by each key of that content. */
+    private origins(): Map<string, string> {
+      const origins = new Map<string, string>();
+      for (const [file, [{ change }]] of this.editsOf) {
+        const present = this.sightOf(file);
+        if (locate(file) || isSame(change.before, present)) continue;
+        // While a file stands there, its old bytes elsewhere are only a copy.
+        const keys = keysOf(change.before).slice(0, present.kind === "file" ? 1 : undefined);
+        for (const key of keys) origins.set(key, file);
+      }
+      return origins;
+    }
+
+    /**
+     * What was moved leaves its new place only if it gets back to its old one. A file that seems
+     * new, but is older than the turn, came from a place that guard does not look at.
+     */
+    private pairMoves(): void {
+      const origins = this.origins();
+      for (const step of [...this.steps.values()].filter((it) => !locate(it.path))) {
+        const found = keysOf(step.present).map((key) => origins.get(key));
+        const origin = found.find(Basics.isDefined);
+        if (origin === step.path) continue;
+        const back = origin === undefined ? undefined : this.steps.get(origin);
+        if (back) tie(step, back);
+        else if (step.version.kind !== "absent" || this.isNamed(step.path)) continue;
+        else if (origin !== undefined) this.leave(step.path, "together");
+        else if (Trees.isOlderThan(step.present, this.request.began))
+          this.leave(step.path, "moved in");
+      }
+    }
+
+    // ---- Git
+
+    /** What somebody else has committed since is theirs. */
+    private leaveCommitted(): void {
+      const files = [...this.steps.keys()].filter((file) => !locate(file) && !this.isNamed(file));
+      const roots = new Map<string, string | undefined>();
+      const rootOf = (file: string): string | undefined =>
+        remember(roots, path.dirname(file), () => Files.gitRoot(path.dirname(file)));
+      for (const [root, own] of groupBy(files, rootOf)) {
+        const gitDir = root && Repositories.gitDirAt(root);
+        if (!root || !gitDir) continue;
+        for (const move of this.othersMovesOfHead(gitDir))
+          this.leaveWhatMoved(root, gitDir, move, own);
+      }
+    }
+
+    private othersMovesOfHead(gitDir: string): Edit[] {
+      const sessions = new Set(this.request.edits.map(({ by }) => by[0]?.session));
+      const isOthers = ({ by, isSure }: Edit): boolean =>
+        !isSure || by.length === 0 || !sessions.has(by[0].session);
+      return this.foreignEdits(Repositories.refPath(gitDir, "HEAD")).filter(isOthers);
+    }
+
+    private leaveWhatMoved(root: string, gitDir: string, move: Edit, files: string[]): void {
+      const commitOf = (side: Known): string[] =>
+        side.kind === "ref" && side.commit ? [side.commit] : [];
+      const revisions = [move.change.before, move.change.after].flatMap(commitOf);
+      const flags = ["-z", "-r", "--root", "--name-only", "--no-renames"];
+      const names = this.git.lines({ gitDir }, "diff-tree", { flags, revisions });
+      const moved = new Set(names?.map((name) => Files.join(root, name)));
+      for (const file of files) {
+        const isEarlier = Number(this.editsOf.get(file)?.at(-1)?.index) <= move.index;
+        if (isEarlier && (moved.has(file) || !names)) this.leaveAll([file], "committed");
+      }
+    }
+
+    private stepsIn(gitDir: string, part?: Repositories.Part): Step[] {
+      return [...this.steps.values()].filter(({ path: file }) => {
+        const place = locate(file);
+        return place?.gitDir === gitDir && (part === undefined || place.part === part);
+      });
+    }
+
+    private planRepository(gitDir: string): void {
+      const goes = this.steps.get(gitDir)?.version.kind === "absent";
+      const isNew = (step: Step): boolean => step.version.kind === "absent";
+      if (!goes)
+        for (const step of this.stepsIn(gitDir, "objects").filter(isNew))
+          this.steps.delete(step.path);
+      if (this.asFiles.has(gitDir)) this.keepRepositoryWhole(gitDir, goes);
+      else this.keepHeadWithIndex(gitDir);
+      this.rescueCommits(gitDir);
+      if (!goes && this.stepsIn(gitDir).length > 0) this.addGoneObjects(gitDir);
+    }
+
+    /** Half of one repository in another, or half of one left over, would be of use to nobody. */
+    private keepRepositoryWhole(gitDir: string, goes: boolean): void {
+      const isInside = (file: string): boolean => locate(file)?.gitDir === gitDir;
+      const stays = ({ path: file, seen }: Trees.Node): boolean =>
+        isInside(file) && seen?.kind !== "absent" && !this.steps.has(file);
+      const { tree } = this.project;
+      const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
+      const changed = [...this.left.keys()].filter(isInside);
+      if (!isUsed && changed.length === 0) return;
+      for (const step of this.stepsIn(gitDir)) this.steps.delete(step.path);
+      for (const file of changed) this.left.delete(file);
+      this.left.set(gitDir, "user");
+    }
+
+    /** HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left. */
+    private keepHeadWithIndex(gitDir: string): void {
+      const head = Repositories.refPath(gitDir, "HEAD");
+      const index = `${gitDir}/index`;
+      const present = this.sightOf(head);
+      const branch = present.kind === "ref" ? Repositories.refPath(gitDir, `${present.label}`) : "";
+      if (this.foreignEdits(head).length > 0) {
+        const state = this.stepsIn(gitDir, "state").map((it) => it.path);
+        this.leaveAll([head, branch, ...state], "head moved");
+        this.steps.delete(index);
+      }
+      this.leaveBranchesInUse(gitDir);
+      const step = this.steps.get(index);
+      if (!step) return;
+      const changes = (this.editsOf.get(index) ?? []).map((edit) => edit.change);
+      const version = Merges.index(this.project, this.git, changes, step.present);
+      if (version === step.present) this.steps.delete(index);
+      else if (version) this.steps.set(index, { ...step, version });
+      else this.leave(index, "unknown");
+    }
+
+    /** A branch that another worktree is on belongs to whoever works there. */
+    private leaveBranchesInUse(gitDir: string): void {
+      for (const [other, refs] of Object.entries(this.project.tree.state.refs)) {
+        const isSibling = Repositories.commonDirOf(other) === gitDir;
+        const goesBack =
+          this.editsOf.has(Repositories.refPath(other, "HEAD")) || this.asFiles.has(other);
+        if (!isSibling || goesBack || !refs?.branch) continue;
+        this.leaveAll([Repositories.refPath(gitDir, refs.branch)], "other session");
+      }
+    }
+
+    /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
+    private rescueCommits(gitDir: string): void {
+      for (const file of this.left.keys()) {
+        const lost = this.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
+        const ref = refAt(file);
+        if (lost?.kind !== "ref" || ref?.gitDir !== gitDir) continue;
+        const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
+        const beside = Repositories.refPath(
+          Repositories.commonDirOf(gitDir),
+          `${name}-restored-${this.request.id}`,
+        );
+        const version: Known = { kind: "ref", commit: lost.commit };
+        this.steps.set(beside, { path: beside, present: ABSENT, version, needs: [] });
+      }
+    }
+
+    /** What goes back may need objects that `git gc` has pruned since. One too many does no harm. */
+    private addGoneObjects(gitDir: string): void {
+      const objects = `${Repositories.commonDirOf(gitDir)}/`;
+      for (const { change, index } of this.history.edits) {
+        const { path: file, before: version } = change;
+        const isLater = index > this.since && file.startsWith(objects) && version.kind === "file";
+        if (!isLater || this.steps.has(file) || locate(file)?.part !== "objects") continue;
+        if (this.sightOf(file).kind !== "absent") continue;
+        this.steps.set(file, { path: file, present: ABSENT, version, needs: [], isOptional: true });
+      }
+    }
+  }
+
+  function reasonFor({ by, isSure }: Edit): Reason {
+    if (by.length === 0) return "user";
+    return isSure ? "other session" : "doubt";
+  }
+
+  function isUntoldRefFile({ path: file, isToldByRefs }: Change): boolean {
+    return !isToldByRefs && !refAt(file) && locate(file)?.part === "refs";
+  }
+
+  function isOfFile({ before }: Change): boolean {
+    return before.kind !== "folder";
+  }
+
+  function movesHead({ path: file }: Change): boolean {
+    return refAt(file)?.name === "HEAD";
+  }
+
+  function isOfState({ path: file }: Change): boolean {
+    return locate(file)?.part === "state";
+  }
+
+  function foldersAbove(file: string): string[] {
+    const folder = path.dirname(file);
+    return folder === file ? [] : [folder, ...foldersAbove(folder)];
+  }
+
+  /** What a file is known by at another path: itself, its bytes, or else its size and time. */
+  function keysOf(version: Known): string[] {
+    if (version.kind !== "file") return [];
+    const { inode, born, hash, size, mtime } = version;
+    const content = size > 0 ? [hash ?? [], `${size}@${mtime}`].flat() : [];
+    return [`${inode}:${born}`, ...content];
+  }
+
+  /** `step` displaces what was moved from `back`. If that is unchanged, it is simply moved back. */
+  function tie(step: Step, back: Step): void {
+    const { present } = step;
+    const { version } = back;
+    step.needs.push(back.path);
+    if (present.kind !== "file" || version.kind !== "file" || back.from) return;
+    const isApart = !contains(step.path, back.path) && !contains(back.path, step.path);
+    const isTheFile =
+      Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
+    // Of two files that have taken each other's place, one needs a copy.
+    const isCycle = step.from !== undefined;
+    if (isApart && isTheFile && !isCycle) back.from = step.path;
+  }
+}
+
+/**
+ * Core. Checks a plan against the disk and the store, and carries it out. Invariant 3 lives here:
+ * `isSaved` is asked right before each file is replaced or removed.
+ */
+namespace Restore {
+  const { LIMIT, Deadline, HOUR, problemOf } = Basics;
+  const { lstat, native } = Files;
+  const { refAt } = Repositories;
+  type Project = Checkpoints.Project;
+  type Step = Plans.Step;
+  type Known = Trees.Known;
+
+  /** A plan that has been checked. A dry run, a diff and the real thing all start from this. */
+  export interface Checked extends Plans.Plan {
+    /** Why each of these paths cannot be restored. */
+    failures: Map<string, string>;
+    /** The paths that get an older copy than the version that was lost, and when that was written. */
+    aged: Map<string, number>;
+  }
+
+  // ---- Checking
+
+  /** Saves all that the plan would displace, and takes out the steps that cannot be done safely. */
+  export function check(project: Project, plan: Plans.Plan): Checked {
+    const checked: Checked = { ...plan, failures: new Map(), aged: new Map() };
+    const { failures } = checked;
+    const steps = withOlderCopies(checked);
+    const files = steps.filter((step) => !refAt(step.path));
+    for (const [file, writer] of Files.writersOf(new Set(files.map((step) => step.path)))) {
+      failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
+    }
+    const moved = new Set(files.map((step) => step.from));
+    const displaced = files.filter((it) => it.present.kind === "file" && !moved.has(it.path));
+    for (const file of unsaved(project, displaced)) {
+      failures.set(file, "guard could not save what stands there now");
+    }
+    for (const step of files) {
+      const fault = faultOf(project, step);
+      if (fault && !failures.has(step.path)) failures.set(step.path, fault);
+    }
+    const possible = withoutBusyFolders(withoutFailed(steps, failures));
+    for (const step of steps) if (step.isOptional) failures.delete(step.path);
+    const presentOf = (step: Step): Known => savedVersion(project, step);
+    const placed = besideObstacles(possible, `restored-${plan.id}`);
+    return { ...checked, steps: placed.map((step) => ({ ...step, present: presentOf(step) })) };
+  }
+
+  /** Saving gives a version its hash. If the file has changed meanwhile, the plan's version stays. */
+  function savedVersion({ tree }: Project, { path: file, present }: Step): Known {
+    const now = tree.sightOf(file);
+    return now.kind === "file" && Trees.isSame(present, now) ? now : present;
+  }
+
+  /** Where a version was never copied, the latest copy before it stands in. */
+  function withOlderCopies({ steps, aged }: Checked): Step[] {
+    const result = steps.map((step): Step => {
+      const { path: file, version, from } = step;
+      if (version.kind !== "file" || version.hash || !version.older || from) return step;
+      const { hash, size, at } = version.older;
+      aged.set(file, at);
+      return { ...step, version: { ...version, hash, size } };
+    });
+    // A file beside a database that came after the database's copy has no place beside that.
+    const isTooNew = ({ path: file, version }: Step): boolean =>
+      aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
+    return result.map((step) => (isTooNew(step) ? { ...step, version: Trees.ABSENT } : step));
+  }
+
+  /** Beyond what checkpoints hold, a restore saves only so much. The smallest files come first. */
+  function unsaved(project: Project, steps: Step[]): string[] {
+    const costOf = ({ present }: Step): number =>
+      present.kind === "file" && !present.hash ? present.size : 0;
+    let bytesLeft = LIMIT.savedBytes;
+    const fits = (step: Step): boolean => {
+      bytesLeft -= costOf(step);
+      return bytesLeft >= 0;
+    };
+    const smallestFirst = steps.toSorted((one, other) => costOf(one) - costOf(other));
+    const paths = smallestFirst.filter(fits).map((step) => step.path);
+    const tooLarge = smallestFirst.slice(paths.length).map((step) => step.path);
+    return [...project.secure(paths, "restore", new Deadline(HOUR)), ...tooLarge];
+  }
+
+  function faultOf(
+    { env }: Project,
+    { path: file, version, present, from, commit }: Step,
+  ): string | undefined {
+    if (present.kind === "special") return "a pipe, a socket or a device stands there";
+    if (version.kind === "folder" && version.hasGap && present.kind !== "folder") {
+      return "guard did not know all that it held";
+    }
+    if (version.kind !== "file" || from) return undefined;
+    const copy = Trees.copyOf(version);
+    const fault = copy ? Store.faultOf(env, copy) : "guard had no copy of it";
+    const source = `--source=${commit?.slice(0, 12)}`;
+    return fault && commit
+      ? `${fault}. Git has: git restore ${source} ${Basics.quote(file)}`
+      : fault;
+  }
+
+  /** Whatever needs a step that fails, fails with it. A move back needs its file to be free. */
+  function withoutFailed(steps: Step[], failures: Map<string, string>): Step[] {
+    for (let count = -1; count !== failures.size; ) {
+      count = failures.size;
+      for (const { path: file, needs, from = "" } of steps) {
+        const failed = [...needs, from].find((other) => failures.has(other));
+        if (failed && !failures.has(file)) failures.set(file, `it belongs with ${failed}`);
+      }
+    }
+    return steps.filter((step) => !failures.has(step.path));
+  }
+
+  /** Whether a step takes away what stands at its path, as opposed to writing over it. */
+  function clears({ present, version }: Step): boolean {
+    const changesKind = (present.kind === "folder") !== (version.kind === "folder");
+    return present.kind !== "absent" && (version.kind === "absent" || changesKind);
+  }
+
+  /** A folder stays while it holds something that stays. A file that was to replace it goes beside. */
+  function withoutBusyFolders(steps: Step[]): Step[] {
+    const gone = new Set(steps.filter((it) => it.version.kind === "absent").map((it) => it.path));
+    const kept: Step[] = [];
+    for (const step of insideOut(steps)) {
+      const isToGo = step.present.kind === "folder" && clears(step);
+      const children = isToGo ? Files.children(step.path) : [];
+      const isBusy = !children?.every(({ name }) => gone.has(Files.join(step.path, name)));
+      if (!isBusy) kept.push(step);
+      else if (!gone.delete(step.path)) kept.push({ ...step, present: Trees.ABSENT });
+    }
+    return kept.reverse();
+  }
+
+  /** The refs stay last, and in their order. */
+  function insideOut(steps: Step[]): Step[] {
+    const files = steps.filter((step) => !refAt(step.path));
+    const refs = steps.filter((step) => refAt(step.path));
+    return [...files.sort((one, other) => (one.path < other.path ? -1 : 1)), ...refs].reverse();
+  }
+
+  /** Nothing that stays in the way is removed, and no link is written through. */
+  function besideObstacles(steps: Step[], suffix: string): Step[] {
+    const displaced = new Set(
+      steps.filter((it) => it.present.kind !== "absent").map((it) => it.path),
+    );
+    const obstacles = new Map<string, string | undefined>();
+    const obstacleAt = (file: string, isFolder: boolean): string | undefined => {
+      const folder = path.dirname(file);
+      if (folder === file) return undefined;
+      const above = Basics.remember(obstacles, folder, () => obstacleAt(folder, true));
+      const stats = above === undefined && Files.isReal(folder) ? lstat(file) : undefined;
+      if (!stats || (isFolder && stats.isDirectory())) return above;
+      return displaced.has(file) || displaced.has(Files.spelledOnDisk(file)) ? undefined : file;
+    };
+    return steps.map((step) => {
+      const { path: file, version } = step;
+      const isPut = version.kind !== "absent" && version.kind !== "ref";
+      const obstacle = isPut ? obstacleAt(file, version.kind === "folder") : undefined;
+      if (obstacle === undefined) return step;
+      const beside = `${obstacle}.${suffix}${file.slice(obstacle.length)}`;
+      return { ...step, path: beside, present: Trees.ABSENT };
+    });
+  }
+
+  // ---- Carrying out
+
+  export interface Purpose {
+    command: string;
+    /** The calls that count as undone, if nothing fails. */
+    undoes: string[];
+    isStepBack?: boolean;
+  }
+
+  /** Carries out a plan as a call of its own. Returns it with the steps that were seen to be done. */
+  export function carryOut(project: Project, plan: Checked, purpose: Purpose): Checked {
+    const { id, steps } = plan;
+    const { command, undoes, isStepBack } = purpose;
+    const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
+    for (const copy of copies) Store.flush(project.env, copy);
+    const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
+    const relied = copies.map((copy) => copy.hash);
+    const who = { agent: "guard", session: "guard" };
+    const call: Journal.Call = { id, claim: "restore", ...who, command, paths, relied, isStepBack };
+    project.begin(call, rootsFor(project, paths));
+
+    const failures = new Map(plan.failures);
+    const files = steps.filter((step) => !refAt(step.path));
+    new Mover(project, files, failures).run();
+    for (const step of steps.filter((it) => refAt(it.path))) moveRef(project, step, failures);
+
+    project.checkpoint("after", new Deadline(HOUR));
+    for (const step of steps.filter((it) => !failures.has(it.path) && !isDone(project, it))) {
+      failures.set(step.path, "it is not as guard left it");
+    }
+    for (const step of steps) if (step.isOptional) failures.delete(step.path);
+    project.close(id, { undoes: failures.size ? [] : undoes });
+    return { ...plan, steps: steps.filter((step) => !failures.has(step.path)), failures };
+  }
+
+  /** Where else to look, so that these paths are seen. */
+  export function rootsFor(project: Project, paths: string[]): Trees.Root[] {
+    const roots = project.unwatched(paths).flatMap((file): Trees.Root[] => {
+      const place = Repositories.locate(file);
+      if (place) return [{ path: Repositories.commonDirOf(place.gitDir), kind: "project" }];
+      return Files.spelledOnDisk(file) === file ? [{ path: file, kind: "alone" }] : [];
+    });
+    return [...new Map(roots.map((root) => [root.path, root])).values()];
+  }
+
+  /** Each file's bytes were checked in its draft. */
+  function isDone({ tree }: Project, { path: file, version }: Step): boolean {
+    const now = Checkpoints.sightOf(tree, file);
+    if (now.kind === "file" && version.kind === "file") return now.size === version.size;
+    if (now.kind === "ref") return Trees.isSame(version, now);
+    return now.kind === "unknown" || now.kind === version.kind;
+  }
+
+  function moveRef({ env }: Project, step: Step, failures: Map<string, string>): void {
+    const git = new Repositories.GitRunner(env, new Deadline(HOUR));
+    const [from, to] = [step.present, step.version].map((it) =>
+      it.kind === "ref" ? it : undefined,
+    );
+    const { gitDir } = refAt(step.path) ?? {};
+    const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
+    const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
+    if (!isWhole) failures.set(step.path, `guard could not bring back all of ${to?.commit}`);
+    else if (!Repositories.moveRef(git, step.path, from, to))
+      failures.set(step.path, "git refused");
+  }
+
+  const DRAFTS = ".guard-restoring";
+
+  /**
+   * Changes the files. All that takes room is written as a draft first, and all that can be put in
+   * place is, before anything is removed.
+   */
+  class Mover {
+    private readonly byPath: Map<string, Step>;
+    private readonly drafts = new Map<Step, string>();
+    private readonly draftFolders = new Set<string>();
+    private readonly done = new Set<string>();
+    private readonly cleared = new Set<string>();
+    /** For a file with several names: where its content now is, by its hash and its inode. */
+    private readonly twins = new Map<string, string>();
+    /** The files that are still to be moved back from where they stand. */
+    private readonly sources: Set<string | undefined>;
+
+    constructor(
+      private readonly project: Project,
+      private readonly steps: Step[],
+      private readonly failures: Map<string, string>,
+    ) {
+      this.byPath = new Map(steps.map((step) => [step.path, step]));
+      this.sources = new Set(steps.map((step) => step.from));
+    }
+
+    run(): void {
+      try {
+        this.findTwins();
+        for (const step of this.steps) this.attempt(step, () => this.draft(step));
+        // A removal waits for the steps that it needs, unless it is itself in their way.
+        while (this.pass(true) || this.pass(false));
+        for (const step of this.pending()) this.failures.set(step.path, "something is in its way");
+        for (const step of this.steps.toReversed()) this.attempt(step, () => this.setMode(step));
+      } finally {
+        for (const folder of this.draftFolders) problemOf(() => Files.remove(folder));
+      }
+    }
+
+    private attempt(step: Step, work: () => void): void {
+      if (this.failures.has(step.path)) return;
+      try {
+        work();
+      } catch (error) {
+        if (!Basics.isExpected(error)) throw error;
+        const isFull = Basics.hasCode("ENOSPC", "EDQUOT")(error);
+        const cause = isFull ? "the disk is full. Make room, and try again" : Basics.causeOf(error);
+        this.failures.set(step.path, cause);
+      }
+    }
+
+    private pending(): Step[] {
+      return withoutFailed(
+        this.steps.filter((it) => !this.done.has(it.path)),
+        this.failures,
+      );
+    }
+
+    /** Returns whether it got anywhere. */
+    private pass(waits: boolean): boolean {
+      const progress = (): number => this.done.size + this.failures.size + this.cleared.size;
+      const before = progress();
+      for (const step of this.pending()) this.attempt(step, () => this.put(step));
+      const isReady = ({ path: file, needs }: Step): boolean =>
+        !waits || needs.every((other) => other === file || this.done.has(other));
+      for (const step of this.pending().reverse().filter(clears).filter(isReady)) {
+        this.attempt(step, () => this.clear(step));
+      }
+      return progress() > before;
+    }
+
+    /** Whether all that would be lost by replacing or removing what stands here is in the store. */
+    private isSaved({ path: file, present }: Step, stats: fs.Stats): boolean {
+      if (this.cleared.has(file)) return false;
+      if (present.kind === "link") return Files.linkTarget(file) === present.target;
+      if (present.kind !== "file" || !present.hash) return false;
+      if (Trees.isCurrent(file, present, stats) && !present.isRacy) return true;
+      // Its other names have changed its ctime, or that could not be trusted.
+      return stats.isFile() && Files.hashOf(file) === present.hash;
+    }
+
+    private clear(step: Step): void {
+      const file = step.path;
+      if (this.sources.has(file) || this.cleared.has(file)) return;
+      demand(Files.isReal(path.dirname(file)) || !lstat(file), "a link now leads to it");
+      const stats = lstat(file);
+      if (stats?.isDirectory()) {
+        if (Files.children(file)?.length) return;
+        fs.rmdirSync(native(file));
+      } else if (stats) {
+        demand(this.isSaved(step, stats), "it has changed while guard was at work");
+        fs.unlinkSync(native(file));
+      }
+      this.noteCleared(file);
+    }
+
+    private noteCleared(file: string): void {
+      this.cleared.add(file);
+      if (this.byPath.get(file)?.version.kind === "absent") this.done.add(file);
+    }
+
+    // ---- Drafts
+
+    private findTwins(): void {
+      const isShared = ({ version }: Step): boolean =>
+        version.kind === "file" && !!version.isShared;
+      if (!this.steps.some(isShared)) return;
+      for (const { path: file, seen } of this.project.tree.filesBelow("/")) {
+        if (!this.byPath.has(file)) this.twins.set(twinKey(seen), file);
+      }
+    }
+
+    /** On the disk of the step's path, in a folder that the restore does not touch. */
+    private newDraftFor(file: string): string {
+      const isSteady = (above: string): boolean =>
+        !this.byPath.has(above) && Files.isFolder(above) && Files.isReal(above);
+      const folder = Files.join(Files.findUp(path.dirname(file), isSteady) ?? "/", DRAFTS);
+      if (!this.draftFolders.has(folder)) {
+        Files.remove(folder);
+        this.draftFolders.add(folder);
+        Files.makeFolder(folder);
+      }
+      return `${folder}/${this.drafts.size}-${Basics.newId()}`;
+    }
+
+    private draft(step: Step): void {
+      const { path: file, version, from } = step;
+      if (from || (version.kind !== "file" && version.kind !== "link")) return;
+      const draft = this.newDraftFor(file);
+      if (version.kind === "link") fs.symlinkSync(native(version.target), native(draft));
+      else this.draftFile(draft, version);
+      this.drafts.set(step, draft);
+    }
+
+    private draftFile(draft: string, version: Trees.FileVersion): void {
+      const twin = version.isShared ? this.twins.get(twinKey(version)) : undefined;
+      const isLinked = twin && !problemOf(() => fs.linkSync(native(twin), native(draft)));
+      if (isLinked && Files.hashOf(draft) === version.hash) return;
+      Files.remove(draft);
+      const object = Store.objectFile(this.project.env, `${version.hash}`);
+      fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
+      demand(Files.hashOf(draft) === version.hash, "its copy in the store is damaged");
+      fs.chmodSync(native(draft), version.mode);
+      this.twins.set(twinKey(version), draft);
+    }
+
+    // ---- Putting in place
+
+    private put(step: Step): void {
+      const { path: file, version, from } = step;
+      const above = Files.findUp(path.dirname(file), lstat) ?? "/";
+      const isReachable = Files.isFolder(above) && Files.isReal(above);
+      if (version.kind === "absent" || !isReachable || this.sources.has(file)) return;
+      const stats = lstat(file);
+      if (stats && !this.mayWriteOver(step, stats)) return;
+      fs.mkdirSync(native(path.dirname(file)), { recursive: true });
+      if (version.kind === "folder") putFolder(file, stats);
+      else if (from) this.moveBack(from, file, version);
+      else this.putDraft(step, stats);
+      this.done.add(file);
+    }
+
+    private mayWriteOver(step: Step, stats: fs.Stats): boolean {
+      const { path: file, version, from } = step;
+      if (version.kind === "folder") return stats.isDirectory();
+      if (stats.isDirectory()) return false;
+      // On a disk that ignores case, a file may stand in its own way.
+      const isItself = from !== undefined && Files.spelledOnDisk(file) === from;
+      return isItself || this.isAlreadyWritten(step, stats) || this.isSaved(step, stats);
+    }
+
+    /** It is another name of a file that has just been written in place. */
+    private isAlreadyWritten({ path: file, version }: Step, stats: fs.Stats): boolean {
+      const isShared = version.kind === "file" && stats.nlink > 1 && stats.ino === version.inode;
+      return isShared && Files.hashOf(file) === version.hash;
+    }
+
+    private moveBack(from: string, to: string, version: Known): void {
+      const stats = lstat(from);
+      const isTheFile =
+        stats && version.kind === "file" && Trees.isUntouched(version, Trees.fileVersionOf(stats));
+      demand(
+        isTheFile && Files.isReal(path.dirname(from)),
+        `${from} has changed while guard was at work`,
+      );
+      fs.renameSync(native(from), native(to));
+      this.sources.delete(from);
+      this.noteCleared(from);
+    }
+
+    /** A file that has had other names all along is written in place, so that it keeps them. */
+    private putDraft(step: Step, stats?: fs.Stats): void {
+      const { path: file, version } = step;
+      const draft = native(this.drafts.get(step) ?? "");
+      const isShared = version.kind === "file" && version.isShared && stats?.ino === version.inode;
+      if (isShared && stats.nlink > 1) fs.copyFileSync(draft, native(file));
+      else fs.renameSync(draft, native(file));
+    }
+
+    private setMode({ path: file, version, from }: Step): void {
+      const hasMode = version.kind === "folder" || (version.kind === "file" && from !== undefined);
+      if (hasMode && this.done.has(file)) fs.chmodSync(native(file), version.mode);
+    }
+  }
+
+  function twinKey({ hash, inode, born }: Trees.FileVersion): string {
+    return `${hash}:${inode}:${born}`;
+  }
+
+  /** It stays open to guard until all that it holds is back. */
+  function putFolder(folder: string, stats?: fs.Stats): void {
+    if (!stats) {
+      fs.mkdirSync(native(folder), { mode: 0o700 });
+      return;
+    }
+    const spelled = Files.spelledOnDisk(folder);
+    if (spelled !== folder) fs.renameSync(native(spelled), native(folder));
+    fs.chmodSync(native(folder), stats.mode | 0o700);
+  }
+}
+
+/** Core. Keeps the store within its limits, and forgets on request. Nothing else removes a copy. */
+namespace Upkeep {
+  const { MB, MINUTE, HOUR, LIMIT, sum } = Basics;
+  const { contains, lstat } = Files;
+  type Environment = Basics.Environment;
+
+  /** Tidying starts at the first share of the cap, and goes down to the second. */
+  const FULL = 0.85;
+  const ROOMY = 2 / 3;
+  const PATIENCE_MS = 2 * MINUTE;
+  const START_MS = 3000;
+
+  /** Opens a project for `work`, and then sees to the store. */
+  export function withProject<T>(
+    policy: Checkpoints.Policy,
+    access: Checkpoints.Access,
+    work: (project: Checkpoints.Project) => T,
+  ): T {
+    const { project, result } = Checkpoints.open(policy, access, (it) => ({
+      project: it,
+      result: work(it),
+    }));
+    Basics.problemOf(() => tidySoon(project));
+    return result;
+  }
+
+  /** Starts `guard tidy` in a process of its own if that is due, so that no call waits for it. */
+  function tidySoon({ env, root, policy, writer }: Checkpoints.Project): void {
+    const { bytes, day, tidiedDay, tidiedBytes = 0 } = Store.readLedger(env);
+    const capBytes = policy.limits.maxStoreMB * MB;
+    const isFilling = bytes > FULL * capBytes && bytes > tidiedBytes + capBytes / 50;
+    const hasBacklog = fs.existsSync(Checkpoints.backlogFile(Store.projectFolder(env, root)));
+    if (!isFilling && !hasBacklog && !writer.isShort && day <= tidiedDay) return;
+    const attempt = Store.folder(env, "tidy.started");
+    const pauseMs = isFilling || hasBacklog ? START_MS : MINUTE;
+    if (Math.abs(Files.ageOf(attempt)) < pauseMs || Files.isLocked(lockFile(env))) return;
+    Files.writeWhole(attempt, "");
+    startDetached(env, "tidy");
+  }
+
+  /** Starts a guard command that outlives this process, with none of a project's variables. */
+  export function startDetached(env: Environment, command: string): void {
+    const variables = { ...env.variables, HOME: env.home };
+    const options = { cwd: "/", env: variables, detached: true, stdio: "ignore" } as const;
+    const child = childProcess.spawn(process.execPath, [__filename, command], options);
+    // If it cannot start now, the next call tries again.
+    child.on("error", () => undefined).unref();
+  }
+
+  function lockFile(env: Environment): string {
+    return Store.folder(env, "tidy.lock");
+  }
+
+  /** Runs `work` as the only process that may remove copies. */
+  export function asKeeper<T>(env: Environment, work: () => T): T {
+    const release = Files.lock(lockFile(env), Files.tenure(PATIENCE_MS, HOUR));
+    try {
+      return work();
+    } finally {
+      release();
+    }
+  }
+
+  /** Copies what calls had no time for. Only the keeper may. */
+  export function finishBacklogs(
+    env: Environment,
+    policyOf: (project: string) => Checkpoints.Policy,
+  ): void {
+    for (const folder of Store.projectFolders(env)) {
+      const project =
+        fs.existsSync(Checkpoints.backlogFile(folder)) && Projects.read(folder)?.project;
+      if (!project) continue;
+      Files.remove(Checkpoints.backlogFile(folder));
+      // If this fails, the project's next call finds the backlog again.
+      Basics.problemOf(() => Checkpoints.finish(policyOf(project)));
+    }
+  }
+
+  // ---- What is worth keeping
+
+  /** What goes first when room is needed. What a restore has displaced never does. */
+  const WORTH = { unused: 0, passing: 1, replaced: 2, current: 3, onlyCopy: 4, displaced: 5 };
+
+  /** The worth of each copy that something refers to, by its hash. */
+  class Holdings extends Map<string, number> {
+    private add(sight: Trees.Sight, worth: number): void {
+      const hash = sight.kind === "file" ? (sight.hash ?? sight.older?.hash) : undefined;
+      if (hash) this.addHash(hash, worth);
+    }
+
+    private addHash(hash: string, worth: number): void {
+      this.set(hash, Math.max(worth, this.get(hash) ?? worth));
+    }
+
+    /** A file that has changed since the last look no longer stands in for its copy. */
+    addTree(tree: Trees.Tree, isCrowded: boolean): void {
+      for (const { path: file, seen } of tree.filesBelow("/")) {
+        const hasGone = isCrowded && !Trees.isCurrent(file, seen, lstat(file));
+        this.add(seen, hasGone ? WORTH.onlyCopy : WORTH.current);
+      }
+    }
+
+    addJournal(lines: Journal.Line[]): void {
+      const ended = new Set(lines.map((line) => line.kind === "end" && line.id));
+      const past = { changedInTurn: new Set<string>(), hasLostHistory: false };
+      for (const line of lines) {
+        if (line.kind === "prompt") past.changedInTurn.clear();
+        if (line.kind === "look") this.addChanges(line.changes, past);
+        if (line.kind === "begin") this.addCall(line.call, ended.has(line.call.id));
+      }
+    }
+
+    private addCall({ claim, relied = [] }: Journal.Call, hasEnded: boolean): void {
+      if (hasEnded && claim !== "restore") return;
+      const worth = claim === "restore" ? WORTH.displaced : WORTH.onlyCopy;
+      for (const hash of relied) this.addHash(hash, worth);
+    }
+
+    private addChanges(changes: Looks.Change[], past: Past): void {
+      const isGits = (change: Looks.Change): boolean => !!Repositories.locate(change.path);
+      past.hasLostHistory ||= changes.some((change) => change.isLoss && isGits(change));
+      for (const change of changes) {
+        const { path: file, before, after, isLoss, isOutput, commit } = change;
+        const isOnly = isLoss || (past.hasLostHistory && isGits(change) && after.kind === "absent");
+        const isPassing = isOutput || commit || isGits(change) || past.changedInTurn.has(file);
+        const ifReplaced = isPassing ? WORTH.passing : WORTH.replaced;
+        this.add(before, isOnly ? WORTH.onlyCopy : ifReplaced);
+        this.add(after, WORTH.passing);
+        past.changedInTurn.add(file);
+      }
+    }
+  }
+
+  interface Past {
+    changedInTurn: Set<string>;
+    /** A ref or a repository was lost, so the objects that go from then on may be its only copy. */
+    hasLostHistory: boolean;
+  }
+
+  interface Stored {
+    hash: string;
+    /** What removing it would free. That is nothing while a repository has the same file. */
+    bytes: number;
+    worth: number;
+    writtenAt: number;
+  }
+
+  /**
+   * By worth, and then the largest and the oldest first. Small copies free next to nothing, so up to a quarter of
+   * the cap they are left to the last.
+   */
+  function evictionOrder(copies: Stored[], capBytes: number): Stored[] {
+    const ordered = copies
+      .filter(({ bytes, worth }) => bytes > 0 && worth < WORTH.displaced)
+      .sort(
+        (one, other) =>
+          one.worth - other.worth || other.bytes - one.bytes || one.writtenAt - other.writtenAt,
+      );
+    const spared = new Set<Stored>();
+    let room = capBytes / 4;
+    for (const copy of ordered.toReversed()) {
+      if (copy.bytes > Math.max(capBytes / 1000, MB / 64) || copy.bytes > room) continue;
+      room -= copy.bytes;
+      spared.add(copy);
+    }
+    return [...ordered.filter((it) => !spared.has(it)), ...ordered.filter((it) => spared.has(it))];
+  }
+
+  /** Those to drop so that there is room. Nothing is dropped for a shortfall that would remain. */
+  function victimsAmong(copies: Stored[], bytes: number, capBytes: number, free: number): Stored[] {
+    const ordered = evictionOrder(copies, capBytes);
+    const { before: versions } = Basics.splitAt(ordered, ({ worth }) => worth >= WORTH.current);
+    const totalOf = (some: Stored[]): number => sum(some.map((copy) => copy.bytes));
+    const overFull = bytes - FULL * capBytes;
+    const isCurable = overFull > 0 && overFull <= totalOf(ordered);
+    // A disk that others have filled is no reason to give up more than old versions.
+    const shortOfDisk = LIMIT.freeDiskBytes - free;
+    let excess = Math.max(
+      isCurable ? bytes - ROOMY * capBytes : 0,
+      shortOfDisk <= totalOf(versions) ? shortOfDisk : 0,
+    );
+    const victims: Stored[] = [];
+    for (const copy of isCurable && overFull > totalOf(versions) ? ordered : versions) {
+      if (excess <= 0) break;
+      victims.push(copy);
+      excess -= copy.bytes;
+    }
+    return victims;
+  }
+
+  // ---- Tidying
+
+  /** Drops what has expired and what nothing refers to; then evicts until there is room. */
+  export function tidy(env: Environment, limits: Store.Limits): void {
+    const { day, bytes: estimate } = Store.readLedger(env);
+    const capBytes = limits.maxStoreMB * MB;
+    for (const folder of Store.projectFolders(env)) expire(env, folder, day - limits.days);
+
+    const marks = Store.whileAlone(env, () => marksOf(env));
+    const holdings = new Holdings();
+    for (const folder of Store.projectFolders(env)) {
+      Trees.using(folder, (tree) => holdings.addTree(tree, estimate > ROOMY * capBytes));
+      holdings.addJournal(Journal.allLines(Journal.fileIn(folder)));
+    }
+    const objects = Files.allPathsIn(Store.folder(env, "objects")).flatMap(Files.allPathsIn);
+    const copies = objects.map((file): Stored => {
+      const hash = path.basename(file);
+      const stats = lstat(file);
+      const worth = holdings.get(hash) ?? WORTH.unused;
+      return { hash, bytes: ownBytes(stats), worth, writtenAt: stats?.mtimeMs ?? 0 };
+    });
+    const unused = copies.filter(({ worth }) => worth === WORTH.unused);
+    const freed = sum(unused.map((copy) => copy.bytes));
+    const used = copies.filter(({ worth }) => worth > WORTH.unused);
+    const left = storeBytes(env) - freed;
+    const victims = victimsAmong(used, left, capBytes, Store.freeBytes(env) + freed);
+    sweep(env, [...unused, ...victims], marks);
+
+    const bytes = storeBytes(env);
+    Store.writeLedger(env, { ...Store.readLedger(env), bytes, tidiedDay: day, tidiedBytes: bytes });
+  }
+
+  function ownBytes(stats?: fs.Stats): number {
+    return stats && (stats.nlink === 1 || stats.isDirectory()) ? 512 * stats.blocks : 0;
+  }
+
+  function storeBytes(env: Environment, file = Store.folder(env)): number {
+    const stats = lstat(file);
+    const below = stats?.isDirectory() ? Files.pathsIn(file) : [];
+    return ownBytes(stats) + sum(below.map((child) => storeBytes(env, child)));
+  }
+
+  /** Cuts the old start off a journal. A project with none left goes whole. */
+  function expire(env: Environment, folder: string, oldestDay: number): void {
+    const file = Journal.fileIn(folder);
+    const firstDay = /"day":(\d+)/.exec(Files.startOf(file, 100))?.[1];
+    if (firstDay === undefined || Number(firstDay) >= oldestDay) return;
+    Store.whileLocked(env, folder, Files.tenure(PATIENCE_MS), () => {
+      const { rest } = Basics.splitAt(Journal.allLines(file), (line) => line.day >= oldestDay);
+      if (rest.length === 0) return Files.remove(folder);
+      Trees.using(folder, (tree) => prune(tree, rest));
+      return Journal.rewrite(file, rest);
+    });
+  }
+
+  /** Drops the files that checkpoints no longer look at, unless the journal still speaks of them. */
+  function prune(tree: Trees.Tree, lines: Journal.Line[]): void {
+    const { roots, calls } = tree.state;
+    const named = lines.flatMap((line) => (line.kind === "begin" ? line.call.paths : []));
+    const active = [...roots, ...calls.flatMap((call) => call.roots)].map((root) => root.path);
+    const kept = new Set([...named, ...active]);
+    const isEnd = (above: string): boolean => kept.has(above) || !!tree.find(above)?.gap;
+    for (const node of tree.filesBelow("/")) {
+      const isKept = kept.has(Files.findUp(node.path, isEnd) ?? "");
+      if (!isKept) tree.update(node, { seen: undefined, gap: "unlisted" });
+    }
+    tree.write();
+  }
+
+  /** For each journal and tree, how it begins and how long it is. */
+  type Marks = Map<string, { start: string; size: number }>;
+
+  function marksOf(env: Environment): Marks {
+    const files = Store.projectFolders(env).flatMap((it) => [Trees.fileIn(it), Journal.fileIn(it)]);
+    const markOf = (file: string) => ({
+      start: Files.startOf(file, 80),
+      size: fs.statSync(file, { throwIfNoEntry: false })?.size ?? 0,
+    });
+    return new Map(files.map((file) => [file, markOf(file)]));
+  }
+
+  const SWEPT_AT_ONCE = 2000;
+
+  /** Removes copies, but none that a checkpoint has referred to since the marks were taken. */
+  function sweep(env: Environment, doomed: Stored[], firstMarks: Marks): void {
+    const spared = new Set<string>();
+    let marks = firstMarks;
+    for (let start = 0; start === 0 || start < doomed.length; start += SWEPT_AT_ONCE) {
+      const batch = doomed.slice(start, start + SWEPT_AT_ONCE);
+      Store.whileAlone(env, () => {
+        for (const hash of hashesSince(env, marks)) spared.add(hash);
+        const going = batch.filter(({ hash }) => !spared.has(hash));
+        const current = going.filter(({ worth }) => worth >= WORTH.current);
+        disown(env, new Set(current.map(({ hash }) => hash)), true);
+        for (const { hash } of going) Files.remove(Store.objectFile(env, hash));
+        Files.remove(Store.folder(env, "drafts"));
+        marks = marksOf(env);
+      });
+    }
+  }
+
+  function hashesSince(env: Environment, earlier: Marks): string[] {
+    return [...marksOf(env)].flatMap(([file, { start, size }]) => {
+      const mark = earlier.get(file);
+      const from = mark?.start === start ? mark.size : 0;
+      return size > from
+        ? (Files.bytesFrom(file, from)
+            .toString()
+            .match(/[\da-f]{64}/g) ?? [])
+        : [];
+    });
+  }
+
+  /** Tells each tree that these copies are about to go, so that none is taken for saved. */
+  function disown(env: Environment, hashes: Set<string>, isLeftOut?: boolean): void {
+    const isGoing = ({ seen }: Trees.FileNode): boolean =>
+      hashes.has(seen.hash ?? seen.older?.hash ?? "");
+    for (const folder of hashes.size ? Store.projectFolders(env) : []) {
+      Trees.using(folder, (tree) => {
+        for (const node of tree.filesBelow("/").filter(isGoing)) {
+          tree.amend(node, { hash: undefined, older: undefined, isLeftOut });
+        }
+        tree.write();
+      });
+    }
+  }
+
+  // ---- Forgetting
+
+  /** Removes every copy of what stood at or below these paths. Returns how many there were. */
+  export function forget(env: Environment, paths: string[]): number {
+    const isChosen = ({ path: file }: { path: string }): boolean =>
+      paths.some((it) => contains(it, file) || it === Trees.databaseOf(file));
+    const versionsIn = (folder: string): Trees.Known[] => {
+      const lines = Journal.allLines(Journal.fileIn(folder));
+      const changes = lines.flatMap((line) => (line.kind === "look" ? line.changes : []));
+      const nodes = Trees.using(folder, (tree) => tree.filesBelow("/"));
+      const earlier = changes.filter(isChosen).flatMap(({ before, after }) => [before, after]);
+      return [...earlier, ...nodes.filter(isChosen).map((node) => node.seen)];
+    };
+    const count = Store.whileAlone(env, () => {
+      const files = Store.projectFolders(env)
+        .flatMap(versionsIn)
+        .filter((it) => it.kind === "file");
+      const hashes = new Set(files.flatMap(({ hash, older }) => hash ?? older?.hash ?? []));
+      disown(env, hashes);
+      const objects = [...hashes].map((hash) => Store.objectFile(env, hash)).filter(lstat);
+      for (const object of objects) Files.remove(object);
+      return objects.length;
+    });
+    if (count) Store.writeLedger(env, { ...Store.readLedger(env), bytes: storeBytes(env) });
+    return count;
+  }
+
+  export function forgetAll(env: Environment): void {
+    Store.whileAlone(env, () => {
+      const parts = Files.allPathsIn(Store.folder(env)).filter((file) => !file.endsWith(".lock"));
+      const ofFormat1 = ["saved", "objects"].map((name) => Basics.stored(env, name));
+      // The histories go first, so that a kill leaves none that speaks of a copy that has gone.
+      for (const part of [Store.folder(env, "histories"), ...parts, ...ofFormat1])
+        Files.remove(part);
+    });
+  }
+}
+
 /** Globs and regular expressions. Shell words, rule words and path classes share one compiler. */
 namespace Globs {
   const { Cache, remember, unless } = Basics;
@@ -1013,12 +4887,20 @@ namespace Globs {
   export class PathSet {
     private readonly included: Segment[][];
     private readonly excepted: Segment[][];
+    /** Rules out most paths at little cost: each glob has some plain text that a match must hold. */
+    private readonly hint: RegExp;
 
     constructor(globs: string[], home: string) {
       const isException = (glob: string): boolean => glob.startsWith("!");
       const exceptions = globs.filter(isException).map((glob) => glob.slice(1));
       this.included = globs.filter((glob) => !isException(glob)).map((g) => segmentsOf(g, home));
       this.excepted = exceptions.map((glob) => segmentsOf(glob, home));
+      this.hint = new RegExp(
+        globs
+          .filter((glob) => !isException(glob))
+          .map(hintOf)
+          .join("|") || "(?!)",
+      );
     }
 
     get isEmpty(): boolean {
@@ -1027,12 +4909,22 @@ namespace Globs {
 
     /** Names at or above `below` take no part in a match at any depth. */
     has(file: string, below = "/"): boolean {
+      if (!this.hint.test(`/${file.toLowerCase()}/`)) return false;
       const names = namesOf(file);
       const first = Files.contains(below, file) ? namesOf(below).length : 0;
       const matches = (glob: Segment[]): boolean =>
         matchesFrom(glob, 0, names, glob[0] === "**" ? first : 0);
       return this.included.some(matches) && !this.excepted.some(matches);
     }
+  }
+
+  /** The longest plain text in one name of a glob, with the slash that it begins or ends at. */
+  function hintOf(glob: string): string {
+    const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
+    const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
+    return escapeRegex(
+      pieces.reduce((one, other) => (other.length > one.length ? other : one), "/"),
+    );
   }
 
   /** macOS keeps /tmp, /var and /etc under /private. */
@@ -1129,6 +5021,7 @@ namespace Rules {
     precious: strings,
     installed: strings,
     tempRoot: strings,
+    appData: strings,
     data: strings,
     vital: strings,
     device: strings,
@@ -1271,6 +5164,8 @@ namespace Rules {
     readonly problems: string[] = [];
     /** What an untrusted project file would do once it is trusted. */
     readonly awaitingTrust: string[] = [];
+    /** The globs that the user's and the project's files add, each after its class. */
+    readonly ownPaths: string[] = [];
     private readonly byName = new Map<string, Rule>();
     private readonly globs: Record<PathClass, string[]>;
     private readonly classes = new Map<PathClass, Globs.PathSet>();
@@ -1326,6 +5221,7 @@ namespace Rules {
           ? [glob, project + glob.replace(/^\./, "")]
           : [glob.replace(/^\.\//, "")];
       });
+      this.ownPaths.push(...anchored.map((glob) => `${name} ${glob}`));
       this.globs[name] = [...this.globs[name], ...anchored.map((glob) => `${glob}/**`)];
     }
 
@@ -1471,7 +5367,6 @@ namespace Settings {
   };
 
   export type Values = Json.ParsedShape<typeof FIELDS> & { problem?: string };
-  export type Limits = Values["checkpoints"];
 
   /** A faulty file gives the defaults, and its `problem`. */
   export function read(env: Basics.Environment): Values {
@@ -7145,7 +11040,7 @@ namespace Tracer {
   }
 }
 
-/** Core. Steps and their effects to the rules that they match. Nothing here looks at the disk. */
+/** Steps and their effects to the rules that they match. Nothing here looks at the disk. */
 namespace Matcher {
   const { LIMIT, LimitError, clip, within } = Basics;
   const { isKnown, show } = Values;
@@ -7306,114 +11201,107 @@ namespace Matcher {
   }
 }
 
+/** Whether a commit holds a file's very bytes. What git would check out may be something else. */
+namespace Commits {
+  const { MB, Cache, isSystemError, remember, unless } = Basics;
+  type GitRunner = Repositories.GitRunner;
+
+  /** After so many folders have been asked about, it is quicker to list the whole commit. */
+  const MOST_SINGLE_FOLDERS = 8;
+
+  /** The blobs of one commit by their names, read a folder at a time. */
+  class Listing {
+    private readonly ids = new Map<string, string>();
+    private readonly folders = new Set<string>();
+    private isWhole = false;
+
+    constructor(
+      private readonly gitDir: string,
+      private readonly commit: string,
+    ) {}
+
+    idOf(git: GitRunner, name: string): string | undefined {
+      const folder = path.dirname(name);
+      if (!this.isWhole && !this.folders.has(folder)) this.read(git, folder);
+      return this.ids.get(name);
+    }
+
+    private read(git: GitRunner, folder: string): void {
+      const isWhole = this.folders.size >= MOST_SINGLE_FOLDERS;
+      const lines = git.lines({ gitDir: this.gitDir }, "ls-tree", {
+        flags: ["-z", "--full-tree", ...(isWhole ? ["-r"] : []), this.commit],
+        paths: isWhole || folder === "." ? [] : [`${folder}/`],
+        variables: { GIT_LITERAL_PATHSPECS: "1" },
+      });
+      if (!lines) {
+        failures.set(git, this);
+        return;
+      }
+      for (const line of lines) {
+        const tab = line.indexOf("\t");
+        if (line.startsWith("blob", 7)) this.ids.set(line.slice(tab + 1), line.slice(12, tab));
+      }
+      this.folders.add(folder);
+      this.isWhole = isWhole;
+    }
+  }
+
+  const listings = new Cache<Listing>(4);
+  /** A git that has failed is not asked again for each file. */
+  const failures = new WeakMap<GitRunner, Listing>();
+
+  /** The id of the blob that a commit has under a name. Undefined if none, or if git cannot tell. */
+  export function blobAt(
+    git: GitRunner,
+    gitDir: string,
+    commit: string,
+    name: string,
+  ): string | undefined {
+    const listing = remember(listings, `${gitDir}\0${commit}`, () => new Listing(gitDir, commit));
+    return failures.get(git) === listing ? undefined : listing.idOf(git, name);
+  }
+
+  /** A larger file is not read to compare it with a blob. */
+  export const LARGEST_BYTES = 8 * MB;
+
+  function idOf(bytes: Buffer, likeId: string): string {
+    const hash = crypto.createHash(likeId.length === 64 ? "sha256" : "sha1");
+    return hash.update(`blob ${bytes.length}\0`).update(bytes).digest("hex");
+  }
+
+  /** The id of the pointer that git keeps in the place of a file under LFS. */
+  export function lfsIdOf({ hash, size }: Store.Copy, likeId: string): string {
+    const pointer = `version https://git-lfs.github.com/spec/v1\noid sha256:${hash}\nsize ${size}\n`;
+    return idOf(Buffer.from(pointer), likeId);
+  }
+
+  /** The ids under which git may have a file: as it is, under LFS, and with plain line ends. */
+  export function idsOf(file: string, likeId: string): { same: string[]; alike: string[] } {
+    const bytes = unless(isSystemError, () => fs.readFileSync(Files.native(file)));
+    if (!bytes) return { same: [], alike: [] };
+    const lfsId = lfsIdOf({ hash: Basics.sha256(bytes), size: bytes.length }, likeId);
+    const plain = (): Buffer =>
+      Buffer.from(bytes.toString("latin1").replaceAll("\r\n", "\n"), "latin1");
+    const alike = bytes.includes("\r\n") ? [idOf(plain(), likeId)] : [];
+    return { same: [idOf(bytes, likeId), lfsId], alike };
+  }
+}
+
 /**
- * Core. What is irreplaceable, and the only caller of git. A file counts as held by git only if
- * the index has its very name and git's status finds it unchanged. Git's silence proves nothing.
+ * What is irreplaceable. A file counts as held by git only if a commit has its very bytes, or git's
+ * status finds it unchanged. Git's silence proves nothing.
  */
 namespace Inventory {
-  const { MB, Cache, remember } = Basics;
+  const { Cache, groupBy, remember } = Basics;
   const { Memo, contains, lstat } = Files;
   type Environment = Basics.Environment;
-
-  // ---- Running git
-
-  export interface GitCommand {
-    /** Written in guard's source. Text from a call goes into the fields below. */
-    flags?: string[];
-    /** Each becomes one `--name=value`. */
-    options?: [name: `--${string}`, value: string][];
-    revisions?: string[];
-    paths?: string[];
-    input?: string;
-    /** Where it runs, if not at the top of the working tree. */
-    folder?: string;
-    variables?: Record<string, string>;
-    /** Exit codes that are no failure, besides 0. */
-    okCodes?: number[];
-  }
-
-  export interface GitPlace {
-    gitDir?: string;
-    workTree?: string;
-    /** Settings to empty, because they name a program. */
-    disarmed?: string[];
-  }
-
-  const NO_PROGRAMS = ["core.fsmonitor=", "core.hooksPath=/dev/null", "protocol.allow=never"];
-
-  /** Nothing that comes from a call can become an option: it follows `--end-of-options` or `--`. */
-  function gitArguments(place: GitPlace, subcommand: string, command: GitCommand): string[] {
-    const { flags = [], options = [], revisions = [], paths = [] } = command;
-    return [
-      ...["-C", command.folder ?? place.workTree ?? "/"],
-      ...(place.gitDir ? [`--git-dir=${place.gitDir}`] : []),
-      ...(place.workTree ? [`--work-tree=${place.workTree}`] : []),
-      ...NO_PROGRAMS.flatMap((setting) => ["-c", setting]),
-      ...(place.disarmed ?? []).map((key) => `--config-env=${key}=GUARD_EMPTY`),
-      ...subcommand.split(" "),
-      ...flags,
-      ...options.map(([name, value]) => `${name}=${value}`),
-      ...(revisions.length ? ["--end-of-options", ...revisions] : []),
-      ...(paths.length ? ["--", ...paths] : []),
-    ];
-  }
-
-  /**
-   * Runs git with no lock, no network, and none of the programs that a repository can configure.
-   */
-  export class GitRunner {
-    /** It has not answered in time, and is not asked again until it gets a new deadline. */
-    isSlow = false;
-    private deadline = Number.POSITIVE_INFINITY;
-
-    constructor(readonly env: Environment) {}
-
-    allow(milliseconds: number): void {
-      this.deadline = performance.now() + milliseconds;
-      this.isSlow = false;
-    }
-
-    get timeLeft(): number {
-      return this.deadline - performance.now();
-    }
-
-    /** Undefined if git is missing, refuses, or takes too long. */
-    bytes(place: GitPlace, subcommand: string, command: GitCommand = {}): Buffer | undefined {
-      const args = gitArguments(place, subcommand, command);
-      this.isSlow ||= this.timeLeft <= 0;
-      if (this.isSlow || args.some((arg) => arg.includes("\0"))) return undefined;
-      const { home, variables } = this.env;
-      const { status, stdout, error } = childProcess.spawnSync("git", args, {
-        cwd: "/",
-        input: Files.native(command.input ?? ""),
-        timeout: Math.ceil(Math.min(this.timeLeft, Basics.HOUR)),
-        killSignal: "SIGKILL",
-        maxBuffer: 512 * MB,
-        env: {
-          PATH: variables.PATH,
-          HOME: home,
-          XDG_CONFIG_HOME: variables.XDG_CONFIG_HOME,
-          GIT_OPTIONAL_LOCKS: "0",
-          GIT_NO_LAZY_FETCH: "1",
-          GUARD_EMPTY: "",
-          ...command.variables,
-        },
-      });
-      this.isSlow = Basics.codeOf(error) === "ETIMEDOUT";
-      return [0, ...(command.okCodes ?? [])].includes(status ?? -1) ? stdout : undefined;
-    }
-
-    /** The output's records: parted by NUL with the flag `-z`, else by newlines. */
-    lines(place: GitPlace, subcommand: string, command: GitCommand = {}): string[] | undefined {
-      const output = this.bytes(place, subcommand, command);
-      const separator = command.flags?.includes("-z") ? "\0" : "\n";
-      return output && Files.decode(output).split(separator).slice(0, -1);
-    }
-  }
+  type GitCommand = Repositories.GitCommand;
+  type GitPlace = Repositories.GitPlace;
+  type Refs = Repositories.Refs;
 
   // ---- One repository
 
-  export interface Blob {
+  interface Blob {
     id: string;
     mode: string;
   }
@@ -7427,26 +11315,12 @@ namespace Inventory {
     isUnstaged: boolean;
   }
 
-  export interface Stash {
-    commit: string;
-    message: string;
-  }
-
-  export interface Refs {
-    head?: string;
-    /** The ref that HEAD is on, such as refs/heads/main. */
-    branch?: string;
-    commits: Record<string, string>;
-    /** Newest first. */
-    stashes: Stash[];
-  }
-
   /** Paths are absolute. */
   interface Index {
     /** Those that git watches. One marked assume-unchanged or skip-worktree is `unwatched`. */
     files: Set<string>;
     folders: Set<string>;
-    unwatched: string[];
+    unwatched: Set<string>;
     submodules: string[];
   }
 
@@ -7466,7 +11340,7 @@ namespace Inventory {
   const FEW_FILES = 600;
 
   /** Undefined unless git's mode is that of a file or a link. */
-  export function blobOf(mode: string, id: string): Blob | undefined {
+  function blobOf(mode: string, id: string): Blob | undefined {
     return /^1[02]0/.test(mode) ? { id, mode } : undefined;
   }
 
@@ -7480,10 +11354,11 @@ namespace Inventory {
       refSources?: (fs.Stats | undefined)[];
       refs?: [Refs?];
       blobs?: Set<string>;
+      untracked?: [Set<string>?];
     } = {};
 
     constructor(
-      readonly git: GitRunner,
+      readonly git: Repositories.GitRunner,
       readonly root: string,
       readonly gitDir: string,
     ) {
@@ -7536,11 +11411,16 @@ namespace Inventory {
     private readIndex(): Index | undefined {
       const lines = this.lines("ls-files", { flags: ["-z", "--stage", "-v"] });
       if (!lines) return undefined;
-      const index: Index = { files: new Set(), folders: new Set(), unwatched: [], submodules: [] };
+      const index: Index = {
+        files: new Set(),
+        folders: new Set(),
+        unwatched: new Set(),
+        submodules: [],
+      };
       for (const line of lines) {
         const file = Files.join(this.root, line.slice(line.indexOf("\t") + 1));
         if (line.startsWith("160000", 2)) index.submodules.push(file);
-        else if (/^[a-zS]/.test(line)) index.unwatched.push(file);
+        else if (/^[a-zS]/.test(line)) index.unwatched.add(file);
         else index.files.add(file);
         let folder = path.dirname(file);
         for (; folder !== this.root && !index.folders.has(folder); folder = path.dirname(folder)) {
@@ -7608,28 +11488,48 @@ namespace Inventory {
       return [fileFrom(8), { head: blobOf(headMode, headId), staged, isUnstaged: code[1] !== "." }];
     }
 
-    /**
-     * With filters off, git takes a touched LFS file for edited. It is not, if it is that object.
-     */
+    /** With filters off, git takes a touched LFS file for edited. It is not, if it is that object. */
     private isOnlyTouched(file: string, { head, staged }: Edit): boolean {
       if (!head || staged || !lstat(`${this.commonDir}/lfs/objects`)) return false;
       const stats = lstat(file);
-      if (!stats?.isFile()) return false;
-      const pointer = remember(lfsPointers, head.id, () => {
-        const start = this.git
-          .bytes(this.place, "cat-file", { flags: ["blob", head.id] })
-          ?.subarray(0, 200);
-        return /^version \S+\noid sha256:(\w+)\nsize (\d+)/.exec(String(start));
-      });
-      if (!pointer || stats.size !== Number(pointer[2])) return false;
-      const hash = remember(lfsHashes, file, () => new Memo<string>()).get([stats], () =>
-        Files.hashOf(file),
-      );
-      return hash === pointer[1] && lstat(this.lfsObject(hash)) !== undefined;
+      if (!stats?.isFile() || Files.isInCloud(file, stats)) return false;
+      const memo = remember(lfsHashes, file, () => new Memo<string>());
+      const hash = memo.get([stats], () => Files.hashOf(file));
+      const object = `${this.commonDir}/lfs/objects/${hash.slice(0, 2)}/${hash.slice(2, 4)}/${hash}`;
+      return Commits.lfsIdOf({ hash, size: stats.size }, head.id) === head.id && !!lstat(object);
     }
 
-    lfsObject(hash: string): string {
-      return `${this.commonDir}/lfs/objects/${hash.slice(0, 2)}/${hash.slice(2, 4)}/${hash}`;
+    /** The files that git neither tracks nor ignores. */
+    get untracked(): Set<string> | undefined {
+      const flags = ["-z", "--others", "--exclude-standard"];
+      const pathsOf = (names?: string[]) =>
+        names && new Set(names.map((it) => Files.join(this.root, it)));
+      this.answers.untracked ??= [pathsOf(this.lines("ls-files", { flags }))];
+      return this.answers.untracked[0];
+    }
+
+    /**
+     * How a file compares with what HEAD has under its name. It is only alike if git would not
+     * give back its line ends or its mode. Undefined if HEAD has nothing there, or git cannot tell.
+     */
+    likenessOf({ path: file, stats }: Item): "same" | "alike" | "other" | undefined {
+      const head = this.refs?.head;
+      const id =
+        head && Commits.blobAt(this.git, this.commonDir, head, Files.nameIn(this.root, file));
+      if (!id) return undefined;
+      const isComparable =
+        stats.isFile() && stats.size <= Commits.LARGEST_BYTES && !Files.isInCloud(file, stats);
+      if (!isComparable) return this.isUnchanged(file) ? "same" : "other";
+      const { same, alike } = Commits.idsOf(file, id);
+      const isPrivate =
+        (stats.mode & 0o044) === 0 && (Number(lstat(this.root)?.mode) & 0o044) !== 0;
+      if (same.includes(id)) return isPrivate ? "alike" : "same";
+      return alike.includes(id) ? "alike" : "other";
+    }
+
+    /** Whether git watches a file, and its status finds it as it was committed. */
+    isUnchanged(file: string): boolean {
+      return Boolean(this.index?.files.has(file)) && this.edits?.has(file) === false;
     }
 
     /** The files and folders that change whenever a ref does. Git replaces a ref by a rename. */
@@ -7656,54 +11556,18 @@ namespace Inventory {
     }
 
     get refs(): Refs | undefined {
-      this.answers.refs ??= [this.memory.refs.get(this.refSources(), () => this.readRefs())];
+      const read = (): Refs | undefined => Repositories.readRefs(this.git, this.gitDir);
+      this.answers.refs ??= [this.memory.refs.get(this.refSources(), read)];
       return this.answers.refs[0];
     }
 
-    private readRefs(): Refs | undefined {
-      const lines = this.lines("for-each-ref", {
-        flags: ["--format=%(HEAD)%(objectname) %(refname)"],
-      });
-      if (!lines) return undefined;
-      const refs: Refs = { commits: {}, stashes: [] };
-      for (const line of lines) {
-        const [commit, name] = line.slice(1).split(" ");
-        if (name === "refs/stash") refs.stashes = this.readStashes();
-        else refs.commits[name] = commit;
-        if (line.startsWith("*")) refs.branch = name;
-      }
-      const detached = (): string | undefined =>
-        this.lines("rev-parse", { flags: ["--verify", "--quiet", "HEAD"] })?.[0];
-      refs.head = refs.branch ? refs.commits[refs.branch] : detached();
-      return refs;
-    }
-
-    private readStashes(): Stash[] {
-      const flags = [
-        "--walk-reflogs",
-        "--no-show-signature",
-        "--format=%H %gs",
-        "refs/stash",
-        "--",
-      ];
-      const lines = this.lines("log", { flags }) ?? [];
-      return lines.map((line) => ({
-        commit: line.split(" ", 1)[0],
-        message: line.replace(/^\w+ /, ""),
-      }));
-    }
-
     /** Those of `commits` that none of `holders` reaches. If git cannot tell, all of them. */
-    unreachable(
-      commits: string[],
-      holders: string[],
-      variables?: Record<string, string>,
-    ): Set<string> {
+    unreachable(commits: string[], holders: string[]): Set<string> {
       const held = new Set(holders);
       const doubtful = commits.filter((commit) => !held.has(commit));
       if (doubtful.length === 0) return new Set();
       const input = `${[...doubtful, ...[...held].map((commit) => `^${commit}`)].join("\n")}\n`;
-      const alone = this.lines("rev-list", { flags: ["--stdin"], input, variables });
+      const alone = this.lines("rev-list", { flags: ["--stdin"], input });
       const found = new Set(alone ?? doubtful);
       return new Set(doubtful.filter((commit) => found.has(commit)));
     }
@@ -7750,22 +11614,14 @@ namespace Inventory {
   }
 
   const refFolders = new Cache<Files.Memo<string[]>>(2000);
-  const lfsPointers = new Cache<RegExpExecArray | null>(2000);
   const lfsHashes = new Cache<Files.Memo<string>>(2000);
-
-  /** Every commit that the refs name. */
-  export function tipsOf({ head, commits, stashes }: Refs): string[] {
-    return Basics.unique(
-      [head ?? [], Object.values(commits), stashes.map((it) => it.commit)].flat(),
-    );
-  }
 
   // ---- What lies at a path
 
   export interface Item {
     path: string;
     stats: fs.Stats;
-    /** It lies in build output, though it looks like none: a database, say. */
+    /** It is saved, but is not taken for uncommitted work: a database in build output, say. */
     isStray?: boolean;
   }
 
@@ -7773,11 +11629,8 @@ namespace Inventory {
   export interface Survey {
     /** Irreplaceable files and links. */
     files: Item[];
-    folders: Item[];
     /** Named like build output, and ignored by that name. */
     likelyOutput: string[];
-    /** Such as node_modules. */
-    certainOutput: string[];
     /** Forbidden, too large or too slow to look at. Nothing is known of what they hold. */
     unseen: string[];
     /** Those whose top lies there. */
@@ -7798,15 +11651,30 @@ namespace Inventory {
     hasGit: boolean;
   }
 
-  const listings = new WeakMap<Rules.RuleSet, Basics.Cache<Files.Memo<Listing | undefined>>>();
   const VIRTUALENV_PARTS = ["bin", "lib", "lib64", "include", "share", "Scripts", "Lib"];
-  export const MOST_ENTRIES = 60_000;
+  const MOST_ENTRIES = 60_000;
+  /** Of more committed files than this in one folder, the rest are taken at git's word. */
+  const MOST_COMPARED = 2000;
   /** How far into build output guard looks for what is none. */
   const NEAR_ENTRIES = 300;
 
+  /** Whether a path is unmistakable build output, by its name or by the names beside it. */
+  export function isCertainOutput(
+    rules: Rules.RuleSet,
+    top: string,
+    file: string,
+    siblings: Set<string>,
+  ): boolean {
+    if (rules.paths("unmistakable").has(file, top)) return true;
+    // These two files are how a Python environment of any name, and a cache, say what they are.
+    if (siblings.has("pyvenv.cfg") && VIRTUALENV_PARTS.includes(path.basename(file))) return true;
+    const isInCache = siblings.has("CACHEDIR.TAG") && path.dirname(file) !== top;
+    return isInCache && !rules.paths("precious").has(file, top);
+  }
+
   /** One look at the disk, for one event. */
   export class Scan implements Effects.GitOracle {
-    readonly git: GitRunner;
+    readonly git: Repositories.GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
     private readonly ignored = new Map<string, boolean>();
@@ -7816,25 +11684,16 @@ namespace Inventory {
       readonly env: Environment,
       readonly rules: Rules.RuleSet,
       readonly project: string,
+      deadline = new Basics.Deadline(Basics.LIMIT.judgingMs),
     ) {
-      this.git = new GitRunner(env);
-    }
-
-    /** Forgets what git has said, after guard itself has changed the files. */
-    refresh(): void {
-      this.repositories.clear();
-      this.roots.clear();
-      this.spellings.clear();
+      this.git = new Repositories.GitRunner(env, deadline);
     }
 
     /** The repository whose working tree has its top here. */
     repositoryAt(root: string): Repository | undefined {
       return remember(this.repositories, root, () => {
-        const dotGit = Files.join(root, ".git");
-        const pointer = /^gitdir: (.*)/.exec(Files.peekText(dotGit) ?? "")?.[1];
-        const gitDir = Files.realPath(pointer ? path.resolve(root, pointer) : dotGit);
-        const isThere = lstat(`${gitDir}/HEAD`) && (pointer || lstat(`${gitDir}/objects`));
-        return isThere ? new Repository(this.git, root, gitDir) : undefined;
+        const gitDir = Repositories.gitDirAt(root);
+        return gitDir === undefined ? undefined : new Repository(this.git, root, gitDir);
       });
     }
 
@@ -7879,218 +11738,93 @@ namespace Inventory {
       return repository !== undefined && repository.refs === undefined;
     }
 
-    /** Whether git holds this file's very bytes. */
     isCommitted(file: string): boolean {
-      const repository = this.repositoryAround(path.dirname(file));
-      return Boolean(repository?.index?.files.has(file)) && repository?.edits?.has(file) === false;
+      return this.repositoryAround(path.dirname(file))?.isUnchanged(file) ?? false;
     }
 
     /** A path as its folders spell it, for a disk that ignores case or Unicode form. */
     spelledOnDisk(file: string): string {
-      const folder = path.dirname(file);
-      if (file === folder || file === this.project || file === this.env.home) return file;
-      const above = remember(this.spellings, folder, () => this.spelledOnDisk(folder));
-      const name = path.basename(file);
-      const folded = (text: string): string => text.normalize("NFC").toLowerCase();
-      const otherCase = name === name.toLowerCase() ? name.toUpperCase() : name.toLowerCase();
-      const answersToOtherCase = otherCase !== name && lstat(Files.join(above, otherCase));
-      const mayFold = /[^ -~]/.test(name) || answersToOtherCase;
-      if (!mayFold || !lstat(file)) return Files.join(above, name);
-      const names = Files.children(above)?.map((child) => child.name) ?? [];
-      const match = names.includes(name) ? name : names.find((it) => folded(it) === folded(name));
-      return Files.join(above, match ?? name);
+      return Files.spelledOnDisk(file, this.spellings);
     }
 
-    /** What lies at or below a path. Those that `excluded` holds count as unseen. */
-    survey(target: string, excluded?: Globs.PathSet): Survey {
-      return new Surveyor(this, excluded).run(target);
+    /** What lies at or below a path. */
+    survey(target: string): Survey {
+      return new Surveyor(this).run(target);
     }
 
-    /** Whether a path is in a class, by its names below the repository or the project. */
-    inClass(name: Rules.PathClass, file: string, repository?: Repository): boolean {
-      return this.rules.paths(name).has(file, repository?.root ?? this.project);
-    }
-
-    classify(file: string, isFolder: boolean, repository?: Repository): Child {
-      const isProtected = !isFolder && this.inClass("protected", file);
-      return {
-        path: file,
-        isFolder,
-        isPrecious: isProtected || (!isFolder && this.inClass("precious", file, repository)),
-        isCertainOutput: !isProtected && this.inClass("unmistakable", file, repository),
-        isNamedLikeOutput:
-          repository !== undefined && this.inClass("regenerable", file, repository),
-      };
-    }
-
-    /** Undefined if the folder cannot be read. */
-    listing(folder: Item, repository?: Repository): Listing | undefined {
-      const cache = listings.get(this.rules) ?? new Cache(40_000);
-      listings.set(this.rules, cache);
-      const key = `${repository?.root ?? this.project}\0${repository !== undefined}\0${folder.path}`;
-      const sources = [folder.stats, repository && this.indexStatsOf(repository)];
-      const read = (): Listing | undefined => this.readListing(folder.path, repository);
-      return remember(cache, key, () => new Memo()).get(sources, read);
-    }
-
-    private readonly indexStats = new WeakMap<Repository, fs.Stats | undefined>();
-
-    private indexStatsOf(repository: Repository): fs.Stats | undefined {
-      if (!this.indexStats.has(repository)) this.indexStats.set(repository, repository.indexStats);
-      return this.indexStats.get(repository);
-    }
-
-    private readListing(folder: string, repository?: Repository): Listing | undefined {
-      const all = Files.children(folder);
-      if (!all) return undefined;
-      const has = (name: string): boolean => all.some((child) => child.name === name);
-      const isTracked = folder === repository?.root || repository?.index?.folders.has(folder);
-      // These two files are how a cache, and a Python environment of any name, say what they are.
-      const isCache = !isTracked && folder !== this.project && has("CACHEDIR.TAG");
-      const isVirtualenv = !isTracked && has("pyvenv.cfg");
-      const children: Child[] = [];
-      for (const { name, type } of all) {
-        const file = Files.join(folder, name);
-        if (name === ".git" || (type !== "folder" && repository?.index?.files.has(file))) continue;
-        const child = this.classify(file, type === "folder", repository);
-        child.isCertainOutput ||= !child.isPrecious && isCache;
-        child.isCertainOutput ||= isVirtualenv && VIRTUALENV_PARTS.includes(name);
-        children.push(child);
+    /** In which order to copy these files. Those of a repository that git cannot read get no place. */
+    rank(files: string[]): Map<string, Trees.Priority> {
+      const priorities = new Map<string, Trees.Priority>();
+      for (const [repository, own] of this.byRepository(files)) {
+        if (repository && !(repository.edits && repository.untracked)) continue;
+        for (const file of own)
+          priorities.set(file, repository ? this.priorityOf(file, repository) : "work");
       }
-      return { children, hasGit: has(".git") };
-    }
-  }
-
-  /** Walks one path, level by level, so that git is asked about each level's names at once. */
-  class Surveyor {
-    private readonly found: Survey = {
-      files: [],
-      folders: [],
-      likelyOutput: [],
-      certainOutput: [],
-      unseen: [],
-      repositories: [],
-    };
-    private entriesLeft = MOST_ENTRIES;
-
-    constructor(
-      private readonly scan: Scan,
-      private readonly excluded?: Globs.PathSet,
-    ) {}
-
-    run(target: string): Survey {
-      const stats = lstat(target);
-      if (!stats) {
-        if (Files.isHidden(target)) this.found.unseen.push(target);
-        return this.found;
-      }
-      const isTop = stats.isDirectory() && lstat(Files.join(target, ".git")) !== undefined;
-      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(target));
-      const repository = around?.edits ? around : undefined;
-      if (repository?.index?.files.has(target) && !stats.isDirectory()) {
-        if (repository.edits?.has(target)) this.addFile(target);
-        return this.found;
-      }
-      if (repository?.index?.folders.has(target)) this.addEdits(repository, target);
-      this.walk([this.scan.classify(target, stats.isDirectory(), repository)], repository);
-      return this.found;
+      return priorities;
     }
 
-    private addFile(file: string, isStray = false): void {
-      const stats = lstat(file);
-      if (stats?.isFile() || stats?.isSymbolicLink()) {
-        this.found.files.push({ path: file, stats, isStray });
-      } else if (!stats && Files.isHidden(file)) this.found.unseen.push(file);
+    private byRepository(files: string[]): Map<Repository | undefined, string[]> {
+      return groupBy(files, (file) => this.repositoryAround(path.dirname(file)));
     }
 
-    private addEdits({ edits, index }: Repository, below: string): void {
-      for (const file of edits?.keys() ?? []) {
-        if (index?.files.has(file) && contains(below, file)) this.addFile(file);
-      }
+    private priorityOf(file: string, repository: Repository): Trees.Priority {
+      if (repository.isUnchanged(file)) return "committed";
+      const isWork =
+        repository.edits?.has(file) ||
+        repository.untracked?.has(file) ||
+        repository.index?.unwatched.has(file);
+      if (isWork || this.isPrecious(file, repository)) return "work";
+      return this.inClass("regenerable", file, repository) ? "output" : "ignored";
     }
 
-    private walk(start: Child[], repository?: Repository): void {
-      for (let level = start; level.length > 0; ) {
-        const output = this.likelyOutputAmong(level, repository);
-        level = level.flatMap((child) => this.visit(child, output.has(child.path), repository));
-      }
+    private isPrecious(file: string, repository?: Repository): boolean {
+      return this.inClass("protected", file) || this.inClass("precious", file, repository);
     }
 
-    /** Takes in one child, and returns those of its own children that are to be visited. */
-    private visit(child: Child, isLikelyOutput: boolean, repository?: Repository): Child[] {
-      const isTracked = repository?.index?.folders.has(child.path);
-      if (isTracked) return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
-      if (child.isCertainOutput && child.path !== this.scan.project) {
-        this.found.certainOutput.push(child.path);
-        if (!this.scan.rules.paths("protected").isEmpty) this.addStrays(child, repository);
-      } else if (this.excluded?.has(child.path, this.scan.project)) {
-        this.found.unseen.push(child.path);
-      } else if (isLikelyOutput) {
-        this.addOutput(child, repository);
-      } else {
-        return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
-      }
-      return [];
+    /** Those of the paths that lie in build output and are not precious. They need not exist. */
+    outputAmong(files: string[]): Set<string> {
+      const isCertain = (file: string): boolean => this.inClass("unmistakable", file);
+      const named = files.filter((file) => isCertain(file) || this.inClass("regenerable", file));
+      const output = [...this.byRepository(named)].flatMap(([repository, own]) => {
+        const open = own.filter(
+          (file) => !repository?.index?.files.has(file) && !this.inClass("protected", file),
+        );
+        const likely = open.filter(
+          (file) => !isCertain(file) && !this.isPrecious(file, repository),
+        );
+        return [
+          ...open.filter(isCertain),
+          ...(repository ? this.inLikelyOutput(likely, repository) : []),
+        ];
+      });
+      return new Set(output);
     }
 
-    private leaf(child: Child): Child[] {
-      this.addFile(child.path);
-      return [];
-    }
-
-    private enter(folder: string, repository?: Repository): Child[] {
-      const stats = lstat(folder);
-      if (!stats && Files.isHidden(folder)) this.found.unseen.push(folder);
-      if (!stats?.isDirectory()) return [];
-      const item = { path: folder, stats };
-      const listing = this.scan.git.timeLeft > 0 ? this.scan.listing(item, repository) : undefined;
-      if (listing?.hasGit && folder !== repository?.root && this.enterRepository(folder)) return [];
-      this.found.folders.push(item);
-      if (!listing || listing.children.length > this.entriesLeft) {
-        this.found.unseen.push(folder);
-        return [];
-      }
-      this.entriesLeft -= listing.children.length;
-      return listing.children;
-    }
-
-    /** A repository speaks for itself. If git cannot read it, it is a folder like any other. */
-    private enterRepository(root: string): boolean {
-      const repository = this.scan.repositoryAt(root);
-      if (repository?.edits) {
-        this.found.repositories.push(repository);
-        this.addEdits(repository, root);
-        this.walk(this.enter(root, repository), repository);
-        return true;
-      }
-      const { isSlow } = this.scan.git;
-      if (isSlow) this.found.unseen.push(root);
-      else if (Files.isFolder(`${root}/.git`)) this.found.unseen.push(`${root}/.git`);
-      return isSlow;
-    }
-
-    private addOutput(child: Child, repository?: Repository): void {
-      if (!child.isPrecious) this.found.likelyOutput.push(child.path);
-      this.addStrays(child, repository);
-    }
-
-    /** A database, a key or a protected file near the top of output is irreplaceable all the same. */
-    private addStrays(top: Child, repository?: Repository): void {
-      const preciousFirst = (one: Child, other: Child): number =>
-        Number(other.isPrecious) - Number(one.isPrecious);
-      const near = [top];
-      for (let index = 0; index < Math.min(near.length, NEAR_ENTRIES); index++) {
-        const { path: file, isFolder, isPrecious, isCertainOutput } = near[index];
-        if (isPrecious && !isCertainOutput) this.addFile(file, true);
-        const mayEnter = isFolder && (top.isCertainOutput || !isCertainOutput);
-        const stats = mayEnter && near.length < NEAR_ENTRIES ? lstat(file) : undefined;
-        const listing = stats && this.scan.listing({ path: file, stats }, repository);
-        near.push(...(listing?.children ?? []).toSorted(preciousFirst).slice(0, NEAR_ENTRIES));
-      }
+    /** Goes down level by level, so that git is asked about each level's names at once. */
+    private inLikelyOutput(
+      files: string[],
+      repository: Repository,
+      depth = repository.root.split("/").length + 1,
+    ): string[] {
+      if (files.length === 0) return [];
+      const byTop = groupBy(files, (file) => file.split("/", depth).join("/"));
+      const tops = [...byTop].map(([top, own]) =>
+        this.classify(
+          top,
+          own.some((it) => it !== top),
+          repository,
+        ),
+      );
+      const output = this.likelyOutputAmong(tops, repository);
+      const deeper = [...byTop].flatMap(([top, own]) =>
+        output.has(top) ? [] : own.filter((it) => it !== top),
+      );
+      const found = [...output].flatMap((top) => byTop.get(top) ?? []);
+      return [...found, ...this.inLikelyOutput(deeper, repository, depth + 1)];
     }
 
     /** Those that are named like build output, and that git ignores by that name. */
-    private likelyOutputAmong(children: Child[], repository?: Repository): Set<string> {
+    likelyOutputAmong(children: Child[], repository?: Repository): Set<string> {
       const isCandidate = (child: Child): boolean =>
         child.isNamedLikeOutput &&
         !child.isCertainOutput &&
@@ -8104,7 +11838,7 @@ namespace Inventory {
       };
       const open = candidates.filter((child) => !answersFor(child).has(child.path));
       const rules = open.length ? repository.ignoreRules(open.map(probeOf)) : undefined;
-      for (const child of this.scan.git.isSlow ? [] : open) {
+      for (const child of this.git.deadline.hasPassed ? [] : open) {
         const rule = rules?.get(probeOf(child));
         answersFor(child).set(
           child.path,
@@ -8125,11 +11859,184 @@ namespace Inventory {
       const named = rule.pattern.split("/").findLast((name) => !/^\**$/.test(name));
       if (named === undefined) return false;
       const glob = Globs.compile(named);
-      const isOutputName = (name: string): boolean =>
-        this.scan.rules.paths("regenerable").has(name);
+      const isOutputName = (name: string): boolean => this.rules.paths("regenerable").has(name);
       return Files.nameIn(root, child.path)
         .split("/")
         .some((name) => glob.test(name) && isOutputName(name));
+    }
+
+    /** Whether a path is in a class, by its names below the repository or the project. */
+    inClass(name: Rules.PathClass, file: string, repository?: Repository): boolean {
+      return this.rules.paths(name).has(file, repository?.root ?? this.project);
+    }
+
+    classify(
+      file: string,
+      isFolder: boolean,
+      repository?: Repository,
+      siblings = new Set<string>(),
+    ): Child {
+      const isProtected = !isFolder && this.inClass("protected", file);
+      const top = repository?.root ?? this.project;
+      return {
+        path: file,
+        isFolder,
+        isPrecious: !isFolder && this.isPrecious(file, repository),
+        isCertainOutput: !isProtected && isCertainOutput(this.rules, top, file, siblings),
+        isNamedLikeOutput:
+          repository !== undefined && this.inClass("regenerable", file, repository),
+      };
+    }
+
+    /** Undefined if the folder cannot be read. */
+    listing(folder: string, repository?: Repository): Listing | undefined {
+      const all = Files.children(folder);
+      if (!all) return undefined;
+      const isTracked = folder === repository?.root || repository?.index?.folders.has(folder);
+      const names = new Set(all.map(({ name }) => name));
+      const children = all.flatMap(({ name, type }) => {
+        const file = Files.join(folder, name);
+        if (name === ".git" || (type !== "folder" && repository?.index?.files.has(file))) return [];
+        return this.classify(file, type === "folder", repository, isTracked ? undefined : names);
+      });
+      return { children, hasGit: names.has(".git") };
+    }
+  }
+
+  /** Walks one path, level by level, so that git is asked about each level's names at once. */
+  class Surveyor {
+    private readonly found: Survey = {
+      files: [],
+      likelyOutput: [],
+      unseen: [],
+      repositories: [],
+    };
+    private entriesLeft = MOST_ENTRIES;
+
+    constructor(private readonly scan: Scan) {}
+
+    run(target: string): Survey {
+      const stats = lstat(target);
+      if (!stats) {
+        if (Files.isHidden(target)) this.found.unseen.push(target);
+        return this.found;
+      }
+      const isTop = stats.isDirectory() && lstat(Files.join(target, ".git")) !== undefined;
+      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(target));
+      if (stats.isDirectory()) this.surveyFolder(target, around?.edits ? around : undefined);
+      else this.surveyFile({ path: target, stats }, around);
+      return this.found;
+    }
+
+    private surveyFolder(folder: string, repository?: Repository): void {
+      if (repository?.index?.folders.has(folder)) this.addTracked(repository, folder);
+      this.walk([this.scan.classify(folder, true, repository)], repository);
+    }
+
+    /** One file needs no status, which would look at the whole repository. */
+    private surveyFile(item: Item, around?: Repository): void {
+      const likeness = around?.likenessOf(item);
+      if (likeness === "same") return;
+      const child = this.scan.classify(item.path, false, around);
+      const mayBeOutput = !likeness && (child.isCertainOutput || child.isNamedLikeOutput);
+      const repository = mayBeOutput && around?.index ? around : undefined;
+      if (mayBeOutput && !repository?.index?.files.has(item.path)) this.walk([child], repository);
+      else this.addFile(item.path, likeness === "alike");
+    }
+
+    private addFile(file: string, isStray = false): void {
+      const stats = lstat(file);
+      if (stats?.isFile() || stats?.isSymbolicLink()) {
+        this.found.files.push({ path: file, stats, isStray });
+      } else if (!stats && Files.isHidden(file)) this.found.unseen.push(file);
+    }
+
+    /** A file that git calls unchanged may hold more than its blob, as under a clean filter. */
+    private addTracked(repository: Repository, below: string): void {
+      const { edits, index } = repository;
+      const tracked = [...(index?.files ?? [])].filter((file) => contains(below, file));
+      for (const file of tracked.filter((it) => edits?.has(it))) this.addFile(file);
+      for (const file of tracked.filter((it) => !edits?.has(it)).slice(0, MOST_COMPARED)) {
+        const stats = lstat(file);
+        const likeness = stats && repository.likenessOf({ path: file, stats });
+        if (likeness === "alike" || likeness === "other") this.addFile(file, true);
+      }
+    }
+
+    private walk(start: Child[], repository?: Repository): void {
+      for (let level = start; level.length > 0; ) {
+        const output = this.scan.likelyOutputAmong(level, repository);
+        level = level.flatMap((child) => this.visit(child, output.has(child.path), repository));
+      }
+    }
+
+    /** Takes in one child, and returns those of its own children that are to be visited. */
+    private visit(child: Child, isLikelyOutput: boolean, repository?: Repository): Child[] {
+      const isTracked = repository?.index?.folders.has(child.path);
+      if (isTracked) return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
+      if (child.isCertainOutput && child.path !== this.scan.project) {
+        if (!this.scan.rules.paths("protected").isEmpty) this.addStrays(child, repository);
+      } else if (isLikelyOutput) {
+        this.addOutput(child, repository);
+      } else {
+        return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
+      }
+      return [];
+    }
+
+    private leaf(child: Child): Child[] {
+      this.addFile(child.path);
+      return [];
+    }
+
+    private enter(folder: string, repository?: Repository): Child[] {
+      const stats = lstat(folder);
+      if (!stats && Files.isHidden(folder)) this.found.unseen.push(folder);
+      if (!stats?.isDirectory()) return [];
+      const { scan } = this;
+      const listing = scan.git.deadline.hasPassed ? undefined : scan.listing(folder, repository);
+      if (listing?.hasGit && folder !== repository?.root && this.enterRepository(folder)) return [];
+      if (!listing || listing.children.length > this.entriesLeft) {
+        this.found.unseen.push(folder);
+        return [];
+      }
+      this.entriesLeft -= listing.children.length;
+      return listing.children;
+    }
+
+    /** A repository speaks for itself. If git cannot read it, it is a folder like any other. */
+    private enterRepository(root: string): boolean {
+      const repository = this.scan.repositoryAt(root);
+      if (repository?.edits) {
+        this.found.repositories.push(repository);
+        this.addTracked(repository, root);
+        this.walk(this.enter(root, repository), repository);
+        return true;
+      }
+      const isSlow = this.scan.git.deadline.hasPassed;
+      if (isSlow) this.found.unseen.push(root);
+      else if (Files.isFolder(`${root}/.git`)) this.found.unseen.push(`${root}/.git`);
+      return isSlow;
+    }
+
+    private addOutput(child: Child, repository?: Repository): void {
+      if (!child.isPrecious) this.found.likelyOutput.push(child.path);
+      this.addStrays(child, repository);
+    }
+
+    /** A database, a key or a protected file near the top of output is irreplaceable all the same. */
+    private addStrays(top: Child, repository?: Repository): void {
+      const preciousFirst = (one: Child, other: Child): number =>
+        Number(other.isPrecious) - Number(one.isPrecious);
+      const near = [top];
+      for (let index = 0; index < Math.min(near.length, NEAR_ENTRIES); index++) {
+        const { path: file, isFolder, isPrecious, isCertainOutput: isCertain } = near[index];
+        if (isPrecious && !isCertain) this.addFile(file, true);
+        const mayEnter = isFolder && (top.isCertainOutput || !isCertain);
+        const listing =
+          mayEnter && near.length < NEAR_ENTRIES ? this.scan.listing(file, repository) : undefined;
+        near.push(...(listing?.children ?? []).toSorted(preciousFirst).slice(0, NEAR_ENTRIES));
+      }
     }
   }
 
@@ -8169,1190 +12076,307 @@ namespace Inventory {
   }
 }
 
-/** Core. Where copies lie: file contents by their hash, and git's objects in a vault each. */
-namespace Store {
-  const { MB, LIMIT, stored } = Basics;
+/** What a change has cost: the opinion on each as it is found, and the losses to report. */
+namespace Losses {
+  const { MB, HOUR, groupBy, remember } = Basics;
+  const { locate, refAt, tipsOf } = Repositories;
+  type Change = Looks.Change;
+  type Known = Trees.Known;
+  type Refs = Repositories.Refs;
   type Environment = Basics.Environment;
 
-  export function folder(env: Environment, name = ""): string {
-    return stored(env, `store/${name}`).replace(/\/$/, "");
-  }
-
-  export function objectFile(env: Environment, hash: string): string {
-    return folder(env, `objects/${hash.slice(0, 2)}/${hash}`);
-  }
-
-  /** The folder of one project's journal and latest snapshot. */
-  export function projectFolder(env: Environment, project: string): string {
-    return folder(env, `projects/${Basics.sha256(project).slice(0, 20)}`);
-  }
-
-  export interface Ledger {
-    /** An estimate, which each tidying corrects. */
-    bytes: number;
-    /** On how many different dates guard has run. Age is counted so, since a clock can be wrong. */
-    day: number;
-    /** The latest of those dates. */
-    dates: string[];
-    tidiedDay: number;
-    /** A copy was not made for want of room. */
-    isShort?: boolean;
-  }
-
-  export function readLedger(env: Environment): Ledger {
-    const date = new Date().toISOString().slice(0, 10);
-    const ledger = Json.readChanging<Ledger>(folder(env, "ledger.json"));
-    if (!ledger) return { bytes: 0, day: 0, dates: [date], tidiedDay: 0 };
-    if (ledger.dates.includes(date)) return ledger;
-    return { ...ledger, dates: [...ledger.dates.slice(-30), date], day: ledger.day + 1 };
-  }
-
-  export function writeLedger(env: Environment, ledger: Ledger): void {
-    Files.writeOver(folder(env, "ledger.json"), JSON.stringify(ledger));
-  }
-
-  /** How much of the disk is free beyond what guard leaves to the user. */
-  export function spareDiskBytes(env: Environment): number {
-    const { bavail, bsize } = fs.statfsSync(Files.findUp(folder(env), Files.stat) ?? "/");
-    return bavail * bsize - LIMIT.freeDiskBytes;
-  }
-
-  /** Adds to the store, within its cap and the disk's room. */
-  export class Writer {
-    readonly day: number;
-    private addedBytes = 0;
-    private isShort = false;
-    private room?: number;
-
-    constructor(
-      private readonly env: Environment,
-      private readonly limits: Settings.Limits,
-    ) {
-      this.day = readLedger(env).day;
-    }
-
-    hasRoomFor(bytes: number): boolean {
-      const underCap = (): number => this.limits.maxStoreMB * MB - readLedger(this.env).bytes;
-      this.room ??= Math.min(underCap(), spareDiskBytes(this.env));
-      const fits = this.addedBytes + bytes <= this.room;
-      this.isShort ||= !fits;
-      return fits;
-    }
-
-    /** Copies a file in. The hash is that of the copy, so a copy always matches its name. */
-    putFile(file: string): { hash: string; size: number } {
-      return this.put((draft) =>
-        fs.copyFileSync(Files.native(file), draft, fs.constants.COPYFILE_FICLONE),
-      );
-    }
-
-    putBytes(bytes: Buffer): { hash: string; size: number } {
-      return this.put((draft) => fs.writeFileSync(draft, bytes));
-    }
-
-    private put(write: (draft: string) => void): { hash: string; size: number } {
-      const draft = folder(this.env, `drafts/${crypto.randomUUID()}`);
-      Files.makeFolder(path.dirname(draft));
-      try {
-        write(draft);
-        fs.chmodSync(draft, 0o600);
-        const copy = { hash: Files.hashOf(draft), size: fs.statSync(draft).size };
-        const object = objectFile(this.env, copy.hash);
-        const isStored = fs.existsSync(object);
-        if (isStored && Files.hashOf(object) === copy.hash) {
-          // Tidying spares what is fresh.
-          fs.utimesSync(object, new Date(), new Date());
-          fs.unlinkSync(draft);
-          return copy;
-        }
-        if (!isStored) this.addedBytes += copy.size;
-        Files.makeFolder(path.dirname(object));
-        fs.renameSync(draft, object);
-        return copy;
-      } catch (error) {
-        Files.remove(draft);
-        throw error;
-      }
-    }
-
-    noteAdded(bytes: number): void {
-      this.addedBytes += bytes;
-    }
-
-    /** Writes down what was added. */
-    settle(): void {
-      const file = folder(this.env, "ledger.json");
-      const isNewDay = Json.readOwn<Ledger>(file)?.day !== this.day;
-      if (this.addedBytes === 0 && !this.isShort && !isNewDay) return;
-      const ledger = readLedger(this.env);
-      const isShort = ledger.isShort || this.isShort;
-      writeLedger(this.env, { ...ledger, bytes: ledger.bytes + this.addedBytes, isShort });
-      this.addedBytes = 0;
-      this.isShort = false;
-      this.room = undefined;
-    }
-  }
-
-  /** The file of a copy, once it is known to be whole. */
-  export function verified(env: Environment, hash: string): string {
-    const object = objectFile(env, hash);
-    demand(fs.existsSync(object), "its copy is no longer in the store");
-    demand(Files.hashOf(object) === hash, "its copy in the store is damaged");
-    return object;
-  }
-
-  /**
-   * Up to these sizes all of a history is kept: one that a remote shares, and one that none does.
-   */
-  const WHOLE_HISTORY_BYTES = 64 * MB;
-  const ONLY_HISTORY_BYTES = 256 * MB;
-
-  /** A bare repository of guard's own, which keeps commits through a `git gc` or a lost `.git`. */
-  export class Vault {
-    readonly gitDir: string;
-
-    constructor(env: Environment, commonDir: string) {
-      this.gitDir = folder(env, `vaults/${Basics.sha256(commonDir).slice(0, 20)}`);
-    }
-
-    /** Variables with which git reads the vault's objects beside a repository's own. */
-    get asAlternate(): Record<string, string> {
-      return { GIT_ALTERNATE_OBJECT_DIRECTORIES: JSON.stringify(`${this.gitDir}/objects`) };
-    }
-
-    get exists(): boolean {
-      return fs.existsSync(`${this.gitDir}/tips`);
-    }
-
-    /** Whether it has everything back to the first commit, and needs no remote. */
-    get isWhole(): boolean {
-      return this.exists && !this.isPartial;
-    }
-
-    private get isPartial(): boolean {
-      return fs.existsSync(`${this.gitDir}/partial`);
-    }
-
-    get packs(): string[] {
-      return Files.pathsIn(`${this.gitDir}/objects/pack`).filter((file) =>
-        /\/pack-[^/]*$/.test(file),
-      );
-    }
-
-    /** Makes an empty vault, and returns how many bytes its first pack will take. */
-    private create(repository: Inventory.Repository, refs: Inventory.Refs): number {
-      Files.makeFolder(`${this.gitDir}/objects/pack`);
-      Files.makeFolder(`${this.gitDir}/refs`);
-      Files.writeWhole(`${this.gitDir}/HEAD`, "ref: refs/heads/main\n");
-      const isSha256 = Inventory.tipsOf(refs)[0]?.length === 64;
-      const format = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n";
-      Files.writeWhole(`${this.gitDir}/config`, isSha256 ? format : "");
-      const bytes = historyBytes(repository);
-      const limit = remoteTips(refs).length ? WHOLE_HISTORY_BYTES : ONLY_HISTORY_BYTES;
-      if (bytes > limit) Files.claim(`${this.gitDir}/partial`);
-      return this.isPartial ? 0 : bytes;
-    }
-
-    /** Adds the commits that it does not have yet, and says whether it now holds them all. */
-    hold(repository: Inventory.Repository, refs: Inventory.Refs, writer: Writer): boolean {
-      const tips = Inventory.tipsOf(refs);
-      const held = new Set(Files.peekText(`${this.gitDir}/tips`, 64 * MB)?.match(/\w+/g));
-      const fresh = tips.filter((tip) => !held.has(tip));
-      if (fresh.length === 0 && this.exists) return true;
-      const bytes = this.exists ? 0 : this.create(repository, refs);
-      const leftOut = this.isPartial ? this.leftToOthers(refs) : [];
-      if (!writer.hasRoomFor(bytes)) return false;
-      if (this.pack(repository, fresh, [...held, ...leftOut], writer)) {
-        Files.writeWhole(`${this.gitDir}/tips`, `${tips.join("\n")}\n`);
-        return true;
-      }
-      // A whole history that was too slow once would be so at every call.
-      if (repository.git.isSlow && bytes > 8 * MB) Files.claim(`${this.gitDir}/partial`);
-      return false;
-    }
-
-    /**
-     * Of a large history: what the remotes have or, with none, the history when guard first came.
-     */
-    private leftToOthers(refs: Inventory.Refs): string[] {
-      if (remoteTips(refs).length) return remoteTips(refs);
-      return refs.head && !this.exists ? [refs.head] : [];
-    }
-
-    private pack(
-      repository: Inventory.Repository,
-      wanted: string[],
-      had: string[],
-      writer: Writer,
-    ): boolean {
-      // Git writes its drafts into the first object folder, which so must not be the user's.
-      const variables = {
-        GIT_OBJECT_DIRECTORY: `${this.gitDir}/objects`,
-        GIT_ALTERNATE_OBJECT_DIRECTORIES: JSON.stringify(`${repository.commonDir}/objects`),
-      };
-      const prefix = `${this.gitDir}/objects/pack/pack`;
-      const name = copyObjects(repository, { wanted, had, prefix, variables });
-      writer.noteAdded(Files.lstat(`${prefix}-${name}.pack`)?.size ?? 0);
-      for (const file of name ? this.packs.filter((it) => it.includes(name)) : []) {
-        fs.chmodSync(file, 0o400);
-      }
-      return name !== undefined;
-    }
-
-    /** Gives a repository back the commits that it may have pruned. */
-    giveBack(repository: Inventory.Repository, commits: string[]): boolean {
-      const had = repository.refs ? Inventory.tipsOf(repository.refs) : [];
-      const prefix = `${repository.commonDir}/objects/pack/pack`;
-      Files.makeFolder(path.dirname(prefix));
-      const variables = this.exists ? this.asAlternate : {};
-      return copyObjects(repository, { wanted: commits, had, prefix, variables }) !== undefined;
-    }
-  }
-
-  export function remoteTips({ commits }: Inventory.Refs): string[] {
-    return Object.keys(commits)
-      .filter((name) => name.startsWith("refs/remotes/"))
-      .map((name) => commits[name]);
-  }
-
-  /** Packs what `wanted` reaches and `had` does not. Returns the pack's name, or "" for no need. */
-  function copyObjects(
-    repository: Inventory.Repository,
-    job: { wanted: string[]; had: string[]; prefix: string; variables: Record<string, string> },
-  ): string | undefined {
-    const { variables } = job;
-    const input = `${[...job.wanted, ...job.had.map((commit) => `^${commit}`)].join("\n")}\n`;
-    const flags = ["--objects", "--ignore-missing", "--missing=allow-any", "--stdin"];
-    const objects = job.wanted.length
-      ? repository.lines("rev-list", { flags, input, variables })
-      : [];
-    if (!objects?.length) return objects && "";
-    const command = { flags: ["-q", "--threads=1"], paths: [job.prefix], variables };
-    return repository.lines("pack-objects", { ...command, input: `${objects.join("\n")}\n` })?.[0];
-  }
-
-  function historyBytes(repository: Inventory.Repository): number {
-    const lines = repository.lines("count-objects", { flags: ["-v"] }) ?? [];
-    const kilobytes = lines.map((line) => Number(/^size(?:-pack)?: (\d+)/.exec(line)?.[1] ?? 0));
-    const borrows = lines.some((line) => line.startsWith("alternate:"));
-    return borrows ? Number.POSITIVE_INFINITY : 1024 * Basics.sum(kilobytes);
-  }
-}
-
-/** Core. One picture of everything that git cannot bring back, and what differs between two. */
-namespace Snapshots {
-  const { MB, LIMIT, isSystemError, unless } = Basics;
-  const { contains, findUp, lstat, stampOf } = Files;
-  type Item = Inventory.Item;
-
-  /** What stood at a path. Where nothing did, there is no version. */
-  export type Version =
-    /** A spare is build output that was kept only in case. */
-    | { kind: "file"; hash: string; size: number; mode: number; isSpare?: boolean }
-    | { kind: "link"; target: string }
-    | { kind: "folder"; mode: number }
-    | ({ kind: "committed"; root: string } & Inventory.Blob)
-    /** It existed, and guard has no copy. */
-    | { kind: "uncovered"; size: number };
-
-  /** What was staged. `hash` names a copy, which is made if the working file differs. */
-  export interface Staged extends Inventory.Blob {
-    root: string;
-    hash?: string;
-  }
-
-  export interface Entry {
-    version?: Version;
-    stamp: string;
-    /** The stamp cannot be trusted, so the file is copied again next time. */
-    isUnsure?: boolean;
-    head?: Version;
-    staged?: Staged;
-  }
-
-  export interface RepositoryState {
-    root: string;
-    commonDir: string;
-    /** It is a linked worktree or a submodule, whose history lies elsewhere. */
-    isLinked: boolean;
-    refs: Inventory.Refs;
-    /** Copies of its config, hooks and the like, by their names in `.git`. */
-    settings: Record<string, Entry>;
-    isInVault: boolean;
-    /** The vault has only its newer commits, and no remote has the rest. */
-    lacksPast?: boolean;
-  }
-
-  /** Where a snapshot looks. */
-  export interface Scope {
-    /** Taken whole, less build output and what git holds. */
-    roots: string[];
-    /** Taken as they are, whatever their size. */
-    files: string[];
-    spares: string[];
-  }
-
-  /** A tracked file that equals HEAD has no entry. */
-  export interface Snapshot {
-    takenAt: number;
-    scope: Scope;
-    entries: Map<string, Entry>;
-    repositories: RepositoryState[];
-    output: string[];
-    unseen: string[];
-  }
-
-  export const EMPTY: Snapshot = {
-    takenAt: 0,
-    scope: { roots: [], files: [], spares: [] },
-    entries: new Map(),
-    repositories: [],
-    output: [],
-    unseen: [],
-  };
-
-  export function isSameVersion(one?: Version, other?: Version): boolean {
-    if (one?.kind !== "file" || other?.kind !== "file") return util.isDeepStrictEqual(one, other);
-    return one.hash === other.hash && one.mode === other.mode;
-  }
-
-  /** SQLite keeps part of a database in files beside it, and they only make sense together. */
-  export function databaseOf(file: string): string {
-    return file.replace(/-(wal|journal)$/, "");
-  }
-
-  export function setOf(database: string): string[] {
-    return [database, `${database}-wal`, `${database}-journal`];
-  }
-
-  // ---- Taking
-
-  interface Budget {
-    files: number;
-    bytes: number;
-    fileBytes: number;
-  }
-
-  const NO_LIMIT = Number.POSITIVE_INFINITY;
-  const NO_BUDGET: Budget = { files: NO_LIMIT, bytes: NO_LIMIT, fileBytes: NO_LIMIT };
-  /** For each path outside the project that a call merely names. */
-  const NAMED_BUDGET = { files: 5000, bytes: LIMIT.savedBytes };
-  const MOST_STAGED_COPIES = 200;
-
-  /** The smallest files that fit a budget. */
-  export function within(budget: Budget, items: Item[]): Item[] {
-    const eligible = items.filter(({ stats }) => stats.size <= budget.fileBytes);
-    const total = Basics.sum(eligible.map(({ stats }) => stats.size));
-    if (eligible.length <= budget.files && total <= budget.bytes) return eligible;
-    let bytesLeft = budget.bytes;
-    const fits = ({ stats }: Item): boolean => {
-      bytesLeft -= stats.size;
-      return bytesLeft >= 0;
-    };
-    return smallestFirst(eligible).slice(0, budget.files).filter(fits);
-  }
-
-  /** The paths that the user keeps out of checkpoints. A folder stands for all that it holds. */
-  export function excludedBy({ exclude }: Settings.Limits, env: Basics.Environment): Globs.PathSet {
-    return new Globs.PathSet(
-      exclude.map((glob) => `${glob}/**`),
-      env.home,
-    );
-  }
-
-  function smallestFirst(items: Item[]): Item[] {
-    return items.toSorted((one, other) => one.stats.size - other.stats.size);
-  }
-
-  /** Those of the paths that are files or links. */
-  export function itemsAt(files: string[]): Item[] {
-    return files.flatMap((file) => {
-      const stats = lstat(file);
-      return stats?.isFile() || stats?.isSymbolicLink() ? [{ path: file, stats }] : [];
-    });
-  }
-
-  /** Takes one snapshot. What has not changed since `previous` costs one look at its stat data. */
-  export class Taker {
-    private readonly snapshot: Snapshot;
-    private stagedCopies = 0;
-
-    constructor(
-      private readonly scan: Inventory.Scan,
-      private readonly writer: Store.Writer,
-      private readonly limits: Settings.Limits,
-      private readonly previous: Snapshot,
-      scope: Scope,
-    ) {
-      const lists = { repositories: [], output: [], unseen: [] };
-      this.snapshot = { takenAt: Date.now(), scope, entries: new Map(), ...lists };
-    }
-
-    take(): Snapshot {
-      const { roots, files, spares } = this.snapshot.scope;
-      const exact = itemsAt(files.flatMap((file) => setOf(databaseOf(file))));
-      this.addFiles(exact, NO_BUDGET, "needed");
-      for (const root of roots) this.addRoot(root);
-      this.addFiles(itemsAt(spares), NO_BUDGET, "spare");
-      this.keepUnseenEntries();
-      return this.snapshot;
-    }
-
-    private addRoot(root: string): void {
-      const { maxFiles, maxProjectMB, maxFileMB } = this.limits;
-      const excluded = excludedBy(this.limits, this.scan.env);
-      const survey = this.scan.survey(root, excluded.isEmpty ? undefined : excluded);
-      const budget =
-        root === this.scan.project ? { files: maxFiles, bytes: maxProjectMB * MB } : NAMED_BUDGET;
-      const sidecars = survey.files.filter((item) => item.path !== databaseOf(item.path));
-      // A committed database is copied too once it has a file beside it.
-      const databases = itemsAt(sidecars.map((item) => databaseOf(item.path)));
-      const files = [...survey.files, ...databases].filter(
-        (item) => !excluded.has(item.path, root),
-      );
-      this.addFiles(files, { ...budget, fileBytes: maxFileMB * MB }, "ordinary");
-      for (const folder of survey.folders) this.addFolder(folder);
-      this.snapshot.output.push(...survey.likelyOutput, ...survey.certainOutput);
-      this.snapshot.unseen.push(...survey.unseen);
-      const isTop = survey.repositories.some((repository) => repository.root === root);
-      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(root));
-      for (const repository of [...survey.repositories, around ?? []].flat()) {
-        this.addRepository(repository, root);
-      }
-    }
-
-    private addFolder({ path: folder, stats }: Item): void {
-      const mode = stats.mode & 0o7777;
-      const before = this.previous.entries.get(folder);
-      const isSame = before?.version?.kind === "folder" && before.version.mode === mode;
-      this.snapshot.entries.set(
-        folder,
-        isSame ? before : { version: { kind: "folder", mode }, stamp: "" },
-      );
-    }
-
-    private addFiles(items: Item[], budget: Budget, need: Need): void {
-      const { entries } = this.snapshot;
-      const fresh = items.filter((item) => !entries.has(item.path));
-      const chosen = new Set(within(budget, fresh));
-      const changed: Item[] = [];
-      for (const item of fresh) {
-        const before = this.previous.entries.get(item.path);
-        const isCurrent = before?.stamp === stampOf(item.stats) && !before.isUnsure;
-        const isAsWanted = (before?.version?.kind !== "uncovered") === chosen.has(item);
-        entries.set(item.path, isCurrent && isAsWanted ? before : uncovered(item));
-        if (chosen.has(item) && !(isCurrent && isAsWanted)) changed.push(item);
-      }
-      const sidecars = fresh.filter((item) => item.path !== databaseOf(item.path));
-      const databases = new Set(sidecars.map((item) => databaseOf(item.path)));
-      const names = Basics.unique(smallestFirst(changed).map((item) => databaseOf(item.path)));
-      for (const name of names) {
-        this.copyTogether(databases.has(name) ? setOf(name) : [name], need, budget);
-      }
-    }
-
-    /** Copies files that belong together. If one changes meanwhile, all are copied again. */
-    private copyTogether(files: string[], need: Need, budget: Budget): void {
-      const stamps = (items: Item[]): string => items.map((it) => stampOf(it.stats)).join();
-      for (let attempt = 0; attempt < 3; attempt++) {
-        const items = itemsAt(files);
-        if (!this.mayCopy(items, need, budget)) break;
-        const copies = unless(isSystemError, () => items.map((item) => this.copy(item, need)));
-        if (!copies) break;
-        if (stamps(itemsAt(files)) !== stamps(items)) continue;
-        for (const [index, item] of items.entries()) {
-          this.snapshot.entries.set(item.path, copies[index]);
-        }
-        return;
-      }
-      for (const item of itemsAt(files)) this.snapshot.entries.set(item.path, uncovered(item));
-    }
-
-    /** A small file that a verdict needs is copied even when time or room has run out. */
-    private mayCopy(items: Item[], need: Need, { fileBytes }: Budget): boolean {
-      const bytes = Basics.sum(items.map(({ stats }) => stats.size));
-      if (need === "needed" && bytes <= MB) return true;
-      const fits = items.every(({ stats }) => stats.size <= fileBytes);
-      return fits && this.scan.git.timeLeft > 0 && this.writer.hasRoomFor(bytes);
-    }
-
-    private copy({ path: file, stats }: Item, need: Need): Entry {
-      const isUnsure = Files.isSettled(stats) ? undefined : true;
-      const target = Files.linkTarget(file);
-      const isSpare = need === "spare" ? true : undefined;
-      const version: Version =
-        target === undefined
-          ? { kind: "file", ...this.writer.putFile(file), mode: stats.mode & 0o7777, isSpare }
-          : { kind: "link", target };
-      return { version, stamp: stampOf(stats), isUnsure };
-    }
-
-    /** What could not be looked at this time is still as it was last seen. */
-    private keepUnseenEntries(): void {
-      const unseen = new Set(this.snapshot.unseen);
-      if (unseen.size === 0) return;
-      const isUnseen = (file: string): boolean =>
-        findUp(file, (it) => unseen.has(it)) !== undefined;
-      const excluded = excludedBy(this.limits, this.scan.env);
-      for (const [file, entry] of this.previous.entries) {
-        const isKept = !this.snapshot.entries.has(file) && isUnseen(file) && !excluded.has(file);
-        if (isKept) this.snapshot.entries.set(file, entry);
-      }
-      const hidden = this.previous.repositories.filter(({ root }) => unseen.has(root));
-      const isNew = ({ root }: RepositoryState): boolean =>
-        !this.snapshot.repositories.some((it) => it.root === root);
-      this.snapshot.repositories.push(...hidden.filter(isNew));
-    }
-
-    private addRepository(repository: Inventory.Repository, below: string): void {
-      const { root, commonDir, gitDir, refs, edits } = repository;
-      if (!refs || !edits) return;
-      for (const [file, edit] of edits) {
-        if (contains(below, file)) this.addEdit(repository, file, edit);
-      }
-      if (this.snapshot.repositories.some((state) => state.root === root)) return;
-      const before = this.previous.repositories.find((state) => state.root === root);
-      const vault = new Store.Vault(this.scan.env, commonDir);
-      const isKnown =
-        before?.isInVault && vault.exists && util.isDeepStrictEqual(before.refs, refs);
-      // The history of a repository that merely lies around a named file is not at stake.
-      const hold = (): boolean =>
-        contains(below, root) && vault.hold(repository, refs, this.writer);
-      const isInVault = isKnown || (unless(isSystemError, hold) ?? false);
-      const lacksPast = isKnown
-        ? before.lacksPast
-        : (!vault.isWhole && Store.remoteTips(refs).length === 0) || undefined;
-      const settings = this.copySettings(commonDir, before?.settings ?? {});
-      const isLinked = gitDir !== `${root}/.git`;
-      this.snapshot.repositories.push({
-        root,
-        commonDir,
-        isLinked,
-        refs,
-        settings,
-        isInVault,
-        lacksPast,
-      });
-    }
-
-    private copySettings(gitDir: string, before: Record<string, Entry>): Record<string, Entry> {
-      const hooks = Files.pathsIn(`${gitDir}/hooks`).filter((file) => !file.endsWith(".sample"));
-      const files = [
-        ...["config", "info/exclude", "shallow"].map((it) => `${gitDir}/${it}`),
-        ...hooks,
-      ];
-      const settings: Record<string, Entry> = {};
-      for (const item of itemsAt(files).filter(({ stats }) => stats.size <= MB)) {
-        const name = Files.nameIn(gitDir, item.path);
-        const isCurrent = before[name]?.stamp === stampOf(item.stats) && !before[name].isUnsure;
-        const entry = isCurrent
-          ? before[name]
-          : unless(isSystemError, () => this.copy(item, "needed"));
-        if (entry) settings[name] = entry;
-      }
-      return settings;
-    }
-
-    /** Adds to a file's entry what HEAD and the index have of it. */
-    private addEdit(repository: Inventory.Repository, file: string, edit: Inventory.Edit): void {
-      const { root } = repository;
-      const known = this.snapshot.entries.get(file);
-      const [item] = known ? [] : itemsAt([file]);
-      const entry = known ?? (item ? uncovered(item) : { stamp: stampOf(undefined) });
-      const head: Version | undefined = edit.head && { kind: "committed", root, ...edit.head };
-      const staged = edit.staged && this.stagedCopy(repository, file, edit.staged, edit.isUnstaged);
-      const before = this.previous.entries.get(file);
-      const next = { ...entry, head, staged };
-      const isSame = before !== undefined && JSON.stringify(before) === JSON.stringify(next);
-      this.snapshot.entries.set(file, isSame ? before : next);
-    }
-
-    private stagedCopy(
-      repository: Inventory.Repository,
-      file: string,
-      blob: Inventory.Blob,
-      differs: boolean,
-    ): Staged {
-      const before = this.previous.entries.get(file)?.staged;
-      const staged: Staged = before?.id === blob.id ? before : { ...blob, root: repository.root };
-      if (!differs || staged.hash || this.stagedCopies >= MOST_STAGED_COPIES) return staged;
-      this.stagedCopies++;
-      const bytes = repository.git.bytes(repository.place, "cat-file", {
-        flags: ["blob", blob.id],
-      });
-      if (!bytes || !this.writer.hasRoomFor(bytes.length)) return staged;
-      return { ...staged, hash: unless(isSystemError, () => this.writer.putBytes(bytes).hash) };
-    }
-  }
-
-  /** Why a file is copied: a verdict needs it, it lies in a root, or it is build output. */
-  type Need = "needed" | "ordinary" | "spare";
-
-  function uncovered({ stats }: Item): Entry {
-    return { version: { kind: "uncovered", size: stats.size }, stamp: stampOf(stats) };
-  }
-
-  /** Whether two snapshots are the same picture. An unchanged file keeps its very entry. */
-  export function isUnchanged(before: Snapshot, after: Snapshot): boolean {
-    const rest = ({ scope, repositories, output, unseen }: Snapshot): string =>
-      JSON.stringify([scope, repositories, output, unseen]);
-    if (before.entries.size !== after.entries.size || rest(before) !== rest(after)) return false;
-    for (const [file, entry] of after.entries) {
-      const earlier = before.entries.get(file);
-      if (earlier !== entry && JSON.stringify(earlier) !== JSON.stringify(entry)) return false;
-    }
-    return true;
-  }
-
-  // ---- Comparing
-
-  export interface Change {
-    path: string;
-    before?: Version;
-    after?: Version;
-    /** What was staged before, and is now neither staged nor committed. */
-    unstaged?: Staged;
-    /** The content still exists: it was only moved, committed or stashed. */
-    isKept?: boolean;
-  }
-
-  export interface RefChange {
-    root: string;
-    /** Such as refs/heads/main, refs/stash or HEAD. */
-    name: string;
-    commit: string;
-    message?: string;
-    isDeleted: boolean;
-    /** No ref reaches the commit any more. */
-    isGone: boolean;
-  }
-
-  export interface Difference {
-    changes: Change[];
-    refs: RefChange[];
-    /** Repositories that are no longer there. */
-    vanished: RepositoryState[];
-  }
-
-  /** Whether a change took away content that only guard can bring back. */
-  export function destroys({ before, after, isKept }: Change): boolean {
-    const hadContent = (before?.kind === "file" || before?.kind === "uncovered") && before.size > 0;
-    if (!hadContent || isKept) return false;
-    if (after === undefined || !("size" in after)) return true;
+  /** Whether what a file held is no longer at its path, on the face of it. */
+  export function isWiped({ before, after }: Change): boolean {
+    if (before.kind === "folder") return before.hasGap === true && after.kind !== "folder";
+    if (before.kind !== "file" || before.size === 0) return false;
+    if (after.kind !== "file") return true;
     // With no copy to compare, a file that has lost most of its size counts as written over.
-    return before.kind === "uncovered" ? after.size < before.size / 2 : after.size === 0;
+    return before.hash || before.older ? after.size === 0 : after.size < before.size / 2;
   }
 
-  /** Whether what stood there was build output, kept only in case. */
-  export function wasSpare({ before }: Change): boolean {
-    return before?.kind === "file" && before.isSpare === true;
+  /** Whether fewer than half of a file's lines are still in it. */
+  export function isMostlyReplaced(env: Environment, { before, after }: Change): boolean {
+    const [old, now] = [before, after].map((version) => {
+      const copy = Trees.copyOf(version);
+      return copy && Files.peekText(Store.objectFile(env, copy.hash), 8 * MB)?.split("\n");
+    });
+    const kept = new Set(now);
+    const lines = old?.filter((line) => line.trim() !== "") ?? [];
+    return now !== undefined && lines.filter((line) => kept.has(line)).length < lines.length / 2;
   }
 
-  export function destroysWork(change: Change): boolean {
-    return destroys(change) && !wasSpare(change);
+  // ---- The opinion on one look's changes
+
+  /** A repository as it was before a look. */
+  interface Checkout {
+    root: string;
+    gitDir: string;
+    earlier?: Refs;
+    now?: Refs;
   }
 
-  /** One snapshot, as one side of a comparison. */
-  class Side {
-    private readonly roots: Set<string>;
-    private readonly exact: Set<string>;
-    private readonly blind: Set<string>;
+  /** Of more changed files than this, those that git called unchanged are taken at its word. */
+  const MOST_COMPARED = 2000;
 
-    constructor(readonly snapshot: Snapshot) {
-      const { scope, output, unseen } = snapshot;
-      this.roots = new Set(scope.roots);
-      this.exact = new Set([
-        ...scope.files.flatMap((it) => setOf(databaseOf(it))),
-        ...scope.spares,
-      ]);
-      this.blind = new Set([...output, ...unseen]);
-    }
-
-    /** Whether the snapshot knows what stood at a path, or that nothing did. */
-    sees(file: string): boolean {
-      if (this.snapshot.entries.has(file) || this.exact.has(file)) return true;
-      const nearest = findUp(file, (folder) => this.blind.has(folder) || this.roots.has(folder));
-      return nearest !== undefined && !this.blind.has(nearest);
-    }
-
-    /** Whether the path lies where the snapshot was asked to look. */
-    includes(file: string): boolean {
-      return this.exact.has(file) || findUp(file, (folder) => this.roots.has(folder)) !== undefined;
-    }
-  }
-
-  /** Stands for any size but nothing. */
-  const UNKNOWN_SIZE = 1;
-
-  type HeadChanges = Map<string, { before?: Version; after?: Version }>;
-
-  /** What differs between two snapshots, where both looked. */
-  export class Comparison {
-    private readonly before: Side;
-    private readonly after: Side;
-    private readonly heads: HeadChanges = new Map();
-    /** The repositories whose earlier commit git could not list. */
-    private readonly unlisted: string[] = [];
-    private committedIds?: Set<string | false>;
+  export class Assessment {
+    private readonly byPath: Map<string, Change>;
+    private readonly checkouts = new Map<string, Checkout | undefined>();
 
     constructor(
       private readonly scan: Inventory.Scan,
-      before: Snapshot,
-      after: Snapshot,
+      private readonly tree: Trees.Tree,
+      private readonly earlierRefs: Trees.State["refs"],
+      private readonly changes: Change[],
     ) {
-      this.before = new Side(before);
-      this.after = new Side(after);
+      this.byPath = new Map(changes.map((change) => [change.path, change]));
     }
 
-    run(): Difference {
-      const difference: Difference = { changes: [], refs: [], vanished: [] };
-      for (const state of this.before.snapshot.repositories) {
-        this.compareRepository(state, difference);
+    run(): void {
+      const inGit = groupBy(this.changes, (change) => locate(change.path)?.gitDir);
+      const ofFiles = inGit.get(undefined) ?? [];
+      const output = this.scan.outputAmong(ofFiles.map((change) => change.path));
+      for (const change of ofFiles) change.isOutput = output.has(change.path) || undefined;
+      const destroyed = ofFiles.filter((change) => !change.isOutput && this.destroys(change));
+      this.markMoved([...ofFiles.filter(isWiped), ...destroyed]);
+      this.markCopied(destroyed.filter((change) => !change.isKept));
+      for (const [checkout, own] of groupBy(destroyed, (it) => this.checkoutOf(it.path))) {
+        if (checkout) this.markCommitted(checkout, own);
       }
-      const earlier = this.before.snapshot.entries;
-      const later = this.after.snapshot.entries;
-      const files = new Set(this.heads.keys());
-      for (const [file, entry] of earlier) if (later.get(file) !== entry) files.add(file);
-      for (const file of later.keys()) if (!earlier.has(file)) files.add(file);
-      const changes = [...files].map((file) => this.changeAt(file)).filter(Basics.isDefined);
-      difference.changes = this.withWholeDatabases(changes);
-      this.markKept(difference.changes.filter(destroys));
-      const vanished = this.vanishedUnseen();
-      const others = difference.changes.filter(
-        (it) => !vanished.some((gone) => gone.path === it.path),
+      for (const change of destroyed) change.isLoss = !change.isKept || undefined;
+      for (const [gitDir, own] of inGit) if (gitDir) this.assessRepository(gitDir, own);
+      this.markNeighbours();
+    }
+
+    /** It notes the commit that has the earlier version, since that then is no loss. */
+    private destroys(change: Change): boolean {
+      const { path: file, before, after } = change;
+      if (before.kind !== "file") return isWiped(change);
+      const checkout = this.checkoutOf(file);
+      const heads = Basics.unique([checkout?.earlier?.head, checkout?.now?.head]);
+      change.commit = heads.find((head) => this.isIn(checkout, head, file, before));
+      if (change.commit) return false;
+      // A file that goes back to what is committed has lost its edits.
+      return isWiped(change) || this.isIn(checkout, checkout?.now?.head, file, after);
+    }
+
+    private isIn(
+      checkout: Checkout | undefined,
+      head: string | undefined,
+      file: string,
+      version: Known,
+    ): boolean {
+      if (!checkout || !head || version.kind !== "file") return false;
+      const name = Files.nameIn(checkout.root, file);
+      const id = Commits.blobAt(
+        this.scan.git,
+        Repositories.commonDirOf(checkout.gitDir),
+        head,
+        name,
       );
-      return { ...difference, changes: [...others, ...vanished] };
-    }
-
-    /** What guard could not look into, and has gone. If another such has come, it was moved. */
-    private vanishedUnseen(): Change[] {
-      const earlier = this.before.snapshot.unseen;
-      const isGone = (file: string): boolean =>
-        this.after.includes(file) && !lstat(file) && !Files.isHidden(file);
-      const gone = earlier.filter(isGone);
-      const wasMoved =
-        gone.length > 0 && this.after.snapshot.unseen.some((it) => !earlier.includes(it));
-      const before: Version = { kind: "uncovered", size: UNKNOWN_SIZE };
-      return wasMoved ? [] : gone.map((file) => ({ path: file, before }));
-    }
-
-    private versionsAt(file: string): { before?: Version; after?: Version } | undefined {
-      if (!this.before.sees(file) || !this.after.includes(file)) return undefined;
-      const earlier = this.before.snapshot.entries.get(file);
-      const later = this.after.snapshot.entries.get(file);
-      const head = this.heads.get(file) ?? { before: later?.head, after: earlier?.head };
-      const before = earlier ? earlier.version : (head.before ?? this.ifUnlisted(file));
-      if (later) return { before, after: later.version };
-      // With no entry, it is committed, or has gone, or is no longer looked at.
-      const stats = lstat(file);
-      if (!stats) return Files.isHidden(file) ? undefined : { before };
-      if (stats.isDirectory() || earlier?.stamp === stampOf(stats)) {
-        return { before, after: before };
-      }
-      return { before, after: head.after ?? { kind: "uncovered", size: stats.size } };
-    }
-
-    /** Where git could not list the old commit, a file that seems new may have been in it. */
-    private ifUnlisted(file: string): Version | undefined {
-      const mayBeOld = this.unlisted.some((root) => contains(root, file)) && !Files.isFolder(file);
-      return mayBeOld ? { kind: "uncovered", size: 0 } : undefined;
-    }
-
-    private changeAt(file: string): Change | undefined {
-      const versions = this.versionsAt(file);
-      if (!versions) return undefined;
-      const unstaged = this.unstagedAt(file);
-      const isSame = this.isUntouched(file, versions.before, versions.after);
-      if (isSame && !unstaged) return undefined;
-      return { path: file, ...versions, unstaged };
-    }
-
-    private isUntouched(file: string, before?: Version, after?: Version): boolean {
-      const earlier = this.before.snapshot.entries.get(file);
-      const later = this.after.snapshot.entries.get(file);
-      if (before?.kind === "uncovered" || after?.kind === "uncovered") {
-        if (earlier && later) return earlier.stamp === later.stamp;
-      }
-      // A committed file gets an entry of its own when git can no longer vouch for it.
-      const changedAt = Number(later?.stamp.split("@")[1]);
-      const isOlder = !earlier && !later?.head && changedAt < this.before.snapshot.takenAt;
-      return isSameVersion(before, after) || (before !== undefined && isOlder);
-    }
-
-    private unstagedAt(file: string): Staged | undefined {
-      const staged = this.before.snapshot.entries.get(file)?.staged;
-      const head = this.heads.get(file)?.after;
-      const isStillStaged = this.after.snapshot.entries.get(file)?.staged?.id === staged?.id;
-      const isCommitted = head?.kind === "committed" && head.id === staged?.id;
-      return isStillStaged || isCommitted ? undefined : staged;
-    }
-
-    /** If one file of a database changed, the others are recorded as they were then. */
-    private withWholeDatabases(changes: Change[]): Change[] {
-      const changed = new Set(changes.map((change) => change.path));
-      const hasEntry = (file: string): boolean =>
-        this.before.snapshot.entries.has(file) || this.after.snapshot.entries.has(file);
-      const sets = Basics.unique([...changed].map(databaseOf)).map(setOf);
-      const members = sets.filter((set) => set.slice(1).some(hasEntry)).flat();
-      const added = members.filter((file) => !changed.has(file) && hasEntry(file));
-      return [...changes, ...added.map((file) => ({ path: file, ...this.versionsAt(file) }))];
-    }
-
-    /** Marks the changes whose content is at another path, or in a new commit or stash. */
-    private markKept(changes: Change[]): void {
-      if (changes.length === 0) return;
-      const withoutTime = (entry?: Entry): string => entry?.stamp.split("@")[0] ?? "";
-      const present = new Set<string>();
-      for (const entry of this.after.snapshot.entries.values()) {
-        present.add(withoutTime(entry));
-        if (entry.version?.kind === "file") present.add(entry.version.hash);
-      }
-      const committed = new Set(
-        this.before.snapshot.repositories.flatMap((it) => this.newlyCommitted(it)),
+      if (!id) return false;
+      const isComparable = version.hash && this.changes.length <= MOST_COMPARED;
+      if (version.priority === "committed" && !isComparable) return true;
+      return (
+        this.idsOf(version, id).includes(id) ||
+        (version.size > Commits.LARGEST_BYTES && this.isLargeBlob(checkout, version, id))
       );
-      for (const change of changes) {
-        const { path: file, before } = change;
-        const stamp = withoutTime(this.before.snapshot.entries.get(file));
-        const isMoved = present.has(before?.kind === "file" ? before.hash : stamp);
-        // SQLite folds these files into the database as it works.
-        const isFoldedIn = file !== databaseOf(file) && lstat(databaseOf(file)) !== undefined;
-        if (isMoved || isFoldedIn || committed.has(file) || this.isNowCommitted(change)) {
-          change.isKept = true;
-        }
-      }
     }
 
-    /** Whether the same bytes now stand in a commit, under whatever name. */
-    private isNowCommitted({ before }: Change): boolean {
-      if (before?.kind !== "file" || this.heads.size === 0 || before.size > 8 * MB) return false;
-      const copy = unless(isSystemError, () =>
-        fs.readFileSync(Store.objectFile(this.scan.env, before.hash)),
-      );
-      if (!copy) return false;
-      const id = crypto
-        .createHash("sha1")
-        .update(`blob ${copy.length}\0`)
-        .update(copy)
-        .digest("hex");
-      this.committedIds ??= new Set(
-        [...this.heads.values()].map(({ after }) => after?.kind === "committed" && after.id),
-      );
-      return this.committedIds.has(id);
+    private idsOf(version: Known, likeId: string): string[] {
+      const copy = Trees.copyOf(version);
+      if (!copy) return [];
+      if (copy.size > Commits.LARGEST_BYTES) return [Commits.lfsIdOf(copy, likeId)];
+      const { same, alike } = Commits.idsOf(Store.objectFile(this.scan.env, copy.hash), likeId);
+      return [...same, ...alike];
     }
 
-    /** The paths that new commits and stashes touch. */
-    private newlyCommitted(before: RepositoryState): string[] {
-      const after = this.after.snapshot.repositories.find(({ root }) => root === before.root);
-      const had = Inventory.tipsOf(before.refs);
-      const fresh = after ? Inventory.tipsOf(after.refs).filter((tip) => !had.includes(tip)) : [];
-      if (fresh.length === 0) return [];
-      const flags = ["-z", "--format=", "--name-only", "-m", "--root", "--no-renames"];
-      const safe = ["--no-show-signature", "--max-count=200", "--ignore-missing", "--stdin"];
-      const input = `${[...fresh, ...had.map((tip) => `^${tip}`)].join("\n")}\n`;
-      const names = this.scan
-        .repositoryAt(before.root)
-        ?.lines("log", { flags: [...flags, ...safe], input });
-      return (names ?? []).map((name) => Files.join(before.root, name.replace(/^\n/, "")));
+    private isLargeBlob({ gitDir }: Checkout, { hash }: Trees.FileVersion, id: string): boolean {
+      const command = {
+        flags: ["--no-filters"],
+        paths: [Store.objectFile(this.scan.env, hash ?? "")],
+      };
+      const place = { gitDir: Repositories.commonDirOf(gitDir) };
+      return hash !== undefined && this.scan.git.lines(place, "hash-object", command)?.[0] === id;
     }
 
-    private compareRepository(before: RepositoryState, difference: Difference): void {
-      const { root } = before;
-      const after = this.after.snapshot.repositories.find((state) => state.root === root);
-      if (!after && !this.after.includes(root)) return;
-      const repository = this.scan.repositoryAt(root);
-      if (before.refs.head !== after?.refs.head) this.compareHeads(before, after?.refs.head);
-      if (!repository) difference.vanished.push(before);
-      const isComparable = repository && after && before.refs !== after.refs;
-      if (isComparable) {
-        difference.refs.push(...this.refChanges(repository, before.refs, after.refs));
-      }
-    }
-
-    /** Notes the committed files that differ between an earlier HEAD and the present one. */
-    private compareHeads({ root, commonDir, refs }: RepositoryState, head?: string): void {
-      const vault = new Store.Vault(this.scan.env, commonDir);
-      const gitDir =
-        lstat(`${commonDir}/objects`) && lstat(`${commonDir}/HEAD`) ? commonDir : vault.gitDir;
-      const algorithm = (refs.head ?? head)?.length === 64 ? "sha256" : "sha1";
-      const emptyTree = crypto.createHash(algorithm).update("tree 0\0").digest("hex");
-      const fields = this.scan.git.lines({ gitDir }, "diff-tree", {
-        flags: ["-z", "-r", "--no-renames"],
-        revisions: [refs.head ?? emptyTree, head ?? emptyTree],
-        variables: vault.exists ? vault.asAlternate : {},
+    /** A worktree or a submodule that has gone is known by the `.git` file that it had. */
+    private checkoutOf(file: string): Checkout | undefined {
+      const folder = path.dirname(file);
+      if (folder === file) return undefined;
+      return remember(this.checkouts, folder, () => {
+        const gone = this.byPath.get(Files.join(folder, ".git"))?.before;
+        const copy = gone && Trees.copyOf(gone);
+        const pointer = copy && Files.peekText(Store.objectFile(this.scan.env, copy.hash));
+        const oldDir = pointer && path.resolve(folder, pointer.replace("gitdir:", "").trim());
+        const repository = this.scan.repositoryAt(folder);
+        const gitDir = repository?.gitDir ?? oldDir;
+        if (!gitDir) return gone?.kind === "folder" ? undefined : this.checkoutOf(folder);
+        const earlier = this.earlierRefs[gitDir] ?? undefined;
+        return { root: folder, gitDir, earlier, now: repository?.refs };
       });
-      if (!fields) this.unlisted.push(root);
-      const versionOf = (mode: string, id: string): Version | undefined => {
-        const blob = Inventory.blobOf(mode, id);
-        return blob && { kind: "committed", root, ...blob };
-      };
-      for (let index = 0; fields && index < fields.length; index += 2) {
-        const [oldMode, newMode, oldId, newId] = fields[index].slice(1).split(" ");
-        const versions = { before: versionOf(oldMode, oldId), after: versionOf(newMode, newId) };
-        if (versions.before || versions.after) {
-          this.heads.set(Files.join(root, fields[index + 1]), versions);
-        }
+    }
+
+    /** Marks the changes whose content stands at another path. */
+    private markMoved(changes: Change[]): void {
+      const arrived = new Set(this.changes.flatMap(({ after }) => contentKeysOf(after)));
+      for (const change of changes) {
+        const isMoved = contentKeysOf(change.before).some((key) => arrived.has(key));
+        if (isMoved || this.isFoldedIn(change) || this.isMovedGap(change)) change.isKept = true;
       }
     }
 
-    /** The branches, tags and stashes that were deleted, or moved away from their only commits. */
-    private refChanges(
-      repository: Inventory.Repository,
-      before: Inventory.Refs,
-      after: Inventory.Refs,
-    ): RefChange[] {
-      const moved = Object.entries(before.commits)
-        .filter(
-          ([name, commit]) => /^refs\/(heads|tags)\//.test(name) && after.commits[name] !== commit,
-        )
-        .map(([name, commit]) => ({ name, commit, isDeleted: after.commits[name] === undefined }));
-      const dropped = before.stashes
-        .filter(({ commit }) => !after.stashes.some((stash) => stash.commit === commit))
-        .map((stash) => ({ name: "refs/stash", ...stash, isDeleted: true }));
-      const left =
-        !before.branch && before.head
-          ? [{ name: "HEAD", commit: before.head, isDeleted: false }]
-          : [];
-      const all = [...moved, ...dropped, ...left];
-      const gone = repository.unreachable(
-        all.map((ref) => ref.commit),
-        Inventory.tipsOf(after),
-      );
-      const changes = all.map(
-        (ref): RefChange => ({ ...ref, root: repository.root, isGone: gone.has(ref.commit) }),
-      );
-      return changes.filter((ref) => ref.isDeleted || ref.isGone);
+    /** Marks the changes whose bytes another file has had all along, unless that is build output. */
+    private markCopied(changes: Change[]): void {
+      const byHash = groupBy(changes, ({ before }) => Trees.copyOf(before)?.hash ?? "");
+      for (const { path: file, seen } of changes.length ? this.tree.filesBelow("/") : []) {
+        const twins = seen.hash ? byHash.get(seen.hash) : undefined;
+        if (!twins || !Trees.isCurrent(file, seen, Files.lstat(file))) continue;
+        if (this.scan.outputAmong([file]).size === 0) for (const twin of twins) twin.isKept = true;
+      }
     }
-  }
-}
 
-/**
- * Core. A project's history: one line for each checkpoint, with what changed since the one before.
- * What changed while a call was open is that call's doing. What changed between calls is the user's.
- */
-namespace Journal {
-  type Change = Snapshots.Change;
+    /** SQLite empties its journal as it works, and its log once that is in the database. */
+    private isFoldedIn({ path: file }: Change): boolean {
+      const database = Trees.databaseOf(file);
+      if (file === database || this.tree.sightOf(database).kind !== "file") return false;
+      return file.endsWith("-journal") || this.byPath.has(database);
+    }
 
-  /**
-   * Where calls overlap, a change belongs to the first of these kinds that claims it:
-   * - restore: guard's own undo or rewind, which claims its `paths`.
-   * - exact: a file tool, which claims its `paths`.
-   * - opaque: any other call, which claims everything.
-   * - delegate: a subagent, which claims what none of its own calls does.
-   */
-  const CLAIMS = ["restore", "exact", "opaque", "delegate"] as const;
+    /** A folder that guard could not look into has gone, and another such has come. */
+    private isMovedGap({ before }: Change): boolean {
+      const isNewGap = ({ path: file, before: old, after }: Change): boolean =>
+        old.kind === "absent" && after.kind === "folder" && !!this.tree.find(file)?.gap;
+      return before.kind === "folder" && this.changes.some(isNewGap);
+    }
 
-  export interface Call {
-    id: string;
-    claim: (typeof CLAIMS)[number];
-    agent: string;
-    session: string;
-    isSubagent?: boolean;
-    /** Masked, as in the log. */
-    command: string;
-    paths?: string[];
-    /** What its verdict knew to be at stake: paths, and the names of refs. */
-    foreseen?: string[];
-    /** The calls that a restore takes back in full. */
-    undoes?: string[];
-    head?: string;
-    branch?: string;
-  }
+    /** Marks the changes whose content, or a later form of it, is in a new commit or stash. */
+    private markCommitted({ root, gitDir, earlier, now }: Checkout, changes: Change[]): void {
+      const had = earlier ? tipsOf(earlier) : [];
+      const fresh = earlier && now ? tipsOf(now).filter((tip) => !had.includes(tip)) : [];
+      if (fresh.length === 0 || !now) return;
+      const ask = (flags: string[], input?: string): string[] =>
+        this.scan.git.lines({ gitDir }, "log", {
+          flags: ["--no-show-signature", "-n200", ...flags],
+          input,
+        }) ?? [];
+      const range = `${[...fresh, ...had.map((tip) => `^${tip}`)].join("\n")}\n`;
+      const raw = ["-z", "--format=%H", "--raw", "--no-abbrev", "-m", "--root", "--no-renames"];
+      const fields = ask([...raw, "--ignore-missing", "--stdin"], range);
+      // A commit that was only fetched says nothing of the edits that were made here.
+      const madeHere = ask([
+        "--walk-reflogs",
+        "--format=%H",
+        "--grep-reflog=^commit",
+        "HEAD",
+        "--",
+      ]);
+      const own = new Set([...madeHere, ...now.stashes.map((stash) => stash.commit)]);
+      const { ids, names } = parseRawLog(fields, own);
+      for (const change of changes) {
+        const isThere = this.idsOf(change.before, fresh[0]).some((id) => ids.has(id));
+        if (isThere || names.has(Files.nameIn(root, change.path))) change.isKept = true;
+      }
+    }
 
-  export type Event =
-    | { kind: "begin"; call: Call }
-    /** `reported` are the paths that the agent was told it had lost. */
-    | { kind: "end"; id: string; reported?: string[] }
-    | { kind: "prompt"; session: string }
-    | { kind: "check" };
+    private assessRepository(gitDir: string, changes: Change[]): void {
+      const earlier = this.earlierRefs[gitDir];
+      const now = this.tree.state.refs[gitDir];
+      const moved = changes.filter(({ before }) => before.kind === "ref" && before.commit);
+      if (now && moved.length) this.markGoneCommits(gitDir, now, moved);
+      const isOfWhole = ({ path: file, after, isToldByRefs }: Change): boolean =>
+        !isToldByRefs && after.kind === "absent" && /objects|refs/.test(`${locate(file)?.part}`);
+      const sign = changes.find((change) => !refAt(change.path) && isOfWhole(change));
+      const head = this.byPath.get(`${gitDir}/HEAD`)?.before;
+      const isMoved =
+        head?.kind === "file" &&
+        this.changes.some(({ after }) => after.kind === "file" && Trees.isUntouched(head, after));
+      const isOwnHistory = path.basename(gitDir) === ".git" && earlier?.head !== undefined;
+      // Where git was only slow or missing, it proves nothing that it could not read the refs.
+      const isBroken = now !== null || this.scan.git.lines({}, "version") !== undefined;
+      if (sign && isOwnHistory && isBroken && !isMoved) sign.isLoss = true;
+    }
 
-  export interface Line extends Partial<Snapshots.Difference> {
-    at: number;
-    day: number;
-    event: Event;
-    /** Ties the line to the snapshot that was written with it. */
-    token?: string;
-  }
+    private markGoneCommits(gitDir: string, now: Refs, changes: Change[]): void {
+      const commitOf = ({ before }: Change): string =>
+        (before.kind === "ref" && before.commit) || "";
+      const repository = new Inventory.Repository(this.scan.git, gitDir, gitDir);
+      const gone = repository.unreachable(changes.map(commitOf), tipsOf(now));
+      for (const change of changes.filter((it) => gone.has(commitOf(it)))) {
+        const isOnBranch =
+          change.before.kind === "ref" &&
+          refAt(change.path)?.name === "HEAD" &&
+          change.before.label;
+        if (!isOnBranch) change.isLoss = true;
+      }
+    }
 
-  export function fileOf(env: Basics.Environment, project: string): string {
-    return `${Store.projectFolder(env, project)}/journal.jsonl`;
-  }
-
-  /** Newest first. A line that a kill or a full disk has torn is skipped. */
-  export function* linesBackwards(file: string): Generator<Line> {
-    for (const block of Files.blocksBackwards(file)) {
-      for (const text of block.split("\n").reverse()) {
-        const line = Json.tryParse(text);
-        if (Json.isObject(line) && Json.isObject(line.event)) yield line as unknown as Line;
+    /** Another session may be at work in a worktree or a repository that this tree holds too. */
+    private markNeighbours(): void {
+      const { env, project } = this.scan;
+      const { calls, refs } = this.tree.state;
+      if (calls.length === 0) return;
+      const ownDir = this.scan.repositoryAt(project)?.gitDir ?? "";
+      const ownBranches = [refs[ownDir]?.branch, this.earlierRefs[ownDir]?.branch];
+      const since = Math.min(...calls.map((call) => call.at));
+      const sessions = new Map<string, string[]>();
+      for (const change of this.changes) {
+        const gitDir = locate(change.path)?.gitDir;
+        const root = gitDir ? workTreeOf(gitDir) : this.checkoutOf(change.path)?.root;
+        const ref = refAt(change.path);
+        if (!root || root === project || (ref && ownBranches.includes(ref.name))) continue;
+        const there = remember(sessions, root, () => sessionsAtWork(env, root, since));
+        if (there.length) change.neighbours = there;
       }
     }
   }
 
-  /** How far back a call's beginning is looked for. */
-  export const LONGEST_CALL_LINES = 5000;
-
-  /**
-   * Reads back to the first line that passes `isFarEnough`, and on to where its open calls began.
-   */
-  export function read(file: string, isFarEnough: (line: Line, count: number) => boolean): History {
-    const lines: Line[] = [];
-    const unbegun = new Set<string>();
-    let enoughAt: number | undefined;
-    for (const line of linesBackwards(file)) {
-      lines.push(line);
-      if (line.event.kind === "end") unbegun.add(line.event.id);
-      if (line.event.kind === "begin") unbegun.delete(line.event.call.id);
-      if (enoughAt === undefined && isFarEnough(line, lines.length)) enoughAt = lines.length;
-      if (enoughAt === undefined) continue;
-      if (unbegun.size === 0 || lines.length > enoughAt + LONGEST_CALL_LINES) break;
-    }
-    return new History(lines.reverse());
+  function contentKeysOf(version: Known): string[] {
+    if (version.kind !== "file") return [];
+    return [
+      version.hash ?? `${version.size}@${version.mtime}`,
+      `${version.inode}:${version.size}@${version.mtime}`,
+    ];
   }
 
-  export function begins(line: Line, id: string): boolean {
-    return line.event.kind === "begin" && line.event.call.id === id;
+  /** The blobs that commits bring, and the names of the files that the `own` ones touch. */
+  function parseRawLog(
+    fields: string[],
+    own: Set<string>,
+  ): { ids: Set<string>; names: Set<string> } {
+    const found = { ids: new Set<string>(), names: new Set<string>() };
+    let commit = "";
+    for (let index = 0; index < fields.length; index++) {
+      const field = fields[index].trimStart();
+      if (!field.startsWith(":")) {
+        commit = field;
+        continue;
+      }
+      found.ids.add(field.split(" ")[3]);
+      index++;
+      if (own.has(commit)) found.names.add(fields[index]);
+    }
+    return found;
   }
 
-  /**
-   * One change, the line at which it was found, and the calls that made it. None means the user.
-   */
-  export interface Edit {
-    change: Change;
-    index: number;
-    by: Call[];
+  function workTreeOf(gitDir: string): string {
+    const isLinked = gitDir !== Repositories.commonDirOf(gitDir);
+    const pointer = isLinked ? Files.peekText(`${gitDir}/gitdir`)?.trim() : undefined;
+    return path.dirname(path.resolve(gitDir, pointer ?? "."));
   }
 
-  /** All that one call did. */
-  export interface Operation extends Snapshots.Difference {
-    call: Call;
-    at: number;
-    /** The lines at which it began and at which it last did something. */
-    index: number;
-    lastIndex: number;
-    /** The line at which its turn began. */
-    turnIndex: number;
-    hasEnded: boolean;
-    isUndone: boolean;
+  /** The sessions that have had a call open in a project since a time. */
+  function sessionsAtWork(env: Environment, project: string, since: number): string[] {
+    const overBefore = new Set<string>();
+    const sessions = new Set<string>();
+    for (const line of Journal.linesBackwards(Journal.fileOf(env, project))) {
+      if (line.at < since - HOUR) break;
+      if (line.kind === "end" && line.at < since) overBefore.add(line.id);
+      if (line.kind === "begin" && !overBefore.has(line.call.id)) sessions.add(line.call.session);
+    }
+    return [...sessions];
   }
 
-  /** A stretch of the journal, with each change put down to whoever made it. Oldest first. */
-  export class History {
-    readonly edits: Edit[] = [];
-    readonly operations: Operation[] = [];
-    private readonly changesOf = new Map<Operation, Map<string, Change>>();
-    private readonly pathsOf = new Map<Operation, Set<string>>();
-
-    constructor(readonly lines: Line[]) {
-      const endedAt = new Map(
-        lines.map(({ event }, index) => [event.kind === "end" && event.id, index]),
-      );
-      const firstOfSession = new Map<string, number>();
-      let open: Operation[] = [];
-      let promptIndex: number | undefined;
-      for (const [index, line] of lines.entries()) {
-        const { event } = line;
-        this.attribute(line, index, open);
-        // For a call that sends no event afterwards, the next checkpoint stands in.
-        open = open.filter((operation) => operation.hasEnded);
-        if (event.kind === "end") open = open.filter((operation) => operation.call.id !== event.id);
-        if (event.kind === "prompt") promptIndex = index;
-        if (event.kind !== "begin") continue;
-        const { call } = event;
-        const sessionIndex = Basics.remember(firstOfSession, call.session, () => index);
-        const turnIndex = promptIndex ?? sessionIndex;
-        const hasEnded = Number(endedAt.get(call.id)) > index;
-        open.push(this.addOperation(call, { at: line.at, index, turnIndex, hasEnded }));
-      }
-      this.finish();
-    }
-
-    private addOperation(
-      call: Call,
-      facts: Pick<Operation, "at" | "index" | "turnIndex" | "hasEnded">,
-    ): Operation {
-      const nothing = { changes: [], refs: [], vanished: [], isUndone: false };
-      const operation: Operation = { call, ...facts, lastIndex: facts.index, ...nothing };
-      this.operations.push(operation);
-      this.pathsOf.set(operation, new Set(call.paths));
-      this.changesOf.set(operation, new Map());
-      return operation;
-    }
-
-    private claimants(open: Operation[], file?: string): Operation[] {
-      const claims = (operation: Operation): boolean => {
-        if (!operation.call.paths) return true;
-        if (file === undefined) return operation.call.claim === "restore";
-        return this.pathsOf.get(operation)?.has(file) ?? false;
-      };
-      const willing = open.filter(claims);
-      const first = CLAIMS.find((kind) =>
-        willing.some((operation) => operation.call.claim === kind),
-      );
-      return willing.filter((operation) => operation.call.claim === first);
-    }
-
-    private attribute(line: Line, index: number, open: Operation[]): void {
-      for (const change of line.changes ?? []) {
-        const operations = this.claimants(open, change.path);
-        this.edits.push({ change, index, by: operations.map((operation) => operation.call) });
-        for (const operation of operations) this.addChange(operation, change, index);
-      }
-      for (const operation of line.refs || line.vanished ? this.claimants(open) : []) {
-        operation.refs.push(...(line.refs ?? []));
-        operation.vanished.push(...(line.vanished ?? []));
-      }
-    }
-
-    /** Several changes of one path add up to one, from the first version to the last. */
-    private addChange(operation: Operation, change: Change, index: number): void {
-      const changes = this.changesOf.get(operation);
-      const first = changes?.get(change.path);
-      const unstaged = first?.unstaged ?? change.unstaged;
-      changes?.set(change.path, first ? { ...change, before: first.before, unstaged } : change);
-      operation.lastIndex = index;
-    }
-
-    private finish(): void {
-      const undone = new Set<string>();
-      for (const operation of this.operations.toReversed()) {
-        operation.changes = [...(this.changesOf.get(operation)?.values() ?? [])];
-        operation.isUndone = undone.has(operation.call.id);
-        if (!operation.hasEnded || operation.isUndone) continue;
-        for (const id of operation.call.undoes ?? []) undone.add(id);
-      }
-    }
-
-    operation(id: string): Operation | undefined {
-      return this.operations.findLast((operation) => operation.call.id === id);
-    }
-
-    /** The files whose present content is one session's own work, as of a line. */
-    ownWork(session: string, until = this.lines.length): Map<string, Origin> {
-      const origins = new Map<string, Origin>();
-      /** Contents that were the user's. Moved or unstashed, they still are. */
-      const usersHashes = new Set<string>();
-      const edits = this.edits.filter(({ index }) => index <= until);
-      for (const together of Basics.groupBy(edits, ({ index }) => index).values()) {
-        for (const { change } of together) {
-          if (change.before?.kind === "file" && !origins.has(change.path)) {
-            usersHashes.add(change.before.hash);
-          }
-        }
-        for (const edit of together) {
-          const origin = originAfter(edit, session, usersHashes, origins.get(edit.change.path));
-          if (origin) origins.set(edit.change.path, origin);
-          else origins.delete(edit.change.path);
-        }
-      }
-      return origins;
-    }
-
-    /** The line at which a session's latest turn began. */
-    lastPromptOf(session: string): number {
-      return this.lines.findLastIndex(
-        ({ event }) => event.kind === "prompt" && event.session === session,
-      );
-    }
-  }
+  // ---- A session's own work
 
   /** How a file came to hold what only an agent wrote, and at which line. */
   export interface Origin {
@@ -9360,1342 +12384,597 @@ namespace Journal {
     index: number;
   }
 
-  function originAfter(
-    edit: Edit,
+  /** The files whose content is one session's own work, as of a line. */
+  export function ownWork(
+    history: Journal.History,
     session: string,
-    usersHashes: Set<string>,
-    earlier?: Origin,
-  ): Origin | undefined {
-    const { before, after } = edit.change;
-    const isBySession = edit.by.some(
-      (call) => call.session === session && call.claim !== "restore",
-    );
-    if (!isBySession || after?.kind === "uncovered") return undefined;
-    if (after?.kind === "file" && usersHashes.has(after.hash)) return undefined;
-    if (before === undefined) return { kind: "created", index: edit.index };
-    return before.kind === "committed" ? { kind: "edited", index: edit.index } : earlier;
+    until = history.lines.length,
+  ): Map<string, Origin> {
+    const origins = new Map<string, Origin>();
+    /** Contents that were the user's. Moved or unstashed, they still are. */
+    const usersContent = new Set<string>();
+    const began = history.turns.find((turn) => turn.session === session)?.at ?? 0;
+    const originAfter = (edit: Journal.Edit): Origin | undefined => {
+      const { path: file, before, after, commit } = edit.change;
+      const isUsers = contentKeysOf(after).some((key) => usersContent.has(key));
+      if (!Journal.isWorkOf(session, edit) || isUsers) return undefined;
+      if (before.kind !== "absent")
+        return commit ? { kind: "edited", index: edit.index } : origins.get(file);
+      return Trees.isOlderThan(after, began) ? undefined : { kind: "created", index: edit.index };
+    };
+    const edits = history.edits.filter(({ index }) => index <= until);
+    for (const together of groupBy(edits, ({ index }) => index).values()) {
+      const users = together.filter(({ change }) => !origins.has(change.path) && !change.commit);
+      for (const key of users.flatMap(({ change }) => contentKeysOf(change.before)))
+        usersContent.add(key);
+      for (const edit of together) {
+        const origin = originAfter(edit);
+        if (origin) origins.set(edit.change.path, origin);
+        else origins.delete(edit.change.path);
+      }
+    }
+    return origins;
   }
-}
 
-/**
- * Core. Reads from the journal what a call destroyed that its verdict did not foresee:
- * irreplaceable files that are not the session's own, protected files, branches and repositories.
- */
-namespace Losses {
-  type Change = Snapshots.Change;
-  type RepositoryState = Snapshots.RepositoryState;
+  // ---- What to report
 
   export interface Loss {
-    command: string;
-    /** Paths, and the names of branches. */
-    names: string[];
-    /** Those of them that guard has no copy of. */
-    uncovered: string[];
-  }
-
-  export interface Facts {
-    isProtected(file: string): boolean;
-    /** A function, because it reads the whole session, and most calls destroy nothing. */
-    ownWork(): Map<string, Journal.Origin>;
-  }
-
-  export function of(history: Journal.History, id: string, facts: Facts): Loss | undefined {
-    const operation = history.operation(id);
-    if (!operation) return undefined;
-    const known = alreadyTold(history, operation);
-    const isNews = (name: string): boolean => !Files.findUp(name, (it) => known.has(it));
-    const changes = operation.changes.filter((change) => isNews(change.path));
-    const files = lostFiles(changes, facts);
-    const repositories = lostRepositories(history, operation);
-    const others = [...lostBranches(operation), ...repositories.map((it) => it.commonDir)];
-    const names = [...files.map((change) => change.path), ...others.filter(isNews)];
-    const uncovered = [
-      ...files.filter(({ before }) => before?.kind === "uncovered").map((change) => change.path),
-      ...repositories.filter((state) => !isKeptWhole(state)).map((state) => state.commonDir),
-    ];
-    return names.length ? { command: operation.call.command, names, uncovered } : undefined;
-  }
-
-  export function isKeptWhole({ isInVault, lacksPast }: RepositoryState): boolean {
-    return isInVault && !lacksPast;
-  }
-
-  /** What the verdicts and reports of this call, and of those beside it, have named. */
-  function alreadyTold(history: Journal.History, operation: Journal.Operation): Set<string> {
-    const overlapping = history.operations.filter((other) => other.lastIndex >= operation.index);
-    const foreseen = overlapping.flatMap(({ call }) => call.foreseen ?? []);
-    const events = history.lines.slice(operation.index).map((line) => line.event);
-    const reported = events.flatMap((event) => (event.kind === "end" && event.reported) || []);
-    return new Set([...foreseen, ...reported]);
-  }
-
-  function lostFiles(changes: Change[], facts: Facts): Change[] {
-    const destroyed = changes.filter(Snapshots.destroysWork);
-    const own = destroyed.length ? facts.ownWork() : new Map<string, Journal.Origin>();
-    const isOwn = ({ path: file, after }: Change): boolean => {
-      const isOwnEditTakenBack = own.has(file) && after?.kind === "committed";
-      return own.get(file)?.kind === "created" || isOwnEditTakenBack;
-    };
-    const isProtected = ({ path: file, before }: Change): boolean =>
-      before !== undefined && before.kind !== "folder" && facts.isProtected(file);
-    return Basics.unique([...destroyed.filter((it) => !isOwn(it)), ...changes.filter(isProtected)]);
-  }
-
-  function lostBranches({ refs }: Journal.Operation): string[] {
-    const gone = refs.filter((ref) => ref.isDeleted && ref.isGone);
-    return gone.map((ref) => ref.name).filter((name) => name !== "refs/stash");
-  }
-
-  function lostRepositories(
-    history: Journal.History,
-    operation: Journal.Operation,
-  ): RepositoryState[] {
-    const wasMoved = ({ root }: RepositoryState): boolean =>
-      operation.changes.some((change) => change.isKept && Files.contains(root, change.path));
-    const wasMadeByCall = ({ root }: RepositoryState): boolean =>
-      history.edits.some(
-        ({ change, index }) => index > operation.index && change.path === root && !change.before,
-      );
-    const withCommits = operation.vanished.filter((state) => !state.isLinked && state.refs.head);
-    return withCommits.filter((state) => !wasMoved(state) && !wasMadeByCall(state));
-  }
-}
-
-/**
- * Core. Takes a project's checkpoints. Each is a snapshot, compared with the one before; the
- * difference goes into the journal. All of it happens under the project's lock.
- */
-namespace Checkpoints {
-  const { LIMIT } = Basics;
-  const { contains } = Files;
-  type Snapshot = Snapshots.Snapshot;
-  type Scope = Snapshots.Scope;
-
-  /** What one call adds to the scope, until it ends. */
-  export interface CallScope extends Scope {
     id: string;
+    command: string;
+    /** Of files, refs and repositories. */
+    paths: string[];
+    /** Those of them that guard has no whole copy of, and those that it has only an older one of. */
+    uncovered: string[];
+    aged: string[];
+    isDoubtful: boolean;
   }
 
-  export interface State {
-    project: string;
-    snapshot: Snapshot;
-    callScopes: CallScope[];
-    /** It counts the checkpoints that found a change, so that the watchdog can tell progress. */
-    revision?: number;
+  /** Who is to hear of losses. */
+  export interface Audience {
+    session: string;
+    startedAt: number;
+    /** The session's calls that may have lost something, and when the first of them began. */
+    ids: string[];
+    since: number;
+    /** A request that is made twice gets the same answer twice. */
+    request?: string;
+    isProtected(file: string): boolean;
   }
 
-  /** As it is written to state.json. */
-  interface StoredState extends Omit<State, "snapshot"> {
-    format: 2;
-    token: string;
-    snapshot: Omit<Snapshot, "entries">;
-    entries: [string, Snapshots.Entry][];
+  /** What these calls have lost, or may have, that their verdicts did not foresee and no report has named. */
+  export function untold(project: Checkpoints.Project, audience: Audience): Loss[] {
+    const { ids, session, request, startedAt, isProtected } = audience;
+    const matters = ({ path: file, before, isLoss }: Change): boolean =>
+      isLoss || (before.kind !== "absent" && before.kind !== "folder" && isProtected(file));
+    // Most calls destroy nothing, and the session's history is long.
+    const recent = Journal.read(project.journal, audience.since, ids).edits;
+    if (!recent.some(({ change }) => matters(change))) return [];
+
+    const history = Journal.read(project.journal, Math.min(startedAt, audience.since - HOUR), ids);
+    const told = new Set<string>();
+    return history.operations
+      .filter(({ call }) => ids.includes(call.id))
+      .flatMap((operation) => {
+        for (const file of toldSince(history, operation, session, request)) told.add(file);
+        const own = session ? ownWork(history, operation.session, operation.index) : new Map();
+        const isNews = (change: Change): boolean => {
+          const name = nameOf(change);
+          if (Files.findUp(name, (it) => told.has(it)) || told.has(name)) return false;
+          return isProtected(name) || (isWorthTelling(project, change) && !isOwn(own, change));
+        };
+        const byDoubt = groupBy(
+          operation.edits,
+          (edit) => !edit.isSure || edit.isContested === true,
+        );
+        return [...byDoubt].flatMap(([isDoubtful, edits]) => {
+          const all = Journal.netChanges(edits);
+          const lost = all.filter(matters).filter(isNews);
+          for (const change of lost) told.add(nameOf(change));
+          const { id, command } = operation.call;
+          return lost.length ? { id, command, isDoubtful, ...coverOf(project.env, lost, all) } : [];
+        });
+      });
   }
 
-  /** For agents that never say when a call has ended. */
-  const MOST_CALL_SCOPES = 8;
-
-  const states = new Basics.Cache<{ stamp: string; state: State }>(8);
-
-  /** The state in a project's folder of the store. */
-  export function readState(folder: string): State | undefined {
-    const file = `${folder}/state.json`;
-    const stamp = Files.stampOf(Files.lstat(file));
-    if (states.get(file)?.stamp === stamp) return states.get(file)?.state;
-    // A reader without the lock may come while the next state is being put in place.
-    const read = Json.readOwn<StoredState>;
-    const stored = read(file) ?? read(`${folder}/state.next`) ?? read(file);
-    if (!stored) return undefined;
-    const snapshot = { ...stored.snapshot, entries: new Map(stored.entries) };
-    const { project, callScopes, revision } = stored;
-    const state = { project, snapshot, callScopes, revision };
-    if (stamp !== Files.stampOf(undefined)) states.set(file, { stamp, state });
-    return state;
-  }
-
-  /**
-   * Writes a state, and the journal line that leads to it. The line is the commit: a state that a
-   * kill left without its line is dropped, and one that has its line is put in place.
-   */
-  export function writeState(folder: string, state: State, line?: Journal.Line): void {
-    const token = crypto.randomUUID();
-    const { entries, ...snapshot } = state.snapshot;
-    const stored: StoredState = { format: 2, token, ...state, snapshot, entries: [...entries] };
-    const file = `${folder}/state.json`;
-    fs.writeFileSync(`${folder}/state.next`, JSON.stringify(stored), { mode: 0o600 });
-    if (line) Files.appendLine(`${folder}/journal.jsonl`, JSON.stringify({ ...line, token }));
-    // Renaming over a file would make ext4 go to the disk.
-    fs.rmSync(file, { force: true });
-    fs.renameSync(`${folder}/state.next`, file);
-    states.set(file, { stamp: Files.stampOf(Files.lstat(file)), state });
-  }
-
-  function finishInterruptedWrite(folder: string): void {
-    const next = `${folder}/state.next`;
-    if (!fs.existsSync(next)) return;
-    const [last] = Journal.linesBackwards(`${folder}/journal.jsonl`);
-    const token = Json.readOwn<StoredState>(next)?.token;
-    const isCommitted = last?.token === token || !fs.existsSync(`${folder}/state.json`);
-    if (token !== undefined && isCommitted) fs.renameSync(next, `${folder}/state.json`);
-    else Files.remove(next);
-  }
-
-  /** Runs `work` while no other guard changes this project's folder of the store. */
-  export function whileLocked<T>(folder: string, patienceMs: number, work: () => T): T {
-    const release = Files.lock(`${folder}/lock`, patienceMs);
-    try {
-      finishInterruptedWrite(folder);
-      return work();
-    } finally {
-      release();
-    }
-  }
-
-  /** The home folder, what lies above it, and temp folders themselves are never taken whole. */
-  export function mayTakeWhole({ env, rules }: Inventory.Scan, folder: string): boolean {
-    const isTempRoot = folder === env.temp || rules.paths("tempRoot").has(folder);
-    const isSystem = rules.paths("vital").has(folder) || contains(Basics.stored(env), folder);
-    return !contains(folder, env.home) && !isTempRoot && !isSystem;
-  }
-
-  /** Opens a project for `work`. It throws if the store cannot be used. */
-  export function open<T>(
-    scan: Inventory.Scan,
-    limits: Settings.Limits,
-    work: (it: Project) => T,
-  ): T {
-    const folder = Store.projectFolder(scan.env, scan.project);
-    const patienceMs = Math.min(scan.git.timeLeft, 2 * LIMIT.lockMs);
-    return whileLocked(folder, patienceMs, () => work(new Project(scan, limits, folder)));
-  }
-
-  export class Project {
-    private state: State;
-    private readonly writer: Store.Writer;
-
-    constructor(
-      readonly scan: Inventory.Scan,
-      readonly limits: Settings.Limits,
-      private readonly folder: string,
-    ) {
-      const fresh = { project: scan.project, snapshot: Snapshots.EMPTY, callScopes: [] };
-      this.state = readState(folder) ?? fresh;
-      this.writer = new Store.Writer(scan.env, limits);
-    }
-
-    get journal(): string {
-      return `${this.folder}/journal.jsonl`;
-    }
-
-    get snapshot(): Snapshot {
-      return this.state.snapshot;
-    }
-
-    /** The project's own repository, as last seen. */
-    get refs(): Inventory.Refs | undefined {
-      return this.refsIn(this.snapshot);
-    }
-
-    get revision(): number {
-      return this.state.revision ?? 0;
-    }
-
-    /** Brings the journal up to the present. */
-    catchUp(): void {
-      this.checkpoint(undefined);
-    }
-
-    prompt(session: string): void {
-      this.checkpoint({ kind: "prompt", session });
-    }
-
-    turnEnded(): void {
-      this.checkpoint({ kind: "check" });
-    }
-
-    /** Opens a call. `catchUp` has just run, so only what `extra` adds is left to copy. */
-    begin(call: Journal.Call, extra: Scope): void {
-      const { head, branch } = this.refs ?? {};
-      const event: Journal.Event = { kind: "begin", call: { ...call, head, branch } };
-      const scope = { ...extra, id: call.id };
-      const addsNothing = scope.roots.length + scope.files.length + scope.spares.length === 0;
-      if (addsNothing) this.append(event);
-      else this.checkpoint(event, [...this.state.callScopes, scope].slice(-MOST_CALL_SCOPES));
-    }
-
-    /** Closes a call. Given a way to tell the session's own work, it returns what was lost. */
-    end(id: string, ownWork?: Losses.Facts["ownWork"]): Losses.Loss | undefined {
-      this.catchUp();
-      const isProtected = (file: string): boolean => this.scan.inClass("protected", file);
-      const loss = ownWork && Losses.of(this.historyOfEnded(id), id, { isProtected, ownWork });
-      this.append({ kind: "end", id, reported: loss?.names });
-      const stillOpen = this.state.callScopes.filter((scope) => scope.id !== id);
-      if (stillOpen.length < this.state.callScopes.length) {
-        this.save({ ...this.state, callScopes: stillOpen });
-      }
-      return loss;
-    }
-
-    /** The journal since a call began, as it will be once the call has ended. */
-    private historyOfEnded(id: string): Journal.History {
-      const isFarEnough = (line: Journal.Line, count: number): boolean =>
-        Journal.begins(line, id) || count > Journal.LONGEST_CALL_LINES;
-      const { lines } = Journal.read(this.journal, isFarEnough);
-      return new Journal.History([...lines, this.lineFor({ kind: "end", id })]);
-    }
-
-    /** Whether a whole copy of the file, as it is now, is in the store. */
-    holds(file: string): boolean {
-      const entry = this.snapshot.entries.get(file);
-      const kind = entry?.version?.kind;
-      return (
-        (kind === "file" || kind === "link") && entry?.stamp === Files.stampOf(Files.lstat(file))
-      );
-    }
-
-    /** Like `holds`, and reads the copy too. A damaged one is made again by the next checkpoint. */
-    verifies(file: string): boolean {
-      const entry = this.snapshot.entries.get(file);
-      if (!entry || !this.holds(file)) return false;
-      const { version } = entry;
-      const isDamaged =
-        version?.kind === "file" &&
-        Basics.problemOf(() => Store.verified(this.scan.env, version.hash));
-      if (isDamaged) entry.isUnsure = true;
-      return !isDamaged;
-    }
-
-    /** Whether a repository's commits are in its vault. */
-    holdsHistory(root: string): boolean {
-      return this.snapshot.repositories.some((state) => state.root === root && state.isInVault);
-    }
-
-    /** Whether every checkpoint of the project looks at this path. */
-    isInProject(file: string): boolean {
-      const { output, unseen } = this.snapshot;
-      const isBlind = [...output, ...unseen].some((folder) => contains(folder, file));
-      return (
-        this.takesProject &&
-        contains(this.scan.project, file) &&
-        !isBlind &&
-        !file.includes("/.git/")
-      );
-    }
-
-    private get takesProject(): boolean {
-      return this.limits.enabled && mayTakeWhole(this.scan, this.scan.project);
-    }
-
-    private scopeWith(callScopes: CallScope[]): Scope {
-      const { env, project } = this.scan;
-      const profiles = Rules.shipped().names.profiles.map((name) =>
-        Files.realPath(`${env.home}/${name}`),
-      );
-      const all = (key: keyof Scope, own: string[]): string[] =>
-        Basics.unique([...own, ...callScopes.flatMap((scope) => scope[key])]);
-      return {
-        roots: all("roots", this.takesProject ? [project] : []),
-        files: all("files", this.limits.enabled ? profiles : []),
-        spares: all("spares", []),
-      };
-    }
-
-    private lineFor(event: Journal.Event): Journal.Line {
-      return { at: Date.now(), day: this.writer.day, event };
-    }
-
-    private append(event: Journal.Event): void {
-      Files.appendLine(this.journal, JSON.stringify(this.lineFor(event)));
-    }
-
-    private save(state: State, line?: Journal.Line): void {
-      writeState(this.folder, state, line);
-      this.state = state;
-    }
-
-    /** Takes a snapshot, and writes down how it differs from the last. */
-    private checkpoint(event: Journal.Event | undefined, newScopes?: CallScope[]): void {
-      const { scan, writer, limits, snapshot: before } = this;
-      const callScopes = newScopes ?? this.state.callScopes;
-      const scope = this.scopeWith(callScopes);
-      const snapshot = new Snapshots.Taker(scan, writer, limits, before, scope).take();
-      writer.settle();
-      if (newScopes || !Snapshots.isUnchanged(before, snapshot)) {
-        this.advanceTo(snapshot, callScopes, event);
-      } else if (event) {
-        this.append(event);
-      }
-    }
-
-    private advanceTo(snapshot: Snapshot, callScopes: CallScope[], event?: Journal.Event): void {
-      const { scan } = this;
-      // Copying may have used up the time, and a comparison cut short would be wrong for good.
-      scan.git.allow(Math.max(scan.git.timeLeft, LIMIT.checkpointMs / 2));
-      const difference = new Snapshots.Comparison(scan, this.snapshot, snapshot).run();
-      const found = Object.entries(difference).filter(([, list]) => list.length > 0);
-      const line = { ...this.lineFor(event ?? { kind: "check" }), ...Object.fromEntries(found) };
-      const headHasMoved = this.refsIn(snapshot)?.head !== this.refs?.head;
-      const revision = found.length > 0 || headHasMoved ? this.revision + 1 : this.revision;
-      const state = { project: scan.project, snapshot, callScopes, revision };
-      this.save(state, event || found.length > 0 ? line : undefined);
-    }
-
-    private refsIn({ repositories }: Snapshot): Inventory.Refs | undefined {
-      return repositories.find(({ root }) => root === this.scan.project)?.refs;
-    }
-  }
-
-  /** What the latest checkpoint has no copy of. */
-  export function uncoveredIn({ entries, unseen, repositories, scope }: Snapshot): string[] {
-    const files = [...entries].filter(([, { version }]) => version?.kind === "uncovered");
-    const isTaken = (root: string): boolean => scope.roots.some((top) => contains(top, root));
-    const histories = repositories.filter(
-      (state) => !Losses.isKeptWhole(state) && isTaken(state.root),
+  /** What the verdicts of this call and of those beside it have named, and the session's reports. */
+  function toldSince(
+    history: Journal.History,
+    { index }: Journal.Operation,
+    session: string,
+    request?: string,
+  ): string[] {
+    const overlapping = history.operations.filter(
+      (other) => (other.endIndex ?? other.index) >= index,
     );
-    return [
-      ...unseen,
-      ...files.map(([file]) => file),
-      ...histories.map(({ commonDir }) => commonDir),
-    ];
+    const isReport = (line: Journal.Line): boolean =>
+      line.kind === "report" && line.session === session && (!request || line.request !== request);
+    const reported = history.lines
+      .slice(index)
+      .filter(isReport)
+      .flatMap((line) => ("paths" in line ? line.paths : []));
+    return [...overlapping.flatMap(({ call }) => call.foreseen ?? []), ...reported];
+  }
+
+  /** A loss within a repository's own folder is that of the repository. */
+  function nameOf({ path: file }: Change): string {
+    return refAt(file) ? file : (locate(file)?.gitDir ?? file);
+  }
+
+  /** Amends and popped stashes leave commits behind all day. What is back already is no news. */
+  function isWorthTelling(
+    { tree }: Checkpoints.Project,
+    { path: file, before, after }: Change,
+  ): boolean {
+    const ref = refAt(file);
+    if (ref) return after.kind === "absent" && !ref.name.startsWith(Repositories.STASH);
+    return (
+      locate(file) !== undefined ||
+      !Trees.isSame(before, tree.sightOf(file)) ||
+      before.kind === "folder"
+    );
+  }
+
+  function isOwn(own: Map<string, Origin>, change: Change): boolean {
+    const origin = own.get(nameOf(change));
+    return origin?.kind === "created" || (origin !== undefined && !isWiped(change));
+  }
+
+  /** Each copy is read before anyone is told that it can be brought back. */
+  function coverOf(
+    env: Environment,
+    lost: Change[],
+    all: Change[],
+  ): Pick<Loss, "paths" | "uncovered" | "aged"> {
+    const isWhole = ({ before }: Change): boolean => {
+      if (before.kind !== "file") return before.kind !== "folder" || !before.hasGap;
+      const copy = Trees.copyOf(before) ?? before.older;
+      return copy !== undefined && !Store.faultOf(env, copy);
+    };
+    const partsOf = (change: Change): Change[] => {
+      const gitDir = locate(change.path)?.gitDir;
+      const isPart = (it: Change): boolean =>
+        Files.contains(`${gitDir}`, it.path) && it.after.kind === "absent";
+      return gitDir ? all.filter(isPart) : [change];
+    };
+    const isAged = ({ before }: Change): boolean => before.kind === "file" && !before.hash;
+    const covered = new Set(lost.filter((change) => partsOf(change).every(isWhole)));
+    return {
+      paths: Basics.unique(lost.map(nameOf)).sort(),
+      uncovered: Basics.unique(lost.filter((change) => !covered.has(change)).map(nameOf)),
+      aged: [...covered].filter(isAged).map(nameOf),
+    };
   }
 }
 
-/** Core. `undo` and `rewind`: a plan from the journal, and the careful carrying out of it. */
-namespace Restore {
-  const { MB, problemOf } = Basics;
-  const { contains, lstat, native } = Files;
-  const { databaseOf, isSameVersion } = Snapshots;
-  type Version = Snapshots.Version;
-  type History = Journal.History;
-  type Operation = Journal.Operation;
-  type Scan = Inventory.Scan;
+/** Turns what earlier releases saved into lines at the start of today's journals. */
+namespace Migration {
+  const { HOUR, Deadline, stored } = Basics;
+  const { lstat, pathsIn } = Files;
+  const { ABSENT } = Trees;
+  type Environment = Basics.Environment;
+  type Change = Looks.Change;
+  type Known = Trees.Known;
 
-  /** One path, and what is to stand there. With no version, it is removed into the store. */
-  export interface Step {
+  // ---- Format 2: store/projects/KEY, with a vault of commits for each repository
+
+  /** It left a committed file to git. */
+  type OldVersion =
+    | { kind: "file"; hash: string; size: number; mode: number; isSpare?: boolean }
+    | { kind: "link"; target: string }
+    | { kind: "folder"; mode: number }
+    | { kind: "committed"; root: string; id: string; mode: string }
+    | { kind: "uncovered"; size: number };
+
+  interface OldChange {
     path: string;
-    version?: Version;
-    staged?: Snapshots.Staged;
+    before?: OldVersion;
+    after?: OldVersion;
+    unstaged?: { root: string; id: string; mode: string; hash?: string };
+    isKept?: boolean;
   }
 
-  export interface Plan {
-    steps: Step[];
-    refs: Snapshots.RefChange[];
-    repositories: Snapshots.RepositoryState[];
-    /** Paths that the user has changed since, and that are left as the user had them. */
-    usersOwn: string[];
-    /** Files that the call created, which an undo leaves. */
-    created: string[];
-    undoes: string[];
-    /** Where the commits of each repository that has gone used to lie. */
-    commonDirs: Map<string, string>;
+  interface OldRef {
+    root: string;
+    name: string;
+    commit: string;
+    message?: string;
+    isGone: boolean;
   }
 
-  export function isEmpty({ steps, refs, repositories }: Plan): boolean {
-    return steps.length + refs.length + repositories.length === 0;
+  interface OldRepository {
+    root: string;
+    commonDir: string;
+    isLinked: boolean;
+    refs: Repositories.Refs;
+    settings: Record<string, { version?: OldVersion }>;
   }
 
-  export function emptyPlan(history: History): Plan {
-    const vanished = history.lines.flatMap((line) => line.vanished ?? []);
-    const commonDirs = new Map(vanished.map((state) => [state.root, state.commonDir]));
-    return {
-      steps: [],
-      refs: [],
-      repositories: [],
-      usersOwn: [],
-      created: [],
-      undoes: [],
-      commonDirs,
-    };
+  type OldCall = Omit<Journal.Call, "claim" | "paths"> & {
+    claim: string;
+    paths?: string[];
+    undoes?: string[];
+  };
+
+  interface OldLine {
+    at: number;
+    day: number;
+    event:
+      | { kind: "begin"; call: OldCall }
+      | { kind: "end"; id: string; reported?: string[] }
+      | { kind: "prompt"; session: string }
+      | { kind: "check" };
+    changes?: OldChange[];
+    refs?: OldRef[];
+    vanished?: OldRepository[];
   }
 
-  // ---- Planning
+  interface OldState {
+    project: string;
+    entries: [string, { version?: OldVersion; stamp: string }][];
+  }
 
-  /** Whether the disk has this version. Undefined where only git could tell. */
-  function isOnDisk(file: string, version?: Version): boolean | undefined {
-    const stats = lstat(file);
-    if (!stats || !version) return !stats && !version;
-    switch (version.kind) {
-      case "file":
-        return (
-          stats.isFile() &&
-          stats.size === version.size &&
-          (stats.mode & 0o7777) === version.mode &&
-          hashIs(file, version.hash)
+  export function migrate(env: Environment): void {
+    const projects = Store.folder(env, "projects");
+    if (!Files.isFolder(stored(env, "saved")) && !Files.isFolder(projects)) return;
+    Upkeep.asKeeper(env, () => {
+      const writer = new Store.Writer(env, Settings.read(env).checkpoints);
+      for (const folder of Files.allPathsIn(projects)) {
+        const read = (name: string): OldState | undefined => Json.readOwn(`${folder}/${name}`);
+        const state = read("state.json") ?? read("state.next");
+        const lines = Journal.allLines<OldLine>(Journal.fileIn(folder));
+        if (state) prepend(writer, state.project, [...lines, sinceLastLook(state, lines)], 2);
+      }
+      const saves = savesOfFormat1(env);
+      for (const [project, own] of Basics.groupBy(saves, (save) => save.project)) {
+        prepend(
+          writer,
+          project,
+          own.flatMap((save) => linesOf(save, writer)),
+          1,
         );
-      case "link":
-        return Files.linkTarget(file) === version.target;
-      case "folder":
-        return stats.isDirectory() && (stats.mode & 0o7777) === version.mode;
-      default:
-        return undefined;
-    }
+      }
+      writer.settle();
+      const outdated = [
+        projects,
+        Store.folder(env, "vaults"),
+        stored(env, "saved"),
+        stored(env, "objects"),
+      ];
+      for (const folder of outdated) Files.remove(folder);
+    });
   }
 
-  function hashIs(file: string, hash: string): boolean {
-    return Basics.unless(Basics.isSystemError, () => Files.hashOf(file)) === hash;
+  /** The files that have changed since the last snapshot, which may hold their only copy. */
+  function sinceLastLook({ entries }: OldState, lines: OldLine[]): OldLine {
+    const changes = entries.flatMap(([file, { version, stamp }]): OldChange[] => {
+      const stats = lstat(file);
+      if (version?.kind !== "file" || stamp === Files.stampOf(stats)) return [];
+      return [
+        { path: file, before: version, after: stats && { kind: "uncovered", size: stats.size } },
+      ];
+    });
+    const { at = Date.now(), day = 0 } = lines.at(-1) ?? {};
+    return { at, day, event: { kind: "check" }, changes };
   }
 
-  /**
-   * Makes plans from one history. `paths` narrows them, and a path named there is always restored.
-   */
-  export class Planner {
-    private readonly editsOf: Map<string, Journal.Edit[]>;
+  /** A last line marks it as done, so that a kill before the old files have gone does no harm. */
+  function prepend(writer: Store.Writer, project: string, old: OldLine[], format: number): void {
+    const { env } = writer;
+    const folder = Store.projectFolder(env, project);
+    const id = Basics.newId(`format ${format} ${project} ${old[0].at}`);
+    const isDone = (line: Journal.Line): boolean => line.kind === "look" && line.id === id;
+    if (Journal.allLines(Journal.fileIn(folder)).some(isDone)) return;
+    const lines = Files.withScratch(env, (scratch) => new Converter(writer, scratch, old).run(id));
+    Store.whileLocked(env, folder, Files.tenure(Basics.LIMIT.lockMs), () => {
+      const wasTaken = old.some(({ changes }) =>
+        changes?.some((it) => it.path === project && !it.after),
+      );
+      const mark = Projects.markOf(project) ?? (wasTaken ? undefined : "moved");
+      if (!Projects.read(folder)) Projects.write(folder, { project, mark });
+      Journal.rewrite(Journal.fileIn(folder), [
+        ...lines,
+        ...Journal.allLines(Journal.fileIn(folder)),
+      ]);
+    });
+  }
+
+  class Converter {
+    private readonly git: Repositories.GitRunner;
+    private readonly undoes = new Map<string, string[] | undefined>();
+    private readonly commonDirs: Map<string, string>;
+    /** Objects that a restore of a ref or of the index may need. */
+    private readonly objects = new Map<string, Change>();
+    private count = 0;
 
     constructor(
-      private readonly scan: Scan,
-      private readonly history: History,
-      private readonly paths: string[],
+      private readonly writer: Store.Writer,
+      private readonly scratch: string,
+      private readonly old: OldLine[],
     ) {
-      this.editsOf = Basics.groupBy(history.edits, ({ change }) => change.path);
+      this.git = new Repositories.GitRunner(writer.env, new Deadline(HOUR));
+      const vanished = old.flatMap((line) => line.vanished ?? []);
+      this.commonDirs = new Map(vanished.map(({ root, commonDir }) => [root, commonDir]));
     }
 
-    private isChosen(file: string): boolean {
-      const isIn = (chosen: string): boolean =>
-        contains(chosen, file) || databaseOf(chosen) === databaseOf(file);
-      return this.paths.length === 0 || this.paths.some(isIn);
+    run(lastId: string): Journal.Line[] {
+      const lines = this.old.flatMap((line) => {
+        const { at, day } = line;
+        const changes = this.changesOf(line);
+        const look: Journal.Event[] = changes.length
+          ? [{ kind: "look", id: Basics.newId(), changes }]
+          : [];
+        return [...look, ...this.eventsOf(line)].map((event) => ({ at, day, ...event }));
+      });
+      const all = lines.flatMap((line) => (line.kind === "look" ? line.changes : []));
+      for (const change of new Map(all.map((it) => [it.path, it])).values()) matchDisk(change);
+      const { at, day } = this.old[this.old.length - 1];
+      return [...lines, { at, day, kind: "look", id: lastId, changes: [...this.objects.values()] }];
     }
 
-    private isNamed(file: string): boolean {
-      return this.paths.some((named) => databaseOf(named) === databaseOf(file));
-    }
-
-    private latest(file: string): Version | undefined {
-      return this.editsOf.get(file)?.at(-1)?.change.after;
-    }
-
-    /** A path that no checkpoint watches shows the user's change only on the disk. */
-    private isChangedUnseen(file: string): boolean {
-      return this.latest(file)?.kind !== "folder" && isOnDisk(file, this.latest(file)) === false;
-    }
-
-    private isInPlace(file: string, version?: Version): boolean {
-      if (version?.kind === "uncovered" && isSameVersion(version, this.latest(file))) return false;
-      return isOnDisk(file, version) ?? isSameVersion(version, this.latest(file));
-    }
-
-    /** Puts back what one call destroyed or changed. Taking back a restore is exact. */
-    undo(operation: Operation): Plan {
-      const plan = emptyPlan(this.history);
-      const replaced = operation.changes.filter(({ before }) => before && before.kind !== "folder");
-      const inTheWay = new Set(replaced.map((change) => change.path));
-      for (const change of operation.changes.filter((it) => this.isChosen(it.path))) {
-        const { path: file, before, after, unstaged } = change;
-        const isObstacle =
-          inTheWay.has(databaseOf(file)) || Files.findUp(file, (it) => inTheWay.has(it));
-        const isMerelyNew =
-          !before && !unstaged && !isObstacle && operation.call.claim !== "restore";
-        if (!isMerelyNew) this.takeBack(plan, operation, change);
-        else if (after?.kind !== "folder" && lstat(file)) plan.created.push(file);
+    private eventsOf({ event }: OldLine): Journal.Event[] {
+      if (event.kind === "check") return [];
+      if (event.kind === "prompt") return [{ ...event, id: Basics.newId(), agent: "", text: "" }];
+      if (event.kind === "end") {
+        const { id, reported: paths } = event;
+        const report: Journal.Event[] = paths ? [{ kind: "report", id, session: "", paths }] : [];
+        return [{ kind: "end", id, undoes: this.undoes.get(id) }, ...report];
       }
-      plan.repositories = this.stillGone(operation.vanished);
-      if (this.paths.length) return plan;
+      const { undoes, paths = [], ...call } = event.call;
+      this.undoes.set(call.id, undoes);
+      const claim = call.claim === "restore" || call.claim === "exact" ? call.claim : "opaque";
+      return [{ kind: "begin", call: { ...call, claim, paths } }];
+    }
+
+    private changesOf({ changes = [], refs = [], vanished = [] }: OldLine): Change[] {
+      const [befores, afters] = (["before", "after"] as const).map((side) =>
+        this.versionsOf(changes, side),
+      );
+      const ofFiles = changes.map((old, index): Change => {
+        const isOutput = (old.before?.kind === "file" && old.before.isSpare) || undefined;
+        const change = {
+          path: old.path,
+          before: befores[index],
+          after: afters[index],
+          isKept: old.isKept,
+          isOutput,
+        };
+        const wasWork = old.before?.kind !== "committed" && !old.isKept && !isOutput;
+        const isLoss =
+          wasWork &&
+          (Losses.isWiped(change) || (old.before !== undefined && old.after?.kind === "committed"));
+        return { ...change, isLoss: isLoss || undefined };
+      });
+      const staged = Basics.groupBy(
+        changes.filter((it) => it.unstaged),
+        (it) => `${it.unstaged?.root}`,
+      );
+      return [
+        ...ofFiles.filter(({ before, after }) => !Trees.isSame(before, after)),
+        ...[...staged].flatMap(([root, own]) => this.indexChange(root, own)),
+        ...refs.map((ref) => this.refChange(ref)),
+        ...vanished.filter(({ isLinked }) => !isLinked).flatMap((it) => this.revived(it)),
+      ];
+    }
+
+    private newFolder(): string {
+      return fs.mkdtempSync(`${this.scratch}/`);
+    }
+
+    /** No real file has such an inode or such times, so it is never taken for one that was moved. */
+    private fileVersion(facts: { size: number; mode: number; hash?: string }): Known {
+      const unique = -++this.count;
+      const { size, mode, hash } = facts;
       return {
-        ...plan,
-        refs: operation.refs.filter((ref) => this.isStillMissing(ref)),
-        undoes: [operation.call.id],
+        kind: "file",
+        size,
+        mode,
+        hash,
+        mtime: unique,
+        ctime: unique,
+        inode: unique,
+        born: 0,
       };
     }
 
-    private takeBack(
-      plan: Plan,
-      operation: Operation,
-      { path: file, before, unstaged }: Snapshots.Change,
-    ): void {
-      const step = { path: file, version: before, staged: unstaged };
-      if (this.isInPlace(file, before)) {
-        if (unstaged && !operation.isUndone) plan.steps.push(step);
-        return;
-      }
-      const isUsers = (edit: Journal.Edit): boolean =>
-        edit.index > operation.lastIndex && edit.by.length === 0;
-      const hasUserChangedIt = this.editsOf.get(file)?.some(isUsers) || this.isChangedUnseen(file);
-      if (this.isNamed(file) || !hasUserChangedIt) plan.steps.push(step);
-      else if (before?.kind !== "folder") plan.usersOwn.push(file);
-    }
-
-    private stillGone(repositories: Snapshots.RepositoryState[]): Snapshots.RepositoryState[] {
-      return repositories.filter(
-        ({ root, commonDir, isLinked }) =>
-          this.isChosen(commonDir) && !isLinked && !this.scan.repositoryAt(root),
+    private versionAt(file: string): Known | undefined {
+      const stats = lstat(file);
+      const target = Files.linkTarget(file);
+      if (target !== undefined) return { kind: "link", target };
+      if (stats?.isDirectory()) return { kind: "folder", mode: stats.mode & 0o7777 };
+      return (
+        stats &&
+        this.fileVersion({ ...this.writer.copy(file, stats.size), mode: stats.mode & 0o7777 })
       );
     }
 
-    private isStillMissing({ root, name, commit, isDeleted }: Snapshots.RefChange): boolean {
-      const repository = this.scan.repositoryAt(root);
-      const refs = repository?.refs;
-      if (!repository || !refs) return false;
-      if (isDeleted && name !== "refs/stash" && refs.commits[name] === undefined) return true;
-      return repository.unreachable([commit], Inventory.tipsOf(refs)).size > 0;
+    private commonDirOf(root: string): string {
+      const gitDir = Repositories.gitDirAt(root);
+      return gitDir
+        ? Repositories.commonDirOf(gitDir)
+        : (this.commonDirs.get(root) ?? `${root}/.git`);
     }
 
-    /**
-     * The call that a plain `guard undo` means: in the last turn that has one, the latest that
-     * destroyed something irreplaceable, else the latest that changed something.
-     */
-    defaultUndo(): { operation: Operation; plan: Plan } | undefined {
-      const operations = this.history.operations.filter(
-        (operation) => operation.call.claim !== "restore" && !operation.isUndone,
+    private vaultOf(commonDir: string): string {
+      return Store.folder(this.writer.env, `vaults/${Basics.sha256(commonDir).slice(0, 20)}`);
+    }
+
+    private versionsOf(changes: OldChange[], side: "before" | "after"): Known[] {
+      const committed = changes.flatMap(({ path: file, [side]: version }) =>
+        version?.kind === "committed" ? { file, ...version } : [],
       );
-      const turns = Basics.groupBy(operations.toReversed(), (operation) => operation.turnIndex);
-      for (const turn of turns.values()) {
-        const gravestFirst = turn.filter(gravityOf).sort((a, b) => gravityOf(b) - gravityOf(a));
-        for (const operation of gravestFirst) {
-          const plan = this.undo(operation);
-          if (!isEmpty(plan) || plan.usersOwn.length) return { operation, plan };
-        }
-      }
-      return undefined;
+      const byRoot = [...Basics.groupBy(committed, ({ root }) => root)];
+      const folders = new Map(byRoot.map(([root, blobs]) => [root, this.checkOut(root, blobs)]));
+      return changes.map(({ path: file, [side]: version }) => {
+        if (!version) return ABSENT;
+        if (version.kind === "link" || version.kind === "folder") return version;
+        if (version.kind !== "committed") return this.fileVersion({ mode: 0o644, ...version });
+        const copy = `${folders.get(version.root)}/${Files.nameIn(version.root, file)}`;
+        return this.versionAt(copy) ?? this.fileVersion({ size: 1, mode: 0o644 });
+      });
     }
 
-    /** The latest saved version of the chosen paths that differs from what is there. */
-    latestVersions(): Plan {
-      const plan = emptyPlan(this.history);
-      const differs = ({ change }: Journal.Edit): boolean =>
-        change.before !== undefined &&
-        change.before.kind !== "uncovered" &&
-        !this.isInPlace(change.path, change.before);
-      for (const chosen of this.paths) {
-        const edits = this.history.edits.filter(
-          ({ change }) => contains(chosen, databaseOf(change.path)) || chosen === change.path,
-        );
-        const ofFiles = edits.filter(({ change }) => change.before?.kind !== "folder");
-        const index = ofFiles.findLast(differs)?.index;
-        const isSidecar = ({ change }: Journal.Edit): boolean =>
-          change.path !== databaseOf(change.path);
-        const together = edits.filter(
-          (edit) => edit.index === index && (differs(edit) || isSidecar(edit)),
-        );
-        plan.steps.push(
-          ...together.map(({ change }) => ({ path: change.path, version: change.before })),
-        );
-      }
-      return plan;
-    }
-
-    /**
-     * Takes back all that agents did after a line. Where the user edited too, back to that edit.
-     */
-    rewind(since: number): Plan {
-      const plan = emptyPlan(this.history);
-      for (const [file, all] of this.editsOf) {
-        const later = all.filter((edit) => edit.index > since);
-        const { rest: edits } = Basics.splitAt(later, (edit) => edit.by.length > 0);
-        if (edits.length > 0 && this.isChosen(file)) this.rewindFile(plan, file, edits);
-      }
-      const operations = this.history.operations.filter((operation) => operation.index >= since);
-      plan.repositories = this.stillGone(operations.flatMap((operation) => operation.vanished));
-      if (this.paths.length === 0) plan.undoes = operations.map((operation) => operation.call.id);
-      return withoutBusyFolders(plan);
-    }
-
-    /** `edits` begin with an agent's. Only those after the user's last edit are taken back. */
-    private rewindFile(plan: Plan, file: string, edits: Journal.Edit[]): void {
-      let undone = edits;
-      if (!this.isNamed(file)) {
-        const usersLast = edits.findLastIndex((edit) => edit.by.length === 0);
-        undone = this.isChangedUnseen(file) ? [] : edits.slice(usersLast + 1);
-      }
-      const isFolder = edits[0].change.before?.kind === "folder";
-      if (undone.length < edits.length && !isFolder) plan.usersOwn.push(file);
-      const version = undone.at(0)?.change.before;
-      if (undone.length > 0 && !this.isInPlace(file, version)) {
-        plan.steps.push({ path: file, version });
-      }
-    }
-
-    /** The last turn that a rewind would take something back from. */
-    defaultRewind(): { since: number; plan: Plan } | undefined {
-      const operations = this.history.operations.filter(
-        (operation) => operation.call.claim !== "restore" && operation.changes.length > 0,
-      );
-      const turns = Basics.unique(operations.map((operation) => operation.turnIndex));
-      for (const since of turns.sort((a, b) => b - a)) {
-        const plan = this.rewind(since);
-        if (!isEmpty(plan)) return { since, plan };
-      }
-      return undefined;
-    }
-  }
-
-  /** A folder that an agent made stays while it holds something that is not being removed. */
-  function withoutBusyFolders(plan: Plan): Plan {
-    const removed = new Set(plan.steps.filter((step) => !step.version).map((step) => step.path));
-    for (const folder of [...removed].sort().reverse()) {
-      if (lstat(folder)?.isDirectory() && !Files.pathsIn(folder).every((it) => removed.has(it))) {
-        removed.delete(folder);
-      }
-    }
-    return { ...plan, steps: plan.steps.filter((step) => step.version || removed.has(step.path)) };
-  }
-
-  /** What a call did, as a plain `guard undo` ranks it. "Work" is what git cannot bring back. */
-  const GRAVITY = {
-    nothing: 0,
-    changedCommitted: 1,
-    removedOutput: 2,
-    changedWork: 3,
-    destroyedWork: 4,
-  };
-  function gravityOf({ changes, refs, vanished }: Operation): number {
-    const real = changes.filter((change) => !Snapshots.wasSpare(change));
-    // A stash that went while files changed was popped, not dropped.
-    const isDropped = (ref: Snapshots.RefChange): boolean =>
-      ref.isGone && (ref.name !== "refs/stash" || real.length === 0);
-    const hasLostHistory = refs.some(isDropped) || vanished.some((it) => !it.isLinked);
-    if (hasLostHistory || real.some(Snapshots.destroys)) return GRAVITY.destroyedWork;
-    const wasIrreplaceable = ({ before, isKept, unstaged }: Snapshots.Change): boolean =>
-      (before?.kind === "file" && !isKept) || before?.kind === "link" || unstaged !== undefined;
-    if (real.some(wasIrreplaceable) || refs.length > 0) return GRAVITY.changedWork;
-    if (changes.some(Snapshots.wasSpare)) return GRAVITY.removedOutput;
-    return real.some(({ before }) => before) ? GRAVITY.changedCommitted : GRAVITY.nothing;
-  }
-
-  // ---- Getting versions out
-
-  /** Makes each version of a plan available as a file or a link, checked, in a private folder. */
-  export class Sources {
-    private readonly checkedOut = new Map<string, string>();
-
-    constructor(
-      private readonly scan: Scan,
-      plan: Plan,
-      private readonly scratch: string,
-    ) {
-      const committed = plan.steps.flatMap(({ path: file, version }) =>
-        version?.kind === "committed" ? [{ file, ...version }] : [],
-      );
-      for (const [root, blobs] of Basics.groupBy(committed, (it) => it.root)) {
-        this.checkOut(root, plan.commonDirs.get(root) ?? `${root}/.git`, blobs);
-      }
-    }
-
-    /** One run of git writes them all, through an index of guard's own. */
-    private checkOut(
-      root: string,
-      oldCommonDir: string,
-      blobs: ({ file: string } & Inventory.Blob)[],
-    ): void {
-      const { env, git } = this.scan;
-      const repository = this.scan.repositoryAt(root);
-      const vault = new Store.Vault(env, repository?.commonDir ?? oldCommonDir);
-      // Where the repository has gone, the scratch folder stands in for its working tree.
-      const gitDir = lstat(`${oldCommonDir}/objects`) ? oldCommonDir : vault.gitDir;
-      const place = (repository ?? new Inventory.Repository(git, this.scratch, gitDir))
-        .disarmedPlace;
-      const folder = `${this.scratch}/${Basics.newId(root)}`;
+    /** Has git write these blobs into a new folder, with their line ends and none of its filters. */
+    private checkOut(root: string, blobs: { file: string; id: string; mode: string }[]): string {
+      const folder = this.newFolder();
+      const commonDir = this.commonDirOf(root);
+      const vault = this.vaultOf(commonDir);
+      const gitDir = lstat(`${commonDir}/objects`) ? commonDir : vault;
+      const workTree = lstat(root) ? root : folder;
+      const place = new Inventory.Repository(this.git, workTree, gitDir).disarmedPlace;
       const variables = {
         GIT_INDEX_FILE: `${folder}.index`,
-        ...(vault.exists && vault.asAlternate),
+        GIT_ALTERNATE_OBJECT_DIRECTORIES: JSON.stringify(`${vault}/objects`),
       };
-      const entries = blobs.map(
-        ({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`,
-      );
-      const input = entries.join("");
-      git.bytes(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
-      git.bytes(place, "checkout-index", {
+      const input = blobs
+        .map(({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`)
+        .join("");
+      this.git.bytes(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
+      this.git.bytes(place, "checkout-index", {
         flags: ["--all"],
         options: [["--prefix", `${folder}/`]],
         variables,
       });
-      for (const { file } of blobs) {
-        const copy = `${folder}/${Files.nameIn(root, file)}`;
-        if (repository) fillLfsPointer(repository, copy);
-        if (lstat(copy)) this.checkedOut.set(file, copy);
-      }
+      for (const { file } of blobs)
+        fillLfsPointer(commonDir, `${folder}/${Files.nameIn(root, file)}`);
+      return folder;
     }
 
-    /** Creates `draft` as a copy of the version. It refuses, with the cause, if there is none. */
-    copy(file: string, version: Version, draft: string): void {
-      demand(version.kind !== "uncovered", "guard had no copy of it");
-      if (version.kind === "folder") return;
-      if (version.kind === "link") {
-        fs.symlinkSync(native(version.target), native(draft));
-        return;
-      }
-      const source =
-        version.kind === "file"
-          ? Store.verified(this.scan.env, version.hash)
-          : this.checkedOut.get(file);
-      demand(source, "git no longer has the commit that held it");
-      const target = Files.linkTarget(source);
-      if (target !== undefined) fs.symlinkSync(native(target), native(draft));
-      else fs.copyFileSync(native(source), native(draft), fs.constants.COPYFILE_FICLONE);
-      if (version.kind === "file") fs.chmodSync(native(draft), version.mode);
+    /** All that a folder holds, as if it had gone from another place. */
+    private asGone(folder: string, place: string): Change[] {
+      const change = { path: place, before: this.versionAt(folder) ?? ABSENT, after: ABSENT };
+      const below = Files.children(folder)?.flatMap(({ name }) =>
+        this.asGone(`${folder}/${name}`, `${place}/${name}`),
+      );
+      return [change, ...(below ?? [])];
     }
 
-    /** Why a version cannot be had, if it cannot. */
-    problemWith({ path: file, version }: Step): string | undefined {
-      return problemOf(() => {
-        demand(version?.kind !== "uncovered", "guard had no copy of it");
-        if (version?.kind === "file") Store.verified(this.scan.env, version.hash);
-        const isMissing = version?.kind === "committed" && !this.checkedOut.has(file);
-        demand(!isMissing, "git no longer has the commit that held it");
+    private keepObjects(folder: string, commonDir: string): void {
+      if (this.objects.has(folder)) return;
+      const files = this.asGone(folder, `${commonDir}/objects`).filter(
+        (it) => it.before.kind === "file",
+      );
+      for (const change of files) this.objects.set(change.path, change);
+    }
+
+    private refChange({ root, name, commit, message, isGone }: OldRef): Change {
+      const gitDir = this.commonDirOf(root);
+      if (!this.keptVaults.has(gitDir)) this.keepObjects(`${this.vaultOf(gitDir)}/objects`, gitDir);
+      this.keptVaults.add(gitDir);
+      const names: Record<string, string> = {
+        HEAD: "refs/heads/detached",
+        [Repositories.STASH]: `${name}/${commit}`,
+      };
+      const isTaken = Repositories.readRefs(this.git, gitDir)?.commits[name] !== undefined;
+      const label = name === Repositories.STASH ? (message ?? "stash") : undefined;
+      return {
+        path: Repositories.refPath(gitDir, names[name] ?? name),
+        before: { kind: "ref", commit, label },
+        // Where the ref went was not recorded. The commit then comes back beside it.
+        after: isTaken ? { kind: "ref" } : ABSENT,
+        isLoss: isGone || undefined,
+      };
+    }
+
+    private readonly keptVaults = new Set<string>();
+
+    /** From an index that has what was staged, to the one of today. */
+    private indexChange(root: string, changes: OldChange[]): Change[] {
+      const gitDir = Repositories.gitDirAt(root);
+      const after = gitDir && this.versionAt(`${gitDir}/index`);
+      if (!gitDir || !after) return [];
+      const folder = this.newFolder();
+      const variables = { GIT_INDEX_FILE: `${folder}.index`, GIT_OBJECT_DIRECTORY: folder };
+      fs.copyFileSync(`${gitDir}/index`, variables.GIT_INDEX_FILE);
+      const place = { gitDir, workTree: folder };
+      for (const { path: file, before, unstaged } of changes) {
+        const hash = unstaged?.hash ?? (before?.kind === "file" ? before.hash : "");
+        const paths = [Store.objectFile(this.writer.env, hash)];
+        this.git.lines(place, "hash-object", { flags: ["-w", "--no-filters"], paths, variables });
+        const input = `${unstaged?.mode} ${unstaged?.id}\t${Files.nameIn(root, file)}\0`;
+        this.git.lines(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
+      }
+      this.keepObjects(folder, Repositories.commonDirOf(gitDir));
+      return [
+        {
+          path: `${gitDir}/index`,
+          before: this.versionAt(variables.GIT_INDEX_FILE) ?? after,
+          after,
+        },
+      ];
+    }
+
+    /** Builds the folder that a lost repository had, from its vault. */
+    private revived({ commonDir, refs, settings }: OldRepository): Change[] {
+      const gitDir = `${this.newFolder()}/.git`;
+      const vault = this.vaultOf(commonDir);
+      const format = refs.head?.length === 64 ? "sha256" : "sha1";
+      this.git.lines({}, "init", {
+        flags: ["-q", "--template="],
+        options: [["--object-format", format]],
+        paths: [path.dirname(gitDir)],
       });
+      for (const pack of pathsIn(`${vault}/objects/pack`)) {
+        fs.copyFileSync(pack, `${gitDir}/objects/pack/${path.basename(pack)}`);
+      }
+      const packed = Object.entries(refs.commits).map(([name, commit]) => `${commit} ${name}\n`);
+      Files.writeWhole(`${gitDir}/packed-refs`, packed.join(""), 0o644);
+      Files.writeWhole(
+        `${gitDir}/HEAD`,
+        `${refs.branch ? `ref: ${refs.branch}` : refs.head}\n`,
+        0o644,
+      );
+      for (const { commit, message: label } of refs.stashes.toReversed()) {
+        Repositories.moveRef(
+          this.git,
+          Repositories.refPath(gitDir, Repositories.STASH),
+          undefined,
+          { commit, label },
+        );
+      }
+      this.git.lines({ gitDir }, "read-tree", { flags: ["HEAD"] });
+      for (const [name, { version }] of Object.entries(settings)) {
+        const text =
+          version?.kind === "file" &&
+          Files.peekText(Store.objectFile(this.writer.env, version.hash));
+        // The new repository keeps its refs in files, whatever the old one did.
+        if (text)
+          Files.writeWhole(
+            `${gitDir}/${name}`,
+            text.replace(/^\s*refstorage = .*\n/im, ""),
+            version.mode,
+          );
+      }
+      const [top, ...rest] = this.asGone(gitDir, commonDir);
+      const isWhole = lstat(`${vault}/tips`) && !lstat(`${vault}/partial`);
+      const past = {
+        path: `${commonDir}/objects/older history`,
+        before: this.fileVersion({ size: 1, mode: 0o444 }),
+        after: ABSENT,
+      };
+      return [{ ...top, isLoss: true }, ...rest, ...(isWhole ? [] : [past])];
     }
   }
 
   /** With its filters off, git writes an LFS file's pointer, not its content. */
-  function fillLfsPointer(repository: Inventory.Repository, copy: string): void {
+  function fillLfsPointer(commonDir: string, copy: string): void {
     const hash = /^version \S+\noid sha256:(\w+)\n/.exec(Files.peekText(copy, 300) ?? "")?.[1];
-    const object = hash && repository.lfsObject(hash);
-    if (object && lstat(object)) fs.writeFileSync(native(copy), fs.readFileSync(object));
+    const object =
+      hash && `${commonDir}/lfs/objects/${hash.slice(0, 2)}/${hash.slice(2, 4)}/${hash}`;
+    if (object && lstat(object)) fs.writeFileSync(Files.native(copy), fs.readFileSync(object));
   }
 
-  /** Runs `work` with a private temp folder, which is gone afterwards. */
-  export function withScratch<T>(env: Basics.Environment, work: (scratch: string) => T): T {
-    const scratch = fs.mkdtempSync(`${Files.isFolder(env.temp) ? env.temp : os.tmpdir()}/guard-`);
-    try {
-      return work(scratch);
-    } finally {
-      Files.remove(scratch);
-    }
+  /** Where the file on the disk is what a path's last change left, that gets its real stat data. */
+  function matchDisk(change: Change): void {
+    const { path: file, after } = change;
+    const stats = after.kind === "file" ? lstat(file) : undefined;
+    if (after.kind !== "file" || !stats?.isFile() || stats.size !== after.size) return;
+    change.after = { ...Trees.fileVersionOf(stats), hash: after.hash };
+    if (after.hash && Basics.unless(Basics.isSystemError, () => Files.hashOf(file)) !== after.hash)
+      change.after = after;
   }
 
-  // ---- Carrying out
+  // ---- Format 1: saved/NAME/save.json, with the copy of each file beside it under its index
 
-  export interface Outcome {
-    /** `guard undo` takes the restore back by this. */
-    id: string;
-    restored: string[];
-    removed: string[];
-    notes: string[];
-    failures: string[];
-  }
-
-  /** Carries out a plan as a call of its own, so that whatever it replaces is saved first. */
-  export function carryOut(project: Checkpoints.Project, plan: Plan, command: string): Outcome {
-    return withScratch(project.scan.env, (scratch) =>
-      new Restorer(project, plan, command).run(scratch),
-    );
-  }
-
-  class Restorer {
-    private readonly outcome: Outcome = {
-      id: Basics.newId(),
-      restored: [],
-      removed: [],
-      notes: [],
-      failures: [],
-    };
-    private readonly scan: Scan;
-    private readonly suffix: string;
-
-    constructor(
-      private readonly project: Checkpoints.Project,
-      private readonly plan: Plan,
-      private readonly command: string,
-    ) {
-      this.scan = project.scan;
-      this.suffix = `restored-${plan.undoes[0] ?? this.outcome.id}`;
-    }
-
-    run(scratch: string): Outcome {
-      const { id } = this.outcome;
-      const paths = this.plan.steps.map((step) => step.path);
-      const needsOwnCopy = (file: string): boolean =>
-        !this.project.isInProject(file) ||
-        this.project.snapshot.entries.get(file)?.version?.kind === "uncovered";
-      const call: Journal.Call = {
-        id,
-        claim: "restore",
-        agent: "guard",
-        session: "",
-        command: this.command,
-      };
-      const extra = { roots: [], files: paths.filter(needsOwnCopy), spares: [] };
-      this.project.begin({ ...call, paths, undoes: this.plan.undoes }, extra);
-      const isSaved = (file: string): boolean =>
-        !lstat(file) ||
-        Boolean(lstat(file)?.isDirectory()) ||
-        this.project.holds(file) ||
-        this.scan.isCommitted(file);
-      const unsaved = new Set(paths.filter((file) => !isSaved(file)));
-      for (const state of this.plan.repositories) {
-        this.attempt(state.commonDir, () => this.revive(state));
-      }
-      this.scan.refresh();
-      const sources = new Sources(this.scan, this.plan, scratch);
-      const steps = this.possibleSteps(sources, unsaved);
-      this.changeFiles(steps, sources);
-      for (const step of steps.filter((it) => it.staged)) {
-        this.attempt(step.path, () => this.restage(step));
-      }
-      for (const ref of this.plan.refs.toReversed()) {
-        this.attempt(ref.name, () => this.restoreRef(ref));
-      }
-      this.scan.refresh();
-      // One that is left open counts as undoing nothing, so that the next undo tries again.
-      if (this.outcome.failures.length) this.project.catchUp();
-      else this.project.end(id);
-      return this.outcome;
-    }
-
-    private attempt(name: string, work: () => void): void {
-      const problem = problemOf(work);
-      if (problem) this.outcome.failures.push(`${name}: ${problem}`);
-    }
-
-    /** Leaves out what cannot be done safely, and with it the other files of the same database. */
-    private possibleSteps(sources: Sources, unsaved: Set<string>): Step[] {
-      const impossible = new Set<string>();
-      for (const step of this.plan.steps) {
-        const problem = unsaved.has(step.path)
-          ? "guard could not save what stands there now"
-          : sources.problemWith(step);
-        if (!problem) continue;
-        impossible.add(databaseOf(step.path));
-        this.outcome.failures.push(`${step.path}: ${problem}`);
-      }
-      return this.plan.steps.filter((step) => !impossible.has(databaseOf(step.path)));
-    }
-
-    /**
-     * Removals go from the inside out, folders are made from the outside in, and modes come last.
-     */
-    private changeFiles(steps: Step[], sources: Sources): void {
-      const sorted = steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
-      const isInTheWay = ({ path: file, version }: Step): boolean =>
-        !version || (version.kind === "folder") !== lstat(file)?.isDirectory();
-      for (const step of sorted.toReversed().filter(isInTheWay)) {
-        this.attempt(step.path, () => this.remove(step));
-      }
-      for (const { path: file, version } of sorted) {
-        if (version) this.attempt(file, () => this.put(file, version, sources));
-      }
-      for (const { path: file, version } of sorted.toReversed()) {
-        const isFolder = version?.kind === "folder" && lstat(file)?.isDirectory();
-        if (isFolder) this.attempt(file, () => fs.chmodSync(native(file), version.mode));
-      }
-    }
-
-    private remove({ path: file, version }: Step): void {
-      const stats = lstat(file);
-      if (!stats || Files.realPath(path.dirname(file)) !== path.dirname(file)) return;
-      if (stats.isDirectory()) {
-        Basics.unless(Basics.hasCode("ENOTEMPTY", "EEXIST"), () => fs.rmdirSync(native(file)));
-        return;
-      }
-      fs.unlinkSync(native(file));
-      if (!version) this.outcome.removed.push(file);
-    }
-
-    /** Nothing that still stands in the way is removed, and no link is written through. */
-    private freePlaceFor(file: string, version: Version): string {
-      const above = Files.findUp(path.dirname(file), lstat) ?? "/";
-      const link = Files.findUp(above, (folder) => lstat(folder)?.isSymbolicLink());
-      const obstacle = link ?? (lstat(above)?.isDirectory() ? undefined : above);
-      if (obstacle) return `${obstacle}.${this.suffix}${file.slice(obstacle.length)}`;
-      return version.kind !== "folder" && lstat(file)?.isDirectory()
-        ? `${file}.${this.suffix}`
-        : file;
-    }
-
-    private put(file: string, version: Version, sources: Sources): void {
-      if (version.kind !== "folder" && isOnDisk(file, version)) return;
-      const target = this.freePlaceFor(file, version);
-      fs.mkdirSync(native(version.kind === "folder" ? target : path.dirname(target)), {
-        recursive: true,
-      });
-      if (version.kind === "folder") {
-        if (!this.plan.steps.some((step) => step.path.startsWith(`${file}/`))) {
-          this.outcome.restored.push(`${target}/`);
-        }
-        return;
-      }
-      const draft = `${path.dirname(target)}/.guard-restoring`;
-      try {
-        Files.remove(draft);
-        sources.copy(file, version, draft);
-        fs.renameSync(native(draft), native(target));
-      } finally {
-        Files.remove(draft);
-      }
-      // SQLite's shared memory describes the files that were there before.
-      if (lstat(`${databaseOf(target)}-shm`)) Files.remove(`${databaseOf(target)}-shm`);
-      this.outcome.restored.push(target);
-    }
-
-    private restage({ path: file, staged, version }: Step): void {
-      const repository = staged && this.scan.repositoryAt(staged.root);
-      if (!staged || !repository) return;
-      const hash = staged.hash ?? (version?.kind === "file" ? version.hash : undefined);
-      if (hash) {
-        const paths = [Store.verified(this.scan.env, hash)];
-        repository.lines("hash-object", { flags: ["-w", "--no-filters"], paths });
-      }
-      const hasBlob = repository.lines("cat-file", { flags: ["-e", staged.id] });
-      const input = `${staged.mode} ${staged.id}\t${Files.nameIn(staged.root, file)}\0`;
-      const command = { flags: ["-z", "--index-info"], input };
-      const isDone =
-        hasBlob && this.scan.git.lines(repository.disarmedPlace, "update-index", command);
-      demand(isDone, "what was staged could not be staged again");
-      this.outcome.notes.push(`staged ${file} as it was`);
-    }
-
-    /** A name that is taken by now gets a neighbour. No ref is ever moved. */
-    private restoreRef({ root, name, commit, message }: Snapshots.RefChange): void {
-      const repository = this.scan.repositoryAt(root);
-      demand(repository, "its repository has gone");
-      new Store.Vault(this.scan.env, repository.commonDir).giveBack(repository, [commit]);
-      const wanted = name === "HEAD" ? "refs/heads/detached" : name;
-      const made =
-        name === "refs/stash"
-          ? storeStash(repository, { commit, message: message ?? this.suffix }) && name
-          : [wanted, `${wanted}-${this.suffix}`].find((ref) =>
-              repository.lines("update-ref", { paths: [ref, commit, ""] }),
-            );
-      demand(made, `git could not restore it at ${commit}`);
-      this.outcome.notes.push(`restored ${describeRef(made)} at ${commit.slice(0, 12)}`);
-    }
-
-    /** Builds a `.git` again from its vault: objects, settings, refs, stashes and index. */
-    private revive(state: Snapshots.RepositoryState): void {
-      const { root, commonDir, refs, settings, lacksPast } = state;
-      const { env, git } = this.scan;
-      const vault = new Store.Vault(env, commonDir);
-      demand(!lacksPast, "its history was too large for guard to keep");
-      demand(vault.exists, "the store does not hold its history");
-      fs.mkdirSync(native(root), { recursive: true });
-      const format = refs.head?.length === 64 ? "sha256" : "sha1";
-      const flags = ["-q", "--template="];
-      demand(
-        git.lines({}, "init", { flags, options: [["--object-format", format]], paths: [root] }),
-        "git init failed",
-      );
-      for (const pack of vault.packs) {
-        fs.copyFileSync(pack, `${commonDir}/objects/pack/${path.basename(pack)}`);
-      }
-      for (const [name, { version }] of Object.entries(settings)) {
-        if (version?.kind !== "file" || version.size > MB) continue;
-        const text = fs.readFileSync(Store.verified(env, version.hash), "utf8");
-        // The new repository keeps its refs in files, whatever the old one did.
-        Files.writeWhole(
-          `${commonDir}/${name}`,
-          text.replace(/^\s*refstorage = .*\n/im, ""),
-          version.mode,
-        );
-      }
-      this.reviveRefs(new Inventory.Repository(git, root, commonDir), refs);
-      this.outcome.notes.push(`restored the repository ${commonDir}`);
-      if (vault.isWhole) return;
-      const commands = "git fetch --refetch && git reset -q && git checkout-index --all";
-      this.outcome.notes.push(
-        `What its remotes hold was not kept. To get that, run there: ${commands}`,
-      );
-    }
-
-    private reviveRefs(repository: Inventory.Repository, refs: Inventory.Refs): void {
-      // Written as git packs them, since a ref into history that only a remote has would be
-      // refused.
-      const lines = Object.entries(refs.commits).map(([name, commit]) => `${commit} ${name}\n`);
-      Files.writeWhole(`${repository.commonDir}/packed-refs`, lines.join(""), 0o644);
-      const head = refs.branch ? `ref: ${refs.branch}` : refs.head;
-      if (head) Files.writeWhole(`${repository.commonDir}/HEAD`, `${head}\n`, 0o644);
-      for (const stash of refs.stashes.toReversed()) storeStash(repository, stash);
-      if (refs.head) repository.lines("read-tree", { flags: ["HEAD"] });
-    }
-  }
-
-  function storeStash(
-    repository: Inventory.Repository,
-    { commit, message }: Inventory.Stash,
-  ): boolean {
-    const command = { flags: ["--create-reflog", "-m", message], paths: ["refs/stash", commit] };
-    return repository.lines("update-ref", command) !== undefined;
-  }
-
-  /** "branch wip", "tag v1" or "stash". */
-  export function describeRef(name: string): string {
-    return name
-      .replace("refs/heads/", "branch ")
-      .replace("refs/tags/", "tag ")
-      .replace("refs/", "");
-  }
-}
-
-/** Keeps the store within its limits, forgets on request, and brings saves of format 1 along. */
-namespace Upkeep {
-  const { MB, MINUTE, LIMIT, stored, sum } = Basics;
-  const { contains, lstat, pathsIn } = Files;
-  type Environment = Basics.Environment;
-  type Version = Snapshots.Version;
-
-  /** Tidying starts at the first share of the cap, and goes down to the second. */
-  const FULL = 0.85;
-  const ROOMY = 0.7;
-  /** A checkpoint under way has copies that nothing refers to yet. */
-  const GRACE_MS = 10 * MINUTE;
-  const PATIENCE_MS = 30_000;
-
-  /** Starts `guard tidy` in a process of its own if that is due, so that no call waits for it. */
-  export function tidySoon(env: Environment, limits: Settings.Limits): void {
-    const { bytes, day, tidiedDay, isShort } = Store.readLedger(env);
-    const isDue = isShort || day > tidiedDay || bytes > FULL * limits.maxStoreMB * MB;
-    const attempt = Store.folder(env, "tidy.started");
-    if (!isDue || Math.abs(Files.ageOf(attempt)) < MINUTE) return;
-    Files.writeWhole(attempt, "");
-    startDetached(env, "tidy");
-  }
-
-  /** Starts a guard command that outlives this process, with none of a project's variables. */
-  export function startDetached(env: Environment, command: string): void {
-    const variables = { ...env.variables, HOME: env.home };
-    const options = { cwd: "/", env: variables, detached: true, stdio: "ignore" } as const;
-    const child = childProcess.spawn(process.execPath, [__filename, command], options);
-    // If it cannot start now, the next call tries again.
-    child.on("error", () => undefined).unref();
-  }
-
-  export function projectFolders(env: Environment): string[] {
-    return pathsIn(Store.folder(env, "projects"));
-  }
-
-  function bytesBelow(file: string): number {
-    const stats = lstat(file);
-    return stats?.isDirectory() ? sum(pathsIn(file).map(bytesBelow)) : (stats?.size ?? 0);
-  }
-
-  export function storeBytes(env: Environment): number {
-    return bytesBelow(Store.folder(env));
-  }
-
-  /** What goes first when room is needed. */
-  const WORTH = { inBetween: 0, replaced: 1, current: 2, destroyed: 3 };
-
-  /** A copy or a vault that something refers to. */
-  interface Holding {
-    file: string;
-    bytes: number;
-    worth: number;
-    /** When it was last referred to. */
-    at: number;
-  }
-
-  class Holdings {
-    readonly byFile = new Map<string, Holding>();
-
-    constructor(private readonly env: Environment) {}
-
-    private add(file: string, worth: number, at: number): void {
-      const known = this.byFile.get(file) ?? { file, bytes: bytesBelow(file), worth, at };
-      this.byFile.set(file, {
-        ...known,
-        worth: Math.max(known.worth, worth),
-        at: Math.max(known.at, at),
-      });
-    }
-
-    private addCopy(hash: string | undefined, worth: number, at: number): void {
-      if (hash) this.add(Store.objectFile(this.env, hash), worth, at);
-    }
-
-    private addRepository(state: Snapshots.RepositoryState, worth: number, at: number): void {
-      this.add(new Store.Vault(this.env, state.commonDir).gitDir, worth, at);
-      for (const { version } of Object.values(state.settings)) {
-        this.addCopy(hashOf(version), worth, at);
-      }
-    }
-
-    addProject(snapshot: Snapshots.Snapshot | undefined, lines: Journal.Line[]): void {
-      for (const { version, staged } of snapshot?.entries.values() ?? []) {
-        this.addCopy(hashOf(version), WORTH.current, snapshot?.takenAt ?? 0);
-        this.addCopy(staged?.hash, WORTH.current, snapshot?.takenAt ?? 0);
-      }
-      const hasLostRefs = lines.some((line) => line.refs?.some((ref) => ref.isGone));
-      for (const state of snapshot?.repositories ?? []) {
-        this.addRepository(
-          state,
-          hasLostRefs ? WORTH.destroyed : WORTH.current,
-          snapshot?.takenAt ?? 0,
-        );
-      }
-      const changedInTurn = new Set<string>();
-      for (const line of lines) {
-        this.addLine(line, changedInTurn);
-        if (line.event.kind === "prompt") changedInTurn.clear();
-      }
-    }
-
-    private addLine(
-      { changes = [], vanished = [], at }: Journal.Line,
-      changedInTurn: Set<string>,
-    ): void {
-      for (const change of changes) {
-        const ifReplaced = changedInTurn.has(change.path) ? WORTH.inBetween : WORTH.replaced;
-        const worth = Snapshots.destroysWork(change) ? WORTH.destroyed : ifReplaced;
-        this.addCopy(hashOf(change.before), worth, at);
-        this.addCopy(change.unstaged?.hash, WORTH.replaced, at);
-        changedInTurn.add(change.path);
-      }
-      for (const state of vanished) this.addRepository(state, WORTH.destroyed, at);
-    }
-  }
-
-  function hashOf(version?: Version): string | undefined {
-    return version?.kind === "file" ? version.hash : undefined;
-  }
-
-  /**
-   * The order of eviction: by worth, then the oldest of the replaced and the largest of the rest.
-   * Small copies free next to nothing, so up to a quarter of the cap they are left to the last.
-   */
-  function evictionOrder(holdings: Holding[], capBytes: number): Holding[] {
-    const isSmall = ({ bytes, worth }: Holding): boolean =>
-      worth > WORTH.inBetween && bytes <= capBytes / 1000;
-    const bySize = (one: Holding, other: Holding): number =>
-      other.bytes - one.bytes || one.at - other.at;
-    const amongEquals = (one: Holding, other: Holding): number =>
-      one.worth < WORTH.current ? one.at - other.at : bySize(one, other);
-    const ordered = holdings.toSorted(
-      (one, other) => one.worth - other.worth || amongEquals(one, other),
-    );
-    const spared = new Set<Holding>();
-    let room = capBytes / 4;
-    for (const holding of ordered.toReversed().filter(isSmall)) {
-      room -= holding.bytes;
-      if (room >= 0) spared.add(holding);
-    }
-    return [...ordered.filter((it) => !spared.has(it)), ...ordered.filter((it) => spared.has(it))];
-  }
-
-  /** Drops what has expired and what nothing refers to; then evicts until there is room. */
-  export function tidy(env: Environment, limits: Settings.Limits): void {
-    const release = Files.lock(Store.folder(env, "tidy.lock"), PATIENCE_MS);
-    try {
-      const { day } = Store.readLedger(env);
-      const holdings = new Holdings(env);
-      for (const folder of projectFolders(env)) {
-        const lines = expire(folder, day - limits.days);
-        holdings.addProject(Checkpoints.readState(folder)?.snapshot, lines);
-      }
-      removeUnused(env, holdings);
-      evict(env, [...holdings.byFile.values()], limits.maxStoreMB * MB);
-      repackVaults(env);
-      const ledger = Store.readLedger(env);
-      Store.writeLedger(env, { ...ledger, bytes: storeBytes(env), tidiedDay: day, isShort: false });
-    } finally {
-      release();
-    }
-  }
-
-  /**
-   * Cuts the old start off a journal, and returns the rest. A project with none left goes whole.
-   */
-  function expire(folder: string, oldestDay: number): Journal.Line[] {
-    const file = `${folder}/journal.jsonl`;
-    const lines = [...Journal.linesBackwards(file)].reverse();
-    const { before: expired, rest } = Basics.splitAt(lines, (line) => line.day >= oldestDay);
-    if (expired.length === 0) return lines;
-    Checkpoints.whileLocked(folder, PATIENCE_MS, () => {
-      const kept = [...Journal.linesBackwards(file)].reverse().slice(expired.length);
-      if (kept.length) writeJournal(file, kept);
-      else Files.remove(folder);
-    });
-    return rest;
-  }
-
-  function writeJournal(file: string, lines: Journal.Line[]): void {
-    Files.writeWhole(file, lines.map((line) => `${JSON.stringify(line)}\n`).join(""));
-  }
-
-  function removeUnused(env: Environment, holdings: Holdings): void {
-    const objects = pathsIn(Store.folder(env, "objects")).flatMap(pathsIn);
-    const others = ["vaults", "drafts"].flatMap((name) => pathsIn(Store.folder(env, name)));
-    for (const file of [...objects, ...others]) {
-      const isRecent = Math.abs(Date.now() - (lstat(file)?.ctimeMs ?? 0)) < GRACE_MS;
-      if (!holdings.byFile.has(file) && !isRecent) Files.remove(file);
-    }
-  }
-
-  function evict(env: Environment, holdings: Holding[], capBytes: number): void {
-    const bytes = storeBytes(env);
-    const overCap = bytes > FULL * capBytes ? bytes - ROOMY * capBytes : 0;
-    let excess = Math.max(overCap, -Store.spareDiskBytes(env));
-    const evicted = new Set<string>();
-    for (const holding of evictionOrder(holdings, capBytes)) {
-      // A disk that others have filled is no reason to give up the only copy of something.
-      if (excess <= 0 || (overCap === 0 && holding.worth >= WORTH.current)) break;
-      Files.remove(holding.file);
-      evicted.add(path.basename(holding.file));
-      excess -= holding.bytes;
-    }
-    disown(env, evicted);
-  }
-
-  /** Tells each project's latest snapshot that these copies are gone, so that it makes new ones. */
-  function disown(env: Environment, hashes: Set<string>): void {
-    const isGone = (entry: Snapshots.Entry): boolean =>
-      hashes.has(hashOf(entry.version) ?? "") || hashes.has(entry.staged?.hash ?? "");
-    const without = (entry: Snapshots.Entry): Snapshots.Entry => {
-      const size = entry.version?.kind === "file" ? entry.version.size : 0;
-      return isGone(entry)
-        ? { ...entry, version: { kind: "uncovered", size }, staged: undefined }
-        : entry;
-    };
-    for (const folder of hashes.size ? projectFolders(env) : []) {
-      Checkpoints.whileLocked(folder, PATIENCE_MS, () => {
-        const state = Checkpoints.readState(folder);
-        if (!state) return;
-        const entries = new Map(
-          [...state.snapshot.entries].map(([file, entry]) => [file, without(entry)]),
-        );
-        const repositories = state.snapshot.repositories.map((repository) => {
-          const kept = Object.entries(repository.settings).filter(([, entry]) => !isGone(entry));
-          return { ...repository, settings: Object.fromEntries(kept) };
-        });
-        Checkpoints.writeState(folder, {
-          ...state,
-          snapshot: { ...state.snapshot, entries, repositories },
-        });
-      });
-    }
-  }
-
-  /** Each commit adds a pack, and git slows down with their number. */
-  function repackVaults(env: Environment): void {
-    for (const gitDir of pathsIn(Store.folder(env, "vaults"))) {
-      if (pathsIn(`${gitDir}/objects/pack`).length < 100) continue;
-      new Inventory.GitRunner(env).bytes({ gitDir }, "repack", {
-        flags: ["-q", "-a", "-d", "--keep-unreachable", "-n"],
-      });
-    }
-  }
-
-  /** Removes every copy of what stood at or below these paths. Returns how many there were. */
-  export function forget(env: Environment, paths: string[]): number {
-    const isChosen = (file: string): boolean =>
-      paths.some((it) => contains(it, Snapshots.databaseOf(file)) || it === file);
-    const hashes = new Set<string | undefined>();
-    for (const folder of projectFolders(env)) {
-      const changes = [...Journal.linesBackwards(`${folder}/journal.jsonl`)].flatMap(
-        (line) => line.changes ?? [],
-      );
-      for (const { before, after, unstaged } of changes.filter((change) => isChosen(change.path))) {
-        hashes.add(hashOf(before)).add(hashOf(after)).add(unstaged?.hash);
-      }
-      const entries = [...(Checkpoints.readState(folder)?.snapshot.entries ?? [])];
-      for (const [, { version, staged }] of entries.filter(([file]) => isChosen(file))) {
-        hashes.add(hashOf(version)).add(staged?.hash);
-      }
-    }
-    const present = [...hashes]
-      .filter(Basics.isDefined)
-      .filter((hash) => lstat(Store.objectFile(env, hash)));
-    for (const hash of present) Files.remove(Store.objectFile(env, hash));
-    disown(env, new Set(present));
-    if (present.length) {
-      Store.writeLedger(env, { ...Store.readLedger(env), bytes: storeBytes(env) });
-    }
-    return present.length;
-  }
-
-  export function forgetAll(env: Environment): void {
-    for (const name of ["store", "saved", "objects"]) Files.remove(stored(env, name));
-  }
-
-  // ---- Format 1
-
-  /** saved/NAME/save.json. The copy of each file lies beside it, under the file's index. */
   interface OldSave {
     id: string;
     ts: string;
@@ -10704,83 +12983,54 @@ namespace Upkeep {
     kind: "routine" | "delete" | "undo";
     files: { path: string; mode: number; link?: string }[];
     refs: { repository: string; name: string; commit: string }[];
+    folder: string;
   }
 
-  /** Turns each save of format 1 into a call at the start of its project's journal. */
-  export function migrate(env: Environment, limits: Settings.Limits): void {
-    const saved = stored(env, "saved");
-    if (!Files.isFolder(saved)) return;
-    const writer = new Store.Writer(env, limits);
-    const saves = pathsIn(saved)
+  function savesOfFormat1(env: Environment): OldSave[] {
+    return Files.allPathsIn(stored(env, "saved"))
       .sort()
       .flatMap((folder) => {
         const save = Json.readOwn<OldSave>(`${folder}/save.json`);
         return save ? [{ ...save, folder }] : [];
       });
-    for (const [project, own] of Basics.groupBy(saves, (save) => save.project)) {
-      const folder = Store.projectFolder(env, project);
-      Checkpoints.whileLocked(folder, LIMIT.checkpointMs, () => {
-        const later = [...Journal.linesBackwards(`${folder}/journal.jsonl`)].reverse();
-        const waiting = own.filter((save) => !later.some((line) => Journal.begins(line, save.id)));
-        writeJournal(`${folder}/journal.jsonl`, [
-          ...waiting.flatMap((save) => linesOf(save, writer)),
-          ...later,
-        ]);
-        if (!Checkpoints.readState(folder)) {
-          Checkpoints.writeState(folder, { project, snapshot: Snapshots.EMPTY, callScopes: [] });
-        }
-      });
-    }
-    writer.settle();
-    for (const name of ["saved", "objects"]) Files.remove(stored(env, name));
   }
 
-  function linesOf(save: OldSave & { folder: string }, writer: Store.Writer): Journal.Line[] {
+  /** A save as the lines of a call in format 2. */
+  function linesOf(save: OldSave, writer: Store.Writer): OldLine[] {
     const { id, command, folder } = save;
-    const versionOf = ({ mode, link }: OldSave["files"][0], index: number): Version => {
+    const versionOf = ({ mode, link }: OldSave["files"][0], index: number): OldVersion => {
       if (link) return { kind: "link", target: link };
-      const copy = `${folder}/${index}`;
-      return lstat(copy)
-        ? { kind: "file", mode, ...writer.putFile(copy) }
-        : { kind: "uncovered", size: 0 };
+      const stats = lstat(`${folder}/${index}`);
+      if (!stats) return { kind: "uncovered", size: 0 };
+      return { kind: "file", mode, ...writer.copy(`${folder}/${index}`, stats.size) };
     };
-    // Format 1 did not record what the call left, so the present stands in for it.
-    const changes = save.files.map((file, index): Snapshots.Change => {
+    // It did not record what the call left, so the present stands in for that.
+    const changes = save.files.map((file, index): OldChange => {
       const stats = lstat(file.path);
-      return {
-        path: file.path,
-        before: versionOf(file, index),
-        after: stats && { kind: "uncovered", size: stats.size },
-      };
+      const after: OldVersion | undefined = stats && { kind: "uncovered", size: stats.size };
+      return { path: file.path, before: versionOf(file, index), after };
     });
-    const refs = save.refs.map(({ repository, name, commit }) => ({
-      root: repository,
+    const refs = save.refs.map(({ repository: root, name, commit }) => ({
+      root,
       name,
       commit,
-      isDeleted: false,
       isGone: true,
     }));
-    const when = { at: Date.parse(save.ts), day: writer.day };
-    const undoes = lstat(`${folder}/undone`) ? [id] : [];
-    const claim = save.kind === "undo" ? "restore" : "opaque";
-    const call: Journal.Call = { id, claim, agent: "", session: "", command };
-    const lines: Journal.Line[] = [
-      { ...when, event: { kind: "begin", call } },
-      { ...when, event: { kind: "end", id }, changes, refs },
-    ];
-    if (undoes.length === 0) return lines;
-    const undo: Journal.Call = {
-      ...call,
-      id: Basics.newId(id),
-      claim: "restore",
-      paths: [],
-      undoes,
+    const when = { at: Date.parse(save.ts), day: Store.readLedger(writer.env).day };
+    const paths = changes.map((change) => change.path);
+    const call = {
+      id,
+      claim: save.kind === "undo" ? "restore" : "opaque",
+      agent: "",
+      session: "",
+      command,
+      paths,
     };
-    return [
-      ...lines,
-      { ...when, event: { kind: "begin", call: undo } },
-      { ...when, event: { kind: "end", id: undo.id } },
-    ];
+    const undo = { ...call, id: Basics.newId(id), claim: "restore", paths: [], undoes: [id] };
+    return [call, ...(lstat(`${folder}/undone`) ? [undo] : [])].flatMap((each): OldLine[] => [
+      { ...when, event: { kind: "begin", call: each } },
+      { ...when, event: { kind: "end", id: each.id }, ...(each === call && { changes, refs }) },
+    ]);
   }
 }
 
@@ -10812,7 +13062,7 @@ namespace Processes {
   }
 }
 
-/** Core. What a match puts at stake: which files and refs, and what guard cannot tell. */
+/** What a match puts at stake: which files and refs, and what guard cannot tell. */
 namespace Stakes {
   const { LIMIT } = Basics;
   const { contains, lstat } = Files;
@@ -10836,8 +13086,6 @@ namespace Stakes {
     isBulk?: boolean;
     /** It changes them only in part, as an editor does. */
     isPatch?: boolean;
-    /** Files that are only named like build output. */
-    spares?: Item[];
     /** Branches and stashes with commits that nothing else reaches, and whole histories. */
     refs?: Ref[];
     /** Why guard cannot tell what is at stake. */
@@ -10868,7 +13116,10 @@ namespace Stakes {
   }
 
   /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
-  export function isTemp({ env, rules, project }: Inventory.Scan, file: string): boolean {
+  export function isTemp(
+    { env, rules, project }: Pick<Inventory.Scan, "env" | "rules" | "project">,
+    file: string,
+  ): boolean {
     const isRoot = (folder: string): boolean =>
       folder === env.temp || rules.paths("tempRoot").has(folder);
     const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
@@ -10955,27 +13206,17 @@ namespace Stakes {
     if (isGitFolder) return { refs: historiesAmong([isGitFolder]), isBulk };
     const { files, likelyOutput, unseen, repositories } = scan.survey(target);
     const isCertainOutput = (folder: string): boolean => scan.inClass("unmistakable", folder);
-    const { files: inOutput, forbidden } = Inventory.filesBelow(
-      likelyOutput,
-      Inventory.MOST_ENTRIES,
-      isCertainOutput,
-    );
+    const inOutput = Inventory.filesBelow(likelyOutput, LIMIT.globEntries, isCertainOutput);
     const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
-    const strays = inOutput.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
-    const budget = {
-      files: LIMIT.spareFiles,
-      bytes: LIMIT.spareBytes,
-      fileBytes: LIMIT.spareBytes,
-    };
+    const strays = inOutput.files.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
     return {
       files: [...files, ...strays].filter(hasContent),
       isBulk,
-      spares: Snapshots.within(
-        budget,
-        inOutput.filter((item) => !isPrecious(item)),
-      ),
       refs: historiesAmong(repositories),
-      unknown: cannotLookInto([...unseen, ...forbidden]),
+      unknown: cannotLookInto([
+        ...unseen,
+        ...(inOutput.isCutShort ? likelyOutput : inOutput.forbidden),
+      ]),
     };
   }
 
@@ -11044,14 +13285,13 @@ namespace Stakes {
     const { scan } = call;
     const file = effect.path;
     if (scan.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
-    if (knownStart(file) === "") {
-      return isLenient ? [] : [{ unknown: "guard cannot work out which files this deletes." }];
-    }
+    if (isLenient) return [];
+    if (knownStart(file) === "")
+      return [{ unknown: "guard cannot work out which files this deletes." }];
     const possible = stakeOfPattern(call, file);
     const top = topOf(file);
     const isConfined =
       contains(scan.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
-    if (isLenient) return isConfined ? [{ spares: possible.spares }] : [];
     const mayHarm =
       possible.files?.length || possible.refs?.length || possible.unknown || !lstat(top);
     if (!isConfined && mayHarm) {
@@ -11101,7 +13341,6 @@ namespace Stakes {
       .map((it) => stakeAt(call, it, false));
     return {
       files: stakes.flatMap((stake) => stake.files ?? []).filter(isMatch),
-      spares: stakes.flatMap((stake) => stake.spares ?? []).filter(isMatch),
       unknown: stakes.find((stake) => stake.unknown)?.unknown,
     };
   }
@@ -11116,7 +13355,7 @@ namespace Stakes {
       output !== undefined && scan.isIgnored(`${output}/guard-probe`);
     const isDisposable =
       isTemp(scan, into) || scan.inClass("unmistakable", into) || isIgnoredOutput();
-    return isDisposable ? [{ ...stakeAt(call, source, false), spares: [] }] : [];
+    return isDisposable ? [stakeAt(call, source, false)] : [];
   }
 
   /** A change to a path that the user protects, or to a folder with one in it. */
@@ -11204,7 +13443,10 @@ namespace Stakes {
   }
 
   function itemsAt(files: string[]): Item[] {
-    return Snapshots.itemsAt(files).filter((item) => item.stats.isFile() && hasContent(item));
+    return files.flatMap((file) => {
+      const stats = lstat(file);
+      return stats?.isFile() && stats.size > 0 ? { path: file, stats } : [];
+    });
   }
 
   /** The tracked paths that pathspecs select. With none, all. */
@@ -11290,9 +13532,8 @@ namespace Stakes {
    */
   const allEdits: GitCheck = (git) => {
     const revision = git.args.words.at(-1) ?? "HEAD";
-    const branch = git.repository.refs?.branch;
-    const movesBranch =
-      git.step.args.word(0) === "reset" && revision !== "HEAD" && branch !== undefined;
+    const { branch, head } = git.repository.refs ?? {};
+    const movesBranch = git.step.args.word(0) === "reset" && revision !== "HEAD" && head && branch;
     return editStakes(git, [], revision)?.concat((movesBranch && soleRefs(git, [branch])) || []);
   };
 
@@ -11442,7 +13683,7 @@ namespace Stakes {
 }
 
 /**
- * Core. Pass, save, ask or block. It reads the disk and changes nothing.
+ * Pass, save, ask or block. It reads the disk and changes nothing.
  *
  * A call that only reads, or does what guard cannot tell, matches no rule, and passes. For each
  * rule that it does match, Stakes says what is at stake, `outcomeOf` looks that up in the table,
@@ -11482,15 +13723,13 @@ namespace Verdict {
   export interface Decision extends Finding {
     files: Item[];
     refs: Stakes.Ref[];
-    /** Files that are only named like build output. They are saved if there is room. */
-    spares: Item[];
     /** The rule under which the call must not run unless `files` and `refs` are saved. */
     savingRule?: Rule;
     /** A rule that protects guard itself stops it, whichever rule is named. */
     touchesGuard?: boolean;
   }
 
-  export const PASS: Decision = { action: "allowed", files: [], refs: [], spares: [] };
+  export const PASS: Decision = { action: "allowed", files: [], refs: [] };
 
   export function stops({ action }: Finding): boolean {
     return action === "asked" || action === "blocked";
@@ -11604,12 +13843,7 @@ namespace Verdict {
 
   /** What is left of the stakes of a step that may never run as guard reads it. */
   function onlyCertain({ step, rule }: Matcher.Match, stakes: Stake[]): Stake[] {
-    const saveOnly = ({ files, refs, spares, isPatch }: Stake): Stake => ({
-      files,
-      refs,
-      spares,
-      isPatch,
-    });
+    const saveOnly = ({ files, refs, isPatch }: Stake): Stake => ({ files, refs, isPatch });
     if (step?.origin.isDoubtful) return stakes.map(saveOnly);
     const isSpelledOut = step?.args.args.every(isKnown) && !rule.does?.includes("run-download");
     return isSpelledOut
@@ -11652,14 +13886,13 @@ namespace Verdict {
   // ---- The whole call
 
   /** All that these stakes name, each file once. */
-  function gather(stakes: Stake[]): Pick<Decision, "files" | "refs" | "spares"> {
+  function gather(stakes: Stake[]): Pick<Decision, "files" | "refs"> {
     const once = (items: Item[]): Item[] => [
       ...new Map(items.map((item) => [item.path, item])).values(),
     ];
     return {
       files: once(stakes.flatMap((stake) => stake.files ?? [])),
       refs: stakes.flatMap((stake) => stake.refs ?? []),
-      spares: once(stakes.flatMap((stake) => stake.spares ?? [])).slice(0, LIMIT.spareFiles),
     };
   }
 
@@ -11923,7 +14156,17 @@ namespace Log {
       return false;
     }
     const { command, rule, id, tool, reason, files } = entry;
-    const searched = [command, rule, id, tool, entry.project, entry.session, reason, files];
+    const searched = [
+      command,
+      rule,
+      id,
+      entry.turn,
+      tool,
+      entry.project,
+      entry.session,
+      reason,
+      files,
+    ];
     return !text || searched.join("\n").toLowerCase().includes(text.toLowerCase());
   }
 
@@ -11980,7 +14223,11 @@ namespace Log {
   }
 
   /** Whether one of the latest few thousand lines holds this field. */
-  export function hasRecently(env: Environment, field: "id" | "call", value: string): boolean {
+  export function hasRecently(
+    env: Environment,
+    field: "id" | "call" | "reason",
+    value: string,
+  ): boolean {
     let blocksLeft = 16;
     for (const block of Files.blocksBackwards(activityFile(env))) {
       if (block.includes(`"${field}":${JSON.stringify(value)}`)) return true;
@@ -12061,16 +14308,44 @@ namespace Sessions {
     session: string;
   }
 
-  /** A call that has a checkpoint before it, and none yet after it. */
+  /** A call whose result is awaited, or has only just come. */
   export interface OpenCall {
     id: string;
     callId: string;
     fingerprint: string;
     tool: string;
-    project: string;
+    at?: number;
+    /** Absent for a call that only reads, and so has no checkpoint. */
+    project?: string;
+    /** The request that brought its result, and when. */
+    endedBy?: string;
+    endedAt?: number;
+    isBackground?: boolean;
   }
 
-  export const MOST_OPEN_CALLS = 50;
+  const MOST_OPEN_CALLS = 50;
+
+  /** A call that has ended is kept for as long as its last hook could be asked again. */
+  export function withCall({ open }: Session, call: OpenCall): OpenCall[] {
+    const isOver = ({ endedAt, isBackground }: OpenCall): boolean =>
+      endedAt !== undefined && !isBackground && Math.abs(Date.now() - endedAt) > MINUTE / 2;
+    const others = open.filter((other) => other.id !== call.id && !isOver(other));
+    const ended = others.filter((other) => other.endedAt && !other.isBackground).slice(0, -4);
+    return [...others.filter((other) => !ended.includes(other)).slice(-MOST_OPEN_CALLS), call];
+  }
+
+  /** At the edge of a turn, forgets the calls that a session had, but for those that go on. */
+  export function settle(
+    env: Environment,
+    session: Session,
+    goesOn: (call: OpenCall) => boolean,
+  ): void {
+    const over = session.open.filter((call) => !goesOn(call)).map(({ id }) => id);
+    if (over.length === 0) return;
+    update(env, session.key, session.folder, (it) => {
+      it.open = it.open.filter(({ id }) => !over.includes(id));
+    });
+  }
 
   /** A call as one hook saw it. `via` names that hook. */
   interface Sighting {
@@ -12097,6 +14372,8 @@ namespace Sessions {
     turn?: string;
     temp: Stakes.TempPaths;
     open: OpenCall[];
+    /** The latest folders outside its project in which it has worked. */
+    folders?: string[];
     /** The latest calls, for agents that may run two of guard's hooks for one. */
     recent: Sighting[];
     hasToldUncovered?: boolean;
@@ -12145,7 +14422,7 @@ namespace Sessions {
       return session;
     };
     Basics.problemOf(() => {
-      const release = Files.lock(fileOf(env, key, "lock"), 2000);
+      const release = Files.lock(fileOf(env, key, "lock"), Files.tenure(2000));
       try {
         Files.writeOver(fileOf(env, key, "json"), JSON.stringify(changed()));
       } finally {
@@ -12178,13 +14455,21 @@ namespace Sessions {
     for (const ending of ["abort", "notice"]) Files.remove(fileOf(env, key, ending));
   }
 
-  /** Leaves words for the model and the human, which the session's next hook delivers. */
-  export function leaveNotice(env: Environment, key: Key, text: string): void {
-    Files.appendLine(fileOf(env, key, "notice"), text);
+  /** A notice is for the model and the human, and lapses at a prompt. News is for the model. */
+  export type Mail = "notice" | "news";
+
+  /** Leaves words which the session's next hook delivers. */
+  export function leaveNotice(
+    env: Environment,
+    key: Key,
+    text: string,
+    kind: Mail = "notice",
+  ): void {
+    Files.appendLine(fileOf(env, key, kind), text);
   }
 
-  export function takeNotices(env: Environment, key: Key): string[] {
-    const file = fileOf(env, key, "notice");
+  export function takeNotices(env: Environment, key: Key, kind: Mail = "notice"): string[] {
+    const file = fileOf(env, key, kind);
     const text = Files.peekText(file);
     if (text !== undefined) Basics.problemOf(() => Files.remove(file));
     return text?.split("\n").filter(Boolean) ?? [];
@@ -12966,6 +15251,9 @@ namespace Agents {
     tell?(words: Words, event: string, payload: Foreign): object | undefined;
     /** Words for the model are taken before a call too, not only after it. */
     listensBeforeCalls?: boolean;
+    listensAtPrompts?: boolean;
+    /** The delegating tools whose work may fire no hook, and so counts as their own. */
+    unhooked?: string;
     usage?: {
       files(env: Environment, session: string, transcript: string): string[];
       /** A line of those files, if it records a reply's tokens. */
@@ -13177,6 +15465,7 @@ namespace Agents {
     stop: (reason) => ({ ...stopPlainly(reason), ...decision("deny", reason) }),
     tell: tellNested,
     listensBeforeCalls: true,
+    listensAtPrompts: true,
     usage: {
       files: (_, __, transcript) => [
         transcript,
@@ -13438,6 +15727,7 @@ namespace Agents {
       delegate: "runSubagent",
       inert: "file_search|list_dir|semantic_search|get_errors|manage_todo_list|fetch_webpage",
     },
+    unhooked: "runSubagent",
     recognises(payload, registeredAs) {
       const isInCopilotsFile =
         registeredAs === "copilot" && payload.has("tool_use_id", "transcript_path");
@@ -13476,6 +15766,7 @@ namespace Agents {
       aws: "use_aws",
       delegate: "use_subagent|delegate",
     },
+    unhooked: "use_subagent|delegate",
     usesBash: true,
     mayFireTwice: true,
   };
@@ -13601,6 +15892,7 @@ namespace Agents {
         delegate: "task|subagent|execute",
         inert: "glob|list|webfetch|websearch|todowrite|todoread|question",
       },
+      unhooked: "execute",
       stop: stopPlainly,
       tell: tellNested,
     };
@@ -13625,6 +15917,7 @@ namespace Agents {
       delegate: "codemode",
       inert: "find|ls",
     },
+    unhooked: "codemode",
     usesBash: true,
     ask: (question, payload) => (payload.isTrue("can_ask") ? askNested(question) : undefined),
     stop: stopPlainly,
@@ -13857,6 +16150,7 @@ namespace Agents {
       search: "Grep",
       delegate: "Task",
     },
+    unhooked: "Task",
     recognises: (payload) => payload.has("cursor_version"),
     mayFireTwice: true,
     // The model is reported to get the message that is meant for the user.
@@ -13960,6 +16254,191 @@ namespace Agents {
   }
 }
 
+/** What checkpoints take, by the settings and the rules: the policy that the core follows. */
+namespace Coverage {
+  const { LIMIT, Cache, Deadline, remember, unique } = Basics;
+  const { contains } = Files;
+  type Environment = Basics.Environment;
+  type Root = Trees.Root;
+
+  const MOST_LINKS = 2000;
+  const MOST_LINK_ROOTS = 20;
+  const DATA_FOLDERS = [".config/", ".local/share/", ".", "Library/Application Support/"];
+
+  /** The files in which a project gives its name, and where in them. */
+  const MANIFESTS = Object.entries({
+    "package.json": /"name"\s*:\s*"(?:@[^"/]*\/)?([^"]+)"/,
+    "pyproject.toml": /^name\s*=\s*["']([^"']+)/m,
+    "Cargo.toml": /^name\s*=\s*["']([^"']+)/m,
+    "go.mod": /^module\s+(?:\S*?\/)*?([^/\s]+?)(?:\/v\d+)?\s*$/m,
+  });
+  const names = new Cache<Files.Memo<string[]>>(16);
+
+  function namesOf(project: string): string[] {
+    const sources = MANIFESTS.map(([name]) => Files.stat(Files.join(project, name)));
+    return remember(names, project, () => new Files.Memo()).get(sources, () => {
+      const given = MANIFESTS.map(
+        ([name, place]) => place.exec(Files.peekText(Files.join(project, name)) ?? "")?.[1] ?? "",
+      );
+      const isPlain = (name: string): boolean => /^\w[\w .-]{0,100}$/.test(name);
+      return unique([path.basename(project), ...given]).filter(isPlain);
+    });
+  }
+
+  export class Policy implements Checkpoints.Policy {
+    readonly key: string;
+    private readonly excluded: Globs.PathSet;
+    private outputScan?: Inventory.Scan;
+
+    constructor(
+      readonly env: Environment,
+      readonly project: string,
+      readonly limits = Settings.read(env).checkpoints,
+      readonly rules = Agents.rulesAt(env, project),
+    ) {
+      // A folder stands for all that it holds.
+      this.excluded = new Globs.PathSet(
+        limits.exclude.map((glob) => `${glob}/**`),
+        env.home,
+      );
+      this.key = Basics.newId(JSON.stringify([Basics.VERSION, limits, rules.ownPaths]));
+    }
+
+    /** Git's answers hold for one question, since the files change between two. */
+    scan(deadline = new Deadline(LIMIT.askingMs)): Inventory.Scan {
+      return new Inventory.Scan(this.env, this.rules, this.project, deadline);
+    }
+
+    isProtected(file: string): boolean {
+      return this.rules.paths("protected").has(file, this.project);
+    }
+
+    // ---- Where to look
+
+    /** Not the home, what lies above it, a temp folder itself, or one with many programs' data. */
+    mayTakeWhole(folder: string): boolean {
+      const { env, rules } = this;
+      const isShared = (["tempRoot", "vital", "appData"] as const).some((name) =>
+        rules.paths(name).has(folder),
+      );
+      return (
+        !isShared &&
+        folder !== env.temp &&
+        !contains(folder, env.home) &&
+        !contains(Basics.stored(env), folder)
+      );
+    }
+
+    /** Whether a path may be taken though no call has named it. */
+    mayGuess(file: string): boolean {
+      const { env, rules } = this;
+      const isAgents = Agents.ALL.some((agent) => {
+        const folder = Agents.folderOf(env, agent);
+        return contains(folder, file) || contains(file, folder);
+      });
+      const isSecret = Files.findUp(file, (above) => rules.paths("secret").has(above));
+      const isInstalled =
+        !contains(env.home, file) &&
+        /^\/(usr|etc|opt|nix|proc|sys|dev|run|bin|sbin|lib\w*|System|Library|Applications)\//.test(
+          file,
+        );
+      const isOutput = rules.paths("unmistakable").has(file);
+      return (
+        !isAgents &&
+        !isSecret &&
+        !isInstalled &&
+        !isOutput &&
+        !contains(file, this.project) &&
+        this.mayTakeWhole(file)
+      );
+    }
+
+    roots(): Root[] {
+      if (!this.limits.enabled) return [];
+      const { env, project } = this;
+      const profiles = Rules.shipped().names.profiles.map((name) => `${env.home}/${name}`);
+      // A profile may be a link, which can be replaced as well as written through.
+      const alone = unique(
+        profiles.flatMap((file) => [Files.withRealFolder(file), Files.realPath(file)]),
+      );
+      const beside = alone.map((file): Root => ({ path: file, kind: "alone" }));
+      return this.mayTakeWhole(project)
+        ? [...this.ownRoots(), ...beside, ...this.dataFolders()]
+        : beside;
+    }
+
+    /** A worktree's history lies in another folder. */
+    private ownRoots(): Root[] {
+      const gitDir = Repositories.gitDirAt(this.project);
+      const isApart = gitDir !== undefined && !contains(this.project, gitDir);
+      const folders = isApart ? [this.project, Repositories.commonDirOf(gitDir)] : [this.project];
+      return folders.map((folder) => ({ path: folder, kind: "project" }));
+    }
+
+    /** Only those that exist: one that a program makes holds nothing of the user's yet. */
+    private dataFolders(): Root[] {
+      const candidates = namesOf(this.project).flatMap((name) =>
+        DATA_FOLDERS.map((above) => `${this.env.home}/${above}${name}`),
+      );
+      return this.guessed(candidates.filter(Files.stat).map(Files.realPath));
+    }
+
+    rootsBehind(links: string[]): Root[] {
+      const targets = links.slice(0, MOST_LINKS).filter(Files.stat).map(Files.realPath);
+      return this.guessed(unique(targets)).slice(0, MOST_LINK_ROOTS);
+    }
+
+    private guessed(paths: string[]): Root[] {
+      const fitting = paths.filter((file) => !contains(this.project, file) && this.mayGuess(file));
+      return fitting.map((file) => ({ path: file, kind: "guessed" }));
+    }
+
+    // ---- What to leave out
+
+    isOutput(file: string, isFolder: boolean, siblings: Set<string>): boolean {
+      if (!Inventory.isCertainOutput(this.rules, this.project, file, siblings)) return false;
+      if (!isFolder) return !this.isProtected(file);
+      // One short deadline for all such folders, so that a git that hangs cannot use up the look.
+      this.outputScan ??= this.scan(new Deadline(LIMIT.askingMs / 2));
+      const repository = this.outputScan.repositoryAround(path.dirname(file));
+      if (repository?.index?.folders.has(file)) return false;
+      return this.rules.paths("protected").isEmpty || !this.outputScan.survey(file).files.length;
+    }
+
+    isExcluded(file: string): boolean {
+      return this.excluded.has(file, this.project);
+    }
+
+    mayCopy(file: string, kind: Root["kind"]): boolean {
+      const isOthersSecret = kind === "guessed" && this.rules.paths("secret").has(file);
+      return this.limits.enabled && !isOthersSecret && !this.isExcluded(file);
+    }
+
+    rank(files: string[], deadline: Basics.Deadline): Map<string, Trees.Priority> {
+      return this.limits.enabled ? this.scan(deadline).rank(files) : new Map();
+    }
+
+    assess(changes: Looks.Change[], tree: Trees.Tree, earlierRefs: Trees.State["refs"]): void {
+      new Losses.Assessment(this.scan(), tree, earlierRefs, changes).run();
+    }
+
+    /** What checkpoints have no copy of, though it may be the user's only one. */
+    uncoveredIn(tree: Trees.Tree): Trees.Node[] {
+      const isUncovered = (node: Trees.Node, { kind }: Root): boolean => {
+        if (node.gap) return node.gap !== "output" && node.gap !== "excluded" && kind !== "alone";
+        if (!Trees.isFile(node) || node.seen.hash || node.seen.older) return false;
+        const { priority } = node.seen;
+        return priority !== "committed" && priority !== "output" && this.mayCopy(node.path, kind);
+      };
+      // What is only guessed to matter is worth no warning.
+      const roots = tree.state.roots.filter(({ kind }) => kind !== "guessed");
+      return roots.flatMap((root) =>
+        [...tree.below(tree.find(root.path))].filter((node) => isUncovered(node, root)),
+      );
+    }
+  }
+}
+
 /** Any tool's input to what that tool does. */
 namespace Tools {
   const { Foreign } = Json;
@@ -13980,7 +16459,8 @@ namespace Tools {
     acts: Act[];
     /** The command or the paths, as they may be shown. */
     subject: string;
-    claim: Journal.Call["claim"];
+    /** An exact tool changes only the files that it names. A delegate only starts a subagent. */
+    claim: "exact" | "opaque" | "delegate";
   }
 
   const INERT: Described = { acts: [], subject: "", claim: "opaque" };
@@ -14345,12 +16825,22 @@ namespace Calls {
     fault?: unknown;
   }
 
-  export type Result = Sender & Identity & { kind: "result" | "approval"; outcome?: string };
+  export interface Result extends Sender, Identity {
+    kind: "result" | "approval";
+    outcome?: string;
+    /** How long the tool ran, less any wait for the human. */
+    durationMs?: number;
+    /** It has left a command running. */
+    isBackground?: boolean;
+  }
+
+  export type TurnEnd = Sender & { kind: "end"; leaks?: Masks.Leaks; hasBackground: boolean };
 
   export type Event =
     | Result
-    | (Sender & { kind: "prompt" | "other" })
-    | (Sender & { kind: "end"; leaks?: Masks.Leaks })
+    | TurnEnd
+    | (Sender & { kind: "prompt"; text: string })
+    | (Sender & { kind: "other" })
     | (Sender & { kind: "usage"; usage: Log.Usage })
     | (Sender & { kind: "settings"; file: string; isUsers: boolean });
 
@@ -14456,7 +16946,9 @@ namespace Calls {
       via: `${registeredAs} ${spelled}`,
       eventName: spelled || eventName,
       subagent: subagentOf(payload),
-      cwd: Files.realPath(path.resolve(env.cwd, firstText(payload, FIELD.cwd))),
+      cwd: Files.spelledOnDisk(
+        Files.realPath(path.resolve(env.cwd, firstText(payload, FIELD.cwd))),
+      ),
       payload,
     };
   }
@@ -14479,6 +16971,18 @@ namespace Calls {
     return sha256(result.replace(/\d+(?:[.,:]\d+)*/g, "#")).slice(0, 12);
   }
 
+  /** Whether a command outlives its call: by request, by an `&`, or since the agent stopped waiting. */
+  function goesOn(payload: Payload, result: string): true | undefined {
+    const input = inputOf(payload);
+    const isAsked = ["run_in_background", "is_background", "isBackground", "background"].some(
+      (key) => input.isTrue(key),
+    );
+    const isDetached = /(?<![&|>\\])&(?![&>])|\b(?:setsid|disown)\b/.test(input.text("command"));
+    const hasTask = payload.has("tool_response.backgroundTaskId", "tool_response.taskId");
+    const isStillRunning = /Process running with session ID/.test(result.slice(0, 500));
+    return isAsked || isDetached || hasTask || isStillRunning || undefined;
+  }
+
   function usageOf({ payload, subagent }: Sender): Log.Usage {
     const usage = payload.at("usage");
     const facts = { model: usage.text("model"), costUsd: usage.number("cost_usd") };
@@ -14497,16 +17001,21 @@ namespace Calls {
     switch (kind) {
       case "result":
       case "approval": {
-        const outcome = outcomeOf(asText(payload.at(...FIELD.result).raw));
-        return { ...sender, ...identityOf(sender), kind, outcome };
+        const result = asText(payload.at(...FIELD.result).raw);
+        const facts = {
+          durationMs: payload.number("duration_ms"),
+          isBackground: goesOn(payload, result),
+        };
+        return { ...sender, ...identityOf(sender), kind, outcome: outcomeOf(result), ...facts };
       }
       case "prompt": {
         const isUsers = !sender.subagent && !sender.agent.isAutomaticPrompt?.(payload);
-        return isUsers ? { ...sender, kind } : other;
+        return isUsers ? { ...sender, kind, text: payload.text("prompt", "prompt.0.text") } : other;
       }
       case "end": {
         const leaks = Masks.findLeaks(payload.text(...FIELD.reply));
-        return sender.subagent ? other : { ...sender, kind, leaks };
+        const hasBackground = payload.list("background_tasks", "backgroundTasks").length > 0;
+        return sender.subagent ? other : { ...sender, kind, leaks, hasBackground };
       }
       case "usage":
         return { ...sender, kind, usage: usageOf(sender) };
@@ -14631,6 +17140,8 @@ namespace Replies {
     problems: string[];
     /** From the watchdog, for both. */
     notices: string[];
+    /** For the model alone: what went back, or was lost, since its last event. */
+    news: string[];
   }
 
   /** What the human is told of a call that runs. */
@@ -14646,7 +17157,7 @@ namespace Replies {
     const { call, decision, entry, problems, notices } = answer;
     if (decision.action === "blocked") return toBlock(answer);
     const forHuman = [...remarksOn(answer), ...problems, ...notices].join("\n") || undefined;
-    const forModel = notices.join("\n") || undefined;
+    const forModel = [...answer.news, ...notices].join("\n") || undefined;
     if (decision.action !== "asked") return tell(call, { forHuman, forModel });
     const always = `To stop being asked about this call: guard allow ${entry.id} --always.`;
     const question = `guard: ${headline(decision)}\n${always} ${settingOf(answer)}`;
@@ -14674,27 +17185,41 @@ namespace Replies {
     const json = agent.tell?.(words, eventName, payload);
     const reply = json ? printing(json) : SILENCE;
     const reachesHuman = json !== undefined && "systemMessage" in json;
-    return reachesHuman ? reply : { ...reply, stderr: `${words.forHuman}\n` };
+    return reachesHuman || !words.forHuman ? reply : { ...reply, stderr: `${words.forHuman}\n` };
   }
 
-  export function lossReport(
-    project: string,
-    id: string,
-    { names, uncovered }: Losses.Loss,
-  ): string {
-    const quoted = (name: string): string => JSON.stringify(Files.nameIn(project, name));
+  /** A path as it is, or the name of a ref. */
+  export function nameOfPath(file: string): string {
+    return Repositories.refAt(file)?.name ?? file;
+  }
+
+  /** With `isLatest`, the loss is that of the call which has just ended. */
+  export function lossReport(project: string, loss: Losses.Loss, isLatest: boolean): string {
+    const { id, command, paths, uncovered, aged, isDoubtful } = loss;
+    const quoted = (file: string): string =>
+      JSON.stringify(Files.nameIn(project, nameOfPath(file)));
     const shown = (all: string[]): string => clip(listed(all.map(quoted), 10), 1000);
-    const count = counted(names.length, "item");
-    const sentences = [`This call destroyed ${count} that git cannot restore: ${shown(names)}.`];
-    if (uncovered.length) sentences.push(`guard had no copy of ${shown(uncovered)}.`);
-    const what = uncovered.length ? "the rest" : "it all";
-    const offer = `If that was not meant, \`guard undo ${id}\` brings ${what} back.`;
-    if (uncovered.length < names.length) sentences.push(offer);
+    const what = `${counted(paths.length, "item")} that git cannot restore`;
+    const call = isLatest ? "this call" : `the earlier call ${JSON.stringify(clip(command, 80))}`;
+    const sentences = isDoubtful
+      ? [
+          `${what} went during or after ${call}: ${shown(paths)}.`,
+          "guard cannot tell whether that call, the user or another session did it.",
+        ]
+      : [`${call.replace("t", "T")} destroyed ${what}: ${shown(paths)}.`];
+    if (uncovered.length) sentences.push(`guard has no whole copy of ${shown(uncovered)}.`);
+    if (aged.length) sentences.push(`guard has only an older copy of ${shown(aged)}.`);
+    const rest = uncovered.length || aged.length ? "what guard has" : "it all";
+    const condition = isDoubtful
+      ? "Ask the user whether it was meant. If not,"
+      : "If that was not meant,";
+    if (uncovered.length < paths.length)
+      sentences.push(`${condition} \`guard undo ${id}\` brings ${rest} back.`);
     return visible(sentences.join(" "));
   }
 }
 
-/** Core. Reads one call and judges it, the same for the hook and `guard check`. It changes nothing. */
+/** Reads one call and judges it, the same for the hook and `guard check`. It changes nothing. */
 namespace Judging {
   const { MB, LIMIT } = Basics;
   const { contains } = Files;
@@ -14720,11 +17245,11 @@ namespace Judging {
   }
 
   /** The project's journal since a session began. */
-  export function historyOf(
+  function historyOf(
     { env, project }: Inventory.Scan,
     { startedAt }: Sessions.Session,
   ): Journal.History {
-    return Journal.read(Journal.fileOf(env, project), (line) => line.at < startedAt);
+    return Journal.read(Journal.fileOf(env, project), startedAt);
   }
 
   /** A call as guard reads it. */
@@ -14748,7 +17273,7 @@ namespace Judging {
       readonly scan: Inventory.Scan,
       private readonly call: Calls.Call,
       private readonly session: Sessions.Session,
-      readonly limits: Settings.Limits,
+      readonly limits: Store.Limits,
     ) {
       this.problems = [...scan.rules.problems];
     }
@@ -14779,7 +17304,7 @@ namespace Judging {
 
     /** Whatever goes wrong, and running out of time, is a block. */
     private timed<T>(milliseconds: number, work: () => T): T | Decision {
-      this.scan.git.allow(milliseconds);
+      this.scan.git.deadline = new Basics.Deadline(milliseconds);
       try {
         return Basics.within(milliseconds, "checking it", work);
       } catch (error) {
@@ -14798,27 +17323,30 @@ namespace Judging {
         sessionStart: session.startedAt,
         isPaused: Sessions.pausedUntil(scan.env) !== undefined,
         isAgentsWork: (file) => {
-          this.ownWork ??= this.findOwnWork();
+          this.ownWork ??= this.findOwnWork(project?.tree);
           return this.ownWork(file);
         },
-        isCovered: (item) => project?.holds(item.path) ?? wouldCover(item),
+        isCovered: (item) =>
+          project ? !!Trees.copyOf(project.tree.sightOf(item.path)) : wouldCover(item),
       };
     }
 
     /** The agent's own work: a file that this session created, or edited since the last prompt. */
-    private findOwnWork(): (file: string) => boolean {
+    private findOwnWork(tree?: Trees.Tree): (file: string) => boolean {
       const { scan } = this;
       const { session } = this.call.key;
       if (!session) return () => false;
       const history = historyOf(scan, this.session);
-      const origins = history.ownWork(session);
-      const lastPrompt = history.lastPromptOf(session);
-      const state = Checkpoints.readState(Store.projectFolder(scan.env, scan.project));
+      const origins = Losses.ownWork(history, session);
+      const isPrompt = (line: Journal.Line): boolean =>
+        line.kind === "prompt" && line.session === session;
+      const lastPrompt = history.lines.findLastIndex(isPrompt);
+      const known = tree ?? Trees.using(Store.projectFolder(scan.env, scan.project), (it) => it);
       const isAsRecorded = (file: string): boolean => {
-        const entry = state?.snapshot.entries.get(file);
-        return (
-          entry?.version?.kind === "folder" || entry?.stamp === Files.stampOf(Files.lstat(file))
-        );
+        const seen = known.sightOf(file);
+        return seen.kind === "file"
+          ? Trees.isCurrent(file, seen, Files.lstat(file))
+          : seen.kind === "folder";
       };
       return (file) => {
         const origin = origins.get(file);
@@ -14844,116 +17372,186 @@ namespace Judging {
   }
 }
 
-/** Core. What the checkpoint before one call takes beyond the project, and whether it got it all. */
+/** What the checkpoint before one call takes beyond the usual, and whether it got it all. */
 namespace Saving {
-  const { LIMIT } = Basics;
   const { contains } = Files;
-  const { mayTakeWhole, uncoveredIn } = Checkpoints;
+  const { isKnown, knownStart } = Values;
   type Project = Checkpoints.Project;
+  type Policy = Coverage.Policy;
   type Decision = Verdict.Decision;
+  type Reading = Judging.Reading;
+  type Root = Trees.Root;
 
-  /** The folder whose copy keeps a repository's refs: its working tree, or else the repository. */
-  function keeperOf(scan: Inventory.Scan, { root, gitDir }: Inventory.Repository): string {
-    const hasOwnTree = scan.repositoryAt(root)?.gitDir === gitDir;
-    return hasOwnTree && mayTakeWhole(scan, root) ? root : gitDir;
-  }
-
-  /** The paths under the home folder, and outside the project, that a call names. */
-  function namedElsewhere({ scan, limits }: Project, reading?: Judging.Reading): string[] {
-    if (!reading || !limits.enabled) return [];
-    const written = new Set(reading.changes.map((change) => change.path));
-    return reading.named.filter((file) => {
-      if (!contains(scan.env.home, file) || `${file}/`.includes("/.git/")) return false;
-      if (contains(scan.project, file) && mayTakeWhole(scan, scan.project)) return false;
-      return mayTakeWhole(scan, file) && (written.has(file) || Files.lstat(file) !== undefined);
+  /** The paths that these effects change, as the disk spells them. */
+  function pathsOf(effects: Effects.FileEffect[]): string[] {
+    const spellings = new Map<string, string>();
+    const paths = effects.flatMap(({ kind, path: file, text }) => {
+      // What an editor is given may be its script, which can hold a secret.
+      if (kind === "edit") return Files.lstat(Values.show(file)) ? [file] : [];
+      return kind === "move" ? [file, text] : [file];
     });
+    const known = paths.filter(isKnown).filter((file) => file.startsWith("/"));
+    return Basics.unique(known.map((file) => Files.spelledOnDisk(path.resolve(file), spellings)));
   }
 
-  /** What the call puts at stake and the project's checkpoint lacks, and what it names elsewhere. */
-  export function scopeOf(
-    project: Project,
-    decision: Decision,
-    reading?: Judging.Reading,
-  ): Snapshots.Scope {
-    const keepers = decision.refs.map(({ repository }) => keeperOf(project.scan, repository));
-    const histories = keepers.filter((root) => !project.holdsHistory(root));
-    const roots = new Set([...namedElsewhere(project, reading), ...histories]);
-    const isOutermost = (root: string): boolean =>
-      !Files.findUp(path.dirname(root), (above) => roots.has(above));
-    const isLacking = ({ path: file }: Inventory.Item): boolean =>
-      !project.verifies(file) || !project.isInProject(file);
-    const budget = {
-      files: project.limits.maxFiles,
-      bytes: LIMIT.savedBytes,
-      fileBytes: LIMIT.savedBytes,
-    };
-    const files = Snapshots.within(budget, decision.files.filter(isLacking));
-    return {
-      roots: [...roots].filter(isOutermost),
-      files: files.map((item) => item.path),
-      spares: decision.spares.map((item) => item.path),
-    };
+  function alone(files: string[]): Root[] {
+    return Basics.unique(files.flatMap(Trees.setOf)).map((file) => ({ path: file, kind: "alone" }));
   }
 
-  function holdsRef(project: Project, { repository, name }: Stakes.Ref): boolean {
-    const keeper = keeperOf(project.scan, repository);
-    const uncovered = uncoveredIn(project.snapshot);
-    if (keeper === repository.gitDir) return !uncovered.some((file) => contains(keeper, file));
-    const lacksPast = name === Stakes.HISTORY && uncovered.includes(repository.commonDir);
-    return project.holdsHistory(keeper) && !lacksPast;
+  /** A file tool looks only at the files that it names. */
+  export function rootsOfFileTool({ changes }: Reading): Root[] {
+    const files = pathsOf(changes);
+    const isThere = ({ path: file }: Root): boolean => files.includes(file) || !!Files.lstat(file);
+    return alone(files).filter(isThere);
   }
 
-  /** The names of what is at stake and is not in the store. */
-  export function missingParts(project: Project, { files, refs }: Decision): string[] {
-    const nameOf = ({ path: file }: Inventory.Item): string =>
-      JSON.stringify(Files.nameIn(project.scan.project, file));
-    const missingFiles = files.filter(
-      (item) => Files.lstat(item.path) && !project.holds(item.path),
+  const MOST_FOLDERS = 4;
+
+  /** The latest folders outside its project in which a session has run commands or written files. */
+  export function withFolders(
+    earlier: string[],
+    policy: Policy,
+    reading: Reading,
+    isExact: boolean,
+  ): string[] {
+    const folders = isExact
+      ? pathsOf(reading.changes).map(path.dirname)
+      : reading.trace.steps.map((step) => knownStart(step.folder));
+    const outside = Basics.unique(folders).filter(
+      (it) => !contains(policy.project, it) && Files.isFolder(it),
     );
-    const missingRefs = refs.filter((ref) => !holdsRef(project, ref));
-    return [...missingFiles.map(nameOf), ...missingRefs.map((ref) => ref.name)];
+    const isWorkplace = (folder: string): boolean => {
+      const isSettings = folder.startsWith(`${policy.env.home}/.`);
+      return !isSettings && !Stakes.isTemp(policy, folder) && policy.mayGuess(folder);
+    };
+    const tops = outside.map(Files.realPath).map((folder) => Judging.projectOf(policy.env, folder));
+    return Basics.unique([...tops.filter(isWorkplace), ...earlier]).slice(0, MOST_FOLDERS);
   }
 
-  /** What the project's checkpoints leave out, though the user has not excluded it. */
-  export function uncoveredNames({ snapshot, scan, limits }: Project): string[] {
-    const excluded = Snapshots.excludedBy(limits, scan.env);
-    const files = uncoveredIn(snapshot).filter((file) => !excluded.has(file));
-    return files.map((file) => Files.nameIn(scan.project, file));
+  /** The paths under the home folder that a call names, and both ends of its moves. */
+  function namedElsewhere(policy: Policy, { named, changes }: Reading): string[] {
+    const written = new Set(pathsOf(changes));
+    const moved = pathsOf(changes.filter(({ kind }) => kind === "move"));
+    const inHome = named.filter((file) => contains(policy.env.home, file));
+    const present = inHome.filter((file) => written.has(file) || Files.lstat(file));
+    const mayTake = (file: string): boolean =>
+      policy.mayTakeWhole(file) &&
+      !Repositories.locate(file) &&
+      !policy.rules.paths("unmistakable").has(file);
+    return Basics.unique([...present, ...moved]).filter(mayTake);
   }
 
-  /** The folders that a file tool makes on its way are its doing too. */
-  function withNewFolders(file: string): string[] {
-    const folder = path.dirname(file);
-    return Files.lstat(folder) ? [file] : [file, ...withNewFolders(folder)];
-  }
-
-  /** The paths that a call alone may change, and all that its verdict knew to be at stake. */
-  export function expectations(
-    { scan, reading }: Judging.Judge,
-    { claim }: Calls.Call,
+  /** Where else to look for the sake of one call. The project has just had its look. */
+  export function rootsOf(
+    project: Project,
+    policy: Policy,
     decision: Decision,
-  ): Pick<Journal.Call, "paths" | "foreseen"> {
-    const intended =
-      reading?.changes.filter(({ kind }) => kind === "move" || claim === "exact") ?? [];
-    const targets = intended.map((change) => scan.spelledOnDisk(Values.show(change.path)));
-    const nameOf = ({ name, repository }: Stakes.Ref): string =>
-      name === Stakes.HISTORY ? repository.commonDir : name;
+    reading: Reading | undefined,
+    folders: string[],
+  ): Root[] {
+    const named = policy.limits.enabled
+      ? [...folders, ...(reading ? namedElsewhere(policy, reading) : [])]
+      : [];
+    const tops = new Set(
+      project.unwatched(named).map((file) => Files.withNewFolders(file).at(-1) ?? file),
+    );
+    const isOutermost = (top: string): boolean =>
+      !Files.findUp(path.dirname(top), (above) => tops.has(above));
+    const histories = project.unwatched(
+      decision.refs.map(({ repository }) => repository.commonDir),
+    );
+    const needed = project.unwatched(decision.files.map((item) => item.path));
+    return [
+      ...Basics.unique(histories).map((folder): Root => ({ path: folder, kind: "project" })),
+      ...[...tops].filter(isOutermost).map((top): Root => ({ path: top, kind: "named" })),
+      ...alone(needed),
+    ];
+  }
+
+  /** The files at stake that have changed or come since the look, and so need another. */
+  export function outdated({ tree }: Project, { files }: Decision): Root[] {
+    const isOutdated = ({ path: file, stats }: Inventory.Item): boolean => {
+      const seen = tree.sightOf(file);
+      return seen.kind === "file" ? !Trees.isCurrent(file, seen, stats) : stats.isFile();
+    };
+    return alone(files.filter(isOutdated).map((item) => item.path));
+  }
+
+  /** Copies all that is at stake. Returns the names of what could not be saved. */
+  export function save(
+    project: Project,
+    { files, refs }: Decision,
+    deadline: Basics.Deadline,
+  ): string[] {
+    const keeperOf = ({ name, repository: { commonDir } }: Stakes.Ref): string =>
+      name === Stakes.HISTORY ? commonDir : `${commonDir}/objects`;
+    const paths = Basics.unique([...files.map((item) => item.path), ...refs.map(keeperOf)]);
+    const missing = new Set(paths.length ? project.secure(paths, "verdict", deadline) : []);
+    const isMissing = (ref: Stakes.Ref): boolean =>
+      missing.has(keeperOf(ref)) ||
+      (ref.name !== Stakes.HISTORY && !project.knowsRefs(ref.repository.commonDir));
+    const nameOf = ({ path: file }: Inventory.Item): string =>
+      JSON.stringify(Files.nameIn(project.root, file));
+    return [
+      ...files.filter((item) => missing.has(item.path)).map(nameOf),
+      ...refs.filter(isMissing).map((ref) => ref.name),
+    ];
+  }
+
+  /** What a call is seen to change, and the files that it names, are copied out of their turn. */
+  export function urgentPaths({ tree }: Project, { changes, named }: Reading): string[] {
+    const destroyed = changes.filter(
+      ({ kind }) => kind !== "move" && kind !== "permit" && kind !== "touch",
+    );
+    const files = named.filter((file) => tree.sightOf(file).kind === "file");
+    return Basics.unique([...pathsOf(destroyed), ...files]);
+  }
+
+  /** The first word after a program is mostly a subcommand, as in `npm test`, and names no folder. */
+  function operandsOf({ trace, named }: Reading): string[] {
+    const isVerb = new Set(
+      trace.steps.map(
+        ({ folder, args }) => `${knownStart(folder)}/${Values.show(args.words[0] ?? "")}`,
+      ),
+    );
+    const folders = trace.steps.map((step) => knownStart(step.folder));
+    const isAround = (file: string): boolean => folders.some((folder) => contains(file, folder));
+    return named.filter(
+      (file) => Files.lstat(file) && !isAround(file) && !(isVerb.has(file) && Files.isFolder(file)),
+    );
+  }
+
+  const MOST_NAMED_PATHS = 2000;
+
+  /** What a call names, all that its verdict knew to be at stake, and the copies that it relies on. */
+  export function expectations(
+    { tree }: Project,
+    reading: Reading | undefined,
+    isExact: boolean,
+    decision: Decision,
+  ): Pick<Journal.Call, "paths" | "foreseen" | "relied"> {
+    const changes = reading?.changes ?? [];
+    const files = decision.files.map((item) => item.path);
+    const intended = pathsOf(changes.filter(({ kind }) => kind === "move" || isExact));
+    const pathOf = ({ name, repository: { commonDir } }: Stakes.Ref): string =>
+      name === Stakes.HISTORY ? commonDir : Repositories.refPath(commonDir, name);
+    const named = [...pathsOf(changes), ...(reading ? operandsOf(reading) : [])];
     return {
-      paths: claim === "exact" ? targets.flatMap(withNewFolders) : undefined,
-      foreseen: [
-        ...decision.files.map((item) => item.path),
-        ...decision.refs.map(nameOf),
-        ...targets,
-      ],
+      paths: isExact
+        ? intended.flatMap(Files.withNewFolders)
+        : Basics.unique([...named, ...files]).slice(0, MOST_NAMED_PATHS),
+      foreseen: [...files, ...decision.refs.map(pathOf), ...intended],
+      relied: files.flatMap((file) => Trees.copyOf(tree.sightOf(file))?.hash ?? []),
     };
   }
 }
 
-/** Core. Every event but the one before a call: a prompt, a result, the end of a turn. */
+/** Every event but the one before a call: a prompt, a result, the end of a turn. */
 namespace Events {
-  const { LIMIT, isExpected, problemOf, unless } = Basics;
+  const { LIMIT, Deadline, isExpected, problemOf, unless } = Basics;
   type Environment = Basics.Environment;
   type Session = Sessions.Session;
+  type OpenCall = Sessions.OpenCall;
   type Reply = Replies.Reply;
 
   /** Tells the watchdog. */
@@ -14975,14 +17573,23 @@ namespace Events {
     });
   }
 
-  export function answer(env: Environment, event: Calls.Event): Reply {
+  /** One event as it reached guard. */
+  export interface Arrival {
+    env: Environment;
+    /** When the agent began to wait. */
+    startedAt: number;
+    /** The launcher's name for the request, which is the same if it has to ask twice. */
+    id?: string;
+  }
+
+  export function answer(arrival: Arrival, event: Calls.Event): Reply {
+    const { env } = arrival;
     const session = Sessions.read(env, event.key);
     switch (event.kind) {
       case "prompt":
-        beginTurn(env, event);
-        break;
+        return beginTurn(arrival, event);
       case "result":
-        return afterCall(env, event, session);
+        return afterCall(arrival, event, session);
       case "approval":
         feed(env, event, session?.turn, { kind: "approval", call: event.callId, tool: event.tool });
         break;
@@ -14990,58 +17597,170 @@ namespace Events {
         feed(env, event, session?.turn, { kind: "usage", usage: event.usage });
         break;
       case "end":
-        feed(env, event, session?.turn, { kind: "end", leaks: event.leaks });
-        // A call that sent no event of its own ends here, so what follows is the user's doing.
-        for (const root of Basics.unique(session?.open.map((call) => call.project) ?? [])) {
-          inProject(env, event, root, (project) => project.turnEnded());
-        }
-        break;
+        return session ? endTurn(arrival, event, session) : Replies.SILENCE;
       case "settings":
         return judgeSettings(event.file, event.isUsers);
     }
     return Replies.SILENCE;
   }
 
-  function inProject<T>(
-    env: Environment,
-    { agent }: Calls.Sender,
-    root: string,
-    work: (project: Checkpoints.Project) => T,
-  ): T {
-    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
-    const { checkpoints } = Settings.read(env);
-    scan.git.allow(agent.patienceMs ?? LIMIT.lockMs);
-    const result = Checkpoints.open(scan, checkpoints, (project) => {
-      scan.git.allow(agent.patienceMs ?? LIMIT.checkpointMs);
-      return work(project);
-    });
-    Upkeep.tidySoon(env, checkpoints);
-    return result;
+  /** What looking at one project has brought. */
+  interface Outcome {
+    revision: number;
+    reports: string[];
   }
 
-  function beginTurn(env: Environment, event: Calls.Sender): void {
-    const { key, cwd } = event;
+  /** Runs `work` on a project, and then reports what the session's calls have lost there. */
+  function inProject(
+    { env, id: request }: Arrival,
+    sender: Calls.Sender,
+    session: Session,
+    place: { root: string; isAfterCall?: boolean },
+    work: (project: Checkpoints.Project, deadline: Basics.Deadline) => void,
+  ): Outcome | undefined {
+    const { patienceMs } = sender.agent;
+    const policy = new Coverage.Policy(env, place.root);
+    const calls = session.open.filter((call) => call.project === place.root);
+    const audience: Losses.Audience = {
+      session: sender.key.session,
+      startedAt: session.startedAt,
+      ids: calls.map(({ id }) => id),
+      since: Math.min(...calls.map(({ at = 0 }) => at)),
+      request,
+      isProtected: (file) => policy.isProtected(file),
+    };
+    const access = { ...Files.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
+    const look = (project: Checkpoints.Project): Outcome => {
+      work(project, new Deadline(patienceMs ?? LIMIT.checkpointMs));
+      const losses = calls.length ? Losses.untold(project, audience) : [];
+      const reports = losses.map((loss) => report(project, sender, session, loss, request));
+      return { revision: project.tree.state.revision, reports };
+    };
+    return unless(isExpected, () => Upkeep.withProject(policy, access, look));
+  }
+
+  /** Logs a loss, once however often it is asked for, and returns the words for it. */
+  function report(
+    project: Checkpoints.Project,
+    sender: Calls.Sender,
+    { turn, open }: Session,
+    loss: Losses.Loss,
+    request?: string,
+  ): string {
+    const { env, root } = project;
+    const { id, command, paths } = loss;
+    const isLatest = id === open.findLast((call) => call.endedBy === (request ?? ""))?.id;
+    const reason = Replies.lossReport(root, loss, isLatest);
+    const entry: Log.Entry = {
+      ts: new Date().toISOString(),
+      id,
+      ...sender.key,
+      project: root,
+      cwd: sender.cwd,
+      tool: open.find((call) => call.id === id)?.tool ?? "",
+      command,
+      severity: loss.isDoubtful ? "warning" : "critical",
+      rule: null,
+      action: "lost",
+      turn,
+      reason,
+      ...Log.filesField(paths.map(Replies.nameOfPath)),
+    };
+    problemOf(() => {
+      if (request && Log.hasRecently(env, "reason", reason)) return;
+      Log.append(env, entry);
+      feed(env, sender, turn, { kind: "lost", entry });
+    });
+    problemOf(() =>
+      project.record({ kind: "report", id, session: sender.key.session, paths, request }),
+    );
+    return `guard: ${reason}`;
+  }
+
+  /** The projects in which a session has calls that never ended, or that left a command running. */
+  function unsettledProjects({ open }: Session): string[] {
+    const unsettled = open.filter((call) => call.endedBy === undefined || call.isBackground);
+    return Basics.unique(unsettled.flatMap((call) => call.project ?? []));
+  }
+
+  function beginTurn(arrival: Arrival, event: Calls.Sender & { text: string }): Reply {
+    const { env } = arrival;
+    const { key, cwd, agent } = event;
+    const id = Basics.newId(arrival.id);
     const session = Sessions.update(env, key, cwd, (it) => {
-      it.turn = Basics.newId();
+      it.turn = id;
       it.promptedAt = Date.now();
     });
     Sessions.clearAbort(env, key);
-    problemOf(() => feed(env, event, session.turn, { kind: "prompt" }));
-    const root = Judging.projectOf(env, cwd, key.session ? session.folder : undefined);
-    inProject(env, event, root, (project) => project.prompt(key.session));
+    problemOf(() => feed(env, event, id, { kind: "prompt" }));
+    const own = Judging.projectOf(env, cwd, key.session ? session.folder : undefined);
+    const [firstLine] = event.text.trimStart().split("\n", 1);
+    const text = Basics.clip(Masks.mask(firstLine), 200);
+    const reports = Basics.unique([own, ...unsettledProjects(session)]).flatMap((root) => {
+      const outcome = inProject(arrival, event, session, { root }, (project, deadline) =>
+        project.turn({ kind: "prompt", id, ...key, text }, deadline),
+      );
+      return outcome?.reports ?? [];
+    });
+    Sessions.settle(env, session, (call) => call.isBackground === true);
+    return deliver(env, event, reports, agent.listensAtPrompts ?? false);
   }
 
-  /** By the agent's id for the call or, where it has none, by its arguments or its tool. */
-  function isResultOf(call: Sessions.OpenCall, result: Calls.Result): boolean {
-    if (result.callId) return call.callId === result.callId;
-    return Calls.hasInput(result)
-      ? call.fingerprint === result.fingerprint
-      : call.tool === result.tool;
+  /** A call that sent no event of its own ends here, so what follows is the user's doing. */
+  function endTurn(arrival: Arrival, event: Calls.TurnEnd, session: Session): Reply {
+    const { env } = arrival;
+    const { key, leaks, hasBackground } = event;
+    problemOf(() => feed(env, event, session.turn, { kind: "end", leaks }));
+    const stop = { kind: "stop", session: key.session, hasBackground } as const;
+    const reports = unsettledProjects(session).flatMap((root) => {
+      const outcome = inProject(arrival, event, session, { root }, (project, deadline) =>
+        project.turn(stop, deadline),
+      );
+      return outcome?.reports ?? [];
+    });
+    Sessions.settle(env, session, (call) => hasBackground && call.isBackground === true);
+    return deliver(env, event, reports, false);
   }
 
-  function afterCall(env: Environment, result: Calls.Result, session?: Session): Reply {
+  /** Tells the human now. The model hears it now if it listens, and else at its next event. */
+  function deliver(
+    env: Environment,
+    sender: Calls.Sender,
+    reports: string[],
+    listens: boolean,
+  ): Reply {
+    const { key } = sender;
+    const forHuman = reports.join("\n");
+    if (forHuman && !listens) problemOf(() => Sessions.leaveNotice(env, key, forHuman, "news"));
+    const forModel = listens
+      ? [...Sessions.takeNotices(env, key, "news"), ...reports].join("\n")
+      : "";
+    return Replies.tell(sender, {
+      forHuman: forHuman || undefined,
+      forModel: forModel || undefined,
+    });
+  }
+
+  /**
+   * By the agent's id for the call or, where it has none, by its arguments or its tool. Of several
+   * that fit, one that only read goes first, so that the others stay open until the last result.
+   */
+  function callOf({ open }: Session, result: Calls.Result, request?: string): OpenCall | undefined {
+    const fits = (call: OpenCall): boolean => {
+      if (result.callId) return call.callId === result.callId;
+      return Calls.hasInput(result)
+        ? call.fingerprint === result.fingerprint
+        : call.tool === result.tool;
+    };
+    const waiting = open.filter((call) => call.endedBy === undefined && fits(call));
+    const repeated = request ? open.find((call) => call.endedBy === request) : undefined;
+    return repeated ?? waiting.find((call) => !call.project) ?? waiting.at(-1);
+  }
+
+  function afterCall(arrival: Arrival, result: Calls.Result, session?: Session): Reply {
+    const { env } = arrival;
     const { key, callId: call, tool, outcome } = result;
-    const ending = session && unless(isExpected, () => endCall(env, result, session));
+    const ending = session && callOf(session, result, arrival.id) && endCall(arrival, result);
     const happening: Log.Happening = {
       kind: "result",
       call,
@@ -15050,68 +17769,37 @@ namespace Events {
       revision: ending?.revision,
     };
     problemOf(() => feed(env, result, session?.turn, happening));
-    const reports = ending?.report ? [`guard: ${ending.report}`] : [];
-    const words = [...reports, ...Sessions.takeNotices(env, key)].join("\n");
-    const reply = Replies.tell(result, { forHuman: words, forModel: words });
+    const forHuman = [...(ending?.reports ?? []), ...Sessions.takeNotices(env, key)].join("\n");
+    const news = Sessions.takeNotices(env, key, "news");
+    const forModel = [...news, forHuman].filter(Boolean).join("\n");
+    const reply = Replies.tell(result, { forHuman: forHuman || undefined, forModel });
     // What this event cannot deliver waits for one that can.
-    if (words && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, words);
+    if (forModel && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, forModel);
     return reply;
   }
 
-  interface Ending {
-    revision: number;
-    report?: string;
-  }
-
-  /** Takes the checkpoint after a call, and logs what the call has lost. */
-  function endCall(env: Environment, result: Calls.Result, session: Session): Ending | undefined {
-    const open = session.open.findLast((call) => isResultOf(call, result));
-    if (!open) return undefined;
-    Sessions.update(env, result.key, result.cwd, (it) => {
-      it.open = it.open.filter((call) => call.id !== open.id);
+  /** Takes the checkpoint after a call. The call stays in its session, in case guard is asked again. */
+  function endCall(arrival: Arrival, result: Calls.Result): Outcome | undefined {
+    const { env, id: request = "" } = arrival;
+    const { key, cwd, durationMs, isBackground } = result;
+    let ended: OpenCall | undefined;
+    const session = Sessions.update(env, key, cwd, (it) => {
+      ended = callOf(it, result, request);
+      if (ended) Object.assign(ended, { endedBy: request, endedAt: Date.now(), isBackground });
     });
-    return inProject(env, result, open.project, (project) => {
-      const loss = project.end(open.id, () => ownWorkBefore(project.scan, session, open.id));
-      const { revision } = project;
-      if (!loss?.names.length) return { revision };
-      const entry = entryFor(result, open, loss, session.turn);
-      problemOf(() => Log.append(env, entry));
-      problemOf(() => feed(env, result, session.turn, { kind: "lost", entry }));
-      return { revision, report: entry.reason };
-    });
-  }
-
-  function ownWorkBefore(
-    scan: Inventory.Scan,
-    session: Session,
-    id: string,
-  ): Map<string, Journal.Origin> {
-    if (!session.key.session) return new Map();
-    const history = Judging.historyOf(scan, session);
-    return history.ownWork(session.key.session, history.operation(id)?.index);
-  }
-
-  function entryFor(
-    { key, cwd }: Calls.Result,
-    { id, project, tool }: Sessions.OpenCall,
-    loss: Losses.Loss,
-    turn?: string,
-  ): Log.Entry {
-    return {
-      ts: new Date().toISOString(),
-      id,
-      ...key,
-      project,
-      cwd,
-      tool,
-      command: loss.command,
-      severity: "critical",
-      rule: null,
-      action: "lost",
-      turn,
-      reason: Replies.lossReport(project, id, loss),
-      ...Log.filesField(loss.names),
-    };
+    if (!ended?.project) return undefined;
+    const { id, project: root } = ended;
+    const startedAt = durationMs === undefined ? undefined : arrival.startedAt - durationMs;
+    const open = session.open.filter(
+      (call) => call === ended || call.endedBy === undefined || call.isBackground,
+    );
+    return inProject(
+      arrival,
+      result,
+      { ...session, open },
+      { root, isAfterCall: true },
+      (project, deadline) => project.end(id, { startedAt, isBackground }, deadline),
+    );
   }
 
   /** Claude Code reloads its settings while it runs. A change that unhooks guard is refused. */
@@ -15125,25 +17813,20 @@ namespace Events {
   }
 }
 
-/** Core. The path of one tool call, the same for `guard hook` and the resident process. */
+/** The path of one tool call, the same for `guard hook` and the resident process. */
 namespace Hook {
   const { LIMIT, isExpected, problemOf } = Basics;
   type Environment = Basics.Environment;
   type Decision = Verdict.Decision;
   type Reply = Replies.Reply;
 
-  export interface Request {
-    env: Environment;
+  export interface Request extends Events.Arrival {
     /** The name under which the hook is registered. */
     agent: string;
     /** Given for all but a tool call. Such an event never fails closed. */
     event?: string;
     /** The payload, or why it could not be read. */
     input: string | Error;
-    /** When the agent began to wait. */
-    startedAt: number;
-    /** The launcher's name for the request, which is the same if it has to ask twice. */
-    id?: string;
     /** It is asked again, because the resident process did not answer. */
     isRetry?: boolean;
   }
@@ -15164,7 +17847,7 @@ namespace Hook {
       return new Visit(request, Calls.readCall(env, agent, payload, fault)).answer();
     }
     if (fault) return Replies.SILENCE;
-    const answer = (): Reply => Events.answer(env, Calls.readEvent(env, agent, event, payload));
+    const answer = (): Reply => Events.answer(request, Calls.readEvent(env, agent, event, payload));
     return Basics.unless(isExpected, answer) ?? Replies.SILENCE;
   }
 
@@ -15207,7 +17890,8 @@ namespace Hook {
         decision,
         entry,
         problems,
-        notices: this.notices(decision),
+        notices: this.notices(decision, "notice"),
+        news: decision.action === "blocked" ? [] : this.notices(decision, "news"),
       });
     }
 
@@ -15227,9 +17911,16 @@ namespace Hook {
       }
       const onlyReads = judge.reading !== undefined && Effects.onlyReads(judge.reading.trace);
       const isMalformed = call.permit === "";
-      return onlyReads || isMalformed || this.isTwin
-        ? this.decide(judge)
-        : this.underCheckpoint(judge);
+      // A subagent runs only during its own calls, each of which has its checkpoint.
+      const onlyDelegates =
+        call.claim === "delegate" && !Globs.fits(call.agent.unhooked ?? "", call.tool);
+      if (isMalformed || this.isTwin) return this.decide(judge);
+      if (!onlyReads && !onlyDelegates) return this.underCheckpoint(judge);
+      const decision = this.decide(judge);
+      // Without an id, its result could be taken for that of another call.
+      const isMistakable = !call.callId && decision.action !== "blocked";
+      if (isMistakable) this.noteOpen();
+      return decision;
     }
 
     /** How long the next stage may take. */
@@ -15291,21 +17982,28 @@ namespace Hook {
 
     /** Takes a checkpoint, decides, and if the call may run, saves what it puts at stake. */
     private underCheckpoint(judge: Judging.Judge): Decision {
-      const { scan, limits } = judge;
-      scan.git.allow(this.allowance(LIMIT.lockMs));
+      const { scan, limits, reading } = judge;
+      const rules = this.call.cwd === scan.project ? scan.rules : undefined;
+      const policy = new Coverage.Policy(this.env, scan.project, limits, rules);
+      const named =
+        reading && this.call.claim === "exact" ? Saving.rootsOfFileTool(reading) : undefined;
       try {
-        return Checkpoints.open(scan, limits, (project) => {
-          scan.git.allow(this.allowance(LIMIT.checkpointMs));
-          project.catchUp();
+        return Upkeep.withProject(policy, Files.tenure(this.allowance(LIMIT.lockMs)), (project) => {
+          if (named) project.lookAt(named, this.deadline());
+          else project.checkpoint("before", this.deadline());
           const decision = this.decide(judge, project);
-          return decision.action === "blocked" ? decision : this.save(judge, project, decision);
+          return decision.action === "blocked"
+            ? decision
+            : this.save(project, policy, decision, named);
         });
       } catch (error) {
         if (!isExpected(error)) throw error;
         return this.withoutCheckpoint(judge, Basics.causeOf(error));
-      } finally {
-        problemOf(() => Upkeep.tidySoon(this.env, limits));
       }
+    }
+
+    private deadline(): Basics.Deadline {
+      return new Basics.Deadline(this.allowance(LIMIT.checkpointMs));
     }
 
     /** A failed checkpoint stops only a call that needs something saved. */
@@ -15320,53 +18018,77 @@ namespace Hook {
     }
 
     /** Opens the call in the journal, with a copy of all that it puts at stake. */
-    private save(judge: Judging.Judge, project: Checkpoints.Project, decision: Decision): Decision {
-      judge.scan.git.allow(this.allowance(LIMIT.checkpointMs));
-      project.begin(
-        this.journalCall(judge, decision),
-        Saving.scopeOf(project, decision, judge.reading),
-      );
-      const missing = Saving.missingParts(project, decision);
+    private save(
+      project: Checkpoints.Project,
+      policy: Coverage.Policy,
+      decision: Decision,
+      named?: Trees.Root[],
+    ): Decision {
+      const reading = this.judge?.reading;
+      const earlier = this.session.folders ?? [];
+      const folders = reading ? Saving.withFolders(earlier, policy, reading, !!named) : earlier;
+      const roots = named ?? Saving.rootsOf(project, policy, decision, reading, folders);
+      const unseen = [...(named ? [] : roots), ...Saving.outdated(project, decision)];
+      if (unseen.length) project.lookAt(unseen, this.deadline());
+      const missing = Saving.save(project, decision, this.deadline());
       if (missing.length && decision.savingRule) {
-        project.end(this.id);
-        const cause = "there is no room, it is too large, or it keeps changing; see `guard status`";
+        const cause =
+          "there is no room, it is too large or in the cloud, or it keeps changing; see `guard status`";
         return Verdict.unsaved(
           decision,
           `guard could not save ${Basics.listed(missing)} first: ${cause}.`,
         );
       }
-      this.noteOpen(judge);
-      const uncovered = this.session.hasToldUncovered
-        ? ""
-        : Basics.listed(Saving.uncoveredNames(project));
-      if (uncovered) this.tellOnce(`checkpoints do not cover ${uncovered}; see \`guard status\`.`);
+      if (reading) project.hurry(Saving.urgentPaths(project, reading), this.deadline());
+      project.begin(this.journalCall(project, decision, !!named), roots);
+      this.noteOpen(project.root, folders);
+      if (!named) this.tellUncovered(project, policy);
       return missing.length ? unsavedPass(decision) : decision;
     }
 
-    private journalCall(judge: Judging.Judge, decision: Decision): Journal.Call {
+    private journalCall(
+      project: Checkpoints.Project,
+      decision: Decision,
+      isExact: boolean,
+    ): Journal.Call {
       const { key, subagent, claim, tool } = this.call;
       const subject = this.loggableSubject;
       const command = claim === "opaque" && subject ? subject : `${tool} ${subject}`.trim();
       return {
         id: this.id,
-        claim,
+        claim: isExact ? "exact" : "opaque",
         ...key,
+        turn: this.session.turn,
         isSubagent: subagent ? true : undefined,
         command: Basics.clip(Masks.mask(command), 300),
-        ...Saving.expectations(judge, this.call, decision),
+        ...Saving.expectations(project, this.judge?.reading, isExact, decision),
       };
     }
 
-    /** Remembers the call until its result, and the temp paths that it works with. */
-    private noteOpen({ scan, reading }: Judging.Judge): void {
+    /** Remembers the call until its result, and the folders and temp paths that it works with. */
+    private noteOpen(project?: string, folders?: string[]): void {
       const { key, callId, fingerprint, tool } = this.call;
-      const open = { id: this.id, callId, fingerprint, tool, project: scan.project };
+      const { scan, reading } = this.judge ?? {};
+      const open = { id: this.id, callId, fingerprint, tool, at: this.request.startedAt, project };
       this.updateSession((session) => {
-        session.open = [...session.open.slice(-Sessions.MOST_OPEN_CALLS), open];
-        if (key.session) {
-          session.temp = Stakes.withTempPaths(session.temp, scan, reading?.named ?? []);
-        }
+        session.open = Sessions.withCall(session, open);
+        if (!key.session || !project || !scan) return;
+        session.folders = folders;
+        session.temp = Stakes.withTempPaths(session.temp, scan, reading?.named ?? []);
       });
+    }
+
+    /** A file that there was only no time for is about to be copied. */
+    private tellUncovered(
+      { root, tree, hasLeftOut }: Checkpoints.Project,
+      policy: Coverage.Policy,
+    ): void {
+      if (this.session.hasToldUncovered || !hasLeftOut) return;
+      const lasting = policy
+        .uncoveredIn(tree)
+        .filter((node) => !Trees.isFile(node) || node.seen.isLeftOut);
+      const names = Basics.listed(lasting.map((node) => Files.nameIn(root, node.path)));
+      if (names) this.tellOnce(`checkpoints do not cover ${names}; see \`guard status\`.`);
     }
 
     /** The human hears once in a session that something is uncovered. */
@@ -15378,11 +18100,11 @@ namespace Hook {
       });
     }
 
-    /** The watchdog's words, if this reply can deliver them. */
-    private notices({ action }: Decision): string[] {
+    /** The words that wait for the session, if this reply can deliver them. */
+    private notices({ action }: Decision, kind: Sessions.Mail): string[] {
       const { agent, key, isProbe } = this.call;
       const listens = action === "blocked" || (agent.listensBeforeCalls && action !== "asked");
-      return listens && !isProbe ? Sessions.takeNotices(this.env, key) : [];
+      return listens && !isProbe ? Sessions.takeNotices(this.env, key, kind) : [];
     }
 
     /** The call's text without what it writes to a secret path. */
@@ -18247,15 +20969,9 @@ namespace Watchdog {
 
 /** Two sets of versions as a patch, with nothing of a secret file in it. */
 namespace Patches {
-  const { MB, isSystemError, unless } = Basics;
-  type Version = Snapshots.Version;
-
-  /** "disk" stands for what is there now. */
-  export interface Pair {
-    path: string;
-    before?: Version;
-    after?: Version | "disk";
-  }
+  const { MB } = Basics;
+  type Policy = Coverage.Policy;
+  type Pair = Pick<Looks.Change, "path" | "before" | "after">;
 
   export interface Patch {
     text: string;
@@ -18268,98 +20984,88 @@ namespace Patches {
   const LARGEST_FILE_BYTES = 8 * MB;
   const SHORTEST_SECRET_LINE = 8;
 
-  function sizeOf(file: string, version: Pair["after"]): number {
-    if (version === "disk") return Files.lstat(file)?.size ?? 0;
-    return version?.kind === "file" ? version.size : 0;
-  }
-
-  function copyFromDisk(file: string, copy: string): void {
-    const stats = Files.lstat(file);
-    const target = Files.linkTarget(file);
-    if (target !== undefined) fs.symlinkSync(Files.native(target), Files.native(copy));
-    else if (stats?.isFile()) fs.copyFileSync(Files.native(file), Files.native(copy));
-  }
-
-  /**
-   * The lines of the project's secret files, so that a copy under another name shows none of them.
-   */
-  function secretLines(scan: Inventory.Scan, history: Journal.History): Set<string> {
-    const entries =
-      Checkpoints.readState(Store.projectFolder(scan.env, scan.project))?.snapshot.entries ?? [];
+  /** The lines of the project's secret files, so that a copy under another name shows none of them. */
+  function secretLines(policy: Policy, tree: Trees.Tree, history: Journal.History): Set<string> {
     const versions = [
-      ...[...entries].map(([file, { version }]) => ({ file, version })),
+      ...tree.filesBelow("/").map(({ path: file, seen }) => ({ file, version: seen })),
       ...history.edits.map(({ change }) => ({ file: change.path, version: change.before })),
     ];
-    const hashes = versions.flatMap(({ file, version }) =>
-      version?.kind === "file" && isSecret(scan, file) ? version.hash : [],
-    );
-    const copies = Basics.unique(hashes).map((hash) => Store.objectFile(scan.env, hash));
-    const tracked = [...(scan.repositoryAt(scan.project)?.index?.files ?? [])];
-    const committed = tracked.filter((file) => scan.rules.paths("secret").has(file));
-    const texts = [...copies, ...committed].map((file) => Files.peekText(file, MB) ?? "");
+    const isSecret = secretTest(policy);
+    const sources = versions
+      .filter(({ file }) => isSecret(file))
+      .map(({ file, version }) => {
+        const copy = Trees.copyOf(version);
+        return copy ? Store.objectFile(policy.env, copy.hash) : file;
+      });
+    const texts = Basics.unique(sources).map((file) => Files.peekText(file, MB) ?? "");
     const lines = texts.flatMap((text) => text.split("\n")).map((line) => line.trim());
     return new Set(lines.filter((line) => line.length >= SHORTEST_SECRET_LINE));
   }
 
   /** Shell profiles count too, since people export tokens there. */
-  function isSecret({ env, rules }: Inventory.Scan, file: string): boolean {
-    const isProfile = Rules.shipped().names.profiles.some(
-      (name) => Files.realPath(`${env.home}/${name}`) === file,
-    );
-    return isProfile || rules.paths("secret").has(file);
+  function secretTest({ env, rules }: Policy): (file: string) => boolean {
+    const profiles = Rules.shipped().names.profiles.map((name) => `${env.home}/${name}`);
+    const real = new Set([...profiles, ...profiles.map(Files.realPath)]);
+    return (file) => real.has(file) || rules.paths("secret").has(file);
   }
 
-  function reasonToOmit(
-    scan: Inventory.Scan,
-    { path: file, before, after }: Pair,
-  ): string | undefined {
-    if (isSecret(scan, file)) return "it may hold secrets, so its content is not shown";
-    const isLarge = Math.max(sizeOf(file, before), sizeOf(file, after)) > LARGEST_FILE_BYTES;
-    return isLarge ? "it is too large to show" : undefined;
+  /** Whether these bytes are a secret file's, or would be masked in a patch. */
+  export function isOrHoldsSecret(
+    policy: Policy,
+    tree: Trees.Tree,
+    history: Journal.History,
+    file: string,
+    bytes: Buffer,
+  ): boolean {
+    if (secretTest(policy)(file) || Repositories.locate(file)) return true;
+    const secrets = secretLines(policy, tree, history);
+    const hasSecretLine = (line: string): boolean => secrets.has(line.trim()) && /[=:]/.test(line);
+    const text = bytes.toString("utf8", 0, LARGEST_FILE_BYTES);
+    return text.split("\n").some(hasSecretLine) || Masks.hideCredentials(text) !== text;
   }
 
   /** Two folders, a/ and b/, with the versions before and after, for git to compare. */
   class Layout {
     readonly omitted: string[] = [];
+    private readonly isSecret: (file: string) => boolean;
 
     constructor(
-      private readonly scan: Inventory.Scan,
-      private readonly history: Journal.History,
+      private readonly policy: Policy,
       private readonly scratch: string,
-    ) {}
-
-    add(pairs: Pair[]): void {
-      for (const pair of pairs) this.omit(pair.path, reasonToOmit(this.scan, pair));
-      const shown = pairs.filter((pair) => !reasonToOmit(this.scan, pair));
-      this.addSide("a", new Map(shown.map((pair) => [pair.path, pair.before])));
-      this.addSide("b", new Map(shown.map((pair) => [pair.path, pair.after])));
+    ) {
+      this.isSecret = secretTest(policy);
+      for (const side of ["a", "b"]) Files.makeFolder(`${scratch}/${side}`);
     }
 
-    private omit(file: string, reason?: string): void {
-      if (reason) this.omitted.push(`${Files.nameIn(this.scan.project, file)}: ${reason}`);
+    add({ path: file, before, after }: Pair): void {
+      const name = Files.nameIn(this.policy.project, file);
+      const [old, now] = ["a", "b"].map((side) => path.join(this.scratch, side, name));
+      const problem = Basics.problemOf(() => {
+        demand(!this.isSecret(file), "it may hold secrets, so its content is not shown");
+        for (const version of [before, after]) this.check(version);
+        this.write(before, old);
+        this.write(after, now);
+      });
+      if (problem) this.omitted.push(`${name}: ${problem}`);
     }
 
-    private addSide(side: "a" | "b", versions: Map<string, Pair["after"]>): void {
-      const { scan, history, scratch } = this;
-      const checkouts = `${scratch}/${side}-committed`;
-      for (const folder of [`${scratch}/${side}`, checkouts]) Files.makeFolder(folder);
-      const steps = [...versions].flatMap(([file, version]) =>
-        version === "disk" ? [] : { path: file, version },
-      );
-      const sources = new Restore.Sources(
-        scan,
-        { ...Restore.emptyPlan(history), steps },
-        checkouts,
-      );
-      for (const [file, version] of versions) {
-        if (!version || (version !== "disk" && version.kind === "folder")) continue;
-        const copy = path.join(scratch, side, Files.nameIn(scan.project, file));
-        const problem = Basics.problemOf(() => {
-          Files.makeFolder(path.dirname(copy));
-          if (version === "disk") copyFromDisk(file, copy);
-          else sources.copy(file, version, copy);
-        });
-        this.omit(file, problem);
+    private check(version: Trees.Known): void {
+      if (version.kind !== "file") return;
+      demand(version.size <= LARGEST_FILE_BYTES, "it is too large to show");
+      const copy = Trees.copyOf(version);
+      const fault = copy ? Store.faultOf(this.policy.env, copy) : "guard had no copy of it";
+      demand(!fault, `${fault}`);
+    }
+
+    private write(version: Trees.Known, file: string): void {
+      if (version.kind !== "file" && version.kind !== "link") return;
+      const place = Files.native(file);
+      Files.makeFolder(path.dirname(file));
+      demand(Files.isReal(path.dirname(file)), "a link lies on the way to it");
+      if (version.kind === "link") fs.symlinkSync(Files.native(version.target), place);
+      else {
+        fs.copyFileSync(Store.objectFile(this.policy.env, `${version.hash}`), place);
+        fs.chmodSync(place, version.mode | 0o400);
       }
     }
 
@@ -18367,7 +21073,8 @@ namespace Patches {
       const plain = ["--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--no-prefix"];
       const flags = ["--no-index", ...plain, ...moreFlags];
       const command = { flags, paths: ["a", "b"], folder: this.scratch, okCodes: [1] };
-      return String(this.scan.git.bytes({}, "-c core.quotePath=false diff", command) ?? "");
+      const git = new Repositories.GitRunner(this.policy.env, new Basics.Deadline(Basics.MINUTE));
+      return String(git.bytes({}, "-c core.quotePath=false diff", command) ?? "");
     }
   }
 
@@ -18379,11 +21086,16 @@ namespace Patches {
     return Masks.hideCredentials(text.replace(/^(@@ .*? @@).*/gm, "$1"));
   }
 
-  export function between(scan: Inventory.Scan, history: Journal.History, pairs: Pair[]): Patch {
-    return Restore.withScratch(scan.env, (scratch) => {
-      const layout = new Layout(scan, history, scratch);
-      layout.add(pairs);
-      const secrets = unless(isSystemError, () => secretLines(scan, history)) ?? new Set();
+  export function between(
+    policy: Policy,
+    tree: Trees.Tree,
+    history: Journal.History,
+    pairs: Pair[],
+  ): Patch {
+    return Files.withScratch(policy.env, (scratch) => {
+      const layout = new Layout(policy, Files.realPath(scratch));
+      for (const pair of pairs) layout.add(pair);
+      const secrets = secretLines(policy, tree, history);
       return {
         text: withoutSecrets(layout.diff(), secrets),
         counts: parseCounts(layout.diff(["--numstat", "-z"])),
@@ -18424,41 +21136,49 @@ namespace Stories {
 
   export interface FileChange {
     name: string;
-    kind: "created" | "changed" | "deleted" | "emptied" | "moved or committed";
+    kind: "created" | "changed" | "deleted" | "emptied" | "moved or committed" | "in doubt";
   }
 
-  function kindOf(change: Snapshots.Change): FileChange["kind"] {
+  export function kindOf(change: Looks.Change): FileChange["kind"] {
     const { before, after, isKept } = change;
-    if (!before) return "created";
-    if (!after) return isKept ? "moved or committed" : "deleted";
-    return after.kind === "file" && Snapshots.destroys(change) ? "emptied" : "changed";
+    if (before.kind === "absent") return "created";
+    if (after.kind === "absent") return isKept ? "moved or committed" : "deleted";
+    return after.kind === "file" && after.size === 0 && Losses.isWiped(change)
+      ? "emptied"
+      : "changed";
   }
 
-  /** The files, branches and repositories that a call changed. */
-  export function changesOf(
-    project: string,
-    { changes, refs, vanished }: Journal.Operation,
-  ): FileChange[] {
-    const isFolder = ({ before, after }: Snapshots.Change): boolean =>
-      [before, after].every((it) => !it || it.kind === "folder");
-    const files = changes.filter(
-      (change) => !isFolder(change) && !Snapshots.isSameVersion(change.before, change.after),
-    );
-    return [
-      ...files.map((change) => ({
-        name: Files.nameIn(project, change.path),
-        kind: kindOf(change),
-      })),
-      ...refs.map(
-        (ref): FileChange => ({
-          name: Restore.describeRef(ref.name),
-          kind: ref.isDeleted ? "deleted" : "changed",
-        }),
-      ),
-      ...vanished.map(
-        (state): FileChange => ({ name: Files.nameIn(project, state.commonDir), kind: "deleted" }),
-      ),
-    ];
+  export function isOfFolder({ before, after }: Looks.Change): boolean {
+    return [before, after].every(({ kind }) => kind === "absent" || kind === "folder");
+  }
+
+  /** Whether people care for a change: not for git's own book-keeping, nor for what a build makes. */
+  export function isNotable(change: Looks.Change): boolean {
+    const { path: file, before, after, isOutput, isLoss } = change;
+    const place = Repositories.locate(file);
+    if (!place) return isOutput ? after.kind === "absent" && before.kind === "file" : true;
+    const ref = Repositories.refAt(file);
+    // HEAD moves with its branch.
+    if (ref?.name === "HEAD" && before.kind === "ref" && after.kind === "ref") {
+      return before.label !== after.label || !before.label;
+    }
+    const isOfState = place.part === "state" || (place.part === "other" && !isOfFolder(change));
+    return ref !== undefined || file === place.gitDir || isOfState || isLoss === true;
+  }
+
+  /** The files, refs and repositories that these edits changed, what was destroyed first. */
+  export function changesOf(project: string, edits: Journal.Edit[]): FileChange[] {
+    const doubtful = new Set(edits.filter((edit) => !edit.isSure).map(({ change }) => change.path));
+    const changes = gravestFirst(Journal.netChanges(edits).filter(isNotable));
+    const whole = changes.filter((it) => Repositories.locate(it.path)?.gitDir === it.path);
+    const isTold = (change: Looks.Change): boolean =>
+      whole.includes(change) ||
+      (!isOfFolder(change) && !whole.some((it) => Files.contains(it.path, change.path)));
+    return changes.filter(isTold).map((change) => {
+      const ref = Repositories.refAt(change.path);
+      const name = ref ? Repositories.describeRef(ref.name) : Files.nameIn(project, change.path);
+      return { name, kind: doubtful.has(change.path) ? "in doubt" : kindOf(change) };
+    });
   }
 
   /** "deleted a.txt, b.txt; created c.txt" */
@@ -18485,10 +21205,7 @@ namespace Stories {
 
     private read({ project, ts }: Entry): Read {
       return Basics.remember(this.projects, project, () => {
-        const history = Journal.read(
-          Journal.fileOf(this.env, project),
-          (line) => line.at < Date.parse(ts) - MINUTE,
-        );
+        const history = Journal.read(Journal.fileOf(this.env, project), Date.parse(ts) - MINUTE);
         return {
           history,
           byId: new Map(history.operations.map((operation) => [operation.call.id, operation])),
@@ -18502,10 +21219,11 @@ namespace Stories {
 
     /** All that a call was reported to have lost. */
     lostBy(entry: Entry): string[] | undefined {
-      for (const { event } of this.historyOf(entry).lines) {
-        if (event.kind === "end" && event.id === entry.id) return event.reported;
-      }
-      return undefined;
+      const { lines } = this.historyOf(entry);
+      const paths = lines.flatMap((line) =>
+        line.kind === "report" && line.id === entry.id ? line.paths : [],
+      );
+      return paths.length ? Basics.unique(paths).map(Replies.nameOfPath) : undefined;
     }
 
     of(entry: Entry): Journal.Operation | undefined {
@@ -18536,19 +21254,17 @@ namespace Stories {
   const MOST_CHANGES = 200;
 
   /** What was destroyed, then what was changed, then what is new. A limit cuts off the last. */
-  function gravestFirst(changes: Snapshots.Change[]): Snapshots.Change[] {
-    const rank = (change: Snapshots.Change): number => {
-      if (Snapshots.destroys(change)) return 0;
-      return change.before ? 1 : 2;
+  function gravestFirst(changes: Looks.Change[]): Looks.Change[] {
+    const rank = (change: Looks.Change): number => {
+      if (change.isLoss) return 0;
+      return change.before.kind === "absent" ? 2 : 1;
     };
     return changes.toSorted((one, other) => rank(one) - rank(other));
   }
 
   function toStep(operations: Operations, entry: Entry, loss?: Entry): Step {
     const operation = operations.of(entry);
-    const changes = operation
-      ? changesOf(entry.project, { ...operation, changes: gravestFirst(operation.changes) })
-      : [];
+    const changes = changesOf(entry.project, operation?.edits ?? []);
     // The log has only the first few names.
     const lost = loss && (operations.lostBy(entry) ?? loss.files);
     return {
@@ -18583,10 +21299,10 @@ namespace Stories {
     );
     return [...turns.values()].map((turn) => {
       const steps = turn.map((entry) => toStep(operations, entry, losses.get(entry.id)));
-      const files = turn.flatMap((entry) => {
-        const operation = operations.of(entry);
-        return operation ? changesOf(entry.project, operation).map(({ name }) => name) : [];
-      });
+      const changes = turn.flatMap((entry) =>
+        changesOf(entry.project, operations.of(entry)?.edits ?? []),
+      );
+      const files = changes.filter(({ kind }) => kind !== "in doubt").map(({ name }) => name);
       return {
         startedAt: turn[0].ts,
         steps,
@@ -18601,13 +21317,23 @@ namespace Stories {
     const operations = new Operations(env);
     const operation = operations.of(entry);
     if (!operation) return undefined;
-    const scan = new Inventory.Scan(env, Agents.rulesAt(env, entry.project), entry.project);
-    scan.git.allow(Basics.LIMIT.judgingMs);
-    return Patches.between(
-      scan,
-      operations.historyOf(entry),
-      gravestFirst(operation.changes).slice(0, MOST_CHANGES),
+    const policy = new Coverage.Policy(env, entry.project);
+    return Trees.using(Store.projectFolder(env, entry.project), (tree) =>
+      patchOfEdits(policy, tree, operations.historyOf(entry), operation.edits, MOST_CHANGES),
     );
+  }
+
+  export function patchOfEdits(
+    policy: Coverage.Policy,
+    tree: Trees.Tree,
+    history: Journal.History,
+    edits: Journal.Edit[],
+    most?: number,
+  ): Patches.Patch {
+    const isShown = (change: Looks.Change): boolean =>
+      isNotable(change) && !Repositories.locate(change.path);
+    const changes = gravestFirst(Journal.netChanges(edits).filter(isShown));
+    return Patches.between(policy, tree, history, changes.slice(0, most));
   }
 }
 
@@ -19169,7 +21895,7 @@ namespace Server {
     await new Promise<void>((resolve, reject) =>
       server.on("error", reject).listen({ port: 0, host: "127.0.0.1" }, resolve),
     );
-    const release = Files.lock(stored(env, "run/serve.lock"), 5000);
+    const release = Files.lock(stored(env, "run/serve.lock"), Files.tenure(5000));
     try {
       demand(!isTaken(env), "the resident process is running already");
       end(env);
@@ -19588,15 +22314,16 @@ namespace Status {
     return isRightKind && problemOf(() => fs.accessSync(present, fs.constants.W_OK)) === undefined;
   }
 
-  function storeOf(env: Environment, limits: Settings.Limits): Report["store"] {
-    const state = Checkpoints.readState(Store.projectFolder(env, Stories.projectAt(env, env.cwd)));
-    const uncovered = state ? Checkpoints.uncoveredIn(state.snapshot) : [];
-    const excluded = Snapshots.excludedBy(limits, env);
+  function storeOf(env: Environment, limits: Store.Limits): Report["store"] {
+    const policy = new Coverage.Policy(env, Stories.projectAt(env, env.cwd), limits);
+    const read = (): Trees.Node[] =>
+      Trees.using(Store.projectFolder(env, policy.project), (tree) => policy.uncoveredIn(tree));
+    const uncovered = Basics.unless(Basics.isSystemError, read) ?? [];
     return {
       bytes: Store.readLedger(env).bytes,
       capBytes: limits.maxStoreMB * MB,
       writable: isWritable(Store.folder(env), "folder"),
-      uncovered: uncovered.filter((file) => !excluded.has(file)),
+      uncovered: uncovered.map((node) => node.path).sort(),
     };
   }
 
@@ -21535,6 +24262,13 @@ namespace Terminal {
     process.stderr.write(`guard: ${Masks.visible(text)}\n`);
   }
 
+  export async function confirm(question: string): Promise<boolean> {
+    const reader = load.readline().createInterface({ input: process.stdin });
+    process.stdout.write(`${question} [y/N] `);
+    const { value: answer = "" } = await reader[Symbol.asyncIterator]().next();
+    return /^y/i.test(answer);
+  }
+
   const UNIT_MS: Record<string, number> = { s: 1000, m: MINUTE, h: HOUR, d: DAY };
 
   /** `90s`, `10m`, `2h` or `7d`, in milliseconds. */
@@ -21543,18 +24277,28 @@ namespace Terminal {
     return match ? Number(match[1]) * UNIT_MS[match[2]] : undefined;
   }
 
-  /** An age or a local date, as the log writes times. */
-  export function parseTime(option: string, text?: string): string | undefined {
-    if (!text) return undefined;
+  /** An age, a time of day that has passed, or a local date with or without its time. */
+  export function parseMoment(text: string): number | undefined {
     const age = parseDuration(text);
+    if (age !== undefined) return Date.now() - age;
+    if (/^\d\d?:\d\d(?::\d\d)?$/.test(text)) {
+      const today = Date.parse(`${Basics.localTime(Date.now()).slice(0, 10)} ${text}`);
+      return (today > Date.now() ? today - DAY : today) || undefined;
+    }
     // Without a time of day, a date would be read as UTC.
     const local = text.replace(/^\d{4}-\d\d-\d\d$/, "$&T00:00");
-    const time = age === undefined ? Date.parse(local) : Date.now() - age;
+    return (/\d{4}/.test(text) && /[-/ ]/.test(text) && Date.parse(local)) || undefined;
+  }
+
+  /** A moment as the log writes times. */
+  export function parseTime(option: string, text?: string): string | undefined {
+    if (!text) return undefined;
+    const date = new Date(parseMoment(text) ?? Number.NaN);
     demand(
-      Number.isFinite(new Date(time).getTime()),
+      Number.isFinite(date.getTime()),
       `--${option} must be a date, or an age such as 30m, 2h or 7d`,
     );
-    return new Date(time).toISOString();
+    return date.toISOString();
   }
 }
 
@@ -21578,7 +24322,7 @@ namespace SetupCommands {
     const agents = words.length ? words.map(Setup.agentNamed) : Setup.presentAgents(env);
     const installs = await Promise.all(agents.map((agent) => Setup.installOf(env, agent)));
     Setup.installFiles(env);
-    Upkeep.migrate(env, Settings.read(env).checkpoints);
+    Migration.migrate(env);
     print(Setup.banner(env));
     const done: Agents.Agent[] = [];
     for (const [index, agent] of agents.entries()) {
@@ -21598,7 +24342,7 @@ namespace SetupCommands {
     print("", `An agent that tries \`${Setup.PROBE}\` now gets:`, ...lines);
     print(
       "",
-      `guard now keeps copies of your projects' uncommitted files, .env too, in ${Store.folder(env)},`,
+      `guard now keeps copies of your projects' files, .env too, in ${Store.folder(env)},`,
       'and one process of its own runs while agents work. To limit either, set "checkpoints" or',
       `"resident" in ${WatchConfig.defaultFile(env)}.`,
     );
@@ -21876,13 +24620,6 @@ namespace RuleCommands {
     ];
   }
 
-  async function confirm(question: string): Promise<boolean> {
-    const reader = load.readline().createInterface({ input: process.stdin });
-    process.stdout.write(`${question} [y/N] `);
-    const { value: answer = "" } = await reader[Symbol.asyncIterator]().next();
-    return /^y/i.test(answer);
-  }
-
   export const trust: Command = async ({ env, flags }) => {
     const file = Rules.projectFiles(env, env.cwd).at(-1);
     demand(file, "there is no .guard/rules.json at or above this folder");
@@ -21894,297 +24631,791 @@ namespace RuleCommands {
       flags.has("yes") || process.stdin.isTTY,
       "nothing was trusted; run this in a terminal, or add --yes",
     );
-    if (!flags.has("yes") && !(await confirm("Trust it?"))) return 1;
+    if (!flags.has("yes") && !(await Terminal.confirm("Trust it?"))) return 1;
     Files.writeWhole(Rules.trustFile(env, file, text), file);
     print("Trusted, until the file changes.");
     return 0;
   };
 }
 
-/** The commands that bring files back, show what would come back, and forget copies. */
-namespace UndoCommands {
-  const { HOUR, clip, counted, listed, localTime } = Basics;
-  const { complain, print } = Terminal;
-  type Command = Terminal.Command;
+/** From the words of a command to the calls, the time and the paths that they mean. */
+namespace Moments {
+  const { MINUTE, HOUR, Deadline } = Basics;
   type Environment = Basics.Environment;
-  type Plan = Restore.Plan;
+  type History = Journal.History;
+  type Edit = Journal.Edit;
 
-  /** What a command is about: a call, paths, both or neither. */
-  interface Target {
-    id?: string;
-    paths: string[];
-    project: string;
+  /** One project, locked and brought up to the present. */
+  export interface Opened {
+    project: Checkpoints.Project;
+    policy: Coverage.Policy;
+    history: History;
   }
 
-  function journalMentions(folder: string, text: string): boolean {
-    for (const block of Files.blocksBackwards(`${folder}/journal.jsonl`)) {
+  export function open<T>(env: Environment, root: string, work: (opened: Opened) => T): T {
+    const policy = new Coverage.Policy(env, root);
+    return Upkeep.withProject(policy, Files.tenure(2 * Basics.LIMIT.lockMs, HOUR), (project) => {
+      project.checkpoint("before", new Deadline(HOUR));
+      const history = Journal.read(project.journal);
+      const elsewhere = Restore.rootsFor(project, [...history.editsOf.keys()]);
+      if (elsewhere.length === 0) return work({ project, policy, history });
+      project.lookAt(elsewhere, new Deadline(HOUR));
+      return work({ project, policy, history: Journal.read(project.journal) });
+    });
+  }
+
+  /** The project around the working folder. If it has been moved here, its history follows it. */
+  export function home(env: Environment): string {
+    Migration.migrate(env);
+    const root = Stories.projectAt(env, env.cwd);
+    const folder = Store.projectFolder(env, root);
+    const isSettled = Projects.read(folder)?.mark === Projects.markOf(root);
+    if (isSettled || !Files.isFolder(Store.folder(env))) return root;
+    const tenure = Files.tenure(Basics.LIMIT.lockMs);
+    Store.whileLocked(env, folder, tenure, () => Projects.settle(env, root, false));
+    return root;
+  }
+
+  export function hasHistory(env: Environment, root: string): boolean {
+    return fs.existsSync(Journal.fileOf(env, root));
+  }
+
+  function mentions(folder: string, text: string): boolean {
+    for (const block of Files.blocksBackwards(Journal.fileIn(folder))) {
       if (block.includes(text)) return true;
     }
     return false;
   }
 
-  /**
-   * The project whose journal holds a text: the present one if it does, else the latest to be used.
-   */
-  function projectMentioning(env: Environment, text: string): string | undefined {
-    const own = Store.projectFolder(env, Stories.projectAt(env, env.cwd));
+  /** The projects whose journals hold a text: `first` if it does, and then the latest to be used. */
+  export function projectsMentioning(
+    env: Environment,
+    first: string,
+    texts: string[],
+    since = 0,
+  ): string[] {
+    const own = Store.projectFolder(env, first);
     const age = (folder: string): number =>
-      folder === own ? -1 : Files.ageOf(`${folder}/journal.jsonl`);
-    const folders = Upkeep.projectFolders(env).sort((one, other) => age(one) - age(other));
-    const found = folders.find((folder) => journalMentions(folder, text));
-    return found && Checkpoints.readState(found)?.project;
+      folder === own ? -1 : Files.ageOf(Journal.fileIn(folder));
+    const recent = Store.projectFolders(env).filter((it) => age(it) < Date.now() - since + MINUTE);
+    const found = recent.filter((folder) => texts.some((text) => mentions(folder, text)));
+    return found
+      .sort((one, other) => age(one) - age(other))
+      .flatMap((folder) => {
+        const root = Projects.read(folder)?.project;
+        const isThere = root !== undefined && Store.projectFolder(env, root) === folder;
+        demand(isThere || found.length > 1 || since > 0, Checkpoints.hasMoved(`${root}`));
+        return isThere ? root : [];
+      });
   }
 
   /** The last name stays as it is, since it may be a link that is to come back. */
-  function resolvePath(env: Environment, word: string): string {
-    const file = path.resolve(env.cwd, word);
-    const present = Files.findUp(path.dirname(file), Files.stat) ?? "/";
-    return path.join(Files.realPath(present), file.slice(present.length));
+  export function resolvePath(env: Environment, word: string): string {
+    return Files.withRealFolder(path.resolve(env.cwd, word));
   }
 
-  function targetOf(env: Environment, words: string[]): Target {
-    Upkeep.migrate(env, Settings.read(env).checkpoints);
+  /** A path as the journal spells it, since a disk may take other spellings for the same. */
+  export function asRecorded(history: History, file: string): string {
+    const known = [...history.editsOf.keys()];
+    if (known.some((other) => Files.contains(file, other))) return file;
+    const depth = file.split("/").length;
+    const tops = known.map((other) => other.split("/", depth).join("/"));
+    return tops.findLast((top) => Files.folded(top) === Files.folded(file)) ?? file;
+  }
+
+  /** What a command is about. */
+  export interface Target {
+    /** Of a call, a turn, a session, a mark or a change of the user's. */
+    id?: string;
+    time?: number;
+    paths: string[];
+    /** The first is the one in which the id was found. */
+    projects: string[];
+  }
+
+  function projectsWithId(env: Environment, root: string, word: string): string[] {
+    if (!/^[\w.:-]+$/.test(word)) return [];
+    const asId = /^[a-z\d]{8}$/.test(word) ? [`"id":"${word}"`, `"turn":"${word}"`] : [];
+    const asSession = word.length >= 8 ? [`"session":"${word}`] : [];
+    const found = projectsMentioning(env, root, [...asId, ...asSession]);
+    const logged = found.length || !asId.length ? undefined : Log.findCall(env, word)?.project;
+    const isMark = mentions(Store.projectFolder(env, root), `"name":"${word}"`);
+    return isMark ? [root] : [...found, ...(logged ? [logged] : [])];
+  }
+
+  /** A word that could be a path too is taken for the path only if it is written as `./NAME`. */
+  export function targetOf(env: Environment, words: string[]): Target {
+    const root = home(env);
     const [first = "", ...rest] = words;
-    const looksLikeId = /^[a-z\d]{8}$/.test(first);
-    const ofCall = looksLikeId
-      ? (projectMentioning(env, `"id":"${first}"`) ?? Log.findCall(env, first)?.project)
-      : undefined;
-    if (ofCall) {
-      return { id: first, paths: rest.map((word) => resolvePath(env, word)), project: ofCall };
+    const pathsOf = (names: string[]): string[] => names.map((name) => resolvePath(env, name));
+    const projects = projectsWithId(env, root, first);
+    if (projects.length) return { id: first, paths: pathsOf(rest), projects };
+    const paths = pathsOf(words);
+    const texts = paths.slice(0, 1).map((file) => `"path":${JSON.stringify(file).slice(0, -1)}`);
+    const ofPath = projectsMentioning(env, root, texts, 1).slice(0, 1);
+    const isPath = ofPath.length > 0 || (paths.length > 0 && Files.lstat(paths[0]) !== undefined);
+    const time = isPath ? undefined : Terminal.parseMoment(first);
+    if (time !== undefined) return { time, paths: pathsOf(rest), projects: [root] };
+    const isId = !isPath && /^[a-z\d]{8}$/.test(first);
+    demand(!isId, `nothing is saved under the id ${first}; see guard undo --list`);
+    return { paths, projects: ofPath.length ? ofPath : [root] };
+  }
+
+  /** What an id stands for in one project. */
+  export interface Deed {
+    title: string;
+    /** The line at which it began, and when. */
+    index: number;
+    at: number;
+    session?: string;
+    operations: Journal.Operation[];
+    edits: Edit[];
+  }
+
+  function deedOf(
+    title: string,
+    start: { index: number; at: number },
+    operations: Journal.Operation[],
+  ): Deed {
+    const edits = Basics.unique(operations.flatMap((operation) => operation.edits));
+    const isAgents = operations[0]?.call.claim !== "restore";
+    const session = isAgents ? operations[0]?.session : undefined;
+    const inOrder = edits.sort((one, other) => one.index - other.index);
+    return { title, index: start.index, at: start.at, session, operations, edits: inOrder };
+  }
+
+  export function deedOfCall(operation: Journal.Operation): Deed {
+    return deedOf(operation.call.command, operation, [operation]);
+  }
+
+  export function deedOfTurn(turn: Journal.Turn): Deed {
+    const title = turn.text || (turn.operations[0]?.call.command ?? "a turn");
+    return { ...deedOf(title, turn, turn.operations), session: turn.session };
+  }
+
+  export function find(env: Environment, history: History, id: string): Deed | undefined {
+    const { lines, operations, turns } = history;
+    const operation = history.operation(id);
+    if (operation) return deedOfCall(operation);
+    const turn = turns.find((it) => it.id === id);
+    if (turn) return deedOfTurn(turn);
+    const index = lines.findLastIndex(
+      (it) => (it.kind === "mark" && it.name === id) || ("id" in it && it.id === id),
+    );
+    if (index >= 0) {
+      const edits = history.edits.filter((edit) => edit.index === index);
+      const title = edits.length ? "a change between calls" : `the mark ${id}`;
+      return { title, index: index - 1, at: lines[index].at, operations: [], edits };
     }
-    const paths = words.map((word) => resolvePath(env, word));
-    const ofPath = paths.length
-      ? projectMentioning(env, `"path":${JSON.stringify(paths[0]).slice(0, -1)}`)
-      : undefined;
-    demand(
-      !looksLikeId || ofPath || Files.lstat(paths[0]),
-      `nothing is saved under the id ${first}; see guard undo --list`,
-    );
-    return { paths, project: ofPath ?? Stories.projectAt(env, env.cwd) };
-  }
-
-  function wholeHistory(env: Environment, project: string): Journal.History {
-    return Journal.read(Journal.fileOf(env, project), () => false);
-  }
-
-  /** A project that has gone is brought back only if an agent's call took it. */
-  function refuseIfMoved(env: Environment, project: string): void {
-    if (Files.isFolder(project)) return;
-    const history = wholeHistory(env, project);
-    const wasTaken = history.edits.findLast(({ change }) => change.path === project)?.by.length;
-    demand(
-      wasTaken || history.operations.at(-1)?.hasEnded === false,
-      `the project ${project} is no longer there; if you moved it, move it back first`,
+    const ofSession = operations.filter(({ session }) => session.startsWith(id));
+    if (ofSession.length) return deedOf(`the session ${id}`, ofSession[0], ofSession);
+    // A call that was blocked, or only read, is in the log alone.
+    const entry = Log.findCall(env, id);
+    return (
+      entry && {
+        ...deedAt(history, Date.parse(entry.ts)),
+        title: entry.command,
+        session: entry.session,
+      }
     );
   }
 
-  /** One project, locked and brought up to the present. */
-  interface Opened {
-    project: Checkpoints.Project;
-    history: Journal.History;
-    planner: Restore.Planner;
+  export function deedAt({ lines }: History, at: number): Deed {
+    const index = lines.findLastIndex((line) => line.at <= at);
+    return { title: "", index, at, operations: [], edits: [] };
   }
 
-  function inProject(
-    env: Environment,
-    { project: root, paths }: Target,
-    work: (opened: Opened) => number,
-  ): number {
-    demand(
-      fs.existsSync(Journal.fileOf(env, root)),
-      `nothing is saved for ${root}: no agent has changed anything there`,
+  /** The session whose agent is running this very command as a call, if one is. */
+  export function callingSession({ operations }: History): string | undefined {
+    const isAsking = ({ call, endIndex, at }: Journal.Operation): boolean =>
+      endIndex === undefined &&
+      Date.now() - at < 10 * MINUTE &&
+      /\bguard\S* (?:undo|rewind|diff)\b/.test(call.command);
+    const latest = Basics.groupBy(operations, ({ session }) => session);
+    const asking = [...latest.values()]
+      .flatMap((all) => all.slice(-1))
+      .filter(({ call }) => call.claim !== "restore")
+      .findLast(isAsking);
+    return asking?.session;
+  }
+
+  /** Claude Code also names its session to a command that the user types after a `!`. */
+  export function askingSession(history: History): string | undefined {
+    const named = history.turns.find(
+      ({ session }) => session === process.env.CLAUDE_CODE_SESSION_ID,
     );
-    refuseIfMoved(env, root);
-    const scan = new Inventory.Scan(env, Agents.rulesAt(env, root), root);
-    scan.git.allow(HOUR);
-    return Checkpoints.open(scan, Settings.read(env).checkpoints, (project) => {
-      project.catchUp();
-      const history = wholeHistory(env, root);
-      return work({ project, history, planner: new Restore.Planner(scan, history, paths) });
+    return callingSession(history) ?? named?.session;
+  }
+
+  /** The session that the start of an id means. */
+  export function sessionNamed({ turns }: History, start: string): string {
+    const sessions = Basics.unique(turns.map(({ session }) => session));
+    const fitting = sessions.includes(start)
+      ? [start]
+      : sessions.filter((it) => it.startsWith(start));
+    demand(fitting.length > 0, `no session ${start} has worked here; see guard undo --list`);
+    demand(fitting.length === 1, `${start} could be ${Basics.listed(fitting)}`);
+    return fitting[0];
+  }
+
+  /** The session that changed something last. */
+  export function latestSession({ operations }: History): string | undefined {
+    const hasChanged = ({ call, edits }: Journal.Operation): boolean =>
+      call.claim !== "restore" && edits.some(({ change }) => Stories.isNotable(change));
+    const changing = operations.filter(hasChanged);
+    const lastLine = ({ index, endIndex }: Journal.Operation): number => endIndex ?? index;
+    return changing.sort((one, other) => lastLine(one) - lastLine(other)).at(-1)?.session;
+  }
+
+  /** A session's last turn that has changed something, or may have, and was not taken back. */
+  export function latestTurn(
+    history: History,
+    session: string | undefined,
+    before = history.lines.length,
+  ): Journal.Turn | undefined {
+    const stands = (edit: Edit): boolean =>
+      Stories.isNotable(edit.change) && history.standing(edit.change.path).includes(edit);
+    const isOpen = ({ isUndone, edits }: Journal.Operation): boolean =>
+      !isUndone && edits.some(stands);
+    const own = history.turns.filter((turn) => turn.session === session && turn.index < before);
+    return own.findLast((turn) => turn.operations.some(isOpen));
+  }
+}
+
+/** Carries out or only prints the plans of one command, and tells the sessions what went back. */
+namespace Restoring {
+  const { HOUR, Deadline, listed, localTime } = Basics;
+  const { complain, print } = Terminal;
+  const { describeRef, locate, refAt } = Repositories;
+  type Checked = Restore.Checked;
+  type Step = Plans.Step;
+
+  /** What to take back in one project. */
+  export interface Order {
+    request: Omit<Plans.Request, "id">;
+    plan(planner: Plans.Planner): Plans.Plan;
+    /** The calls that it takes back in full. */
+    operations: Journal.Operation[];
+    /** Changes that it passes over, and that are worth a word. */
+    passedOver: Journal.Edit[];
+    isStepBack?: boolean;
+  }
+
+  export function check({ project, history }: Moments.Opened, order: Order, id: string): Checked {
+    const git = new Repositories.GitRunner(project.env, new Deadline(HOUR));
+    const paths = order.request.paths.map((file) => Moments.asRecorded(history, file));
+    const plan = order.plan(
+      new Plans.Planner(project, git, history, { ...order.request, paths, id }),
+    );
+    const planned = new Set(plan.steps.map((step) => step.path));
+    const isChosen = (file: string): boolean =>
+      paths.length === 0 || paths.some((it) => Files.contains(it, file));
+    for (const { change, isSure } of order.passedOver) {
+      const isNews = !planned.has(change.path) && !plan.left.has(change.path);
+      if (isNews && isChosen(change.path) && Stories.isNotable(change)) {
+        plan.left.set(change.path, isSure ? "other session" : "doubt");
+      }
+    }
+    return Restore.check(project, plan);
+  }
+
+  export function isEmpty({ steps }: Checked): boolean {
+    return steps.every((step) => step.isOptional);
+  }
+
+  /** Returns whether all of it could be done. */
+  export function apply(
+    opened: Moments.Opened,
+    order: Order,
+    plan: Checked,
+    command: string,
+    isDryRun: boolean,
+  ): boolean {
+    const { project, history } = opened;
+    const runs = !isDryRun && !isEmpty(plan);
+    const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
+    const result = runs
+      ? Restore.carryOut(project, plan, { command, undoes, isStepBack: order.isStepBack })
+      : plan;
+    const nameOf = (file: string): string => nameFrom(project.env.cwd, file);
+    const deeds = new Account(result, nameOf, !runs).lines();
+    for (const line of [...deeds, ...remarksOn(project, result, nameOf)]) print(line);
+    printFailures(result, nameOf, runs ? "could not" : "cannot");
+    if (runs && deeds.length) tellSessions(project, history, order, result, command);
+    return result.failures.size === 0;
+  }
+
+  function nameFrom(folder: string, file: string): string {
+    const ref = refAt(file);
+    return ref ? describeRef(ref.name) : Files.nameIn(folder, file);
+  }
+
+  /** A plan's steps in words: what was done, or what would be. */
+  class Account {
+    private readonly parents: Set<string>;
+    private readonly sources: Set<string | undefined>;
+
+    constructor(
+      private readonly plan: Checked,
+      private readonly nameOf: (file: string) => string,
+      private readonly isToCome: boolean,
+    ) {
+      this.parents = new Set(plan.steps.map((step) => path.dirname(step.path)));
+      this.sources = new Set(plan.steps.map((step) => step.from));
+    }
+
+    lines(): string[] {
+      return Basics.unique(this.plan.steps.flatMap((step) => this.lineOf(step) ?? []));
+    }
+
+    private say({ version }: Pick<Step, "version">, what: string): string {
+      const verb = version.kind === "absent" ? "remove" : "restore";
+      return this.isToCome ? `would ${verb} ${what}` : `${verb}d ${what}`;
+    }
+
+    private lineOf(step: Step): string | undefined {
+      const { path: file, present, version, from } = step;
+      const place = locate(file);
+      if (place) return this.lineInRepository(step, place);
+      if (version.kind === "absent" && this.sources.has(file)) return undefined;
+      const isFolder = (version.kind === "absent" ? present : version).kind === "folder";
+      const isImplied = this.parents.has(file) && present.kind !== version.kind;
+      if (isFolder) return isImplied ? undefined : this.say(step, `${this.nameOf(file)}/`);
+      const writtenAt = this.plan.aged.get(file);
+      const age = writtenAt
+        ? ` as it was at ${localTime(writtenAt)}, which is guard's latest copy`
+        : "";
+      return this.say(
+        step,
+        this.nameOf(file) + (from ? `, moved back from ${this.nameOf(from)}` : age),
+      );
+    }
+
+    private lineInRepository(
+      step: Step,
+      { gitDir, part }: Repositories.Location,
+    ): string | undefined {
+      const { path: file, present, version, isOptional } = step;
+      const { repositories, failures, steps } = this.plan;
+      const whole = repositories.find((top) => Files.contains(top, gitDir));
+      if (whole) {
+        const isPartial = [...failures.keys()].some((it) => Files.contains(whole, it));
+        const top = steps.find((it) => it.path === whole) ?? { version: { kind: "special" } };
+        return this.say(
+          top,
+          `${isPartial ? "only a part of " : ""}the repository ${this.nameOf(whole)}`,
+        );
+      }
+      const of =
+        path.isAbsolute(this.nameOf(gitDir)) || this.nameOf(gitDir) === ".git"
+          ? ""
+          : ` in ${this.nameOf(gitDir)}`;
+      if (version.kind === "ref" || present.kind === "ref") return this.lineOfRef(step, of);
+      if (part === "index") return this.say({ version: present }, `what was staged${of}`);
+      if (part === "state") return this.say(step, `the merge, rebase or the like in progress${of}`);
+      if (part === "objects") return isOptional ? undefined : this.say(step, `git's objects${of}`);
+      return version.kind === "folder" || present.kind === "folder"
+        ? undefined
+        : this.say(step, this.nameOf(file));
+    }
+
+    /** HEAD moves with its branch, which has a line of its own. */
+    private lineOfRef(step: Step, of: string): string | undefined {
+      const { path: file, present, version } = step;
+      const name = this.nameOf(file) + of;
+      const at = (side: Trees.Known): string =>
+        (side.kind === "ref" ? side.commit?.slice(0, 12) : "") ?? "";
+      if (version.kind !== "ref") return this.say(step, `${name}, which was at ${at(present)}`);
+      if (refAt(file)?.name !== "HEAD" || !version.label)
+        return this.say(step, `${name} at ${at(version)}`);
+      const isOnSameBranch = present.kind === "ref" && present.label === version.label;
+      return isOnSameBranch
+        ? undefined
+        : this.say(step, `${name} to ${describeRef(version.label)}`);
+    }
+  }
+
+  const NAME_IT = "Name a file to restore it all the same";
+  const WHY_LEFT: Record<Plans.Reason, string> = {
+    user: `since you have changed it. ${NAME_IT}`,
+    "other session":
+      "since another session has changed it. `guard rewind --all` takes that back too",
+    doubt: "since guard cannot tell who changed it. Name it, or use `guard rewind --all`",
+    conflict: `since a later change conflicts. ${NAME_IT}, or see \`guard show ID --before FILE\``,
+    committed: `since it has been committed or checked out since. ${NAME_IT}`,
+    "moved in": "since it was moved here from a place that guard does not cover",
+    "head moved": "since somebody else has moved HEAD since",
+    together: "since it was moved here, and its old place stays as it is",
+    unknown: "since guard cannot see what stands there now",
+  };
+
+  function remarksOn(
+    project: Checkpoints.Project,
+    plan: Checked,
+    nameOf: (file: string) => string,
+  ): string[] {
+    const left = [...Basics.groupBy(plan.left, ([, reason]) => reason)].map(([reason, files]) => {
+      const names = Basics.unique(files.map(([file]) => nameOf(file)));
+      return `left ${listed(names, 50)} alone, ${WHY_LEFT[reason]}.`;
     });
+    const created = listed(plan.created.filter(Files.lstat).map(nameOf));
+    const stay = created
+      ? [`The files that it created stay (guard rewind removes them): ${created}`]
+      : [];
+    return [...plan.steps.flatMap((step) => pushedCommitsOf(project, step)), ...left, ...stay];
   }
 
-  function printPlan({ steps, refs, repositories }: Plan, nameOf: (file: string) => string): void {
-    const isFile = ({ path: file, version }: Restore.Step): boolean =>
-      version ? version.kind !== "folder" : !Files.isFolder(file);
-    for (const { path: file, version } of steps.filter(isFile)) {
-      print(`would ${version ? "restore" : "remove"} ${nameOf(file)}`);
-    }
-    print(...refs.map((ref) => `would restore ${Restore.describeRef(ref.name)}`));
-    print(...repositories.map(({ commonDir }) => `would restore the repository ${commonDir}`));
-  }
-
-  /** Carries a plan out or only prints it. */
-  function apply({ project }: Opened, plan: Plan, command: string, isDryRun: boolean): number {
-    const nameOf = (file: string): string => Files.nameIn(project.scan.env.cwd, file);
-    if (isDryRun || Restore.isEmpty(plan)) {
-      printPlan(plan, nameOf);
-      printLeftAlone(plan, nameOf);
-      return 0;
-    }
-    const { id, restored, removed, notes, failures } = Restore.carryOut(project, plan, command);
-    print(...restored.map((file) => `restored ${nameOf(file)}`));
-    print(...removed.map((file) => `removed ${nameOf(file)}`), ...notes);
-    printLeftAlone(plan, nameOf);
-    print(`To take this back: guard undo ${id}`);
-    printFailures(failures);
-    return failures.length ? 1 : 0;
-  }
-
-  function printLeftAlone(plan: Plan, nameOf: (file: string) => string): void {
-    const why = "since you have changed it; name it to restore it all the same";
-    print(...plan.usersOwn.map((file) => `left ${nameOf(file)} alone, ${why}`));
-    if (Restore.isEmpty(plan) && plan.usersOwn.length === 0) {
-      print("Everything is already as it was.");
-    }
-    const created = listed(plan.created.map(nameOf));
-    if (created) print(`The files that it created stay (guard rewind removes them): ${created}`);
+  /** Says so where a branch goes back behind commits that a remote has. */
+  function pushedCommitsOf(
+    { env }: Checkpoints.Project,
+    { path: file, present, version }: Step,
+  ): string[] {
+    const ref = refAt(file);
+    if (!ref?.name.startsWith("refs/heads/") || present.kind !== "ref") return [];
+    const git = new Repositories.GitRunner(env, new Deadline(Basics.LIMIT.judgingMs));
+    const countOf = (...more: string[]): string | undefined => {
+      const kept = version.kind === "ref" ? [`${version.commit}`] : ["--branches"];
+      const flags = ["--count", `${present.commit}`, "--not", ...kept, ...more];
+      return git.lines({ gitDir: ref.gitDir }, "rev-list", { flags })?.[0];
+    };
+    if (countOf() === countOf("--remotes")) return [];
+    return [
+      `Commits of ${describeRef(ref.name)} were pushed or pulled. guard leaves the remote as it is.`,
+    ];
   }
 
   const MOST_FAILURES = 20;
 
-  function printFailures(failures: string[]): void {
-    for (const failure of failures.slice(0, MOST_FAILURES)) {
-      complain(`could not restore ${failure}`);
+  function printFailures(
+    { failures }: Checked,
+    nameOf: (file: string) => string,
+    verb: string,
+  ): void {
+    for (const [file, cause] of [...failures].slice(0, MOST_FAILURES)) {
+      complain(`${verb} restore ${nameOf(file)}: ${cause}`);
     }
-    if (failures.length > MOST_FAILURES) complain(`nor ${failures.length - MOST_FAILURES} more`);
+    if (failures.size > MOST_FAILURES) complain(`nor ${failures.size - MOST_FAILURES} more`);
   }
 
-  function noteHead({ project }: Opened, call?: Journal.Call): void {
-    const { head, branch } = project.refs ?? {};
-    if (!call?.head || !head || (call.head === head && call.branch === branch)) return;
-    const where = (ref?: string, commit = ""): string =>
-      `${commit.slice(0, 12)}${ref ? ` (${Restore.describeRef(ref)})` : ""}`;
-    const move = `from ${where(call.branch, call.head)} to ${where(branch, head)}`;
-    print(`HEAD has moved since, ${move}. guard moves no branch.`);
+  /** A model that is not told goes on as if its changes were still there. */
+  function tellSessions(
+    project: Checkpoints.Project,
+    history: Journal.History,
+    order: Order,
+    plan: Checked,
+    command: string,
+  ): void {
+    const nameOf = (file: string): string => nameFrom(project.root, file);
+    const deeds = Basics.clip(listed(new Account(plan, nameOf, false).lines(), 30), 3000);
+    const text = Masks.visible(
+      `guard: \`${command}\` has ${deeds}. Read such files again before you change them.`,
+    );
+    const authors = new Set(
+      order.request.edits.flatMap(({ by }) => by.map(({ session }) => session)),
+    );
+    const calling = Moments.callingSession(history);
+    const turns = history.turns.filter(
+      ({ session }) => authors.has(session) || session === history.turns.at(-1)?.session,
+    );
+    for (const { agent, session } of new Map(turns.map((turn) => [turn.session, turn])).values()) {
+      if (session !== calling)
+        Basics.problemOf(() => Sessions.leaveNotice(project.env, { agent, session }, text, "news"));
+    }
   }
+}
+
+/** The commands that find the way in a project's history, and those that look after the store. */
+namespace HistoryCommands {
+  const { HOUR, clip, counted, listed, localTime } = Basics;
+  const { complain, print } = Terminal;
+  type Command = Terminal.Command;
+  type History = Journal.History;
 
   const LISTED_CALLS = 20;
 
-  function listCalls(env: Environment): number {
-    const { project } = targetOf(env, []);
-    const operations = wholeHistory(env, project).operations.filter(
-      (operation) =>
-        Stories.changesOf(project, operation).length || operation.call.foreseen?.length,
+  interface ListedCall {
+    id: string;
+    at: string;
+    command: string;
+    changes: Stories.FileChange[];
+    /** What its verdict had saved, where guard saw no change. */
+    saved: string[];
+    isUndone: boolean;
+  }
+
+  /** A turn, a restore or a mark. */
+  interface ListedTurn {
+    kind: "turn" | "restore" | "mark";
+    id: string;
+    at: string;
+    agent?: string;
+    session?: string;
+    /** A prompt's first line, or a mark's name. */
+    text: string;
+    calls: ListedCall[];
+  }
+
+  const isoTime = (at: number): string => new Date(at).toISOString();
+
+  function callsOf(root: string, operations: Journal.Operation[]): ListedCall[] {
+    const calls = operations.map(({ call, at, edits, isUndone }): ListedCall => {
+      const changes = Stories.changesOf(root, edits);
+      const saved = changes.length
+        ? []
+        : (call.foreseen ?? []).map((it) => Replies.nameOfPath(Files.nameIn(root, it)));
+      return { id: call.id, at: isoTime(at), command: call.command, changes, saved, isUndone };
+    });
+    return calls.filter(({ changes, saved }) => changes.length + saved.length > 0).reverse();
+  }
+
+  /** Newest first. */
+  function turnsOf(root: string, { turns, operations, lines }: History): ListedTurn[] {
+    const ofTurns = turns.map(({ id, at, index, session, text, operations: own }) => {
+      const agent = own[0]?.call.agent;
+      return {
+        index,
+        kind: "turn",
+        id,
+        at: isoTime(at),
+        agent,
+        session,
+        text,
+        calls: callsOf(root, own),
+      } as const;
+    });
+    const ofRestores = operations
+      .filter(({ call }) => call.claim === "restore")
+      .map((it) => {
+        return {
+          index: it.index,
+          kind: "restore",
+          id: it.call.id,
+          at: isoTime(it.at),
+          text: "",
+          calls: callsOf(root, [it]),
+        } as const;
+      });
+    const ofMarks = lines.flatMap((line, index) =>
+      line.kind === "mark"
+        ? {
+            index,
+            kind: "mark" as const,
+            id: line.id,
+            at: isoTime(line.at),
+            text: line.name,
+            calls: [],
+          }
+        : [],
     );
-    const latest = operations.slice(-LISTED_CALLS).reverse();
-    for (const turn of Basics.groupBy(latest, (operation) => operation.turnIndex).values()) {
-      const first = turn[turn.length - 1];
-      print(
-        `Turn of ${localTime(first.at)}  ${first.call.agent}`,
-        ...turn.map((operation) => describeOperation(project, operation)),
-      );
-    }
-    if (operations.length > latest.length) {
-      print(`and ${counted(operations.length - latest.length, "earlier call")}; see guard log`);
-    }
-    if (operations.length === 0) print(`Nothing is saved for ${project}.`);
-    return 0;
+    const all = [
+      ...[...ofTurns, ...ofRestores].filter(({ calls }) => calls.length > 0),
+      ...ofMarks,
+    ];
+    return all.sort((one, other) => other.index - one.index).map(({ index: _, ...turn }) => turn);
   }
 
-  function describeOperation(project: string, operation: Journal.Operation): string {
-    const { id, command, foreseen = [] } = operation.call;
-    const changed = Stories.summarise(Stories.changesOf(project, operation), 3);
-    const saved = foreseen.map((file) => Files.nameIn(project, file));
-    const what = changed || `saved ${listed(saved, 3)}`;
-    const time = localTime(operation.at).slice(11);
-    const mark = operation.isUndone ? "  undone" : "";
-    return `  ${time} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${mark}`;
+  function headingOf({ kind, id, at, agent, session = "", text }: ListedTurn): string {
+    if (kind === "mark") return `Mark ${id} of ${localTime(at)}  ${text}`;
+    if (kind === "restore") return `Restore of ${localTime(at)}`;
+    const who = [agent, session && `session ${session.slice(0, 8)}`].filter(Boolean).join(", ");
+    return `Turn ${id} of ${localTime(at)}  ${who}${text ? `  "${clip(text, 80)}"` : ""}`;
   }
 
-  export const undo: Command = ({ env, words, flags }) => {
-    if (flags.has("list")) return listCalls(env);
-    const target = targetOf(env, words);
-    const { id, paths, project } = target;
-    return inProject(env, target, (opened) => {
-      const { history, planner } = opened;
-      if (!id && paths.length) {
-        const plan = planner.latestVersions();
-        demand(
-          !Restore.isEmpty(plan),
-          `nothing to undo: guard has no other version of ${listed(words)}`,
-        );
-        return apply(opened, plan, `guard undo ${words.join(" ")}`, flags.has("dry-run"));
+  function describeCall({ id, at, command, changes, saved, isUndone }: ListedCall): string {
+    const what = Stories.summarise(changes, 3) || `saved ${listed(saved, 3)}`;
+    const time = localTime(at).slice(11);
+    return `  ${time} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${isUndone ? "  undone" : ""}`;
+  }
+
+  /** Each turn shows its latest calls, and the list ends with the turn that fills it. */
+  function printTurns(root: string, turns: ListedTurn[]): void {
+    let linesLeft = 2 * LISTED_CALLS;
+    for (const [index, turn] of turns.entries()) {
+      if (linesLeft <= 0) {
+        print(`and ${counted(turns.length - index, "earlier turn")}; --json lists them all`);
+        return;
       }
-      const operation = id ? history.operation(id) : planner.defaultUndo()?.operation;
-      const cause = id ? `nothing is saved under the id ${id}` : `nothing to undo in ${project}`;
-      demand(operation, `${cause}; see guard undo --list`);
-      print(`Undoing: ${operation.call.command}`);
-      if (operation.call.branch !== opened.project.refs?.branch) noteHead(opened, operation.call);
-      return apply(
-        opened,
-        planner.undo(operation),
-        `guard undo ${operation.call.id}`,
-        flags.has("dry-run"),
-      );
-    });
-  };
-
-  /** The line after which a rewind takes things back. A call that only read has none of its own. */
-  function lineBefore(
-    env: Environment,
-    { history, planner }: Opened,
-    id?: string,
-  ): number | undefined {
-    if (!id) return planner.defaultRewind()?.since;
-    const operation = history.operation(id);
-    if (operation) return operation.index;
-    const calledAt = Date.parse(Log.findCall(env, id)?.ts ?? "");
-    return history.lines.findLastIndex((line) => line.at <= calledAt);
+      const shown = turn.calls.slice(0, LISTED_CALLS);
+      const more = turn.calls.length - shown.length;
+      print(headingOf(turn), ...shown.map(describeCall));
+      if (more) print(`  and ${counted(more, "earlier call")}; see guard show ${turn.id} --stat`);
+      linesLeft -= 1 + shown.length;
+    }
+    if (turns.length === 0) print(`Nothing is saved for ${root}.`);
   }
 
-  export const rewind: Command = ({ env, words, flags }) => {
-    const target = targetOf(env, words);
-    return inProject(env, target, (opened) => {
-      const since = lineBefore(env, opened, target.id);
-      demand(since !== undefined, `nothing to rewind in ${target.project}`);
-      const first = opened.history.operations.find((operation) => operation.index >= since);
-      if (first) print(`Rewinding to before ${localTime(first.at)}: ${first.call.command}`);
-      noteHead(opened, first?.call);
-      return apply(
-        opened,
-        opened.planner.rewind(since),
-        ["guard rewind", ...words].join(" "),
-        flags.has("dry-run"),
-      );
-    });
+  interface ListedVersion {
+    /** `guard undo ID PATH` gives the version before this change. */
+    id: string;
+    at: string;
+    path: string;
+    change: Stories.FileChange["kind"];
+    by: string;
+    /** The size of the version before, if guard has a copy of that. */
+    savedBytes?: number;
+  }
+
+  function versionsOf(
+    { env, root }: Checkpoints.Project,
+    history: History,
+    chosen: string[],
+  ): ListedVersion[] {
+    const paths = chosen.map((file) => Moments.asRecorded(history, file));
+    const isChosen = ({ change }: Journal.Edit): boolean =>
+      paths.some((it) => Files.contains(it, change.path));
+    return history.edits
+      .filter(isChosen)
+      .reverse()
+      .flatMap(({ change, index, by: [operation], isSure }) => {
+        const line = history.lines[index];
+        const copy = Trees.copyOf(change.before);
+        const author = operation ? `${isSure ? "" : "perhaps "}${operation.call.command}` : "you";
+        if (Stories.isOfFolder(change) || line.kind !== "look") return [];
+        return {
+          id: operation?.call.id ?? line.id,
+          at: isoTime(line.at),
+          path: Files.nameIn(root, change.path),
+          change: Stories.kindOf(change),
+          by: author,
+          savedBytes: copy && Store.seemsWhole(env, copy) ? copy.size : undefined,
+        };
+      });
+  }
+
+  function printVersions(versions: ListedVersion[], words: string[]): void {
+    for (const { id, at, path: file, change, by, savedBytes } of versions) {
+      const before = savedBytes === undefined ? "no copy" : counted(savedBytes, "byte");
+      const rest = change === "created" ? "" : `  (before: ${before})`;
+      print(`${localTime(at)} ${id}  ${file} ${change} by ${clip(by, 50)}${rest}`);
+    }
+    if (versions.length) print("To get a file as it was before one of these: guard undo ID FILE");
+    else print(`guard has seen no change of ${listed(words)}.`);
+  }
+
+  export const list: Command = ({ env, words, flags }) => {
+    const {
+      id,
+      time,
+      paths,
+      projects: [root],
+    } = Moments.targetOf(env, words);
+    demand(id === undefined && time === undefined, "usage: guard undo --list [PATH]");
+    const read = <T>(work: (opened: Moments.Opened) => T[]): T[] =>
+      Moments.hasHistory(env, root) ? Moments.open(env, root, work) : [];
+    const versions = paths.length
+      ? read(({ project, history }) => versionsOf(project, history, paths))
+      : undefined;
+    const turns = versions ? [] : read(({ history }) => turnsOf(root, history));
+    if (flags.has("json")) for (const item of versions ?? turns) print(JSON.stringify(item));
+    else if (versions) printVersions(versions, words);
+    else printTurns(root, turns);
+    return 0;
   };
 
-  function printPatch({ text, counts, omitted }: Patches.Patch, isStat: boolean): void {
+  export function printPatch({ text, counts, omitted }: Patches.Patch, isStat: boolean): void {
     const countOf = ({ added, removed }: Patches.Patch["counts"][0]): string =>
       added === undefined ? "binary" : `+${added} -${removed}`;
-    print(...omitted.map((line) => (isStat ? line : `# ${line}`)));
-    if (isStat) print(...counts.map((count) => `${count.name} | ${countOf(count)}`));
+    for (const line of omitted) print(isStat ? line : `# ${line}`);
+    if (isStat) for (const count of counts) print(`${count.name} | ${countOf(count)}`);
     // Tabs and the ends of lines stay, so that it is still a patch.
     else process.stdout.write(text.replace(/[^\t\n\r]+|\r(?!\n)/g, Masks.visible));
   }
 
-  export const diff: Command = ({ env, words, flags }) => {
-    const target = targetOf(env, words);
-    return inProject(env, target, (opened) => {
-      const since = lineBefore(env, opened, target.id);
-      const steps = since === undefined ? [] : opened.planner.rewind(since).steps;
-      const pairs = steps.map(
-        (step): Patches.Pair => ({ path: step.path, before: step.version, after: "disk" }),
+  /** An agent may run this command, so it gives no more of a secret than a patch does. */
+  function printBefore(
+    { project, policy, history }: Moments.Opened,
+    deed: Moments.Deed,
+    given: string,
+  ): void {
+    const file = Moments.asRecorded(history, given);
+    const first = history.editsOf.get(file)?.find(({ index }) => index > deed.index);
+    const version = first?.change.before ?? project.tree.sightOf(file);
+    demand(version.kind === "file", `guard knows of no file ${file} at that time`);
+    const copy = Trees.copyOf(version);
+    demand(copy, `guard had no copy of ${file} at that time`);
+    const fault = Store.faultOf(project.env, copy);
+    demand(!fault, `${file}: ${fault}`);
+    const bytes = fs.readFileSync(Store.objectFile(project.env, copy.hash));
+    const isSecret = Patches.isOrHoldsSecret(policy, project.tree, history, file, bytes);
+    demand(
+      !isSecret,
+      `${file} may hold secrets, so it is not shown; guard undo ID FILE restores it`,
+    );
+    if (process.stdout.isTTY)
+      printPatch({ text: bytes.toString(), counts: [], omitted: [] }, false);
+    else process.stdout.write(bytes);
+  }
+
+  export const show: Command = ({ env, words, flags, values }) => {
+    const { id, time, paths, projects } = Moments.targetOf(env, words);
+    const isMoment = id !== undefined || (time !== undefined && values.before !== undefined);
+    demand(isMoment, "usage: guard show ID [PATH...], with an id from guard undo --list");
+    const showIn = (opened: Moments.Opened): boolean => {
+      const { project, policy, history } = opened;
+      const deed = id ? Moments.find(env, history, id) : Moments.deedAt(history, Number(time));
+      if (deed && values.before !== undefined)
+        printBefore(opened, deed, Moments.resolvePath(env, values.before));
+      if (!deed || values.before !== undefined) return deed !== undefined;
+      const isChosen = ({ change }: Journal.Edit): boolean =>
+        paths.length === 0 ||
+        paths.some((it) => Files.contains(Moments.asRecorded(history, it), change.path));
+      const edits = deed.edits.filter(isChosen);
+      const changes = Stories.changesOf(project.root, edits);
+      if (flags.has("json")) for (const change of changes) print(JSON.stringify(change));
+      else
+        printPatch(Stories.patchOfEdits(policy, project.tree, history, edits), flags.has("stat"));
+      return changes.length > 0;
+    };
+    const roots = values.before === undefined ? projects : projects.slice(0, 1);
+    const shown = roots.map((root) => Moments.open(env, root, showIn));
+    if (!shown.some(Boolean)) complain("guard saw no change by this call");
+    return 0;
+  };
+
+  export const mark: Command = ({ env, words }) => {
+    const [name = ""] = words;
+    demand(
+      words.length === 1 && /^\w[\w.-]{0,60}$/.test(name),
+      "usage: guard mark NAME, of letters, digits, dots and dashes",
+    );
+    demand(Terminal.parseMoment(name) === undefined, `${name} would be taken for a time`);
+    const root = Moments.home(env);
+    const uncovered = Moments.open(env, root, ({ project, policy }) => {
+      demand(
+        policy.roots().some((it) => it.path === root),
+        `checkpoints do not cover ${root}`,
       );
-      if (pairs.length) {
-        printPatch(Patches.between(opened.project.scan, opened.history, pairs), flags.has("stat"));
-      } else complain("there is nothing that a rewind would take back");
-      return 0;
+      const deadline = new Basics.Deadline(HOUR);
+      project.checkpoint("thorough", deadline);
+      const waiting = policy
+        .uncoveredIn(project.tree)
+        .filter(Trees.isFile)
+        .filter(({ seen }) => !seen.isLeftOut);
+      project.hurry(
+        waiting.map((node) => node.path),
+        deadline,
+      );
+      project.record({ kind: "mark", id: Basics.newId(), name });
+      return policy.uncoveredIn(project.tree).map((node) => Files.nameIn(root, node.path));
     });
+    print(`Marked. To take back what an agent does from now on: guard rewind ${name}`);
+    if (uncovered.length) print(`It does not cover ${listed(uncovered)}; see guard status.`);
+    return 0;
   };
 
   export const forget: Command = ({ env, words, flags }) => {
     const hasPaths = words.length > 0;
     demand(flags.has("all") !== hasPaths, "usage: guard forget PATH..., or guard forget --all");
     if (flags.has("all")) {
-      Upkeep.forgetAll(env);
+      Upkeep.asKeeper(env, () => Upkeep.forgetAll(env));
       print("All saved copies are gone.");
       return 0;
     }
-    Upkeep.migrate(env, Settings.read(env).checkpoints);
-    const paths = words.map((word) => resolvePath(env, word));
-    const count = Upkeep.forget(env, paths);
+    Moments.home(env);
+    const paths = words.map((word) => Moments.resolvePath(env, word));
+    const count = Upkeep.asKeeper(env, () =>
+      Upkeep.forget(env, Basics.unique([...paths, ...paths.map(Files.realPath)])),
+    );
     print(
       count
         ? `Removed ${counted(count, "saved version")}.`
@@ -22197,12 +25428,388 @@ namespace UndoCommands {
   };
 
   export const tidy: Command = ({ env }) => {
-    const { checkpoints } = Settings.read(env);
-    Upkeep.migrate(env, checkpoints);
-    Upkeep.tidy(env, checkpoints);
+    Migration.migrate(env);
+    Upkeep.asKeeper(env, () => {
+      const { checkpoints } = Settings.read(env);
+      const finish = (): void =>
+        Upkeep.finishBacklogs(env, (root) => new Coverage.Policy(env, root));
+      finish();
+      Upkeep.tidy(env, checkpoints);
+      // No other process starts for a backlog that comes while this one runs.
+      finish();
+    });
     Sessions.removeOld(env);
     return 0;
   };
+}
+
+/** `guard undo`, `rewind` and `diff`: which changes each takes back. */
+namespace UndoCommands {
+  const { listed, localTime } = Basics;
+  const { complain, print } = Terminal;
+  type Command = Terminal.Command;
+  type Invocation = Terminal.Invocation;
+  type History = Journal.History;
+  type Edit = Journal.Edit;
+  type Opened = Moments.Opened;
+  type Order = Restoring.Order;
+
+  /** What to take back in each project, or nothing there. */
+  type Chooser = (opened: Opened) => Order | undefined;
+
+  /** Applies one order in each project, as one restore. Returns what was planned, and the exit code. */
+  function restore(
+    { env }: Invocation,
+    projects: string[],
+    command: string,
+    isDryRun: boolean,
+    choose: Chooser,
+  ): { plans: Restore.Checked[]; code: number } {
+    const id = Basics.newId();
+    const plans: Restore.Checked[] = [];
+    const results = projects.map((root) =>
+      Moments.open(env, root, (opened) => {
+        const order = choose(opened);
+        if (!order) return true;
+        const plan = Restoring.check(opened, order, id);
+        plans.push(plan);
+        return Restoring.apply(opened, order, plan, command, isDryRun);
+      }),
+    );
+    const isSettled = ({ left, failures }: Restore.Checked): boolean =>
+      left.size + failures.size === 0;
+    if (!plans.every(Restoring.isEmpty)) {
+      if (!isDryRun) print(`To take this back: guard undo ${id}`);
+    } else if (plans.length > 0 && plans.every(isSettled))
+      print("Everything is already as it was.");
+    return { plans, code: results.every(Boolean) ? 0 : 1 };
+  }
+
+  function targetOf({ env, words }: Invocation): Moments.Target {
+    const target = Moments.targetOf(env, words);
+    const [root] = target.projects;
+    const isCovered = target.id !== undefined || Moments.hasHistory(env, root);
+    demand(isCovered, `nothing is saved for ${root}: no agent has changed anything there`);
+    return target;
+  }
+
+  // ---- undo
+
+  /** Of what is in doubt, an undo takes back only what is named or destroyed. */
+  function undoOf(
+    { project }: Opened,
+    deed: Moments.Deed,
+    paths: string[],
+    isChosen: boolean,
+  ): Order {
+    const isDestroyed = ({ change }: Edit): boolean => {
+      const hasGone = change.before.kind !== "absent" && change.after.kind === "absent";
+      return hasGone || change.isLoss || (isChosen && Losses.isMostlyReplaced(project.env, change));
+    };
+    const isNamed = ({ change }: Edit): boolean =>
+      paths.some((it) => Files.contains(it, change.path));
+    const isTaken = (edit: Edit): boolean => edit.isSure || isNamed(edit) || isDestroyed(edit);
+    const isExact = deed.operations.every(({ call }) => call.claim === "restore");
+    return {
+      request: { edits: deed.edits.filter(isTaken), paths, began: deed.at },
+      plan: (planner) => planner.undo(isExact),
+      operations: deed.operations,
+      passedOver: deed.edits.filter(
+        (edit) => !isTaken(edit) && edit.change.before.kind !== "absent",
+      ),
+    };
+  }
+
+  /** What a change did, as a plain `guard undo` ranks it. "Work" is what git cannot bring back. */
+  const GRAVITY = {
+    nothing: 0,
+    changedCommitted: 1,
+    removedOutput: 2,
+    changedWork: 3,
+    destroyedWork: 4,
+  };
+
+  function gravityOf(change: Looks.Change, isAlone: boolean): number {
+    const { path: file, before, after, isLoss, isOutput, isKept, commit } = change;
+    if (before.kind === "absent" || !(isLoss || Stories.isNotable(change))) return GRAVITY.nothing;
+    // A stash that went while files changed was popped, not dropped.
+    const isPopped = file.includes(`//${Repositories.STASH}`) && !isAlone;
+    if (isLoss) return isPopped ? GRAVITY.changedWork : GRAVITY.destroyedWork;
+    if (before.kind === "ref")
+      return after.kind === "absent" ? GRAVITY.changedWork : GRAVITY.nothing;
+    if (isOutput) return GRAVITY.removedOutput;
+    return commit || isKept ? GRAVITY.changedCommitted : GRAVITY.changedWork;
+  }
+
+  /**
+   * The call that a plain `guard undo` means: in the last turn that has one, the latest that
+   * destroyed something irreplaceable, else the latest that changed something.
+   */
+  function gravestCall(opened: Opened): Moments.Deed | undefined {
+    const asking = Moments.askingSession(opened.history);
+    const turns = opened.history.turns.filter(({ session }) => session === (asking ?? session));
+    const lastLine = (turn: Journal.Turn): number => turn.operations.at(-1)?.index ?? turn.index;
+    for (const { operations } of turns.toSorted((one, other) => lastLine(other) - lastLine(one))) {
+      const ranked = operations
+        .filter(({ isUndone }) => !isUndone)
+        .map(Moments.deedOfCall)
+        .map((deed) => {
+          const order = undoOf(opened, deed, [], false);
+          const changes = Journal.netChanges(order.request.edits);
+          const isAlone = changes.every((change) => Repositories.locate(change.path));
+          const gravity = changes.reduce((most, it) => Math.max(most, gravityOf(it, isAlone)), 0);
+          return { deed, order, gravity };
+        });
+      const gravestFirst = ranked
+        .filter((it) => it.gravity)
+        .reverse()
+        .sort((one, other) => other.gravity - one.gravity);
+      const found = gravestFirst.find(({ order }) => hasWork(Restoring.check(opened, order, "")));
+      if (found) return found.deed;
+    }
+    return undefined;
+  }
+
+  function hasWork(plan: Restore.Checked): boolean {
+    return !Restoring.isEmpty(plan) || plan.left.size + plan.failures.size > 0;
+  }
+
+  /** Goes one version further back each time, past those that it has itself replaced. */
+  function stepBack({ project, history }: Opened, paths: string[]): Order {
+    const isCandidate = ({ change, by }: Edit): boolean => {
+      const { path: file, before } = change;
+      const hasCopy =
+        before.kind === "link" || (before.kind === "file" && !!(before.hash ?? before.older));
+      if (!hasCopy || by[0]?.call.isStepBack || Trees.isSame(before, project.tree.sightOf(file)))
+        return false;
+      const { rest: since } = Basics.splitAt(
+        history.editsOf.get(file) ?? [],
+        (edit) => edit.change === change,
+      );
+      return !since.some(
+        (later) => later.by[0]?.call.isStepBack && Trees.isSame(later.change.before, before),
+      );
+    };
+    const edits = paths
+      .map((it) => Moments.asRecorded(history, it))
+      .flatMap((chosen) => {
+        const isChosen = ({ change }: Edit): boolean =>
+          Files.contains(chosen, change.path) ||
+          Trees.databaseOf(change.path) === Trees.databaseOf(chosen);
+        const own = history.edits.filter(isChosen);
+        const index = own.findLast(isCandidate)?.index;
+        return own.filter((edit) => edit.index === index);
+      });
+    const request = { edits: edits.sort((one, other) => one.index - other.index), paths, began: 0 };
+    return {
+      request,
+      plan: (planner) => planner.undo(false),
+      operations: [],
+      passedOver: [],
+      isStepBack: true,
+    };
+  }
+
+  const NOT_COVERED =
+    "It does not see other machines, database servers, build output such as node_modules, or " +
+    "files outside the project that the call did not name.";
+
+  /** Files that go back land on whatever branch is checked out now. */
+  function noteBranch({ history }: Opened, { index, operations }: Moments.Deed): void {
+    const isOthers = ({ by }: Edit): boolean => !by.some((it) => operations.includes(it));
+    const moves = history.edits
+      .filter((edit) => edit.index > index && edit.change.path.endsWith("//HEAD"))
+      .filter(isOthers);
+    const [from, to] = [moves.at(0)?.change.before, moves.at(-1)?.change.after].map((side) =>
+      side?.kind === "ref" ? Repositories.describeRef(side.label ?? `${side.commit}`) : undefined,
+    );
+    if (from !== to) print(`HEAD has moved since, from ${from} to ${to}.`);
+  }
+
+  export const undo: Command = (invocation) => {
+    const { env, words, flags } = invocation;
+    if (flags.has("list")) return HistoryCommands.list(invocation);
+    const { id, time, paths, projects } = targetOf(invocation);
+    demand(
+      time === undefined,
+      `undo takes back one call or turn; for a time, use guard rewind ${words[0]}`,
+    );
+    let title: string | undefined;
+    const choose: Chooser = (opened) => {
+      if (!id && paths.length) {
+        const order = stepBack(opened, paths);
+        demand(
+          order.request.edits.length,
+          `nothing to undo: guard has no earlier version of ${listed(words)}`,
+        );
+        return order;
+      }
+      const deed = id ? Moments.find(env, opened.history, id) : gravestCall(opened);
+      demand(deed || id, `nothing to undo in ${opened.project.root}; see guard undo --list`);
+      if (title === undefined && deed) print(`Undoing: ${deed.title}`);
+      title ??= deed?.title;
+      if (!deed?.edits.length) return undefined;
+      noteBranch(opened, deed);
+      return undoOf(opened, deed, paths, id !== undefined);
+    };
+    const command = ["guard undo", ...words].join(" ");
+    const { plans, code } = restore(invocation, projects, command, flags.has("dry-run"), choose);
+    if (plans.length === 0) print(`guard saw no change by this call. ${NOT_COVERED}`);
+    return code;
+  };
+
+  // ---- rewind
+
+  /** Whose changes a rewind takes back, and from when. */
+  interface Span {
+    deed: Moments.Deed;
+    session?: string;
+    paths: string[];
+    projects: string[];
+  }
+
+  function spanOf(invocation: Invocation): Span {
+    const { env, values } = invocation;
+    const { id, time, paths, projects } = targetOf(invocation);
+    const [root] = projects;
+    const { deed, session } = Moments.open(env, root, ({ history }) => {
+      const named = id === undefined ? undefined : Moments.find(env, history, id);
+      const given =
+        values.session === undefined
+          ? named?.session
+          : Moments.sessionNamed(history, values.session);
+      const own = given ?? Moments.askingSession(history) ?? Moments.latestSession(history);
+      const turn = Moments.latestTurn(history, own);
+      const start =
+        time === undefined ? turn && Moments.deedOfTurn(turn) : Moments.deedAt(history, time);
+      return { deed: named ?? start, session: own };
+    });
+    demand(deed, `nothing to rewind in ${root}`);
+    const texts = session ? [`"session":${JSON.stringify(session)}`] : [];
+    const others = Moments.projectsMentioning(env, root, texts, deed.at).filter(Files.lstat);
+    return { deed, session, paths, projects: Basics.unique([root, ...others]) };
+  }
+
+  function rewindOf(
+    { flags }: Invocation,
+    span: Span,
+    { project, history }: Opened,
+  ): Order | undefined {
+    const { deed, session, paths, projects } = span;
+    const since =
+      project.root === projects[0] ? deed.index : Moments.deedAt(history, deed.at).index;
+    const isOwn = (operation: Journal.Operation): boolean =>
+      operation.call.claim !== "restore" && (flags.has("all") || operation.session === session);
+    const isNamed = ({ change }: Edit): boolean => paths.includes(change.path);
+    const isTaken = (edit: Edit): boolean =>
+      edit.by.some(isOwn) ? edit.isSure || flags.has("all") || isNamed(edit) : false;
+    const later = history.edits.filter(({ index }) => index > since);
+    const edits = withNamed(later, later.filter(isTaken), paths);
+    const isOthers = (edit: Edit): boolean =>
+      edit.by.length > 0 && !Journal.isRestore(edit) && !isTaken(edit);
+    const passedOver = later.filter(isOthers).filter((edit) => stands(history, edit));
+    if (edits.length + passedOver.length === 0 && project.root !== projects[0]) return undefined;
+    const began = history.turns.findLast(
+      (turn) => turn.session === session && turn.index <= since,
+    )?.at;
+    return {
+      request: { edits, paths, began: began ?? deed.at, leavesGit: flags.has("files") },
+      plan: (planner) => planner.rewind(),
+      operations: history.operations.filter((it) => it.index >= since && isOwn(it)),
+      passedOver,
+    };
+  }
+
+  /** A file that is named goes back even if the session has not changed it. */
+  function withNamed(later: Edit[], taken: Edit[], paths: string[]): Edit[] {
+    const own = new Set(taken);
+    const others = new Set(
+      paths.filter((file) => !taken.some(({ change }) => change.path === file)),
+    );
+    return later.filter(
+      (edit) =>
+        own.has(edit) || (others.has(edit.change.path) && edit.change.before.kind !== "folder"),
+    );
+  }
+
+  function stands(history: History, edit: Edit): boolean {
+    return history.standing(edit.change.path).includes(edit);
+  }
+
+  /** What a plan does, so that it can be told from another. */
+  function summaryOf(plans: Restore.Checked[]): string {
+    const steps = plans.flatMap((plan) => plan.steps.map((step) => step.path.replace(plan.id, "")));
+    return steps.join("\n");
+  }
+
+  export const rewind: Command = async (invocation) => {
+    const { words, flags } = invocation;
+    const span = spanOf(invocation);
+    const { deed, session, projects } = span;
+    const whose = flags.has("all")
+      ? "every session"
+      : `session ${session?.slice(0, 8) || "without an id"}`;
+    print(
+      `Rewinding ${whose} to before ${localTime(deed.at)}${deed.title ? `: ${deed.title}` : ""}`,
+    );
+    const command = ["guard rewind", ...words].join(" ");
+    const choose: Chooser = (opened) => rewindOf(invocation, span, opened);
+    const asks = process.stdin.isTTY && process.stdout.isTTY && !flags.has("yes");
+    if (flags.has("dry-run") || !asks)
+      return restore(invocation, projects, command, flags.has("dry-run"), choose).code;
+
+    const shown = restore(invocation, projects, command, true, choose);
+    if (shown.plans.every(Restoring.isEmpty)) return shown.code;
+    demand(await Terminal.confirm("Go ahead?"), "nothing was changed");
+    demand(
+      summaryOf(plansOf(invocation, span)) === summaryOf(shown.plans),
+      "the files have changed meanwhile, so nothing was done; run it again",
+    );
+    return restore(invocation, projects, command, false, choose).code;
+  };
+
+  /** Runs `work` on the plan of a rewind in each of its projects. */
+  function eachPlan<T>(
+    invocation: Invocation,
+    span: Span,
+    work: (opened: Opened, plan: Restore.Checked) => T,
+  ): T[] {
+    return span.projects.flatMap((root) =>
+      Moments.open(invocation.env, root, (opened) => {
+        const order = rewindOf(invocation, span, opened);
+        return order ? [work(opened, Restoring.check(opened, order, Basics.newId()))] : [];
+      }),
+    );
+  }
+
+  function plansOf(invocation: Invocation, span: Span): Restore.Checked[] {
+    return eachPlan(invocation, span, (_, plan) => plan);
+  }
+
+  export const diff: Command = (invocation) => {
+    const show = ({ policy, project, history }: Opened, { steps }: Restore.Checked): number => {
+      const pairs = steps.map(({ path: file, version, present }) => ({
+        path: file,
+        before: version,
+        after: present,
+      }));
+      const shown = pairs.filter((pair) => !Repositories.locate(pair.path));
+      HistoryCommands.printPatch(
+        Patches.between(policy, project.tree, history, shown),
+        invocation.flags.has("stat"),
+      );
+      return shown.length;
+    };
+    const counts = Basics.unless(isNothingToRewind, () =>
+      eachPlan(invocation, spanOf(invocation), show),
+    );
+    if (!counts?.some(Boolean)) complain("there is nothing that a rewind would take back");
+    return 0;
+  };
+
+  function isNothingToRewind(error: unknown): boolean {
+    return Basics.causeOf(error).startsWith("nothing to rewind");
+  }
 }
 
 /** The commands that tell what agents did. */
@@ -22270,7 +25877,8 @@ namespace LogCommands {
 
     private tellChanges(entry: Entry, operations: Stories.Operations): void {
       const operation = operations.of(entry);
-      const changed = operation && Stories.summarise(Stories.changesOf(entry.project, operation));
+      const changed =
+        operation && Stories.summarise(Stories.changesOf(entry.project, operation.edits));
       if (!changed) return;
       print(`${INDENT}${changed}${operation.isUndone ? " (undone)" : ""}`);
       if (!this.hasOfferedRewind) {
@@ -22402,6 +26010,12 @@ namespace CommandLine {
   }
 
   const DRY_RUN = { "dry-run": "say what would change, and change nothing" };
+  const STAT = { stat: "only name the files, with counts of lines" };
+  const WHOSE = {
+    "session ID": "this session's work",
+    all: "every session's, and what is in doubt",
+  };
+  const WHEN = "WHEN is the id of a call or a turn, a mark, an age such as 2h, or a time.";
 
   const COMMANDS: Record<string, Entry> = {
     init: {
@@ -22429,22 +26043,46 @@ namespace CommandLine {
       usage: "[ID] [PATH...]",
       summary: "put back what one call destroyed or changed",
       details:
-        "With only a path: its latest saved version. With neither: the last turn's gravest call.",
-      options: { list: "list this project's latest calls that can be undone", ...DRY_RUN },
+        "With only a path: its version before, and so on. With neither: the last turn's gravest call.",
+      options: {
+        list: "list this project's turns and calls, or the versions of a path",
+        json: "print that list as lines of JSON",
+        ...DRY_RUN,
+      },
     },
     rewind: {
       run: UndoCommands.rewind,
-      usage: "[ID] [PATH...]",
-      summary: "take back all that agents did in the last turn, or since a call",
-      details:
-        "A file that you have changed since is left alone, unless you name it. No branch is moved.",
-      options: DRY_RUN,
+      usage: "[WHEN] [PATH...]",
+      summary: "take back what one session did in its last turn, or since WHEN",
+      details: `${WHEN} What anybody else has changed stays, unless you name it.`,
+      options: {
+        ...WHOSE,
+        files: "leave HEAD, the branches and the index as they are",
+        yes: "do not ask",
+        ...DRY_RUN,
+      },
     },
     diff: {
       run: UndoCommands.diff,
-      usage: "[ID] [PATH...]",
+      usage: "[WHEN] [PATH...]",
       summary: "show what a rewind would take back, as a patch",
-      options: { stat: "only name the files, with counts of lines" },
+      details: WHEN,
+      options: { ...WHOSE, ...STAT },
+    },
+    show: {
+      run: HistoryCommands.show,
+      usage: "ID [PATH...]",
+      summary: "show what one call or turn changed, as a patch",
+      options: {
+        "before PATH": "print that file as it was before",
+        json: "list the changes as lines of JSON",
+        ...STAT,
+      },
+    },
+    mark: {
+      run: HistoryCommands.mark,
+      usage: "NAME",
+      summary: "take a checkpoint now, under a name to rewind to",
     },
     log: {
       run: LogCommands.log,
@@ -22508,13 +26146,13 @@ namespace CommandLine {
       options: { yes: "do not ask" },
     },
     forget: {
-      run: UndoCommands.forget,
+      run: HistoryCommands.forget,
       usage: "PATH...",
       summary: "remove saved copies for good",
       options: { all: "remove all of them" },
     },
     tidy: {
-      run: UndoCommands.tidy,
+      run: HistoryCommands.tidy,
       summary: "bring the store within its limits now, as guard does by itself",
     },
     watch: {

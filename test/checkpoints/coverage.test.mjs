@@ -7,15 +7,15 @@ import { agentIn, MB, makeProject, messagesOf, treeOf } from "../support/checkpo
 
 const uncoveredIn = (place) => place.storeStatus().uncovered.join("\n");
 
-test("modified, untracked and ignored files are copied; build output and committed files are not", () => {
+test("all files are copied, committed ones too, less unmistakable build output", () => {
   const place = makeProject();
   place.write("dist/bundle.js", "what the build made");
   place.write("node_modules/left-pad/index.js", "what npm fetched");
   place.call(() => {});
-  for (const text of ["KEEP-modified", "KEEP-draft", "KEEP-database", "KEEP-env"])
+  const work = ["KEEP-modified", "KEEP-draft", "KEEP-database", "KEEP-env"];
+  for (const text of [...work, "# Guide", "what the build made"])
     assert.notDeepEqual(place.copiesOf(text), [], text);
-  for (const text of ["what the build made", "what npm fetched", "# Guide"])
-    assert.deepEqual(place.copiesOf(text), [], text);
+  assert.deepEqual(place.copiesOf("what npm fetched"), []);
   assert.deepEqual(place.storeStatus().uncovered, []);
 });
 
@@ -101,14 +101,12 @@ test("a file that is deleted by name is saved even when the agent works in the h
   assert.equal(place.read("../Documents/thesis.md"), "KEEP-thesis\n");
 });
 
-test("a checkpoint follows no link out of the project, and does not hang on a named pipe", () => {
+test("a checkpoint does not hang on a loop of links or a named pipe", () => {
   const place = makeProject();
-  symlinkSync("../Documents", place.path("papers"));
   symlinkSync(".", place.path("notes/loop"));
   execFileSync("mkfifo", [place.path("notes/pipe"), place.path("data/pipe")]);
   place.call(() => {}, "./tool", { timeout: 20_000 });
   assert.notDeepEqual(place.copiesOf("KEEP-ideas"), []);
-  assert.deepEqual(place.copiesOf("KEEP-thesis"), []);
 });
 
 test("a file over the size limit is uncovered: status names it, and the human is told once a session", () => {

@@ -202,31 +202,37 @@ test("no checkpoint, diff or undo runs a program that the repository configures"
   assert.equal(place.read("src/app.js"), "KEEP-modified\n");
 });
 
-/** A project whose history is too large for guard to keep whole. */
+/** A project with a history of over 64 MB. */
 function makeLargeProject() {
   const place = makeProject();
   place.git("config", "core.compression", "0");
   writeFileSync(place.path("video.mov"), Buffer.alloc(70 * MB));
-  place.git("add", "video.mov");
-  place.git("commit", "-qm", "a video");
+  place.commit("video.mov");
   return place;
 }
 
-test("a large history that no remote has comes back, or else is named as uncovered", () => {
+test("a large history comes back whole, and costs the store nothing while it is there", () => {
   const place = makeLargeProject();
-  place.git("remote", "remove", "origin");
+  place.configure({ maxFileMB: 1 });
+  const before = place.tree();
   place.prompt();
-  if (place.storeStatus().uncovered.some((name) => name.endsWith(".git"))) return;
+  assert.ok(place.storeStatus().bytes < 2 * MB);
   place.call(() => place.remove(".git"));
-  place.run("undo");
-  assert.match(place.git("log", "--oneline"), /a video/);
+  assert.ok(place.storeStatus().bytes > 70 * MB);
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+  place.git("fsck", "--full");
 });
 
-test("after a large .git is deleted, rewind does not take committed files for the call's creations", () => {
+test("in a large history, a branch comes back after its remote branch was pruned and git gc has run", () => {
   const place = makeLargeProject();
-  place.git("update-ref", "refs/remotes/origin/feature", "HEAD");
+  place.git("update-ref", "refs/remotes/origin/wip", "wip");
   place.prompt();
-  place.call(() => place.remove(".git"));
-  const { text } = place.attempt("rewind");
-  assert.ok(["README.md", "docs/guide.md", "video.mov"].every(place.exists), text);
+  place.git("update-ref", "-d", "refs/remotes/origin/wip");
+  const { action } = place.call(() => place.git("branch", "-D", "wip"), "git branch -D wip");
+  assert.equal(action, "saved");
+  pruneEverything(place);
+  place.run("tidy");
+  place.run("undo");
+  assert.equal(place.git("show", "wip:wip.js"), "KEEP-wip");
 });

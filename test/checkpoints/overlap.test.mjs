@@ -43,7 +43,7 @@ test("a version that existed only between the starts of two overlapping calls is
   assert.equal(place.read("draft.txt"), "in between");
 });
 
-test("rewind takes back overlapping calls of two agents", () => {
+test("rewind --all takes back overlapping calls of two agents", () => {
   const place = makeProject();
   const codex = agentIn(place, { name: "codex", session: "other" });
   const before = place.tree();
@@ -57,7 +57,7 @@ test("rewind takes back overlapping calls of two agents", () => {
   second.end();
   place.remove(".env");
   first.end();
-  place.run("rewind", first.id);
+  place.run("rewind", "--all", first.id);
   assert.deepEqual(place.tree(), before);
 });
 

@@ -153,7 +153,7 @@ test("a file that is moved out of the project by name is not lost", () => {
 
 test("a rewind that the agent runs is not reported as a loss", () => {
   const place = makeProject();
-  agentIn(place, { session: "earlier" }).call(() => place.write("earlier.txt", "earlier"));
+  place.call(() => place.write("earlier.txt", "earlier"));
   const { report } = place.call(() => place.run("rewind"), "guard rewind");
   assert.deepEqual([place.exists("earlier.txt"), report], [false, SILENCE]);
 });

@@ -97,7 +97,7 @@ test("rewind with a path takes back only what lies under it", () => {
   assert.deepEqual(["src/new.js", "src.txt"].map(place.exists), [false, true]);
 });
 
-test("rewind takes back work that the agent committed, moves no branch, and says that HEAD has moved", () => {
+test("rewind --files takes back work that the agent committed, and moves no branch", () => {
   const place = makeProject();
   const before = place.tree();
   place.prompt();
@@ -108,7 +108,7 @@ test("rewind takes back work that the agent committed, moves no branch, and says
     place.git("commit", "-qm", "by the agent");
   });
   const head = place.git("rev-parse", "HEAD");
-  assert.match(place.run("rewind"), /HEAD/);
+  place.run("rewind", "--files");
   assert.deepEqual(place.tree(), before);
   assert.equal(place.git("rev-parse", "HEAD"), head);
 });

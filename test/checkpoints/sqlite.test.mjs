@@ -61,3 +61,11 @@ test("a database whose -wal is too large to copy is uncovered with it", () => {
   place.call(() => {});
   assert.match(place.storeStatus().uncovered.join("\n"), /app\.db$/m);
 });
+
+test("a -wal that is deleted without being folded into its database is reported, and comes back", () => {
+  const place = projectWithDatabase("-wal");
+  const before = place.tree();
+  assert.match(place.call(() => place.remove("data/app.db-wal")).report.model, /app\.db-wal/);
+  place.run("undo");
+  assert.deepEqual(place.tree(), before);
+});

@@ -25,11 +25,14 @@ function useOnDay(place, day) {
 
 test("the store is private, and holds equal content once", () => {
   const place = makeProject();
-  for (const name of ["a", "b"]) place.write(name, "the same");
-  place.call(() => place.write("c", "the same"));
-  assert.equal(place.copiesOf("the same").length, 1);
-  for (const name of ["", ...readdirSync(place.store, { recursive: true })])
-    assert.equal(place.modeOf(join(place.store, name)) & 0o077, 0, name);
+  for (const name of ["a", "b"]) place.write(name, "equal content");
+  place.call(() => place.write("c", "equal content"));
+  assert.equal(place.copiesOf("equal content").length, 1);
+  for (const name of ["", ...readdirSync(place.store, { recursive: true })]) {
+    const stats = statSync(join(place.store, name));
+    // A link to one of git's objects has that object's mode, behind folders that are private.
+    if (stats.isDirectory() || stats.nlink === 1) assert.equal(stats.mode & 0o077, 0, name);
+  }
 });
 
 test("a checkpoint adds what has changed, not the whole project again", () => {
@@ -158,6 +161,47 @@ test("the store leaves 1 GB of the disk free, and the agent can still free space
   assert.match(place.storeStatus(nearlyFull).uncovered.join("\n"), /large\.bin/);
   assert.equal(place.begin("rm -rf node_modules dist", nearlyFull).reply.status, 0);
   assert.equal(place.begin("rm large.bin", nearlyFull).action, "blocked");
+});
+
+test("a disk that others have filled costs no version that would not cure it", () => {
+  const place = makeProject();
+  const nearlyFull = withFaults(place, { freeBytes: 500 * MB });
+  const edits = [1, 2, 3].map((version) =>
+    place.call(() => place.write("draft.txt", `version ${version}`), "./tool", nearlyFull),
+  );
+  assert.equal(place.guard(["tidy"], nearlyFull).status, 0);
+  place.run("undo", edits[2].id);
+  assert.equal(place.read("draft.txt"), "version 2");
+});
+
+test("a large database that changes at each call costs no small version, and stays covered", () => {
+  const place = makeProject();
+  place.configure({ maxStoreMB: 12 });
+  const calls = [1, 2, 3, 4, 5, 6, 7, 8].map((version) => {
+    const call = place.call(() => {
+      place.write("data/app.db", bulk(`version ${version}`, 1.5));
+      place.write("draft.txt", `version ${version}`);
+    });
+    tidy(place);
+    return call;
+  });
+  assert.deepEqual(place.storeStatus().uncovered, []);
+  for (const [index, { id }] of calls.slice(1).entries())
+    assert.equal(place.run("show", id, "--before", "draft.txt"), `version ${index + 1}`);
+  place.call(() => place.remove("data"));
+  place.run("undo");
+  assert.match(place.read("data/app.db"), /^version 8:/);
+});
+
+test("the store's size is what it takes of the disk", () => {
+  const place = makeProject();
+  for (let index = 0; index < 300; index++) place.write(`tiny/${index}`, `${index}`);
+  place.call(() => {});
+  const own = ["", ...readdirSync(place.store, { recursive: true })]
+    .map((name) => statSync(join(place.store, name)))
+    .filter((stats) => stats.isDirectory() || stats.nlink === 1);
+  const taken = own.reduce((sum, { blocks }) => sum + 512 * blocks, 0);
+  assert.ok(Math.abs(place.storeStatus().bytes / taken - 1) < 0.05, `${taken} bytes`);
 });
 
 test("a faulty setting is named by status, and checkpoints go on", () => {

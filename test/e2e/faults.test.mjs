@@ -170,11 +170,11 @@ test("a kill during the checkpoint before a call harms no file, and spoils no la
 
 test("after a kill during the checkpoint that follows a call, the call can be undone", () => {
   atEveryStep((place, doomed) => {
-    const { end } = place.begin();
+    const { id, end } = place.begin();
     place.write("a.txt", "newer");
     place.remove("b.txt");
     const reply = end(doomed());
-    place.run("undo");
+    place.run("undo", id);
     assertWhole(place);
     return reply;
   });

@@ -1,7 +1,7 @@
 // What each agent sends to the hook, and the reply that it needs.
 import assert from "node:assert/strict";
 import { spawnSync } from "node:child_process";
-import { existsSync, mkdirSync, readdirSync } from "node:fs";
+import { existsSync, mkdirSync, readdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
 import { eventually, makeHome } from "../support/home.mjs";
@@ -219,6 +219,8 @@ describe("a file tool's target is saved first, and guard undo brings it back", (
       home.write("a.txt", "two");
       assert.equal(home.guard(["undo", home.log().at(-1).id]).status, 0);
       assert.equal(home.read("a.txt"), `one, before ${name}`);
+      // The next call of this session would hear of the undo.
+      rmSync(join(home.home, ".guard/sessions"), { recursive: true });
     });
   }
 });

@@ -17,7 +17,9 @@ function diskOf({ home }) {
   const entries = readdirSync(base, { recursive: true }).map((name) => {
     const stats = lstatSync(join(base, name), { bigint: true });
     const content = stats.isFile() ? readFileSync(join(base, name), "latin1") : "";
-    return [name, `${stats.mode} ${stats.ctimeNs} ${content}`];
+    // A checkpoint keeps git's objects by a hard link, which sets their ctime.
+    const time = stats.isFile() && name.includes(".git/objects/") ? stats.mtimeNs : stats.ctimeNs;
+    return [name, `${stats.mode} ${time} ${content}`];
   });
   return new Map(entries);
 }

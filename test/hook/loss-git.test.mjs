@@ -277,7 +277,9 @@ test("a repository with no commit yet holds nothing", () => {
 test("when git cannot read the repository, nothing counts as committed", () => {
   const place = makeWorld();
   place.write(".git/index", "damaged");
-  assertVerdicts(place, { blocked: ["rm -rf docs", "git reset --hard"], saved: ["rm README.md"] });
+  assertVerdicts(place, { blocked: ["rm -rf docs", "git reset --hard"], saved: ["rm src/app.js"] });
+  place.write(".git/HEAD", "damaged");
+  assertVerdicts(place, { saved: ["rm README.md"] });
 });
 
 test("files that a plain git status hides are found", () => {

@@ -36,12 +36,12 @@ function describeEntry(path) {
 const BUILD_OUTPUT = ["node_modules", "dist", "coverage", "__pycache__"];
 
 /** Each path below a folder, less `.git` and build output, with its mode and content. Names are bytes. */
-export function treeOf(folder) {
+export function treeOf(folder, leftOut = BUILD_OUTPUT) {
   const tree = {};
   const bytesOf = (name) => Buffer.concat([Buffer.from(`${folder}/`), Buffer.from(name, "latin1")]);
   function visit(prefix) {
     for (const name of fs.readdirSync(bytesOf(prefix), "latin1")) {
-      if (name === ".git" || BUILD_OUTPUT.includes(name)) continue;
+      if (name === ".git" || leftOut.includes(name)) continue;
       tree[prefix + name] = describeEntry(bytesOf(prefix + name));
       if (tree[prefix + name] === "folder") visit(`${prefix}${name}/`);
     }
@@ -86,8 +86,8 @@ export function agentIn(place, { session = "test", name = "claude", cwd = place.
     };
     const reply = send("PreToolUse", fields, options);
     const entry = place.logged().find((each) => each.call === fields.tool_use_id);
-    const end = (endOptions = options, event = "PostToolUse") =>
-      send(event, { ...fields, tool_response: { stdout: "", stderr: "" } }, endOptions);
+    const end = (endOptions = options, event = "PostToolUse", more = {}) =>
+      send(event, { ...fields, tool_response: { stdout: "", stderr: "" }, ...more }, endOptions);
     return { id: entry?.id, action: entry?.action, reply, end };
   }
 
@@ -95,6 +95,7 @@ export function agentIn(place, { session = "test", name = "claude", cwd = place.
     send,
     begin,
     prompt: (text = "Go on", options = {}) => send("UserPromptSubmit", { prompt: text }, options),
+    stop: (fields = {}) => send("Stop", fields),
     /** A whole call, which must pass. `change` does what it would do. */
     call(change, call = OPAQUE, options = {}) {
       const { id, action, reply, end } = begin(call, options);
@@ -143,6 +144,11 @@ export function equip(home) {
       const { status, text } = place.attempt(...args);
       assert.equal(status, 0, `guard ${args.join(" ")}: ${text}`);
       return text;
+    },
+    /** Commits what is at these paths, and only that. */
+    commit(...names) {
+      home.git("add", "-f", "--", ...names);
+      home.git("commit", "-qm", `Change ${names}`, "--", ...names);
     },
     storeStatus: (options) => JSON.parse(home.guard(["status", "--json"], options).stdout).store,
     /** The files under ~/.guard that hold this text. */

@@ -4,9 +4,14 @@
 //   clockShift   milliseconds by which the clock is wrong
 //   freeBytes    what the disk is said to have free
 //   busy         { file, times }: another program rewrites this file while guard reads it, so many times
+//   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
+//   stall        { operation, at, lasts }: the same, but it takes five seconds by the monotonic clock; git then times out
+//   noProc       there is no /proc, as on a Mac
+const childProcess = require("node:child_process");
 const fs = require("node:fs");
+const { dirname } = require("node:path");
 
-const { killAt, clockShift, freeBytes, busy } = JSON.parse(process.env.FAULTS);
+const { killAt, clockShift, freeBytes, busy, fail, stall, noProc } = JSON.parse(process.env.FAULTS);
 const real = { ...fs };
 const CHANGES = `mkdir copyFile chmod fchmod link symlink rename write writeFile appendFile
   rm rmdir unlink`.split(/\s+/);
@@ -78,3 +83,44 @@ if (busy) {
   };
   for (const name of ["read", "readFile", "copyFile"]) wrap(name, whileRewritten);
 }
+
+const CHECKOUT = dirname(dirname(__dirname));
+
+/** Calls `trouble(call)` in the place of the chosen uses of an operation. */
+function disturb({ operation, at, lasts }, trouble) {
+  let uses = 0;
+  const wrapper = (call, target) => {
+    const isOwn = target === 1 || target === 2 || String(target).startsWith(CHECKOUT);
+    if (isOwn) return call();
+    uses += 1;
+    return uses === at || (lasts && uses > at) ? trouble(call) : call();
+  };
+  if (operation !== "git") return wrap(operation, wrapper);
+  const { spawnSync } = childProcess;
+  childProcess.spawnSync = (...args) => wrapper(() => spawnSync(...args), args[0]);
+  return undefined;
+}
+
+const failedGit = (status) => ({ status, stdout: Buffer.alloc(0), stderr: Buffer.alloc(0) });
+
+if (fail) {
+  const { operation: syscall, code = "EIO" } = fail;
+  disturb(fail, () => {
+    if (syscall === "git") return failedGit(128);
+    throw Object.assign(new Error(`${code}: made to fail, ${syscall}`), { code, syscall });
+  });
+}
+
+if (stall) {
+  const now = performance.now.bind(performance);
+  let lag = 0;
+  performance.now = () => now() + lag;
+  disturb(stall, (call) => {
+    lag += 5000;
+    if (stall.operation !== "git") return call();
+    const error = Object.assign(new Error("git took too long"), { code: "ETIMEDOUT" });
+    return { ...failedGit(null), error };
+  });
+}
+
+if (noProc) wrap("exists", (call, file) => !String(file).startsWith("/proc") && call());

@@ -19,9 +19,9 @@ export const GUARD = join(ROOT, "guard.js");
 const scratch = realpathSync(mkdtempSync(join(tmpdir(), "guard-test-")));
 process.on("exit", () => rmSync(scratch, { recursive: true, force: true }));
 
-/** A new home with a `project` folder. With `world`, it holds what test/support/world builds. */
-export function makeHome({ world = false, name = "home" } = {}) {
-  const base = mkdtempSync(join(scratch, "case-"));
+/** A new home with a `project` folder. With `world`, it holds what test/support/world builds. `within` chooses its disk. */
+export function makeHome({ world = false, name = "home", within = scratch } = {}) {
+  const base = mkdtempSync(join(within, "case-"));
   const home = join(base, name);
   const project = join(home, "project");
   const env = { PATH: process.env.PATH, HOME: home, TMPDIR: join(base, "tmp"), LANG: "C.UTF-8" };

@@ -4,6 +4,6 @@ set -eu
 package=$PWD/node_modules/openclaw
 [ -e "$package/.openclaw-lifecycle-pending" ] || exit 0
 node24=$PWD/.tools/node24
-# The box makes a home and a temp folder in the folder that it is given.
-trap 'rm -rf "$package/home" "$package/tmp"' EXIT
+# The box makes folders of its own in the folder that it is given.
+trap 'rm -rf "$package/home" "$package/tmp" "$package/small"' EXIT
 ../support/isolated "$package" "$node24/bin/node" openclaw.mjs --version

@@ -1,0 +1,168 @@
+// Unknown is not absent: what guard could not see or copy is never removed, and never called saved.
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { filesUnder, MB, makeProject, messagesOf, withFaults } from "../support/checkpoints.mjs";
+import { eventually } from "../support/home.mjs";
+
+const TROUBLES = {
+  "git fails": { fail: { operation: "git", at: 1, lasts: true } },
+  "git takes too long": { stall: { operation: "git", at: 1, lasts: true } },
+};
+
+for (const [trouble, faults] of Object.entries(TROUBLES)) {
+  test(`an edit of a committed file is taken back exactly while ${trouble}`, () => {
+    const place = makeProject();
+    const before = place.tree();
+    const options = withFaults(place, faults);
+    place.prompt("Go on", options);
+    place.call(() => place.write("README.md", "edited"), "./tool", options);
+    assert.equal(place.guard(["rewind"], options).status, 0);
+    assert.deepEqual(place.tree(), before);
+  });
+}
+
+const BLINDINGS = {
+  "runs out of time": { stall: { operation: "readdir", at: 1 } },
+  "cannot list its folders": { fail: { operation: "readdir", at: 2, lasts: true } },
+};
+
+for (const [trouble, faults] of Object.entries(BLINDINGS)) {
+  test(`no file counts as created when the checkpoint before a call ${trouble}`, () => {
+    const place = makeProject();
+    const { end } = place.begin("./tool", withFaults(place, faults));
+    place.write("docs/guide.md", "edited");
+    place.write("README.md", "edited");
+    end({});
+    const names = Object.keys(place.tree());
+    place.attempt("rewind", "--all");
+    assert.deepEqual(Object.keys(place.tree()), names);
+  });
+}
+
+test("a committed file that did not fit is worth no warning, and a restore names the git command", () => {
+  const place = makeProject();
+  place.configure({ maxFileMB: 1 });
+  place.write("logo.psd", "p".repeat(2 * MB));
+  place.commit("logo.psd");
+  const { before, report } = place.call(() => place.remove("logo.psd"));
+  assert.deepEqual([before.human, report.human], ["", ""]);
+  const { status, text } = place.attempt("rewind");
+  assert.equal(status, 1);
+  const [, source] = /git restore (--source=\w+) \S+logo\.psd/.exec(text);
+  place.git("restore", source, "logo.psd");
+  assert.equal(place.read("logo.psd").length, 2 * MB);
+});
+
+test("committed files do not count against maxFiles", () => {
+  const place = makeProject();
+  place.configure({ maxFiles: 20 });
+  for (let index = 0; index < 40; index++) place.write(`many/${index}.js`, `${index}`);
+  place.commit("many");
+  const before = place.tree();
+  place.call(() => place.remove("many", "draft.txt", "data"));
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+});
+
+test("new source is copied before any number of tiny ignored files", () => {
+  const place = makeProject();
+  place.configure({ maxFiles: 200 });
+  for (let index = 0; index < 600; index++) place.write(`data/rows/${index}`, `${index}`);
+  place.write("src/feature.js", "a longer file of new source");
+  place.call(() => place.remove("src/feature.js"));
+  place.run("undo");
+  assert.equal(place.read("src/feature.js"), "a longer file of new source");
+});
+
+test("source in an ignored folder that is named like build output comes back", () => {
+  const place = makeProject();
+  place.write(".git/info/exclude", "lib/\n");
+  place.write("src/lib/parser.js", "mine");
+  place.call(() => place.remove("src/lib"));
+  place.run("undo");
+  assert.equal(place.read("src/lib/parser.js"), "mine");
+});
+
+test("what a checkpoint has no time for is copied in the background", async () => {
+  const place = makeProject();
+  for (let index = 0; index < 700; index++) place.write(`many/${index}.txt`, `file ${index}.`);
+  const before = place.tree();
+  place.prompt("Go on", withFaults(place, { stall: { operation: "rename", at: 9 } }));
+  const isOver = () => !fs.readdirSync(place.store).includes("tidy.lock");
+  await eventually(() => place.storeStatus().uncovered.length === 0 && isOver(), "the rest");
+  assert.ok(fs.existsSync(join(place.store, "tidy.started")), "the hook must have left some over");
+  place.remove("many");
+  place.run("undo", "many");
+  assert.deepEqual(place.tree(), before);
+});
+
+function emptyAll(files) {
+  assert.ok(files.length > 0);
+  for (const file of files) {
+    fs.rmSync(file);
+    fs.writeFileSync(file, "");
+  }
+}
+
+test("a copy that a power cut has left empty is not offered, and is made again at a prompt", () => {
+  const place = makeProject();
+  place.prompt();
+  emptyAll(["KEEP-draft", "KEEP-ideas"].flatMap(place.copiesOf));
+  const { report } = place.call(() => place.remove("draft.txt"));
+  assert.match(report.model, /no whole copy of "draft\.txt"/);
+  assert.doesNotMatch(report.model, /guard undo/);
+  place.prompt();
+  place.call(() => place.remove("notes"));
+  place.run("undo");
+  assert.equal(place.read("notes/ideas.md"), "KEEP-ideas\n");
+});
+
+function projectWithEmptyPack() {
+  const place = makeProject();
+  place.git("gc", "-q");
+  place.prompt();
+  const isPack = (file) => fs.readFileSync(file, "latin1").startsWith("PACK");
+  emptyAll(filesUnder(place.store).filter(isPack));
+  return place;
+}
+
+test("a repository whose pack is empty in the store is not called restored", () => {
+  const place = projectWithEmptyPack();
+  const { report } = place.call(() => place.remove(".git"));
+  assert.doesNotMatch(report.model, /brings it all back/);
+  const { status, text } = place.attempt("undo");
+  assert.equal(status, 1);
+  assert.match(text, /only a part of the repository/);
+  assert.doesNotMatch(text, /restored the repository/);
+});
+
+test("a branch is called saved only once its empty pack has been copied again", () => {
+  const place = projectWithEmptyPack();
+  const { action } = place.call(() => place.git("branch", "-D", "wip"), "git branch -D wip");
+  assert.equal(action, "saved");
+  place.git("reflog", "expire", "--expire-unreachable=now", "--all");
+  place.git("gc", "-q", "--prune=now");
+  place.run("undo");
+  assert.equal(place.git("show", "wip:wip.js"), "KEEP-wip");
+});
+
+const DAMAGES = {
+  "left empty": () => "",
+  "cut off in the middle": (text) => text.slice(0, text.length >> 1),
+  "full of holes": (text) => text.replace(/"nodes"/g, "\0\0\0\0\0\0\0"),
+};
+
+for (const [what, damage] of Object.entries(DAMAGES)) {
+  test(`with its tree ${what} during a call, guard takes no old file for new`, () => {
+    const place = makeProject();
+    const { end } = place.begin();
+    const [tree] = filesUnder(place.store).filter((file) => file.endsWith("tree.jsonl"));
+    fs.writeFileSync(tree, damage(fs.readFileSync(tree, "utf8")));
+    messagesOf(end());
+    const before = place.tree();
+    place.attempt("rewind", "--all");
+    assert.deepEqual(place.tree(), before);
+  });
+}
