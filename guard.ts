@@ -2041,6 +2041,9 @@ namespace Looks {
   /** Changes that follow each other within this time make a streak. */
   export const STREAK_MS = Basics.MINUTE;
 
+  /** How much of a new folder is looked at, on the way to a path in it. */
+  const NEW_FOLDER_ENTRIES = 500;
+
   const NO_THROW = { throwIfNoEntry: false } as const;
 
   /** Only the system's own word that nothing is there counts as absent. */
@@ -2095,7 +2098,11 @@ namespace Looks {
     visit(file: string, mostEntries: number, isBlind: boolean): Findings {
       this.findings = { uncopied: [], links: [], gaps: [] };
       const top = this.topOfNews(file);
-      this.walk(top, mostEntries, isBlind);
+      this.walk(
+        top,
+        top === file ? mostEntries : Math.max(mostEntries, NEW_FOLDER_ENTRIES),
+        isBlind,
+      );
       const isMissed = top !== file && this.tree.sightOf(file).kind === "unknown";
       if (isMissed) this.walk(file, mostEntries, true);
       return this.findings;
@@ -3778,17 +3785,29 @@ namespace Plans {
      */
     private pairMoves(): void {
       const origins = this.origins();
+      const moved = new Map<Step, string>();
       for (const step of [...this.steps.values()].filter((it) => !locate(it.path))) {
         const found = keysOf(step.present).map((key) => origins.get(key));
         const origin = found.find(Basics.isDefined);
-        if (origin === step.path) continue;
-        const back = origin === undefined ? undefined : this.steps.get(origin);
-        if (back) tie(step, back);
-        else if (step.version.kind !== "absent" || this.isNamed(step.path)) continue;
-        else if (origin !== undefined) this.leave(step.path, "together");
-        else if (Trees.isOlderThan(step.present, this.request.began))
-          this.leave(step.path, "moved in");
+        const isOld =
+          step.version.kind === "absent" && Trees.isOlderThan(step.present, this.request.began);
+        if (origin !== undefined && origin !== step.path) moved.set(step, origin);
+        else if (isOld && !this.isNamed(step.path)) this.leave(step.path, "moved in");
       }
+      this.leaveStranded(moved);
+      for (const [step, origin] of moved) {
+        const back = this.steps.get(origin);
+        if (back && this.steps.has(step.path)) tie(step, back);
+      }
+    }
+
+    /** Leaving one file where it is may strand the next, along a chain of moves. */
+    private leaveStranded(moved: Map<Step, string>): void {
+      const isStranded = ([{ path: file }, origin]: [Step, string]): boolean =>
+        this.steps.has(file) && !this.steps.has(origin) && !this.isNamed(file);
+      const stranded = [...moved].filter(isStranded);
+      for (const [step] of stranded) this.leaveAll(Trees.setOf(step.path), "together");
+      if (stranded.length > 0) this.leaveStranded(moved);
     }
 
     // ---- Git
@@ -4201,6 +4220,13 @@ namespace Restore {
 
   const DRAFTS = ".guard-restoring";
 
+  /** Removes what a restore that was killed has left in the project. */
+  export function dropDrafts({ tree }: Project): void {
+    for (const { path: file } of tree.below(tree.top)) {
+      if (file.endsWith(`/${DRAFTS}`)) problemOf(() => Files.remove(file));
+    }
+  }
+
   /**
    * Changes the files. All that takes room is written as a draft first, and all that can be put in
    * place is, before anything is removed.
@@ -4284,7 +4310,9 @@ namespace Restore {
       const file = step.path;
       if (this.sources.has(file) || this.cleared.has(file)) return;
       demand(Files.isReal(path.dirname(file)) || !lstat(file), "a link now leads to it");
-      const stats = lstat(file);
+      // What has come back under another spelling answers to this one too.
+      const isOther = path.basename(Files.spelledOnDisk(file)) !== path.basename(file);
+      const stats = isOther ? undefined : lstat(file);
       if (stats?.isDirectory()) {
         if (Files.children(file)?.length) return;
         fs.rmdirSync(native(file));
@@ -4366,7 +4394,8 @@ namespace Restore {
       if (version.kind === "folder") return stats.isDirectory();
       if (stats.isDirectory()) return false;
       // On a disk that ignores case, a file may stand in its own way.
-      const isItself = from !== undefined && Files.spelledOnDisk(file) === from;
+      const isItself =
+        from !== undefined && Files.spelledOnDisk(file) === Files.spelledOnDisk(from);
       return isItself || this.isAlreadyWritten(step, stats) || this.isSaved(step, stats);
     }
 
@@ -24912,7 +24941,12 @@ namespace Restoring {
       paths.length === 0 || paths.some((it) => Files.contains(it, file));
     for (const { change, isSure } of order.passedOver) {
       const isNews = !planned.has(change.path) && !plan.left.has(change.path);
-      if (isNews && isChosen(change.path) && Stories.isNotable(change)) {
+      if (
+        isNews &&
+        isChosen(change.path) &&
+        Stories.isNotable(change) &&
+        !Stories.isOfFolder(change)
+      ) {
         plan.left.set(change.path, isSure ? "other session" : "doubt");
       }
     }
@@ -24933,6 +24967,7 @@ namespace Restoring {
   ): boolean {
     const { project, history } = opened;
     const runs = !isDryRun && !isEmpty(plan);
+    if (!isDryRun) Restore.dropDrafts(project);
     const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
     const result = runs
       ? Restore.carryOut(project, plan, { command, undoes, isStepBack: order.isStepBack })
@@ -25217,7 +25252,7 @@ namespace HistoryCommands {
   function headingOf({ kind, id, at, agent, session = "", text }: ListedTurn): string {
     if (kind === "mark") return `Mark ${id} of ${localTime(at)}  ${text}`;
     if (kind === "restore") return `Restore of ${localTime(at)}`;
-    const who = [agent, session && `session ${session.slice(0, 8)}`].filter(Boolean).join(", ");
+    const who = [agent, session && `session ${session}`].filter(Boolean).join(", ");
     return `Turn ${id} of ${localTime(at)}  ${who}${text ? `  "${clip(text, 80)}"` : ""}`;
   }
 
@@ -25746,9 +25781,7 @@ namespace UndoCommands {
     const { words, flags } = invocation;
     const span = spanOf(invocation);
     const { deed, session, projects } = span;
-    const whose = flags.has("all")
-      ? "every session"
-      : `session ${session?.slice(0, 8) || "without an id"}`;
+    const whose = flags.has("all") ? "every session" : `session ${session || "without an id"}`;
     print(
       `Rewinding ${whose} to before ${localTime(deed.at)}${deed.title ? `: ${deed.title}` : ""}`,
     );

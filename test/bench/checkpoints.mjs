@@ -1,12 +1,12 @@
-// What a checkpoint costs, through the installed launcher and the resident process: the hook before an
-// opaque call less the hook before a read, beside a plain `git status` that is started the same way.
-// Runs are interleaved, and each figure is a median. No command is executed. Exits 1 if a goal is missed.
+// What checkpoints cost, for both hooks of a call, through the installed launcher and the resident
+// process. A "walk" is one `find` over the same tree. Runs are interleaved, and each figure is a median
+// unless it says otherwise. No command is executed. Exits 1 if a goal is missed.
 // It runs itself in a throwaway box, which also ends the resident process.
 //
-//   node test/bench/checkpoints.mjs [TRACKED_FILES...]
+//   node test/bench/checkpoints.mjs [PART...]      the parts are trees, database, cover and history
 import { execFileSync, spawnSync } from "node:child_process";
-import { randomUUID } from "node:crypto";
-import { appendFileSync, mkdtempSync, readFileSync, rmSync, statSync } from "node:fs";
+import { randomBytes, randomUUID } from "node:crypto";
+import * as fs from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -15,146 +15,215 @@ import { filesUnder, MB } from "../support/checkpoints.mjs";
 import { makeHome, ROOT } from "../support/home.mjs";
 
 const GIVEN = process.argv.slice(2);
-const SIZES = GIVEN.length ? GIVEN.map(Number) : [500, 10_000, 100_000];
-const ROUNDS = 31;
-const UNCOMMITTED_FILES = 3000;
-const EDITS = 100;
-const EARLIER_CHECKPOINTS = 50_000;
+const ROUNDS = 21;
 
-if (readFileSync("/proc/1/comm", "utf8") !== "bwrap\n") {
-  const scratch = mkdtempSync(join(tmpdir(), "guard-bench-"));
+if (fs.readFileSync("/proc/1/comm", "utf8") !== "bwrap\n") {
+  const scratch = fs.mkdtempSync(join(tmpdir(), "guard-bench-"));
   const self = [process.execPath, fileURLToPath(import.meta.url), ...GIVEN];
   const boxed = spawnSync(join(ROOT, "test/support/isolated"), [scratch, ...self], {
     stdio: "inherit",
   });
-  rmSync(scratch, { recursive: true, force: true });
+  fs.rmSync(scratch, { recursive: true, force: true });
   process.exit(boxed.status ?? 1);
 }
 
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+const mean = (values) => values.reduce((sum, value) => sum + value) / values.length;
 const ms = (time) => `${time.toFixed(1)} ms`;
 const fileName = (index) =>
   `p${Math.floor(index / 1000)}/d${Math.floor(index / 25) % 40}/f${index}.js`;
 
-function judge(isMet) {
-  if (!isMet) process.exitCode = 1;
-  return isMet ? "met" : "MISSED";
+function report(what, figure, goal, unit, detail = "") {
+  if (figure > goal) process.exitCode = 1;
+  const verdict = figure > goal ? "MISSED" : "met";
+  console.log(
+    `| ${what} | ${figure.toFixed(2)}${unit} | ${goal}${unit} | ${verdict} | ${detail} |`,
+  );
 }
 
-/** A repository with guard installed and resident, and a few files that are not committed. */
-async function makeRepository(trackedFiles) {
+/** A repository with guard installed and resident. No checkpoint has been taken yet. */
+async function makeRepository({ committed = 200, ignored = 0, untracked = 0, worktrees = 0 }) {
   const home = makeHome();
   const options = { env: home.env, cwd: home.project };
   const settings = ["-c", "user.name=Dev", "-c", "user.email=dev@example.com", "-c", "gc.auto=0"];
   const git = (...args) =>
     execFileSync("git", [...settings, ...args], { ...options, stdio: "ignore" });
-  for (let index = 0; index < trackedFiles; index++)
-    home.write(`src/${fileName(index)}`, `${index % 100}\n`);
-  home.write(".gitignore", "node_modules/\n.env\n");
+  const fill = (folder, count) => {
+    for (let index = 0; index < count; index++)
+      home.write(`${folder}/${fileName(index)}`, `${folder} ${index}\n`);
+  };
+  fill("src", committed);
+  home.write(".gitignore", "node_modules/\n.env\ndata/\ntrees/\n");
   await sleep(1100); // git reads again any file that is as new as its index
-  git("init");
-  git("add", "-A");
-  git("commit", "-m", "first");
-  for (const name of [`src/${fileName(0)}`, "notes/ideas.md", ".env", "node_modules/a/index.js"])
-    home.write(name, name);
+  for (const command of ["init", "add -A", "commit -m first", "gc"]) git(...command.split(" "));
+  for (let index = 0; index < worktrees; index++) git("worktree", "add", `trees/${index}`);
+  fill("data", ignored);
+  fill("work", untracked);
+  for (const name of ["notes/ideas.md", ".env", "node_modules/a/index.js"]) home.write(name, name);
   home.guard(["init", "claude"]);
 
   function timed(program, args, input) {
     const started = performance.now();
-    const { status, stderr } = spawnSync(program, args, { ...options, input });
+    const { status, stderr } = spawnSync(program, args, { ...options, input, maxBuffer: 100 * MB });
     if (status !== 0) throw new Error(`${program} exited ${status}: ${stderr}`);
     return performance.now() - started;
   }
   function fire(event, fields) {
-    const input = JSON.stringify({ cwd: home.project, hook_event_name: event, ...fields });
+    const input = JSON.stringify({
+      cwd: home.project,
+      session_id: "test",
+      hook_event_name: event,
+      ...fields,
+    });
     return timed(join(home.home, ".guard/bin/hook"), ["claude", event], input);
   }
-  /** The times of the hooks before and after a call. */
-  function call(command, change) {
-    const fields = home.payload(command, { tool_use_id: randomUUID() });
+  function call(tool_name, tool_input, change) {
+    const fields = { tool_name, tool_input, tool_use_id: randomUUID() };
     const before = fire("PreToolUse", fields);
     change?.();
-    const after = fire("PostToolUse", { ...fields, tool_response: { stdout: "" } });
-    return { before, after };
+    return before + fire("PostToolUse", { ...fields, tool_response: { stdout: "" } });
   }
-  const prompt = () => fire("UserPromptSubmit", { session_id: "test", prompt: "Go on" });
-  prompt();
-  return { ...home, call, prompt, gitStatus: () => timed("git", ["status"], "") };
-}
-
-/** The cost of a checkpoint with nothing changed, and that of `git status`. */
-async function measureIdle(repository) {
-  await sleep(3000); // for the resident process to start, and for new files to age past a clock tick
-  const times = { opaque: [], read: [], git: [] };
-  for (let round = -2; round < ROUNDS; round++) {
+  const status = () => JSON.parse(home.guard(["status", "--json"]).stdout);
+  const store = join(home.home, ".guard/store");
+  call("Bash", { command: "ls" });
+  await sleep(1500);
+  return {
+    ...home,
+    store,
+    prompt: () => fire("UserPromptSubmit", { prompt: "Go on" }),
     // Each call differs, so that the watchdog sees no loop.
-    const opaque = repository.call(`./tool ${randomUUID()}`);
-    const read = repository.call(`echo ${randomUUID()}`);
-    const git = repository.gitStatus();
-    if (round < 0) continue;
-    times.opaque.push(opaque.before);
-    times.read.push(read.before);
-    times.git.push(git);
+    opaque: (change) => call("Bash", { command: `./tool ${randomUUID()}` }, change),
+    edit() {
+      const file_path = join(home.project, "src", fileName(0));
+      const new_string = randomUUID();
+      return call("Edit", { file_path, old_string: "a", new_string }, () =>
+        fs.appendFileSync(file_path, new_string),
+      );
+    },
+    walk: () => timed("find", [".", "-name", ".git", "-prune", "-o", "-printf", "%C@"], ""),
+    isBusy: () =>
+      fs.readdirSync(store).includes("tidy.lock") ||
+      filesUnder(join(store, "histories")).some((file) => file.endsWith("/backlog")),
+    uncovered: () => status().store.uncovered.length,
+    memory: () =>
+      Number(
+        /VmRSS:\s*(\d+)/.exec(fs.readFileSync(`/proc/${status().resident.pid}/status`, "utf8"))[1],
+      ) / 1024,
+    end() {
+      home.guard(["uninstall"]);
+      fs.rmSync(home.home, { recursive: true });
+    },
+  };
+}
+
+async function covered(shape) {
+  const repository = await makeRepository(shape);
+  repository.prompt();
+  do await sleep(500);
+  while (repository.isBusy());
+  for (let round = 0; round < 5; round++) repository.opaque();
+  return repository;
+}
+
+/** The medians of several measures, taken in turn. */
+function interleaved(...measures) {
+  const rounds = Array.from({ length: ROUNDS }, () => measures.map((measure) => measure()));
+  return measures.map((_, index) => median(rounds.map((round) => round[index])));
+}
+
+const TREES = {
+  "40,000 ignored files": { ignored: 40_000 },
+  "20 worktrees of 1,000 files": { committed: 1000, worktrees: 20 },
+  "10,000 committed files": { committed: 10_000 },
+  "100,000 committed files": { committed: 100_000 },
+};
+
+async function trees() {
+  const small = await covered({});
+  for (const [name, shape] of Object.entries(TREES)) {
+    const large = await covered(shape);
+    const [opaque, walk] = interleaved(large.opaque, large.walk);
+    report(
+      `An opaque call, ${name}`,
+      opaque / walk,
+      3,
+      " walks",
+      `${ms(opaque)}, a walk ${ms(walk)}`,
+    );
+    const [edit, smallEdit] = interleaved(large.edit, small.edit);
+    report(
+      `An Edit, ${name}`,
+      edit / smallEdit,
+      1.5,
+      "x",
+      `${ms(edit)}, ${ms(smallEdit)} in a small project`,
+    );
+    large.end();
   }
-  const read = median(times.read);
-  return { checkpoint: median(times.opaque) - read, read, git: median(times.git) };
+  small.end();
 }
 
-const storeFiles = (repository) => filesUnder(join(repository.home, ".guard/store"));
-const diskUse = (repository) =>
-  storeFiles(repository).reduce((sum, file) => sum + statSync(file).blocks * 512, 0);
-
-/** What calls that each edit one file add to the store, and the time of one's two hooks. */
-function measureEdits(repository) {
-  const atFirst = diskUse(repository);
-  const times = Array.from({ length: EDITS }, (_, index) => {
-    const edit = () => repository.write(`work/${fileName(index)}`, randomUUID().repeat(50));
-    const { before, after } = repository.call(`./tool ${randomUUID()}`, edit);
-    return before + after;
-  });
-  return { added: diskUse(repository) - atFirst, time: median(times) };
+async function database() {
+  const [busy, quiet] = [await covered({}), await covered({})];
+  const file = busy.write("data/app.db", "");
+  fs.writeFileSync(file, randomBytes(40 * MB));
+  busy.prompt();
+  const change = () => fs.writeFileSync(file, randomBytes(4096), { flag: "r+" });
+  const rounds = Array.from({ length: 120 }, () => [busy.opaque(change), quiet.opaque()]);
+  const [withIt, without] = [0, 1].map((index) => mean(rounds.map((round) => round[index])));
+  report(
+    "A 40 MB database that changes in each call, mean",
+    withIt / without,
+    2,
+    "x",
+    `${ms(withIt)}, ${ms(without)} without`,
+  );
+  for (const repository of [busy, quiet]) repository.end();
 }
 
-/** Lengthens the project's history by repeating the lines of its real journal. */
-function addEarlierCheckpoints(repository) {
-  const [journal] = storeFiles(repository).filter((file) => /journal/.test(file));
-  const lines = readFileSync(journal, "utf8")
-    .trimEnd()
-    .split("\n")
-    .slice(-2 * EDITS);
-  appendFileSync(journal, `${lines.join("\n")}\n`.repeat(EARLIER_CHECKPOINTS / lines.length));
+async function cover() {
+  for (const kind of ["ignored", "untracked"]) {
+    const repository = await makeRepository({ [kind]: 49_900 });
+    const started = performance.now();
+    const waits = [repository.prompt()];
+    do {
+      await sleep(500);
+      waits.push(repository.opaque());
+    } while (repository.isBusy());
+    const seconds = (performance.now() - started) / 1000;
+    if (repository.uncovered()) throw new Error("files are still uncovered");
+    report(
+      `First cover of 50,000 ${kind} files, longest wait`,
+      Math.max(...waits) / 1000,
+      1,
+      " s",
+      `the prompt ${ms(waits[0])}`,
+    );
+    report(`First cover of 50,000 ${kind} files, until whole`, seconds, 30, " s");
+    const sizes = Array.from({ length: 10 }, () => repository.opaque() && repository.memory());
+    report(`Memory with 50,000 ${kind} files, at most`, Math.max(...sizes), 200, " MB");
+    repository.end();
+  }
 }
 
-console.log(`Medians of ${ROUNDS} rounds. The goal is 1.5 times git status, plus 3 ms.\n`);
-console.log(
-  "| Tracked files | Hook of a read | Checkpoint | git status | Goal | |\n|--:|--:|--:|--:|--:|---|",
-);
-for (const size of SIZES) {
-  const { checkpoint, read, git } = await measureIdle(await makeRepository(size));
-  const goal = 1.5 * git + 3;
-  const cells = [size, ...[read, checkpoint, git, goal].map(ms), judge(checkpoint <= goal)];
-  console.log(`| ${cells.join(" | ")} |`);
+async function history() {
+  const repository = await covered({ untracked: 3000 });
+  const edit = () => repository.opaque(() => repository.write(`work/${fileName(0)}`, randomUUID()));
+  const [first] = interleaved(edit);
+  const [journal] = filesUnder(repository.store).filter((file) => file.endsWith("journal.jsonl"));
+  const lines = fs.readFileSync(journal, "utf8").trimEnd().split("\n").slice(-60);
+  fs.appendFileSync(journal, `${lines.join("\n")}\n`.repeat(2500));
+  const [later] = interleaved(edit);
+  report(
+    "A call that edits, after 50,000 others",
+    later / first,
+    1.25,
+    "x",
+    `${ms(later)}, ${ms(first)} at first`,
+  );
+  repository.end();
 }
 
-const busy = await makeRepository(500);
-for (let index = 0; index < UNCOMMITTED_FILES; index++)
-  busy.write(`work/${fileName(index)}`, randomUUID().repeat(50));
-busy.prompt();
-const short = { idle: await measureIdle(busy), edits: measureEdits(busy) };
-addEarlierCheckpoints(busy);
-const long = { idle: await measureIdle(busy), edits: measureEdits(busy) };
-
-console.log(`\nWith ${UNCOMMITTED_FILES} uncommitted files:\n`);
-console.log(`| | At first | After ${EARLIER_CHECKPOINTS} checkpoints | |\n|---|--:|--:|---|`);
-const NOISE = { factor: 1.25, ms: 2 };
-function printTimes(title, first, then) {
-  const isSteady = then <= first * NOISE.factor + NOISE.ms;
-  console.log(`| ${title} | ${ms(first)} | ${ms(then)} | ${judge(isSteady)} |`);
-}
-printTimes("A checkpoint with nothing changed", short.idle.checkpoint, long.idle.checkpoint);
-printTimes("Both hooks of a call that edits", short.edits.time, long.edits.time);
-const added = [short, long].map(({ edits }) => edits.added / MB);
-const cells = added.map((size) => `${size.toFixed(2)} MB`);
-console.log(
-  `| What ${EDITS} edits add to the store | ${cells.join(" | ")} | ${judge(Math.max(...added) < 10)} |`,
-);
+const PARTS = { trees, database, cover, history };
+console.log("| What | Figure | Goal | | |\n|---|--:|--:|---|---|");
+for (const name of GIVEN.length ? GIVEN : Object.keys(PARTS)) await PARTS[name]();

@@ -41,6 +41,16 @@ test("an Edit of a committed file can be undone", () => {
   assert.equal(place.read("README.md"), "# Project\n");
 });
 
+test("a Write into a new folder is rewound with that folder", () => {
+  const place = makeProject();
+  const before = place.tree();
+  place.prompt();
+  const tool_input = { file_path: place.path("new/deep/file.js"), content: "new" };
+  place.call(() => place.write("new/deep/file.js", "new"), { tool_name: "Write", tool_input });
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+});
+
 test("a call that only reads takes no checkpoint", () => {
   const place = makeProject();
   place.call(() => {}, "git status --short && grep -rn export src | head");

@@ -84,13 +84,12 @@ if (busy) {
   for (const name of ["read", "readFile", "copyFile"]) wrap(name, whileRewritten);
 }
 
-const CHECKOUT = dirname(dirname(__dirname));
-
 /** Calls `trouble(call)` in the place of the chosen uses of an operation. */
 function disturb({ operation, at, lasts }, trouble) {
   let uses = 0;
   const wrapper = (call, target) => {
-    const isOwn = target === 1 || target === 2 || String(target).startsWith(CHECKOUT);
+    const isOwn =
+      target === 1 || target === 2 || String(target).startsWith(dirname(process.argv[1]));
     if (isOwn) return call();
     uses += 1;
     return uses === at || (lasts && uses > at) ? trouble(call) : call();

@@ -14,7 +14,8 @@ import { dirname, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
 
 export const ROOT = resolve(dirname(fileURLToPath(import.meta.url)), "../..");
-export const GUARD = join(ROOT, "guard.js");
+/** With GUARD_JS, the tests run against another build. */
+export const GUARD = process.env.GUARD_JS ?? join(ROOT, "guard.js");
 
 const scratch = realpathSync(mkdtempSync(join(tmpdir(), "guard-test-")));
 process.on("exit", () => rmSync(scratch, { recursive: true, force: true }));
