@@ -11,7 +11,7 @@
  *
  *   Ground        Basics, Files, Json
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
- *                 Merges, Plans, Restore, Upkeep
+ *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep
  *   Settings      Globs, Rules, Settings
  *   Reading       Values, Reader, Variables, Expansion, Arguments, Effects, Walker, Builtins,
  *                 Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
@@ -81,7 +81,7 @@ namespace Basics {
     payloadMs: 15_000,
     judgingMs: 8000,
     checkpointMs: 4000,
-    copyingMs: 400,
+    copyingMs: 300,
     askingMs: 2000,
     treeEntries: 500_000,
     lockMs: 12_000,
@@ -478,7 +478,7 @@ namespace Files {
   /** A path as its folders spell it. `spellings` keeps what is found for the folders above. */
   export function spelledOnDisk(file: string, spellings = new Map<string, string>()): string {
     const folder = path.dirname(file);
-    if (file === folder) return file;
+    if (file === folder || spellings.get(file) === file) return file;
     const above = Basics.remember(spellings, folder, () => spelledOnDisk(folder, spellings));
     const name = path.basename(file);
     const otherCase = name === name.toLowerCase() ? name.toUpperCase() : name.toLowerCase();
@@ -486,6 +486,7 @@ namespace Files {
     const mayFold = /[^ -~]/.test(name) || answersToOtherCase;
     if (!mayFold || !lstat(file)) return join(above, name);
     const names = children(above)?.map((child) => child.name) ?? [];
+    for (const each of names) spellings.set(join(above, each), join(above, each));
     const match = names.includes(name) ? name : names.find((it) => folded(it) === folded(name));
     return join(above, match ?? name);
   }
@@ -1144,6 +1145,7 @@ namespace Store {
     /** A copy was refused for want of room. */
     isShort = false;
     private addedBytes = 0;
+    private readonly folders = new Set<string>();
     private room?: { underCap: number; free: number };
 
     constructor(
@@ -1201,7 +1203,7 @@ namespace Store {
 
     private withDraft<T>(work: (draft: string) => T): T {
       const draft = folder(this.env, `drafts/${crypto.randomUUID()}`);
-      this.makeRoomFor(draft);
+      this.makeFolderFor(draft);
       try {
         return work(draft);
       } catch (error) {
@@ -1212,15 +1214,17 @@ namespace Store {
 
     private enter(draft: string, hash: string, addedBytes: number): void {
       const object = objectFile(this.env, hash);
-      this.makeRoomFor(object);
+      this.makeFolderFor(object);
       fs.renameSync(draft, object);
       this.count(addedBytes);
     }
 
-    private makeRoomFor(file: string): void {
-      if (fs.existsSync(path.dirname(file))) return;
-      Files.makeFolder(path.dirname(file));
-      this.count(BLOCK_BYTES);
+    private makeFolderFor(file: string): void {
+      const above = path.dirname(file);
+      if (this.folders.has(above)) return;
+      if (!fs.existsSync(above)) this.count(BLOCK_BYTES);
+      Files.makeFolder(above);
+      this.folders.add(above);
     }
 
     count(addedBytes: number): void {
@@ -1275,6 +1279,11 @@ namespace Store {
 
   export function lockFile(env: Environment, projectsFolder: string): string {
     return folder(env, `locks/${path.basename(projectsFolder)}`);
+  }
+
+  /** Its holder is the only process that may remove copies, and finishes what calls leave over. */
+  export function keepersLock(env: Environment): string {
+    return folder(env, "tidy.lock");
   }
 
   /**
@@ -1429,13 +1438,12 @@ namespace Repositories {
     state: "MERGE_\\w+|\\w+_HEAD|AUTO_MERGE|SQUASH_MSG|BISECT_\\w+|rebase-\\w+|sequencer",
   };
 
-  const TOP = String.raw`^.*?/(?:[^/]*\.git|\.bare)`;
   const OF_SUBMODULE_OR_WORKTREE = "(?:/modules/.+?)??(?:/worktrees/[^/]+)??";
   const ANY_PART = Object.entries(PARTS).map(([part, names]) => `(?<${part}>${names})`);
   const IN_PART = new RegExp(
-    `(?<gitDir>${TOP}${OF_SUBMODULE_OR_WORKTREE})/(?:${ANY_PART.join("|")})(?:/|$)`,
+    `^(?<gitDir>.*?(?:\\.git|/\\.bare)${OF_SUBMODULE_OR_WORKTREE})/(?:${ANY_PART.join("|")})(?:/|$)`,
   );
-  const IN_GIT_DIR = new RegExp(`${TOP}(?:/worktrees/[^/]+)?(?=/|$)`);
+  const IN_GIT_DIR = /^.*?\/\.(?:git|bare)(?:\/worktrees\/[^/]+)?(?=\/|$)/;
 
   export interface Location {
     gitDir: string;
@@ -1446,11 +1454,14 @@ namespace Repositories {
   export function locate(file: string): Location | undefined {
     const ref = refAt(file);
     if (ref) return { gitDir: ref.gitDir, part: "refs" };
+    if (!/\.git|\.bare/.test(file)) return undefined;
     const top = IN_GIT_DIR.exec(file)?.[0];
-    if (top === undefined) return undefined;
     const groups = IN_PART.exec(file)?.groups ?? {};
     const part = (Object.keys(PARTS) as Part[]).find((name) => groups[name]);
-    return part ? { gitDir: groups.gitDir, part } : { gitDir: top, part: "other" };
+    // A folder such as app.git may be a bare repository, or any other.
+    const isGits = part && (top !== undefined || Files.lstat(`${groups.gitDir}/HEAD`));
+    if (isGits) return { gitDir: groups.gitDir, part };
+    return top === undefined ? undefined : { gitDir: top, part: "other" };
   }
 
   /** The own folder of the repository whose working tree has its top here. */
@@ -1690,6 +1701,18 @@ namespace Trees {
   /** Whether two versions are one file that nobody has written to, under whatever names. */
   export function isUntouched(one: FileVersion, other: FileVersion): boolean {
     return one.inode === other.inode && one.size === other.size && one.mtime === other.mtime;
+  }
+
+  /** What a file is known by under another name. */
+  export function identityOf({ inode, born }: FileVersion): string {
+    return `${inode}:${born}`;
+  }
+
+  /** What a file's content is known by elsewhere: its hash or, for want of that, its size and time. */
+  export function contentKeysOf(sight: Sight): string[] {
+    if (sight.kind !== "file" || sight.size === 0) return [];
+    const { hash, size, mtime, inode } = sight;
+    return [hash ?? `${size}@${mtime}`, `${size}@${mtime}:${inode}`];
   }
 
   /** The disk's clock lags the program's by up to a tick. */
@@ -2008,7 +2031,7 @@ namespace Looks {
     isOutput?: boolean;
     /** A commit that holds what stood there before. */
     commit?: string;
-    /** Sessions that were at work on this path as part of another project. */
+    /** Who else may have been at work on this path, as part of another project. */
     neighbours?: string[];
   }
 
@@ -2017,6 +2040,15 @@ namespace Looks {
     /** Unmistakable build output, among these names in its folder. */
     isOutput(file: string, isFolder: boolean, siblings: Set<string>): boolean;
     isExcluded(file: string): boolean;
+  }
+
+  /** How far one look goes. */
+  export interface Reach {
+    deadline: Basics.Deadline;
+    /** How many paths it takes in from folders that guard has never listed. */
+    firstEntries: number;
+    /** The filter is asked again about every name. */
+    listsAnew?: boolean;
   }
 
   export interface Findings {
@@ -2086,13 +2118,15 @@ namespace Looks {
     private folders: Folder[] = [];
     private findings: Findings = { uncopied: [], links: [], gaps: [] };
 
-    /** With `listsAnew`, the filter is asked again about every name. */
+    private firstEntriesLeft: number;
+
     constructor(
       readonly tree: Trees.Tree,
       private readonly filter: Filter,
-      private readonly deadline: Basics.Deadline,
-      private readonly listsAnew: boolean,
-    ) {}
+      private readonly reach: Reach,
+    ) {
+      this.firstEntriesLeft = reach.firstEntries;
+    }
 
     /** Looks at a path and, level by level, at up to `mostEntries` below it. */
     visit(file: string, mostEntries: number, isBlind: boolean): Findings {
@@ -2218,18 +2252,25 @@ namespace Looks {
       approach: Approach,
       entriesLeft: number,
     ): Trees.Gap | undefined {
-      if (this.filter.isExcluded(node.path)) return "excluded";
-      if (this.deadline.hasPassed) return "slow";
       const known = node.listing?.ctime === stats.ctimeMs ? node.listing : undefined;
-      if (known && known.count > entriesLeft) return "large";
-      if (known && !node.gap && !this.listsAnew) return undefined;
+      const gap = this.reasonNotToList(node, known?.count ?? 0, entriesLeft);
+      if (gap || (known && !node.gap && !this.reach.listsAnew)) return gap;
       const isSettled = Files.isSettled(stats.ctimeMs);
       const entries = unless(isSystemError, () => Files.entriesOf(node.path));
       if (!entries) return "unreadable";
-      const fits = entries.length <= entriesLeft;
-      if (fits) this.adopt(node, entries, approach);
+      const refusal = this.reasonNotToList(node, entries.length, entriesLeft);
+      if (!refusal && node.gap === "unlisted") this.firstEntriesLeft -= entries.length;
+      if (!refusal) this.adopt(node, entries, approach);
       node.listing = isSettled ? { ctime: stats.ctimeMs, count: entries.length } : undefined;
-      return fits ? undefined : "large";
+      return refusal;
+    }
+
+    private reasonNotToList(node: Node, count: number, entriesLeft: number): Trees.Gap | undefined {
+      if (this.filter.isExcluded(node.path)) return "excluded";
+      if (count > entriesLeft) return "large";
+      const isLate = this.reach.deadline.hasPassed;
+      if (node.gap !== "unlisted") return isLate ? "slow" : undefined;
+      return isLate || count >= this.firstEntriesLeft ? "unlisted" : undefined;
     }
 
     private adopt(folder: Node, entries: Files.Child[], approach: Approach): void {
@@ -2242,7 +2283,7 @@ namespace Looks {
       const isGits = Repositories.locate(folder.path) !== undefined;
       for (const { name, type } of entries) {
         const child = this.tree.childOf(folder, name);
-        if (child.gap === "output" && !this.listsAnew) continue;
+        if (child.gap === "output" && !this.reach.listsAnew) continue;
         const isOutput = isGits
           ? Repositories.isTransient(child.path)
           : this.filter.isOutput(child.path, type === "folder", names);
@@ -2351,7 +2392,7 @@ namespace Copies {
   }
 
   /** This much is copied however slow the machine is, so that a small project is always covered. */
-  const ALWAYS: Amount = { files: 500, bytes: 128 * MB };
+  const ALWAYS: Amount = { files: 2000, bytes: 128 * MB };
 
   /**
    * The one list: those of `wanted` that fit the root's budget, by priority and then the smallest
@@ -2403,8 +2444,11 @@ namespace Copies {
   /** Why a file is copied: a checkpoint has it, a verdict needs it, or a restore displaces it. */
   export type Need = "ordinary" | "verdict" | "restore";
 
-  /** "changed" and "failed" may pass. "refused" lasts. */
   export type Failure = "changed" | "failed" | "refused" | "no room";
+
+  export function isLasting(result: unknown): boolean {
+    return result === "refused" || result === "no room";
+  }
 
   /** A file, with the others of its database. */
   export function setAround(tree: Trees.Tree, node: FileNode): FileNode[] {
@@ -2493,7 +2537,12 @@ namespace Copies {
 
     copyAll(nodes: FileNode[], kind: Root["kind"]): void {
       this.sure = { ...ALWAYS };
+      let priority = nodes.at(0)?.seen.priority;
       for (const node of nodes) {
+        // A crowd of files does not keep out all that comes after it in the list.
+        if (node.seen.priority !== priority)
+          this.sure.files = Math.max(this.sure.files, HANDFUL.files);
+        priority = node.seen.priority;
         if (this.tried.has(node) || !this.hasTimeFor(node)) continue;
         const set = setAround(this.look.tree, node);
         if (set.every((it) => isAllowed(this.filter, kind, it))) this.copySet(set, "ordinary");
@@ -2537,7 +2586,7 @@ namespace Copies {
         for (const node of nodes) look.again(node);
         result = copy(this.writer, nodes.filter(Trees.isFile), need);
       }
-      if (result === "refused" || result === "no room") {
+      if (isLasting(result)) {
         for (const node of nodes.filter(Trees.isFile)) look.tree.amend(node, { isLeftOut: true });
       }
       if (typeof result === "string") return false;
@@ -2671,6 +2720,8 @@ namespace Journal {
     index: number;
     /** Absent unless it has reported its end. Only then has it surely run. */
     endIndex?: number;
+    /** It never ended, and another session has had a prompt since. It was most likely refused. */
+    isAbandoned?: boolean;
     edits: Edit[];
     isUndone: boolean;
   }
@@ -2721,7 +2772,8 @@ namespace Journal {
     const running = possible.filter(({ endIndex = -1 }) => endIndex > index);
     if (running.length === 0) return { by: possible, isSure: possible.length === 0 };
 
-    const naming = possible.filter((operation) => names(operation, change));
+    const live = possible.filter(({ isAbandoned }) => !isAbandoned);
+    const naming = live.filter((operation) => names(operation, change));
     const runningAndNaming = naming.filter((operation) => running.includes(operation));
     const exact = runningAndNaming.filter(({ call }) => call.claim === "exact");
     const named = exact.length ? exact : runningAndNaming;
@@ -2730,7 +2782,7 @@ namespace Journal {
     const sessions = new Set([...by.map(({ session }) => session), ...neighbours]);
     const isInTime = by.some((operation) => earliness(operation, change) < PERHAPS_EARLIER_MS);
     const isRival = (it: Operation): boolean => !it.endIndex && !sessions.has(it.session);
-    const isContested = named.length === 0 && possible.some(isRival);
+    const isContested = named.length === 0 && live.some(isRival);
     return { by, isSure: sessions.size === 1 && isInTime && !change.isBlind, isContested };
   }
 
@@ -2739,8 +2791,8 @@ namespace Journal {
     const { call, endIndex, isBackground } = operation;
     if (endIndex !== undefined && !isBackground) return index === endIndex;
     if (call.claim === "restore") return line.kind !== "look";
-    const isOwn = line.kind === "begin" ? line.call.session : "session" in line && line.session;
-    if (isOwn !== call.session) return false;
+    const sender = line.kind === "begin" ? line.call : line;
+    if (!("session" in sender) || sender.session !== call.session) return false;
     if (isBackground) return line.kind === "stop" && !line.hasBackground;
     // Each of these follows a look at the whole tree.
     return line.kind === "begin" ? line.call.claim === "opaque" : line.kind !== "report";
@@ -2774,10 +2826,15 @@ namespace Journal {
       for (const [index, line] of lines.entries()) {
         open = open.filter((operation) => !closes(line, index, operation));
         if (line.kind === "look") this.addEdits(line.changes, index, open);
-        if (line.kind === "prompt") this.turns.push({ ...line, index, operations: [] });
+        if (line.kind === "prompt") this.addTurn({ ...line, index, operations: [] }, open);
         if (line.kind === "begin") open.push(this.addOperation(line.call, line.at, index));
       }
       this.markUndone();
+    }
+
+    private addTurn(turn: Turn, open: Operation[]): void {
+      this.turns.push(turn);
+      for (const operation of open) operation.isAbandoned = operation.endIndex === undefined;
     }
 
     private addOperation(call: Call, at: number, index: number): Operation {
@@ -2808,6 +2865,7 @@ namespace Journal {
         const prior = this.latest.get(change.path);
         const edit: Edit = { change, index, ...authorsOf(change, index, open), prior };
         const earlier = remember(this.editsOf, change.path, () => []);
+        // A restore that brings back what stood before an edit cancels that edit and all since.
         const isTakenBack = (it: Edit): boolean => Trees.isSame(it.change.before, change.after);
         const takenBack = isRestore(edit) ? earlier.findLast(isTakenBack) : undefined;
         this.latest.set(change.path, takenBack ? takenBack.prior : edit);
@@ -2980,6 +3038,8 @@ namespace Checkpoints {
     /** Where every checkpoint looks: in the project and beside it, and where these links lead. */
     roots(): Root[];
     rootsBehind(links: string[]): Root[];
+    /** Uncommitted work, for as long as the project is not yet listed whole. */
+    rootsOfWork(): Root[];
     /** Adds its opinion to each change. The tree is already as the look left it. */
     assess(changes: Change[], tree: Trees.Tree, earlierRefs: Refs): void;
   }
@@ -3020,8 +3080,15 @@ namespace Checkpoints {
     return `${projectsFolder}/backlog`;
   }
 
+  /** Where a look at the whole tree begins. */
+  export function rootsIn({ state }: Trees.Tree): Root[] {
+    return [...state.roots, ...state.calls.flatMap((call) => call.roots)];
+  }
+
   /** For agents that never say when a call has ended. */
   const MOST_OPEN_CALLS = 32;
+  /** A call waits for so many paths to be seen for the first time. The rest is backlog. */
+  const FIRST_ENTRIES = 6000;
 
   export class Project {
     readonly env: Environment;
@@ -3093,8 +3160,7 @@ namespace Checkpoints {
     // ---- Looking
 
     get activeRoots(): Root[] {
-      const { roots, calls } = this.tree.state;
-      return [...roots, ...calls.flatMap((call) => call.roots)];
+      return rootsIn(this.tree);
     }
 
     /** Those of the paths that a look at the whole tree does not reach. */
@@ -3115,11 +3181,20 @@ namespace Checkpoints {
     checkpoint(effort: Effort, deadline: Basics.Deadline): void {
       const { policy, tree } = this;
       const isNewPolicy = tree.state.policyKey !== policy.key;
-      const pass = new Pass(this, deadline, isNewPolicy);
+      const pass = new Pass(this, {
+        deadline,
+        firstEntries: FIRST_ENTRIES,
+        listsAnew: isNewPolicy,
+      });
       const own = policy.roots();
-      const roots = [...own, ...policy.rootsBehind(pass.visit(own))];
+      const links = pass.visit(own);
+      const work = pass.unlisted.length > 0 && effort !== "after" ? policy.rootsOfWork() : [];
+      const roots = [...own, ...policy.rootsBehind(links), ...work];
       pass.visit([...roots, ...this.activeRoots]);
-      pass.copy(isNewPolicy ? "thorough" : effort);
+      const isBeingFinished = (): boolean =>
+        fs.existsSync(backlogFile(this.folder)) && Files.isLocked(Store.keepersLock(this.env));
+      const asked = isNewPolicy ? "thorough" : effort;
+      pass.copy(asked !== "after" && isBeingFinished() ? "after" : asked);
       if (isNewPolicy || !util.isDeepStrictEqual(roots, tree.state.roots)) {
         tree.setState({ roots, policyKey: policy.key });
       }
@@ -3129,16 +3204,33 @@ namespace Checkpoints {
 
     /** Looks at these paths alone. */
     lookAt(roots: Root[], deadline: Basics.Deadline): void {
-      const pass = new Pass(this, deadline, false);
+      const pass = new Pass(this, { deadline, firstEntries: FIRST_ENTRIES });
       pass.visit(roots);
       pass.copy("before");
       this.commit(pass, false);
     }
 
+    /** Lists the folders below these paths that no look has reached. Returns whether there were any. */
+    listRest(paths: string[], deadline: Basics.Deadline): boolean {
+      const isUnlisted = ({ gap, seen }: Trees.Node): boolean =>
+        gap === "unlisted" && seen?.kind === "folder";
+      const unlisted = paths.flatMap((file) =>
+        [...this.tree.below(this.tree.find(file))].filter(isUnlisted),
+      );
+      if (unlisted.length === 0) return false;
+      const pass = new Pass(this, { deadline, firstEntries: LIMIT.treeEntries });
+      for (const { path: file } of unlisted) {
+        if (!deadline.hasPassed) pass.look.visit(file, LIMIT.treeEntries, true);
+      }
+      this.commit(pass, false);
+      return true;
+    }
+
     /** Copies the files at these paths out of their turn, as far as the settings allow. */
     hurry(paths: string[], deadline: Basics.Deadline): void {
       const { env, tree } = this;
-      const pass = new Pass(this, deadline, false);
+      this.listRest(paths, deadline);
+      const pass = new Pass(this);
       const lacksCopy = ({ seen }: Trees.FileNode): boolean =>
         !seen.hash || !Store.seemsWhole(env, { hash: seen.hash, size: seen.size });
       const wanted = paths.flatMap((file) => tree.filesBelow(file)).filter(lacksCopy);
@@ -3153,7 +3245,8 @@ namespace Checkpoints {
      * read back whole. Returns the paths for which that failed, or which are unknown.
      */
     secure(paths: string[], need: Copies.Need, deadline: Basics.Deadline): string[] {
-      const pass = new Pass(this, deadline, false);
+      this.listRest(paths, deadline);
+      const pass = new Pass(this);
       const copier = pass.copierUntil(deadline);
       const isSaved = (node: Trees.Node): boolean => {
         if (node.gap) return node.gap === "output";
@@ -3169,7 +3262,7 @@ namespace Checkpoints {
 
     /** Whether git can say what a repository's refs are, so that a change of them will be seen. */
     knowsRefs(gitDir: string): boolean {
-      if (!this.tree.state.refs[gitDir]) this.commit(new Pass(this, new Deadline(0), false), true);
+      if (!this.tree.state.refs[gitDir]) this.commit(new Pass(this), true);
       return !!this.tree.state.refs[gitDir];
     }
 
@@ -3208,21 +3301,28 @@ namespace Checkpoints {
 
     constructor(
       private readonly project: Project,
-      deadline: Basics.Deadline,
-      listsAnew: boolean,
+      reach: Looks.Reach = { deadline: new Deadline(0), firstEntries: 0 },
     ) {
-      this.look = new Looks.Look(project.tree, project.policy, deadline, listsAnew);
+      this.look = new Looks.Look(project.tree, project.policy, reach);
+    }
+
+    get unlisted(): Trees.Node[] {
+      return [...this.visited.values()].flatMap(({ gaps }) =>
+        gaps.filter(({ gap }) => gap === "unlisted"),
+      );
     }
 
     get isUnfinished(): boolean {
-      return this.copier?.isUnfinished ?? false;
+      return this.copier?.isUnfinished || this.unlisted.length > 0;
     }
 
     get hasLeftOut(): boolean {
       const matters = ({ seen: { isLeftOut, priority } }: Trees.FileNode): unknown =>
         isLeftOut && priority !== "committed" && priority !== "output";
       return [...this.visited.values()].some(
-        ({ uncopied, gaps }) => gaps.some((it) => it.gap !== "excluded") || uncopied.some(matters),
+        ({ uncopied, gaps }) =>
+          gaps.some(({ gap }) => gap !== "excluded" && gap !== "unlisted") ||
+          uncopied.some(matters),
       );
     }
 
@@ -3263,7 +3363,7 @@ namespace Checkpoints {
       const { env, tree } = this.project;
       const uncopied = new Set(this.visited.get(root.path)?.uncopied);
       const isWork = ({ seen }: Trees.FileNode): boolean => (seen.priority ?? "work") === "work";
-      for (const node of tree.filesBelow(root.path).filter(isWork)) {
+      for (const node of tree.filesBelow(root.path).filter(isWork).slice(0, FIRST_ENTRIES)) {
         const copy = Trees.copyOf(node.seen);
         if (!copy || Store.seemsWhole(env, copy)) continue;
         tree.amend(node, { hash: undefined });
@@ -3352,38 +3452,60 @@ namespace Checkpoints {
   export function finish(policy: Policy): void {
     const withProject = <T>(work: (project: Project) => T): T =>
       open(policy, Files.tenure(LIMIT.lockMs), work);
-    const sets = withProject(backlogOf).reverse();
+    const listSlice = (project: Project): boolean => {
+      const paths = project.activeRoots.map((root) => root.path);
+      const isFull = [...project.tree.below(project.tree.top)].length > LIMIT.treeEntries;
+      return !isFull && project.listRest(paths, new Deadline(SLICE_MS / 4));
+    };
+    // The pause lets a call that waits have the lock.
+    while (withProject(listSlice)) Basics.pause(10);
+    const folder = Store.projectFolder(policy.env, policy.project);
+    // Ranking changes this tree, which is therefore dropped. The next one is read ahead of the lock.
+    const sets = Trees.using(folder, (tree) => backlogOf(tree, policy)).reverse();
+    Trees.using(folder, () => undefined);
     const writer = new Store.Writer(policy.env, policy.limits);
     while (sets.length > 0) {
-      const slice = new Deadline(SLICE_MS);
-      const copied: [Trees.FileNode, Trees.FileVersion][] = [];
-      while (sets.length > 0 && !slice.hasPassed) {
-        const result = Copies.copy(writer, sets.pop() ?? [], "ordinary");
-        if (typeof result !== "string") copied.push(...result);
-      }
+      const done = copySlice(writer, sets);
       withProject(({ tree }) => {
-        for (const [{ path: file }, seen] of copied) adoptCopy(tree, file, seen);
+        for (const { path: file, seen } of done) adopt(tree, file, seen);
         tree.write();
       });
       writer.settle();
     }
   }
 
-  /** The files to copy, as they are now. Those of one database come together. */
-  function backlogOf({ tree, policy, activeRoots }: Project): Trees.FileNode[][] {
+  /** The files to copy, those of one database together, and then those that are left out. */
+  function backlogOf(tree: Trees.Tree, policy: Policy): Trees.FileNode[][] {
     const isWanted = (node: Trees.FileNode): boolean => !node.seen.hash && !Copies.isBusy(node);
-    const sets = activeRoots.flatMap((root) => {
+    return rootsIn(tree).flatMap((root) => {
       const wanted = tree.filesBelow(root.path).filter(isWanted);
-      const chosen = Copies.choose(tree, policy, root, wanted, new Deadline(LIMIT.lockMs / 2));
+      const chosen = Copies.choose(tree, policy, root, wanted, new Deadline(Basics.MINUTE));
+      for (const node of chosen) tree.amend(node, { isLeftOut: undefined });
       const isAllowed = (node: Trees.FileNode): boolean =>
         Copies.isAllowed(policy, root.kind, node);
-      return chosen.map((it) => Copies.setAround(tree, it)).filter((set) => set.every(isAllowed));
+      const sets = chosen
+        .map((it) => Copies.setAround(tree, it))
+        .filter((set) => set.every(isAllowed));
+      return [...sets, ...wanted.filter(({ seen }) => seen.isLeftOut).map((node) => [node])];
     });
-    tree.write();
-    return sets.map((set) => set.map(({ path: file, seen }) => ({ path: file, seen })));
   }
 
-  function adoptCopy(tree: Trees.Tree, file: string, seen: Trees.FileVersion): void {
+  /** Takes sets off the end for a short while. Returns their files as they are then to be recorded. */
+  function copySlice(writer: Store.Writer, sets: Trees.FileNode[][]): Trees.FileNode[] {
+    const slice = new Deadline(SLICE_MS);
+    const done: Trees.FileNode[] = [];
+    while (sets.length > 0 && !slice.hasPassed && done.length < FIRST_ENTRIES) {
+      const set = sets.pop() ?? [];
+      const result = set[0].seen.isLeftOut ? "refused" : Copies.copy(writer, set, "ordinary");
+      if (typeof result !== "string")
+        done.push(...[...result].map(([node, seen]) => ({ ...node, seen })));
+      else if (Copies.isLasting(result))
+        done.push(...set.map((it) => ({ ...it, seen: { ...it.seen, isLeftOut: true } })));
+    }
+    return done;
+  }
+
+  function adopt(tree: Trees.Tree, file: string, seen: Trees.FileVersion): void {
     const node = tree.find(file);
     const isWaiting = Trees.isFile(node) && !node.seen.hash && node.seen.ctime === seen.ctime;
     if (isWaiting && Trees.isUntouched(node.seen, seen)) tree.update(node, { seen });
@@ -3512,15 +3634,12 @@ namespace Merges {
   }
 }
 
-/** Core. What `undo` and `rewind` would put back, by the journal, and what they leave alone. */
+/** Core. A plan in the making: what is to stand at each path, and what is left alone, and why. */
 namespace Plans {
-  const { groupBy, remember } = Basics;
-  const { contains } = Files;
-  const { ABSENT, databaseOf, isSame } = Trees;
+  const { isSame } = Trees;
   const { locate, refAt } = Repositories;
   type Known = Trees.Known;
   type Edit = Journal.Edit;
-  type Change = Looks.Change;
 
   /** One path or ref, what stands there, and what is to. */
   export interface Step {
@@ -3541,6 +3660,7 @@ namespace Plans {
     | "user"
     | "other session"
     | "doubt"
+    | "partly"
     | "conflict"
     | "committed"
     | "moved in"
@@ -3549,429 +3669,193 @@ namespace Plans {
     | "unknown";
 
   export interface Plan {
+    /** `guard undo` takes the restore back by this. */
+    id: string;
     steps: Step[];
     left: Map<string, Reason>;
     /** Files that the call created, which an undo leaves. */
     created: string[];
     /** The repositories that come back, or go, as a whole. */
     repositories: string[];
-    /** `guard undo` takes the restore back by this. */
-    id: string;
   }
 
   /** What a plan is to take back. */
   export interface Request {
+    id: string;
     edits: Edit[];
     /** A folder stands for all that it holds. A file that is named here is always restored. */
     paths: string[];
     /** When the turn began. A file that is older was not created by it. */
     began: number;
-    /** The restore's own, for the names of what comes back beside something else. */
-    id: string;
     leavesGit?: boolean;
   }
 
-  /** Makes one plan. The project's tree must be up to date. */
-  export class Planner {
-    private readonly steps = new Map<string, Step>();
-    private readonly left = new Map<string, Reason>();
-    private readonly created: string[] = [];
-    private readonly ours: Set<Edit>;
-    private readonly editsOf: Map<string, Edit[]>;
-    /** The line before the first change to take back. */
-    private readonly since: number;
-    /** The repositories whose refs git could not tell, so that their files stand in. */
-    private readonly asFiles: Set<string>;
-
-    constructor(
-      private readonly project: Checkpoints.Project,
-      private readonly git: Repositories.GitRunner,
-      private readonly history: Journal.History,
-      private readonly request: Request,
-    ) {
-      const { edits } = request;
-      this.ours = new Set(edits);
-      this.editsOf = groupBy(edits, ({ change }) => change.path);
-      this.since = (edits[0]?.index ?? history.lines.length) - 1;
-      const untold = edits.filter(({ change }) => isUntoldRefFile(change));
-      this.asFiles = new Set(untold.map(({ change }) => locate(change.path)?.gitDir ?? ""));
-    }
-
-    /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
-    rewind(): Plan {
-      for (const file of this.chosenPaths()) {
-        const standing = this.history.standing(file, this.since);
-        const oldest = standing.findLastIndex((edit) => this.ours.has(edit));
-        if (oldest >= 0) this.rewindPath(file, standing.slice(0, oldest + 1));
-      }
-      return this.finish();
-    }
-
-    private rewindPath(file: string, edits: Edit[]): void {
-      const foreign = this.isForced(file) ? undefined : edits.find((edit) => this.isForeign(edit));
-      const onTop = foreign ? edits.slice(0, edits.indexOf(foreign)) : edits;
-      const oldest = onTop.findLast((edit) => this.ours.has(edit));
-      if (foreign) this.leave(file, reasonFor(foreign));
-      if (oldest) this.want(file, oldest.change);
-    }
-
-    /** Puts back what the edits destroyed or changed. With `isExact`, what they created goes. */
-    undo(isExact: boolean): Plan {
-      const chosen = new Set(this.chosenPaths());
-      const changes = Journal.netChanges(this.request.edits).filter((it) => chosen.has(it.path));
-      const replaced = changes.filter(({ before }) => before.kind !== "absent");
-      const inTheWay = new Set(replaced.filter(isOfFile).map((it) => databaseOf(it.path)));
-      const removes = isExact || replaced.some(movesHead) || changes.some(isOfState);
-      const isNew = new Set(
-        changes.filter(({ before }) => before.kind === "absent").map((it) => it.path),
-      );
-      const origins = this.origins();
-      const goes = ({ path: file, after }: Change): boolean =>
-        Files.findUp(databaseOf(file), (above) => inTheWay.has(above)) !== undefined ||
-        (file !== databaseOf(file) &&
-          !isNew.has(databaseOf(file)) &&
-          !!Files.lstat(databaseOf(file))) ||
-        keysOf(after).some((key) => origins.has(key)) ||
-        this.asFiles.has(locate(file)?.gitDir ?? "") ||
-        locate(file)?.part === "index";
-      for (const change of changes) {
-        const { path: file, before, after } = change;
-        const isMerelyNew = before.kind === "absent" && !removes && !goes(change);
-        if (!isMerelyNew) this.undoChange(change);
-        else if (after.kind !== "folder" && !locate(file)) this.created.push(file);
-      }
-      this.dropEmptiedFolders(changes);
-      return this.finish();
-    }
-
-    private undoChange(change: Change): void {
-      const { path: file, before, after } = change;
-      const present = this.sightOf(file);
-      if (isSame(after, present) || isSame(before, present) || this.isForced(file)) {
-        this.want(file, change);
-        return;
-      }
-      const merged = Merges.text(this.project, this.git, change, present);
-      if (merged) this.want(file, { ...change, before: merged });
-      else if (before.kind !== "folder") this.leave(file, "conflict");
-    }
-
-    /** A new folder goes with the files that were moved into it. */
-    private dropEmptiedFolders(changes: Change[]): void {
-      const above = new Set([...this.steps.keys()].flatMap(foldersAbove));
-      const isNewFolder = ({ before, after }: Change): boolean =>
-        before.kind === "absent" && after.kind === "folder";
-      for (const change of changes.filter(isNewFolder)) {
-        if (above.has(change.path)) this.want(change.path, change);
-      }
-    }
-
-    // ---- One path
-
-    private sightOf(file: string): Trees.Sight {
-      return Checkpoints.sightOf(this.project.tree, file);
-    }
-
-    private chosenPaths(): string[] {
-      const { paths, leavesGit } = this.request;
-      const isChosen = (file: string): boolean =>
-        paths.length === 0 || paths.some((it) => contains(it, file)) || this.isNamed(file);
-      const isWanted = (file: string): boolean => {
-        const place = locate(file);
-        return !place || (!leavesGit && this.restoresPart(file, place));
-      };
-      return [...this.editsOf.keys()].filter((file) => isChosen(file) && isWanted(file));
-    }
-
-    /** Refs go back either one by one or as the files that hold them, never both ways. */
-    private restoresPart(file: string, { gitDir, part }: Repositories.Location): boolean {
-      if (refAt(file)) return !this.asFiles.has(gitDir);
-      return this.asFiles.has(gitDir) || (part !== "refs" && part !== "incidental");
-    }
-
-    private isNamed(file: string): boolean {
-      return this.request.paths.some((named) => databaseOf(named) === databaseOf(file));
-    }
-
-    /** Git writes these whenever it looks, so that a later change of them is nobody's work. */
-    private isForced(file: string): boolean {
-      const part = locate(file)?.part;
-      return this.isNamed(file) || part === "index" || part === "incidental" || part === "objects";
-    }
-
-    private want(
-      file: string,
-      { before: version, commit }: Pick<Change, "before" | "commit">,
-    ): void {
-      const present = this.sightOf(file);
-      const latest = this.history.editsOf.get(file)?.at(-1)?.change.after;
-      // The refs of a repository that is to come back are as they last were.
-      const known = present.kind === "unknown" && refAt(file) ? latest : present;
-      if (!known || known.kind === "unknown") this.leave(file, "unknown");
-      else if (isSame(version, known) || version.kind === "special") this.steps.delete(file);
-      else if (latest && !isSame(latest, known) && !this.isForced(file)) this.leave(file, "user");
-      else this.steps.set(file, { path: file, present: known, version, needs: [], commit });
-    }
-
-    private leave(file: string, reason: Reason): void {
-      const wasFolder = this.editsOf.get(file)?.[0].change.before.kind === "folder";
-      this.steps.delete(file);
-      if (!wasFolder) this.left.set(file, reason);
-    }
-
-    /** The edits of a path, since the first to take back, that are not to be taken back. */
-    private foreignEdits(file: string): Edit[] {
-      return this.history.standing(file, this.since).filter((edit) => this.isForeign(edit));
-    }
-
-    private isForeign(edit: Edit): boolean {
-      return !this.ours.has(edit) && !Journal.isRestore(edit);
-    }
-
-    private finish(): Plan {
-      this.leaveCommitted();
-      this.keepDatabasesWhole();
-      const inGit = [...this.editsOf.keys()].flatMap((it) => locate(it) ?? []);
-      for (const gitDir of Basics.unique(inGit.map((it) => it.gitDir))) this.planRepository(gitDir);
-      this.pairMoves();
-      const { left, created } = this;
-      const repositories = [...this.asFiles].filter((gitDir) => this.stepsIn(gitDir).length > 0);
-      return { steps: [...this.steps.values()], left, created, repositories, id: this.request.id };
-    }
-
-    // ---- What belongs together
-
-    /** All files of a database go back to one moment, or none does. */
-    private keepDatabasesWhole(): void {
-      const sidecars = [...this.history.editsOf.keys()].filter((it) => it !== databaseOf(it));
-      for (const set of Basics.unique(sidecars.map(databaseOf)).map(Trees.setOf)) {
-        if (!set.some((file) => this.steps.has(file))) continue;
-        const [foreign] = this.isNamed(set[0]) ? [] : set.flatMap((it) => this.foreignEdits(it));
-        if (foreign) this.leaveAll(set, reasonFor(foreign));
-        else this.wantTogether(set);
-      }
-    }
-
-    private leaveAll(files: string[], reason: Reason): void {
-      for (const file of files) if (this.steps.has(file)) this.leave(file, reason);
-    }
-
-    private wantTogether(set: string[]): void {
-      const start = Math.min(...set.flatMap((file) => this.editsOf.get(file)?.[0].index ?? []));
-      for (const file of set.filter((it) => !this.steps.has(it))) {
-        const first = this.history.editsOf.get(file)?.find(({ index }) => index >= start);
-        if (first) this.want(file, first.change);
-      }
-      const members = set.filter((file) => this.steps.has(file));
-      for (const file of members) this.steps.get(file)?.needs.push(...members);
-    }
-
-    /** The paths whose first content has since gone from them, by each key of that content. */
-    private origins(): Map<string, string> {
-      const origins = new Map<string, string>();
-      for (const [file, [{ change }]] of this.editsOf) {
-        const present = this.sightOf(file);
-        if (locate(file) || isSame(change.before, present)) continue;
-        // While a file stands there, its old bytes elsewhere are only a copy.
-        const keys = keysOf(change.before).slice(0, present.kind === "file" ? 1 : undefined);
-        for (const key of keys) origins.set(key, file);
-      }
-      return origins;
-    }
-
-    /**
-     * What was moved leaves its new place only if it gets back to its old one. A file that seems
-     * new, but is older than the turn, came from a place that guard does not look at.
-     */
-    private pairMoves(): void {
-      const origins = this.origins();
-      const moved = new Map<Step, string>();
-      for (const step of [...this.steps.values()].filter((it) => !locate(it.path))) {
-        const found = keysOf(step.present).map((key) => origins.get(key));
-        const origin = found.find(Basics.isDefined);
-        const isOld =
-          step.version.kind === "absent" && Trees.isOlderThan(step.present, this.request.began);
-        if (origin !== undefined && origin !== step.path) moved.set(step, origin);
-        else if (isOld && !this.isNamed(step.path)) this.leave(step.path, "moved in");
-      }
-      this.leaveStranded(moved);
-      for (const [step, origin] of moved) {
-        const back = this.steps.get(origin);
-        if (back && this.steps.has(step.path)) tie(step, back);
-      }
-    }
-
-    /** Leaving one file where it is may strand the next, along a chain of moves. */
-    private leaveStranded(moved: Map<Step, string>): void {
-      const isStranded = ([{ path: file }, origin]: [Step, string]): boolean =>
-        this.steps.has(file) && !this.steps.has(origin) && !this.isNamed(file);
-      const stranded = [...moved].filter(isStranded);
-      for (const [step] of stranded) this.leaveAll(Trees.setOf(step.path), "together");
-      if (stranded.length > 0) this.leaveStranded(moved);
-    }
-
-    // ---- Git
-
-    /** What somebody else has committed since is theirs. */
-    private leaveCommitted(): void {
-      const files = [...this.steps.keys()].filter((file) => !locate(file) && !this.isNamed(file));
-      const roots = new Map<string, string | undefined>();
-      const rootOf = (file: string): string | undefined =>
-        remember(roots, path.dirname(file), () => Files.gitRoot(path.dirname(file)));
-      for (const [root, own] of groupBy(files, rootOf)) {
-        const gitDir = root && Repositories.gitDirAt(root);
-        if (!root || !gitDir) continue;
-        for (const move of this.othersMovesOfHead(gitDir))
-          this.leaveWhatMoved(root, gitDir, move, own);
-      }
-    }
-
-    private othersMovesOfHead(gitDir: string): Edit[] {
-      const sessions = new Set(this.request.edits.map(({ by }) => by[0]?.session));
-      const isOthers = ({ by, isSure }: Edit): boolean =>
-        !isSure || by.length === 0 || !sessions.has(by[0].session);
-      return this.foreignEdits(Repositories.refPath(gitDir, "HEAD")).filter(isOthers);
-    }
-
-    private leaveWhatMoved(root: string, gitDir: string, move: Edit, files: string[]): void {
-      const commitOf = (side: Known): string[] =>
-        side.kind === "ref" && side.commit ? [side.commit] : [];
-      const revisions = [move.change.before, move.change.after].flatMap(commitOf);
-      const flags = ["-z", "-r", "--root", "--name-only", "--no-renames"];
-      const names = this.git.lines({ gitDir }, "diff-tree", { flags, revisions });
-      const moved = new Set(names?.map((name) => Files.join(root, name)));
-      for (const file of files) {
-        const isEarlier = Number(this.editsOf.get(file)?.at(-1)?.index) <= move.index;
-        if (isEarlier && (moved.has(file) || !names)) this.leaveAll([file], "committed");
-      }
-    }
-
-    private stepsIn(gitDir: string, part?: Repositories.Part): Step[] {
-      return [...this.steps.values()].filter(({ path: file }) => {
-        const place = locate(file);
-        return place?.gitDir === gitDir && (part === undefined || place.part === part);
-      });
-    }
-
-    private planRepository(gitDir: string): void {
-      const goes = this.steps.get(gitDir)?.version.kind === "absent";
-      const isNew = (step: Step): boolean => step.version.kind === "absent";
-      if (!goes)
-        for (const step of this.stepsIn(gitDir, "objects").filter(isNew))
-          this.steps.delete(step.path);
-      if (this.asFiles.has(gitDir)) this.keepRepositoryWhole(gitDir, goes);
-      else this.keepHeadWithIndex(gitDir);
-      this.rescueCommits(gitDir);
-      if (!goes && this.stepsIn(gitDir).length > 0) this.addGoneObjects(gitDir);
-    }
-
-    /** Half of one repository in another, or half of one left over, would be of use to nobody. */
-    private keepRepositoryWhole(gitDir: string, goes: boolean): void {
-      const isInside = (file: string): boolean => locate(file)?.gitDir === gitDir;
-      const stays = ({ path: file, seen }: Trees.Node): boolean =>
-        isInside(file) && seen?.kind !== "absent" && !this.steps.has(file);
-      const { tree } = this.project;
-      const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
-      const changed = [...this.left.keys()].filter(isInside);
-      if (!isUsed && changed.length === 0) return;
-      for (const step of this.stepsIn(gitDir)) this.steps.delete(step.path);
-      for (const file of changed) this.left.delete(file);
-      this.left.set(gitDir, "user");
-    }
-
-    /** HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left. */
-    private keepHeadWithIndex(gitDir: string): void {
-      const head = Repositories.refPath(gitDir, "HEAD");
-      const index = `${gitDir}/index`;
-      const present = this.sightOf(head);
-      const branch = present.kind === "ref" ? Repositories.refPath(gitDir, `${present.label}`) : "";
-      if (this.foreignEdits(head).length > 0) {
-        const state = this.stepsIn(gitDir, "state").map((it) => it.path);
-        this.leaveAll([head, branch, ...state], "head moved");
-        this.steps.delete(index);
-      }
-      this.leaveBranchesInUse(gitDir);
-      const step = this.steps.get(index);
-      if (!step) return;
-      const changes = (this.editsOf.get(index) ?? []).map((edit) => edit.change);
-      const version = Merges.index(this.project, this.git, changes, step.present);
-      if (version === step.present) this.steps.delete(index);
-      else if (version) this.steps.set(index, { ...step, version });
-      else this.leave(index, "unknown");
-    }
-
-    /** A branch that another worktree is on belongs to whoever works there. */
-    private leaveBranchesInUse(gitDir: string): void {
-      for (const [other, refs] of Object.entries(this.project.tree.state.refs)) {
-        const isSibling = Repositories.commonDirOf(other) === gitDir;
-        const goesBack =
-          this.editsOf.has(Repositories.refPath(other, "HEAD")) || this.asFiles.has(other);
-        if (!isSibling || goesBack || !refs?.branch) continue;
-        this.leaveAll([Repositories.refPath(gitDir, refs.branch)], "other session");
-      }
-    }
-
-    /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
-    private rescueCommits(gitDir: string): void {
-      for (const file of this.left.keys()) {
-        const lost = this.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
-        const ref = refAt(file);
-        if (lost?.kind !== "ref" || ref?.gitDir !== gitDir) continue;
-        const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
-        const beside = Repositories.refPath(
-          Repositories.commonDirOf(gitDir),
-          `${name}-restored-${this.request.id}`,
-        );
-        const version: Known = { kind: "ref", commit: lost.commit };
-        this.steps.set(beside, { path: beside, present: ABSENT, version, needs: [] });
-      }
-    }
-
-    /** What goes back may need objects that `git gc` has pruned since. One too many does no harm. */
-    private addGoneObjects(gitDir: string): void {
-      const objects = `${Repositories.commonDirOf(gitDir)}/`;
-      for (const { change, index } of this.history.edits) {
-        const { path: file, before: version } = change;
-        const isLater = index > this.since && file.startsWith(objects) && version.kind === "file";
-        if (!isLater || this.steps.has(file) || locate(file)?.part !== "objects") continue;
-        if (this.sightOf(file).kind !== "absent") continue;
-        this.steps.set(file, { path: file, present: ABSENT, version, needs: [], isOptional: true });
-      }
-    }
-  }
-
-  function reasonFor({ by, isSure }: Edit): Reason {
+  export function reasonFor({ by, isSure }: Edit): Reason {
     if (by.length === 0) return "user";
     return isSure ? "other session" : "doubt";
   }
 
-  function isUntoldRefFile({ path: file, isToldByRefs }: Change): boolean {
-    return !isToldByRefs && !refAt(file) && locate(file)?.part === "refs";
+  /** The project's tree must be up to date. */
+  export class Draft {
+    readonly steps = new Map<string, Step>();
+    readonly left = new Map<string, Reason>();
+    readonly created: string[] = [];
+    /** The edits to take back, by their paths. */
+    readonly editsOf: Map<string, Edit[]>;
+    /** The line before the first of them. */
+    readonly since: number;
+    /** The repositories whose refs git could not tell, so that their files stand in. */
+    readonly asFiles: Set<string>;
+    readonly git: Repositories.GitRunner;
+    private readonly ours: Set<Edit>;
+
+    constructor(
+      readonly project: Checkpoints.Project,
+      readonly history: Journal.History,
+      readonly request: Request,
+    ) {
+      const { edits } = request;
+      this.ours = new Set(edits);
+      this.editsOf = Basics.groupBy(edits, ({ change }) => change.path);
+      this.since = (edits[0]?.index ?? history.lines.length) - 1;
+      const untold = edits.filter(({ change }) => !change.isToldByRefs && !refAt(change.path));
+      const places = untold.flatMap(({ change }) => locate(change.path) ?? []);
+      this.asFiles = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
+      this.git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
+    }
+
+    sightOf(file: string): Trees.Sight {
+      return Checkpoints.sightOf(this.project.tree, file);
+    }
+
+    isOurs(edit: Edit): boolean {
+      return this.ours.has(edit);
+    }
+
+    isForeign(edit: Edit): boolean {
+      return !this.ours.has(edit) && !Journal.isRestore(edit);
+    }
+
+    /** Somebody else's edits of a path, since the first of ours anywhere, that still stand. */
+    foreignEdits(file: string): Edit[] {
+      return this.history.standing(file, this.since).filter((edit) => this.isForeign(edit));
+    }
+
+    isNamed(file: string): boolean {
+      const database = Trees.databaseOf(file);
+      return this.request.paths.some((named) => Trees.databaseOf(named) === database);
+    }
+
+    /** Git writes these parts whenever it looks, so a later change of them is nobody's work. */
+    isForced(file: string): boolean {
+      const part = locate(file)?.part;
+      return this.isNamed(file) || part === "index" || part === "incidental" || part === "objects";
+    }
+
+    /** Adds a step, unless the version is there already, or something that no look has recorded. */
+    want(file: string, version: Known, commit?: string): void {
+      const seen = this.sightOf(file);
+      const latest = this.history.editsOf.get(file)?.at(-1)?.change.after;
+      // The refs of a repository that is to come back are as they last were.
+      const present = seen.kind === "unknown" && refAt(file) ? latest : seen;
+      if (!present || present.kind === "unknown") this.leave(file, "unknown");
+      else if (isSame(version, present) || version.kind === "special") this.steps.delete(file);
+      else if (latest && !isSame(latest, present) && !this.isForced(file)) this.leave(file, "user");
+      else this.steps.set(file, { path: file, present, version, needs: [], commit });
+    }
+
+    leave(file: string, reason: Reason): void {
+      const { before, after } = this.editsOf.get(file)?.[0].change ?? {};
+      const isFolder =
+        before?.kind === "folder" || (before?.kind === "absent" && after?.kind === "folder");
+      this.steps.delete(file);
+      if (!isFolder) this.left.set(file, reason);
+    }
+
+    /** Leaves those of the paths that have a step. */
+    withdraw(files: string[], reason: Reason): void {
+      for (const file of files) if (this.steps.has(file)) this.leave(file, reason);
+    }
+  }
+}
+
+/** Core. The files that go back together or not at all: those of a database, and a move's two ends. */
+namespace Ties {
+  const { contains } = Files;
+  const { databaseOf, isSame } = Trees;
+  type Draft = Plans.Draft;
+  type Step = Plans.Step;
+
+  /** All files of a database go back to one moment, or none does. */
+  export function keepDatabasesWhole(draft: Draft): void {
+    const sidecars = [...draft.history.editsOf.keys()].filter((it) => it !== databaseOf(it));
+    for (const set of Basics.unique(sidecars.map(databaseOf)).map(Trees.setOf)) {
+      if (!set.some((file) => draft.steps.has(file))) continue;
+      const [foreign] = draft.isNamed(set[0]) ? [] : set.flatMap((it) => draft.foreignEdits(it));
+      if (foreign) draft.withdraw(set, Plans.reasonFor(foreign));
+      else wantTogether(draft, set);
+    }
   }
 
-  function isOfFile({ before }: Change): boolean {
-    return before.kind !== "folder";
+  function wantTogether(draft: Draft, set: string[]): void {
+    const start = Math.min(...set.flatMap((file) => draft.editsOf.get(file)?.[0].index ?? []));
+    for (const file of set.filter((it) => !draft.steps.has(it))) {
+      const first = draft.history.editsOf.get(file)?.find(({ index }) => index >= start);
+      if (first) draft.want(file, first.change.before);
+    }
+    const members = set.filter((file) => draft.steps.has(file));
+    for (const file of members) draft.steps.get(file)?.needs.push(...members);
   }
 
-  function movesHead({ path: file }: Change): boolean {
-    return refAt(file)?.name === "HEAD";
+  /** Finds the path that a version was moved from, among those that the plan takes back. */
+  export function originFinder(draft: Draft): (version: Trees.Known) => string | undefined {
+    const origins = new Map<string, string>();
+    for (const [file, [{ change }]] of draft.editsOf) {
+      const { before } = change;
+      const present = draft.sightOf(file);
+      if (before.kind !== "file" || isSame(before, present)) continue;
+      origins.set(Trees.identityOf(before), file);
+      // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
+      const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
+      for (const key of mayBeRewritten ? Trees.contentKeysOf(before) : []) origins.set(key, file);
+    }
+    return (version) => {
+      const keys =
+        version.kind === "file" ? [Trees.identityOf(version), ...Trees.contentKeysOf(version)] : [];
+      return keys.map((key) => origins.get(key)).find(Basics.isDefined);
+    };
   }
 
-  function isOfState({ path: file }: Change): boolean {
-    return locate(file)?.part === "state";
+  /** For each step that displaces what was moved there, the path that it came from. */
+  export type Moves = Map<Step, string>;
+
+  /** A file that seems new, but is older than the turn, came from where guard does not look. */
+  export function findMoves(draft: Draft): Moves {
+    const originOf = originFinder(draft);
+    const moves: Moves = new Map();
+    for (const step of [...draft.steps.values()]) {
+      const { path: file, present, version } = step;
+      const origin = originOf(present);
+      const isOld = version.kind === "absent" && Trees.isOlderThan(present, draft.request.began);
+      if (origin !== undefined && origin !== file) moves.set(step, origin);
+      else if (isOld && !draft.isNamed(file)) draft.leave(file, "moved in");
+    }
+    return moves;
   }
 
-  function foldersAbove(file: string): string[] {
-    const folder = path.dirname(file);
-    return folder === file ? [] : [folder, ...foldersAbove(folder)];
-  }
-
-  /** What a file is known by at another path: itself, its bytes, or else its size and time. */
-  function keysOf(version: Known): string[] {
-    if (version.kind !== "file") return [];
-    const { inode, born, hash, size, mtime } = version;
-    const content = size > 0 ? [hash ?? [], `${size}@${mtime}`].flat() : [];
-    return [`${inode}:${born}`, ...content];
+  /** What was moved leaves its new place only if it gets back to its old one. */
+  export function tieMoves(draft: Draft, moves: Moves): void {
+    const isStranded = ([{ path: file }, origin]: [Step, string]): boolean =>
+      draft.steps.has(file) && !draft.steps.has(origin) && !draft.isNamed(file);
+    // Leaving one file may strand the next, along a chain of moves.
+    for (let stranded = [...moves].filter(isStranded); stranded.length > 0; ) {
+      for (const [step] of stranded) draft.withdraw(Trees.setOf(step.path), "together");
+      stranded = [...moves].filter(isStranded);
+    }
+    for (const [step, origin] of moves) {
+      const back = draft.steps.get(origin);
+      if (back && draft.steps.has(step.path)) tie(step, back);
+    }
   }
 
   /** `step` displaces what was moved from `back`. If that is unchanged, it is simply moved back. */
@@ -3984,8 +3868,298 @@ namespace Plans {
     const isTheFile =
       Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
     // Of two files that have taken each other's place, one needs a copy.
-    const isCycle = step.from !== undefined;
-    if (isApart && isTheFile && !isCycle) back.from = step.path;
+    const mayBeCycle = step.from !== undefined;
+    if (isApart && isTheFile && !mayBeCycle) back.from = step.path;
+  }
+}
+
+/** Core. What of a repository goes back with the files: its refs, its index, or all of its folder. */
+namespace GitPlans {
+  const { groupBy, remember } = Basics;
+  const { ABSENT } = Trees;
+  const { commonDirOf, locate, refAt, refPath } = Repositories;
+  type Draft = Plans.Draft;
+  type Step = Plans.Step;
+  type Edit = Journal.Edit;
+
+  /** Refs go back either one by one or as the files that hold them, never both ways. */
+  export function mayRestore({ asFiles, request }: Draft, file: string): boolean {
+    const place = locate(file);
+    if (!place || request.leavesGit) return !place;
+    if (refAt(file)) return !asFiles.has(place.gitDir);
+    return asFiles.has(place.gitDir) || (place.part !== "refs" && place.part !== "incidental");
+  }
+
+  // ---- The files of a working tree
+
+  /** Where somebody else has moved HEAD since, the files that came or went with a commit stay. */
+  export function leaveCommitted(draft: Draft): void {
+    const files = [...draft.steps.keys()].filter((file) => !locate(file) && !draft.isNamed(file));
+    const roots = new Map<string, string | undefined>();
+    const rootOf = (file: string): string | undefined =>
+      remember(roots, path.dirname(file), () => Files.gitRoot(path.dirname(file)));
+    for (const [root, own] of groupBy(files, rootOf)) {
+      const gitDir = root && Repositories.gitDirAt(root);
+      if (root && gitDir) leaveCommittedIn(draft, root, gitDir, own);
+    }
+  }
+
+  function leaveCommittedIn(draft: Draft, root: string, gitDir: string, files: string[]): void {
+    const head = refPath(gitDir, "HEAD");
+    const later = draft.foreignEdits(head);
+    const session = draft.request.edits[0]?.by[0]?.session ?? "";
+    const editsOf = (file: string): Edit[] => draft.editsOf.get(file) ?? [];
+    for (const move of later.filter((edit) => !Journal.isWorkOf(session, edit))) {
+      const isEarlier = (file: string): boolean =>
+        editsOf(file).every(({ index }) => index <= move.index);
+      draft.withdraw(movedBy(draft, move, root, files.filter(isEarlier)), "committed");
+    }
+    // Our own move of HEAD then stays too, and its files with it. What it destroyed comes back.
+    const isIntact = (file: string): boolean => !editsOf(file).some(({ change }) => change.isLoss);
+    for (const move of later.length ? editsOf(head) : []) {
+      draft.withdraw(movedBy(draft, move, root, files.filter(isIntact)), "head moved");
+    }
+  }
+
+  /** Those of the files that differ between the two ends of a move of HEAD. If git cannot tell, all. */
+  function movedBy({ git }: Draft, { change }: Edit, root: string, files: string[]): string[] {
+    const revisions = [change.before, change.after].flatMap(
+      (it) => (it.kind === "ref" && it.commit) || [],
+    );
+    const flags = ["-z", "-r", "--root", "--name-only", "--no-renames"];
+    const names = git.lines({ gitDir: locate(change.path)?.gitDir }, "diff-tree", {
+      flags,
+      revisions,
+    });
+    const moved = new Set(names?.map((name) => Files.join(root, name)));
+    return names ? files.filter((file) => moved.has(file)) : files;
+  }
+
+  // ---- A repository's own folder
+
+  function stepsIn({ steps }: Draft, gitDir: string, ...parts: Repositories.Part[]): Step[] {
+    return [...steps.values()].filter(({ path: file }) => {
+      const place = locate(file);
+      return place?.gitDir === gitDir && (parts.length === 0 || parts.includes(place.part));
+    });
+  }
+
+  const pathsOf = (steps: Step[]): string[] => steps.map((step) => step.path);
+  const isRemoval = (step: Step): boolean => step.version.kind === "absent";
+
+  /** Returns the repositories that come back, or go, as a whole. */
+  export function planRepositories(draft: Draft): string[] {
+    const places = [...draft.editsOf.keys()].flatMap((file) => locate(file) ?? []);
+    for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
+      const goes = draft.steps.get(gitDir)?.version.kind === "absent";
+      const newObjects = goes ? [] : stepsIn(draft, gitDir, "objects").filter(isRemoval);
+      for (const step of newObjects) draft.steps.delete(step.path);
+      if (draft.asFiles.has(gitDir)) keepWhole(draft, gitDir, goes);
+      else planRefs(draft, gitDir);
+      if (!goes && stepsIn(draft, gitDir).length > 0) addGoneObjects(draft, gitDir);
+    }
+    return [...draft.asFiles].filter((gitDir) => stepsIn(draft, gitDir).length > 0);
+  }
+
+  /** Half of one repository in another, or half of one left over, would be of use to nobody. */
+  function keepWhole(draft: Draft, gitDir: string, goes: boolean): void {
+    const { tree } = draft.project;
+    const isInside = (file: string): boolean => locate(file)?.gitDir === gitDir;
+    const stays = ({ path: file, seen }: Trees.Node): boolean =>
+      isInside(file) && seen?.kind !== "absent" && !draft.steps.has(file);
+    const left = [...draft.left].filter(([file]) => isInside(file));
+    const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
+    if (!isUsed && left.length === 0) return;
+    for (const step of stepsIn(draft, gitDir)) draft.steps.delete(step.path);
+    for (const [file] of left) draft.left.delete(file);
+    draft.left.set(gitDir, left.at(0)?.[1] ?? "user");
+  }
+
+  function planRefs(draft: Draft, gitDir: string): void {
+    const head = refPath(gitDir, "HEAD");
+    const now = draft.sightOf(head);
+    // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
+    if (draft.foreignEdits(head).length > 0) {
+      const branch =
+        now.kind === "ref" && now.label ? [refPath(commonDirOf(gitDir), now.label)] : [];
+      draft.withdraw([head, ...branch, ...pathsOf(stepsIn(draft, gitDir, "state"))], "head moved");
+      draft.steps.delete(`${gitDir}/index`);
+    }
+    leaveBranchesInUse(draft, gitDir);
+    mergeIndex(draft, `${gitDir}/index`);
+    tieToFiles(draft, gitDir);
+    rescueCommits(draft, gitDir);
+  }
+
+  /** A branch that another worktree is on belongs to whoever works there. */
+  function leaveBranchesInUse(draft: Draft, gitDir: string): void {
+    for (const [other, refs] of Object.entries(draft.project.tree.state.refs)) {
+      const goesBack = draft.editsOf.has(refPath(other, "HEAD")) || draft.asFiles.has(other);
+      if (commonDirOf(other) !== gitDir || goesBack || !refs?.branch) continue;
+      draft.withdraw([refPath(gitDir, refs.branch)], "other session");
+    }
+  }
+
+  function mergeIndex(draft: Draft, index: string): void {
+    const step = draft.steps.get(index);
+    if (!step) return;
+    const changes = (draft.editsOf.get(index) ?? []).map((edit) => edit.change);
+    const version = Merges.index(draft.project, draft.git, changes, step.present);
+    if (version === step.present) draft.steps.delete(index);
+    else if (version) step.version = version;
+    else draft.leave(index, "unknown");
+  }
+
+  /**
+   * A new stash or branch may be where a file's earlier content went. It is removed only if that
+   * file goes back, and no ref moves if such a file cannot be written.
+   */
+  function tieToFiles(draft: Draft, gitDir: string): void {
+    const wentIntoGit = ({ change }: Edit): boolean =>
+      !locate(change.path) && !!(change.isKept || change.commit);
+    const files = Basics.unique(
+      draft.request.edits.filter(wentIntoGit).map((edit) => edit.change.path),
+    );
+    const steps = stepsIn(draft, gitDir, "refs", "index", "state");
+    const removedRefs = steps.filter((step) => refAt(step.path) && isRemoval(step));
+    if (files.some((file) => draft.left.has(file)))
+      draft.withdraw(pathsOf(removedRefs), "together");
+    const needs = files.filter((file) => draft.steps.has(file));
+    for (const step of steps) step.needs = [...step.needs, ...needs];
+  }
+
+  /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
+  function rescueCommits(draft: Draft, gitDir: string): void {
+    for (const file of draft.left.keys()) {
+      const lost = draft.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
+      const ref = refAt(file);
+      if (lost?.kind !== "ref" || ref?.gitDir !== gitDir) continue;
+      const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
+      const beside = refPath(commonDirOf(gitDir), `${name}-restored-${draft.request.id}`);
+      const version: Trees.Known = { kind: "ref", commit: lost.commit };
+      draft.steps.set(beside, { path: beside, present: ABSENT, version, needs: [] });
+    }
+  }
+
+  /** What goes back may need objects that `git gc` has pruned since. One too many does no harm. */
+  function addGoneObjects(draft: Draft, gitDir: string): void {
+    for (const { change, index } of draft.history.edits) {
+      const { path: file, before: version } = change;
+      const place = index > draft.since && version.kind === "file" ? locate(file) : undefined;
+      const isObject = place?.part === "objects" && place.gitDir === commonDirOf(gitDir);
+      if (!isObject || draft.steps.has(file) || draft.sightOf(file).kind !== "absent") continue;
+      draft.steps.set(file, { path: file, present: ABSENT, version, needs: [], isOptional: true });
+    }
+  }
+}
+
+/** Core. The two kinds of plan: that of a rewind, and that of an undo. */
+namespace Planner {
+  const { databaseOf, isSame } = Trees;
+  const { locate, refAt } = Repositories;
+  type Draft = Plans.Draft;
+  type Edit = Journal.Edit;
+  type Change = Looks.Change;
+
+  function chosenPaths(draft: Draft): string[] {
+    const { paths } = draft.request;
+    const isChosen = (file: string): boolean =>
+      paths.length === 0 || paths.some((it) => Files.contains(it, file)) || draft.isNamed(file);
+    return [...draft.editsOf.keys()].filter((it) => isChosen(it) && GitPlans.mayRestore(draft, it));
+  }
+
+  function finish(draft: Draft): Plans.Plan {
+    GitPlans.leaveCommitted(draft);
+    Ties.keepDatabasesWhole(draft);
+    const moves = Ties.findMoves(draft);
+    const repositories = GitPlans.planRepositories(draft);
+    Ties.tieMoves(draft, moves);
+    const { request, steps, left, created } = draft;
+    return { id: request.id, steps: [...steps.values()], left, created, repositories };
+  }
+
+  /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
+  export function rewind(draft: Draft): Plans.Plan {
+    for (const file of chosenPaths(draft)) {
+      const standing = draft.history.standing(file, draft.since);
+      const oldest = standing.findLastIndex((edit) => draft.isOurs(edit));
+      rewindPath(draft, file, standing.slice(0, oldest + 1));
+    }
+    return finish(draft);
+  }
+
+  function rewindPath(draft: Draft, file: string, newestFirst: Edit[]): void {
+    const isEnd = (edit: Edit): boolean => draft.isForeign(edit) && !draft.isForced(file);
+    const { before: onTop, rest } = Basics.splitAt(newestFirst, isEnd);
+    const oldest = onTop.findLast((edit) => draft.isOurs(edit))?.change;
+    if (rest.length > 0) draft.leave(file, oldest ? "partly" : Plans.reasonFor(rest[0]));
+    if (oldest) draft.want(file, oldest.before, oldest.commit);
+  }
+
+  /**
+   * Puts back what the edits destroyed or changed. What they created stays, unless `isExact`, or
+   * they moved HEAD or a merge, whose files then have no place.
+   */
+  export function undo(draft: Draft, isExact: boolean): Plans.Plan {
+    const chosen = new Set(chosenPaths(draft));
+    const changes = Journal.netChanges(draft.request.edits).filter((it) => chosen.has(it.path));
+    const movesHead = ({ path: file }: Change): boolean =>
+      refAt(file)?.name === "HEAD" || locate(file)?.part === "state";
+    const goes = isExact || changes.some(movesHead) ? () => true : belongsToOthers(draft, changes);
+    for (const change of changes) {
+      const { path: file, before, after } = change;
+      if (before.kind !== "absent" || goes(change)) undoPath(draft, change);
+      else if (after.kind !== "folder" && !locate(file)) draft.created.push(file);
+    }
+    // A new folder goes with the files that were moved into it.
+    const above = new Set([...draft.steps.keys()].flatMap(foldersAbove));
+    for (const { path: file, before } of changes) {
+      if (before.kind === "absent" && above.has(file)) draft.want(file, before);
+    }
+    return finish(draft);
+  }
+
+  /** Finds whether something new is part of another change, and so goes back with that. */
+  function belongsToOthers(draft: Draft, changes: Change[]): (change: Change) => boolean {
+    const pathsWhere = (kinds: string[]): Set<string> =>
+      new Set(changes.filter(({ before }) => kinds.includes(before.kind)).map((it) => it.path));
+    const [replaced, fresh] = [pathsWhere(["file", "link"]), pathsWhere(["absent"])];
+    const originOf = Ties.originFinder(draft);
+    return ({ path: file, after }) => {
+      const place = locate(file);
+      const isInTheWay = Files.findUp(file, (above) => replaced.has(above)) !== undefined;
+      const database = databaseOf(file);
+      const isOfOldDatabase = file !== database && !fresh.has(database) && !!Files.lstat(database);
+      const isInOldRepository = place !== undefined && !fresh.has(place.gitDir);
+      const isOfWhole =
+        isInOldRepository && (place.part === "index" || draft.asFiles.has(place.gitDir));
+      return isInTheWay || isOfOldDatabase || isOfWhole || originOf(after) !== undefined;
+    };
+  }
+
+  /** Each of our edits is taken out in turn, the newest first. What others did in between stays. */
+  function undoPath(draft: Draft, { path: file, before, commit }: Change): void {
+    let version = draft.sightOf(file);
+    if (draft.isForced(file) || version.kind === "unknown" || isSame(before, version)) {
+      draft.want(file, before, commit);
+      return;
+    }
+    for (const { change } of (draft.editsOf.get(file) ?? []).toReversed()) {
+      const earlier: Trees.Known | undefined = isSame(change.after, version)
+        ? change.before
+        : Merges.text(draft.project, draft.git, change, version);
+      if (!earlier) {
+        draft.leave(file, "conflict");
+        return;
+      }
+      version = earlier;
+    }
+    draft.want(file, version, commit);
+  }
+
+  function foldersAbove(file: string): string[] {
+    const folder = path.dirname(file);
+    return folder === file ? [] : [folder, ...foldersAbove(folder)];
   }
 }
 
@@ -4116,7 +4290,8 @@ namespace Restore {
       const children = isToGo ? Files.children(step.path) : [];
       const isBusy = !children?.every(({ name }) => gone.has(Files.join(step.path, name)));
       if (!isBusy) kept.push(step);
-      else if (!gone.delete(step.path)) kept.push({ ...step, present: Trees.ABSENT });
+      else if (step.version.kind === "absent") gone.delete(step.path);
+      else kept.push({ ...step, present: Trees.ABSENT });
     }
     return kept.reverse();
   }
@@ -4176,7 +4351,8 @@ namespace Restore {
     const failures = new Map(plan.failures);
     const files = steps.filter((step) => !refAt(step.path));
     new Mover(project, files, failures).run();
-    for (const step of steps.filter((it) => refAt(it.path))) moveRef(project, step, failures);
+    const refs = steps.filter((step) => refAt(step.path));
+    for (const step of withoutFailed(refs, failures)) moveRef(project, step, failures);
 
     project.checkpoint("after", new Deadline(HOUR));
     for (const step of steps.filter((it) => !failures.has(it.path) && !isDone(project, it))) {
@@ -4241,6 +4417,8 @@ namespace Restore {
     private readonly twins = new Map<string, string>();
     /** The files that are still to be moved back from where they stand. */
     private readonly sources: Set<string | undefined>;
+    /** The paths that get something, as a disk that ignores case compares them. */
+    private readonly namesakes: Set<string>;
 
     constructor(
       private readonly project: Project,
@@ -4249,14 +4427,15 @@ namespace Restore {
     ) {
       this.byPath = new Map(steps.map((step) => [step.path, step]));
       this.sources = new Set(steps.map((step) => step.from));
+      const puts = steps.filter((step) => step.version.kind !== "absent");
+      this.namesakes = new Set(puts.map((step) => Files.folded(step.path)));
     }
 
     run(): void {
       try {
         this.findTwins();
         for (const step of this.steps) this.attempt(step, () => this.draft(step));
-        // A removal waits for the steps that it needs, unless it is itself in their way.
-        while (this.pass(true) || this.pass(false));
+        for (let isMoving = true; isMoving; ) isMoving = this.pass();
         for (const step of this.pending()) this.failures.set(step.path, "something is in its way");
         for (const step of this.steps.toReversed()) this.attempt(step, () => this.setMode(step));
       } finally {
@@ -4284,16 +4463,24 @@ namespace Restore {
     }
 
     /** Returns whether it got anywhere. */
-    private pass(waits: boolean): boolean {
+    private pass(): boolean {
       const progress = (): number => this.done.size + this.failures.size + this.cleared.size;
       const before = progress();
       for (const step of this.pending()) this.attempt(step, () => this.put(step));
+      // A removal waits for the steps that it needs, unless it is itself in their way.
       const isReady = ({ path: file, needs }: Step): boolean =>
-        !waits || needs.every((other) => other === file || this.done.has(other));
+        needs.every((other) => this.done.has(other) || !this.isAwaited(other, file));
       for (const step of this.pending().reverse().filter(clears).filter(isReady)) {
         this.attempt(step, () => this.clear(step));
       }
       return progress() > before;
+    }
+
+    private isAwaited(needed: string, by: string): boolean {
+      const [one, other] = [needed, by].map(Files.folded);
+      const isInTheWay = Files.contains(one, other) || Files.contains(other, one);
+      const step = this.byPath.get(needed);
+      return step !== undefined && step.version.kind !== "absent" && !clears(step) && !isInTheWay;
     }
 
     /** Whether all that would be lost by replacing or removing what stands here is in the store. */
@@ -4311,7 +4498,9 @@ namespace Restore {
       if (this.sources.has(file) || this.cleared.has(file)) return;
       demand(Files.isReal(path.dirname(file)) || !lstat(file), "a link now leads to it");
       // What has come back under another spelling answers to this one too.
-      const isOther = path.basename(Files.spelledOnDisk(file)) !== path.basename(file);
+      const hasNamesake = this.namesakes.has(Files.folded(file)) && step.version.kind === "absent";
+      const isOther =
+        hasNamesake && path.basename(Files.spelledOnDisk(file)) !== path.basename(file);
       const stats = isOther ? undefined : lstat(file);
       if (stats?.isDirectory()) {
         if (Files.children(file)?.length) return;
@@ -4433,8 +4622,8 @@ namespace Restore {
     }
   }
 
-  function twinKey({ hash, inode, born }: Trees.FileVersion): string {
-    return `${hash}:${inode}:${born}`;
+  function twinKey(version: Trees.FileVersion): string {
+    return `${version.hash}:${Trees.identityOf(version)}`;
   }
 
   /** It stays open to guard until all that it holds is back. */
@@ -4484,7 +4673,7 @@ namespace Upkeep {
     if (!isFilling && !hasBacklog && !writer.isShort && day <= tidiedDay) return;
     const attempt = Store.folder(env, "tidy.started");
     const pauseMs = isFilling || hasBacklog ? START_MS : MINUTE;
-    if (Math.abs(Files.ageOf(attempt)) < pauseMs || Files.isLocked(lockFile(env))) return;
+    if (Math.abs(Files.ageOf(attempt)) < pauseMs || Files.isLocked(Store.keepersLock(env))) return;
     Files.writeWhole(attempt, "");
     startDetached(env, "tidy");
   }
@@ -4498,13 +4687,9 @@ namespace Upkeep {
     child.on("error", () => undefined).unref();
   }
 
-  function lockFile(env: Environment): string {
-    return Store.folder(env, "tidy.lock");
-  }
-
   /** Runs `work` as the only process that may remove copies. */
   export function asKeeper<T>(env: Environment, work: () => T): T {
-    const release = Files.lock(lockFile(env), Files.tenure(PATIENCE_MS, HOUR));
+    const release = Files.lock(Store.keepersLock(env), Files.tenure(PATIENCE_MS, HOUR));
     try {
       return work();
     } finally {
@@ -4521,9 +4706,9 @@ namespace Upkeep {
       const project =
         fs.existsSync(Checkpoints.backlogFile(folder)) && Projects.read(folder)?.project;
       if (!project) continue;
-      Files.remove(Checkpoints.backlogFile(folder));
-      // If this fails, the project's next call finds the backlog again.
+      // If this fails or misses something, the project's next call finds the backlog again.
       Basics.problemOf(() => Checkpoints.finish(policyOf(project)));
+      Files.remove(Checkpoints.backlogFile(folder));
     }
   }
 
@@ -4653,6 +4838,7 @@ namespace Upkeep {
       Trees.using(folder, (tree) => holdings.addTree(tree, estimate > ROOMY * capBytes));
       holdings.addJournal(Journal.allLines(Journal.fileIn(folder)));
     }
+    const counted = Store.readLedger(env).bytes;
     const objects = Files.allPathsIn(Store.folder(env, "objects")).flatMap(Files.allPathsIn);
     const copies = objects.map((file): Stored => {
       const hash = path.basename(file);
@@ -4663,22 +4849,26 @@ namespace Upkeep {
     const unused = copies.filter(({ worth }) => worth === WORTH.unused);
     const freed = sum(unused.map((copy) => copy.bytes));
     const used = copies.filter(({ worth }) => worth > WORTH.unused);
-    const left = storeBytes(env) - freed;
+    const left = overheadBytes(env) + sum(used.map((copy) => copy.bytes));
     const victims = victimsAmong(used, left, capBytes, Store.freeBytes(env) + freed);
     sweep(env, [...unused, ...victims], marks);
 
-    const bytes = storeBytes(env);
-    Store.writeLedger(env, { ...Store.readLedger(env), bytes, tidiedDay: day, tidiedBytes: bytes });
+    const ledger = Store.readLedger(env);
+    const addedMeanwhile = Math.max(0, ledger.bytes - counted);
+    const bytes = left - sum(victims.map((copy) => copy.bytes)) + addedMeanwhile;
+    Store.writeLedger(env, { ...ledger, bytes, tidiedDay: day, tidiedBytes: bytes });
   }
 
   function ownBytes(stats?: fs.Stats): number {
     return stats && (stats.nlink === 1 || stats.isDirectory()) ? 512 * stats.blocks : 0;
   }
 
-  function storeBytes(env: Environment, file = Store.folder(env)): number {
+  /** What the store takes apart from the copies: its folders, trees and journals. */
+  function overheadBytes(env: Environment, file = Store.folder(env)): number {
     const stats = lstat(file);
-    const below = stats?.isDirectory() ? Files.pathsIn(file) : [];
-    return ownBytes(stats) + sum(below.map((child) => storeBytes(env, child)));
+    const holdsCopies = path.dirname(file) === Store.folder(env, "objects");
+    const below = stats?.isDirectory() && !holdsCopies ? Files.pathsIn(file) : [];
+    return ownBytes(stats) + sum(below.map((child) => overheadBytes(env, child)));
   }
 
   /** Cuts the old start off a journal. A project with none left goes whole. */
@@ -4696,9 +4886,8 @@ namespace Upkeep {
 
   /** Drops the files that checkpoints no longer look at, unless the journal still speaks of them. */
   function prune(tree: Trees.Tree, lines: Journal.Line[]): void {
-    const { roots, calls } = tree.state;
     const named = lines.flatMap((line) => (line.kind === "begin" ? line.call.paths : []));
-    const active = [...roots, ...calls.flatMap((call) => call.roots)].map((root) => root.path);
+    const active = Checkpoints.rootsIn(tree).map((root) => root.path);
     const kept = new Set([...named, ...active]);
     const isEnd = (above: string): boolean => kept.has(above) || !!tree.find(above)?.gap;
     for (const node of tree.filesBelow("/")) {
@@ -4779,18 +4968,19 @@ namespace Upkeep {
       const earlier = changes.filter(isChosen).flatMap(({ before, after }) => [before, after]);
       return [...earlier, ...nodes.filter(isChosen).map((node) => node.seen)];
     };
-    const count = Store.whileAlone(env, () => {
+    return Store.whileAlone(env, () => {
       const files = Store.projectFolders(env)
         .flatMap(versionsIn)
         .filter((it) => it.kind === "file");
       const hashes = new Set(files.flatMap(({ hash, older }) => hash ?? older?.hash ?? []));
       disown(env, hashes);
       const objects = [...hashes].map((hash) => Store.objectFile(env, hash)).filter(lstat);
+      const freed = sum(objects.map((object) => ownBytes(lstat(object))));
       for (const object of objects) Files.remove(object);
+      const ledger = Store.readLedger(env);
+      if (freed) Store.writeLedger(env, { ...ledger, bytes: Math.max(0, ledger.bytes - freed) });
       return objects.length;
     });
-    if (count) Store.writeLedger(env, { ...Store.readLedger(env), bytes: storeBytes(env) });
-    return count;
   }
 
   export function forgetAll(env: Environment): void {
@@ -4914,21 +5104,21 @@ namespace Globs {
    * `~/` is anchored there, and any other matches at any depth. `!glob` is an exception.
    */
   export class PathSet {
-    private readonly included: Segment[][];
-    private readonly excepted: Segment[][];
-    /** Rules out most paths at little cost: each glob has some plain text that a match must hold. */
-    private readonly hint: RegExp;
+    private readonly included: PathGlob[];
+    private readonly excepted: PathGlob[];
+    /** Any of the hints. It rules out most paths at little cost. */
+    private readonly anyHint: RegExp;
 
     constructor(globs: string[], home: string) {
       const isException = (glob: string): boolean => glob.startsWith("!");
-      const exceptions = globs.filter(isException).map((glob) => glob.slice(1));
-      this.included = globs.filter((glob) => !isException(glob)).map((g) => segmentsOf(g, home));
-      this.excepted = exceptions.map((glob) => segmentsOf(glob, home));
-      this.hint = new RegExp(
-        globs
-          .filter((glob) => !isException(glob))
-          .map(hintOf)
-          .join("|") || "(?!)",
+      const parse = (glob: string): PathGlob => ({
+        segments: segmentsOf(glob, home),
+        hint: hintOf(glob),
+      });
+      this.included = globs.filter((glob) => !isException(glob)).map(parse);
+      this.excepted = globs.filter(isException).map((glob) => parse(glob.slice(1)));
+      this.anyHint = new RegExp(
+        this.included.map(({ hint }) => escapeRegex(hint)).join("|") || "(?!)",
       );
     }
 
@@ -4938,21 +5128,33 @@ namespace Globs {
 
     /** Names at or above `below` take no part in a match at any depth. */
     has(file: string, below = "/"): boolean {
-      if (!this.hint.test(`/${file.toLowerCase()}/`)) return false;
-      const names = namesOf(file);
-      const first = Files.contains(below, file) ? namesOf(below).length : 0;
-      const matches = (glob: Segment[]): boolean =>
-        matchesFrom(glob, 0, names, glob[0] === "**" ? first : 0);
+      const text = `/${file.toLowerCase()}/`;
+      if (!this.anyHint.test(text)) return false;
+      const rest = Files.contains(below, file)
+        ? `/${file.slice(below.length).toLowerCase()}/`
+        : text;
+      const matches = ({ segments, hint }: PathGlob): boolean => {
+        const isAnywhere = segments[0] === "**";
+        if (!(isAnywhere ? rest : text).includes(hint)) return false;
+        return matchesFrom(segments, 0, namesOf(isAnywhere ? rest : file), 0);
+      };
       return this.included.some(matches) && !this.excepted.some(matches);
     }
   }
 
-  /** The longest plain text in one name of a glob, with the slash that it begins or ends at. */
+  /** `hint` is plain text that any match must hold. */
+  interface PathGlob {
+    segments: Segment[];
+    hint: string;
+  }
+
+  /** The longest plain text in one name of a glob, with the slashes that it begins or ends at. */
   function hintOf(glob: string): string {
     const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
     const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
-    return escapeRegex(
-      pieces.reduce((one, other) => (other.length > one.length ? other : one), "/"),
+    return pieces.reduce(
+      (longest, piece) => (piece.length > longest.length ? piece : longest),
+      "/",
     );
   }
 
@@ -12109,6 +12311,7 @@ namespace Inventory {
 namespace Losses {
   const { MB, HOUR, groupBy, remember } = Basics;
   const { locate, refAt, tipsOf } = Repositories;
+  const { contentKeysOf } = Trees;
   type Change = Looks.Change;
   type Known = Trees.Known;
   type Refs = Repositories.Refs;
@@ -12168,6 +12371,8 @@ namespace Losses {
       const destroyed = ofFiles.filter((change) => !change.isOutput && this.destroys(change));
       this.markMoved([...ofFiles.filter(isWiped), ...destroyed]);
       this.markCopied(destroyed.filter((change) => !change.isKept));
+      // Reading the copies may have used up git's time.
+      this.scan.git.deadline = new Basics.Deadline(Basics.LIMIT.askingMs);
       for (const [checkout, own] of groupBy(destroyed, (it) => this.checkoutOf(it.path))) {
         if (checkout) this.markCommitted(checkout, own);
       }
@@ -12320,9 +12525,15 @@ namespace Losses {
         head?.kind === "file" &&
         this.changes.some(({ after }) => after.kind === "file" && Trees.isUntouched(head, after));
       const isOwnHistory = path.basename(gitDir) === ".git" && earlier?.head !== undefined;
-      // Where git was only slow or missing, it proves nothing that it could not read the refs.
-      const isBroken = now !== null || this.scan.git.lines({}, "version") !== undefined;
-      if (sign && isOwnHistory && isBroken && !isMoved) sign.isLoss = true;
+      const wasUnreadable = now === null;
+      if (sign && isOwnHistory && !isMoved && (!wasUnreadable || this.isBroken(gitDir)))
+        sign.isLoss = true;
+    }
+
+    /** Where git was only slow or missing, it proves nothing that it could not read the refs. */
+    private isBroken(gitDir: string): boolean {
+      const { git } = this.scan;
+      return !Repositories.readRefs(git, gitDir) && git.lines({}, "version") !== undefined;
     }
 
     private markGoneCommits(gitDir: string, now: Refs, changes: Change[]): void {
@@ -12339,32 +12550,42 @@ namespace Losses {
       }
     }
 
-    /** Another session may be at work in a worktree or a repository that this tree holds too. */
+    /** Others may be at work in a worktree or a repository of which this tree holds a part. */
     private markNeighbours(): void {
       const { env, project } = this.scan;
-      const { calls, refs } = this.tree.state;
+      const { calls } = this.tree.state;
       if (calls.length === 0) return;
-      const ownDir = this.scan.repositoryAt(project)?.gitDir ?? "";
-      const ownBranches = [refs[ownDir]?.branch, this.earlierRefs[ownDir]?.branch];
       const since = Math.min(...calls.map((call) => call.at));
-      const sessions = new Map<string, string[]>();
+      const known = new Map<string, string[]>();
+      const neighboursIn = (root: string): string[] =>
+        remember(known, root, () => {
+          const isSeen = this.tree.sightOf(root).kind !== "unknown";
+          return isSeen ? sessionsAtWork(env, root, since) : [UNSEEN_NEIGHBOUR];
+        });
       for (const change of this.changes) {
-        const gitDir = locate(change.path)?.gitDir;
-        const root = gitDir ? workTreeOf(gitDir) : this.checkoutOf(change.path)?.root;
-        const ref = refAt(change.path);
-        if (!root || root === project || (ref && ownBranches.includes(ref.name))) continue;
-        const there = remember(sessions, root, () => sessionsAtWork(env, root, since));
-        if (there.length) change.neighbours = there;
+        const others = this.checkoutsSharing(change.path).filter((root) => root !== project);
+        const neighbours = others.flatMap(neighboursIn);
+        if (neighbours.length) change.neighbours = Basics.unique(neighbours);
       }
     }
-  }
 
-  function contentKeysOf(version: Known): string[] {
-    if (version.kind !== "file") return [];
-    return [
-      version.hash ?? `${version.size}@${version.mtime}`,
-      `${version.inode}:${version.size}@${version.mtime}`,
-    ];
+    /** The working trees from which a path could have been changed. */
+    private checkoutsSharing(file: string): string[] {
+      const gitDir = locate(file)?.gitDir;
+      if (!gitDir) return [this.checkoutOf(file)?.root ?? []].flat();
+      const name = refAt(file)?.name;
+      if (!name || name === "HEAD") return workTreesOf(gitDir);
+      const all = Object.keys(this.tree.state.refs).filter(
+        (it) => Repositories.commonDirOf(it) === gitDir,
+      );
+      // A branch moves with the HEAD that is on it, and a stash with the index that it came from.
+      const movesWith = (other: string): boolean => {
+        const { before, after } = this.byPath.get(Repositories.refPath(other, "HEAD")) ?? {};
+        const isOnIt = [before, after].some((side) => side?.kind === "ref" && side.label === name);
+        return name.startsWith(Repositories.STASH) ? this.byPath.has(`${other}/index`) : isOnIt;
+      };
+      return (all.some(movesWith) ? all.filter(movesWith) : all).flatMap(workTreesOf);
+    }
   }
 
   /** The blobs that commits bring, and the names of the files that the `own` ones touch. */
@@ -12387,10 +12608,13 @@ namespace Losses {
     return found;
   }
 
-  function workTreeOf(gitDir: string): string {
-    const isLinked = gitDir !== Repositories.commonDirOf(gitDir);
-    const pointer = isLinked ? Files.peekText(`${gitDir}/gitdir`)?.trim() : undefined;
-    return path.dirname(path.resolve(gitDir, pointer ?? "."));
+  /** Whoever works in a checkout whose files guard does not see from here. */
+  const UNSEEN_NEIGHBOUR = "elsewhere";
+
+  /** None for a bare repository, a submodule's, or one that has gone. */
+  function workTreesOf(gitDir: string): string[] {
+    const pointer = path.basename(gitDir) === ".git" ? gitDir : Files.peekText(`${gitDir}/gitdir`);
+    return pointer ? [path.dirname(path.resolve(gitDir, pointer.trim()))] : [];
   }
 
   /** The sessions that have had a call open in a project since a time. */
@@ -16292,6 +16516,7 @@ namespace Coverage {
 
   const MOST_LINKS = 2000;
   const MOST_LINK_ROOTS = 20;
+  const MOST_WORK_ROOTS = 200;
   const DATA_FOLDERS = [".config/", ".local/share/", ".", "Library/Application Support/"];
 
   /** The files in which a project gives its name, and where in them. */
@@ -16415,6 +16640,16 @@ namespace Coverage {
     rootsBehind(links: string[]): Root[] {
       const targets = links.slice(0, MOST_LINKS).filter(Files.stat).map(Files.realPath);
       return this.guessed(unique(targets)).slice(0, MOST_LINK_ROOTS);
+    }
+
+    rootsOfWork(): Root[] {
+      const { edits, untracked } = this.scan().repositoryAt(this.project) ?? {};
+      const files = [...(edits?.keys() ?? []), ...(untracked ?? [])];
+      // Git lists a repository inside this one as a folder.
+      return files
+        .filter((file) => !file.endsWith("/"))
+        .slice(0, MOST_WORK_ROOTS)
+        .map((file) => ({ path: file, kind: "alone" }));
     }
 
     private guessed(paths: string[]): Root[] {
@@ -17568,7 +17803,10 @@ namespace Saving {
     return {
       paths: isExact
         ? intended.flatMap(Files.withNewFolders)
-        : Basics.unique([...named, ...files]).slice(0, MOST_NAMED_PATHS),
+        : Basics.unique([...named, ...files, ...decision.refs.map(pathOf)]).slice(
+            0,
+            MOST_NAMED_PATHS,
+          ),
       foreseen: [...files, ...decision.refs.map(pathOf), ...intended],
       relied: files.flatMap((file) => Trees.copyOf(tree.sightOf(file))?.hash ?? []),
     };
@@ -18115,7 +18353,7 @@ namespace Hook {
       if (this.session.hasToldUncovered || !hasLeftOut) return;
       const lasting = policy
         .uncoveredIn(tree)
-        .filter((node) => !Trees.isFile(node) || node.seen.isLeftOut);
+        .filter((node) => (Trees.isFile(node) ? node.seen.isLeftOut : node.gap !== "unlisted"));
       const names = Basics.listed(lasting.map((node) => Files.nameIn(root, node.path)));
       if (names) this.tellOnce(`checkpoints do not cover ${names}; see \`guard status\`.`);
     }
@@ -21842,6 +22080,8 @@ namespace Server {
 
     begin(): void {
       const { env, server } = this;
+      // Left alone, a heap that holds a large tree grows to several times its size.
+      load.v8().setFlagsFromString("--heap-growing-percent=20");
       this.pool = new Threads.Pool();
       Threads.shrinkWhenQuiet();
       server.on("connection", (socket) => new Connection(socket, this));
@@ -24913,7 +25153,7 @@ namespace Moments {
 
 /** Carries out or only prints the plans of one command, and tells the sessions what went back. */
 namespace Restoring {
-  const { HOUR, Deadline, listed, localTime } = Basics;
+  const { Deadline, listed, localTime } = Basics;
   const { complain, print } = Terminal;
   const { describeRef, locate, refAt } = Repositories;
   type Checked = Restore.Checked;
@@ -24922,7 +25162,7 @@ namespace Restoring {
   /** What to take back in one project. */
   export interface Order {
     request: Omit<Plans.Request, "id">;
-    plan(planner: Plans.Planner): Plans.Plan;
+    plan(draft: Plans.Draft): Plans.Plan;
     /** The calls that it takes back in full. */
     operations: Journal.Operation[];
     /** Changes that it passes over, and that are worth a word. */
@@ -24931,11 +25171,8 @@ namespace Restoring {
   }
 
   export function check({ project, history }: Moments.Opened, order: Order, id: string): Checked {
-    const git = new Repositories.GitRunner(project.env, new Deadline(HOUR));
     const paths = order.request.paths.map((file) => Moments.asRecorded(history, file));
-    const plan = order.plan(
-      new Plans.Planner(project, git, history, { ...order.request, paths, id }),
-    );
+    const plan = order.plan(new Plans.Draft(project, history, { ...order.request, paths, id }));
     const planned = new Set(plan.steps.map((step) => step.path));
     const isChosen = (file: string): boolean =>
       paths.length === 0 || paths.some((it) => Files.contains(it, file));
@@ -25003,8 +25240,8 @@ namespace Restoring {
       return Basics.unique(this.plan.steps.flatMap((step) => this.lineOf(step) ?? []));
     }
 
-    private say({ version }: Pick<Step, "version">, what: string): string {
-      const verb = version.kind === "absent" ? "remove" : "restore";
+    private say(step: Step | undefined, what: string): string {
+      const verb = step?.version.kind === "absent" ? "remove" : "restore";
       return this.isToCome ? `would ${verb} ${what}` : `${verb}d ${what}`;
     }
 
@@ -25035,7 +25272,7 @@ namespace Restoring {
       const whole = repositories.find((top) => Files.contains(top, gitDir));
       if (whole) {
         const isPartial = [...failures.keys()].some((it) => Files.contains(whole, it));
-        const top = steps.find((it) => it.path === whole) ?? { version: { kind: "special" } };
+        const top = steps.find((it) => it.path === whole);
         return this.say(
           top,
           `${isPartial ? "only a part of " : ""}the repository ${this.nameOf(whole)}`,
@@ -25046,7 +25283,7 @@ namespace Restoring {
           ? ""
           : ` in ${this.nameOf(gitDir)}`;
       if (version.kind === "ref" || present.kind === "ref") return this.lineOfRef(step, of);
-      if (part === "index") return this.say({ version: present }, `what was staged${of}`);
+      if (part === "index") return this.say(undefined, `what was staged${of}`);
       if (part === "state") return this.say(step, `the merge, rebase or the like in progress${of}`);
       if (part === "objects") return isOptional ? undefined : this.say(step, `git's objects${of}`);
       return version.kind === "folder" || present.kind === "folder"
@@ -25075,12 +25312,13 @@ namespace Restoring {
     user: `since you have changed it. ${NAME_IT}`,
     "other session":
       "since another session has changed it. `guard rewind --all` takes that back too",
+    partly: "in part, since what lies further back would take somebody else's change with it",
     doubt: "since guard cannot tell who changed it. Name it, or use `guard rewind --all`",
     conflict: `since a later change conflicts. ${NAME_IT}, or see \`guard show ID --before FILE\``,
     committed: `since it has been committed or checked out since. ${NAME_IT}`,
     "moved in": "since it was moved here from a place that guard does not cover",
     "head moved": "since somebody else has moved HEAD since",
-    together: "since it was moved here, and its old place stays as it is",
+    together: "since it was moved or stashed there, and its old place stays as it is",
     unknown: "since guard cannot see what stands there now",
   };
 
@@ -25391,9 +25629,9 @@ namespace HistoryCommands {
       if (deed && values.before !== undefined)
         printBefore(opened, deed, Moments.resolvePath(env, values.before));
       if (!deed || values.before !== undefined) return deed !== undefined;
+      const chosen = paths.map((file) => Moments.asRecorded(history, file));
       const isChosen = ({ change }: Journal.Edit): boolean =>
-        paths.length === 0 ||
-        paths.some((it) => Files.contains(Moments.asRecorded(history, it), change.path));
+        chosen.length === 0 || chosen.some((it) => Files.contains(it, change.path));
       const edits = deed.edits.filter(isChosen);
       const changes = Stories.changesOf(project.root, edits);
       if (flags.has("json")) for (const change of changes) print(JSON.stringify(change));
@@ -25422,6 +25660,7 @@ namespace HistoryCommands {
       );
       const deadline = new Basics.Deadline(HOUR);
       project.checkpoint("thorough", deadline);
+      project.listRest([root], deadline);
       const waiting = policy
         .uncoveredIn(project.tree)
         .filter(Trees.isFile)
@@ -25511,8 +25750,8 @@ namespace UndoCommands {
         return Restoring.apply(opened, order, plan, command, isDryRun);
       }),
     );
-    const isSettled = ({ left, failures }: Restore.Checked): boolean =>
-      left.size + failures.size === 0;
+    const isSettled = ({ left, failures, created }: Restore.Checked): boolean =>
+      left.size + failures.size + created.length === 0;
     if (!plans.every(Restoring.isEmpty)) {
       if (!isDryRun) print(`To take this back: guard undo ${id}`);
     } else if (plans.length > 0 && plans.every(isSettled))
@@ -25530,7 +25769,7 @@ namespace UndoCommands {
 
   // ---- undo
 
-  /** Of what is in doubt, an undo takes back only what is named or destroyed. */
+  /** Of what is in doubt, an undo takes back what is named, has gone or, if it is chosen, was destroyed. */
   function undoOf(
     { project }: Opened,
     deed: Moments.Deed,
@@ -25539,7 +25778,9 @@ namespace UndoCommands {
   ): Order {
     const isDestroyed = ({ change }: Edit): boolean => {
       const hasGone = change.before.kind !== "absent" && change.after.kind === "absent";
-      return hasGone || change.isLoss || (isChosen && Losses.isMostlyReplaced(project.env, change));
+      return (
+        hasGone || (isChosen && (change.isLoss || Losses.isMostlyReplaced(project.env, change)))
+      );
     };
     const isNamed = ({ change }: Edit): boolean =>
       paths.some((it) => Files.contains(it, change.path));
@@ -25547,7 +25788,7 @@ namespace UndoCommands {
     const isExact = deed.operations.every(({ call }) => call.claim === "restore");
     return {
       request: { edits: deed.edits.filter(isTaken), paths, began: deed.at },
-      plan: (planner) => planner.undo(isExact),
+      plan: (draft) => Planner.undo(draft, isExact),
       operations: deed.operations,
       passedOver: deed.edits.filter(
         (edit) => !isTaken(edit) && edit.change.before.kind !== "absent",
@@ -25558,10 +25799,11 @@ namespace UndoCommands {
   /** What a change did, as a plain `guard undo` ranks it. "Work" is what git cannot bring back. */
   const GRAVITY = {
     nothing: 0,
-    changedCommitted: 1,
-    removedOutput: 2,
-    changedWork: 3,
-    destroyedWork: 4,
+    inDoubt: 1,
+    changedCommitted: 2,
+    removedOutput: 3,
+    changedWork: 4,
+    destroyedWork: 5,
   };
 
   function gravityOf(change: Looks.Change, isAlone: boolean): number {
@@ -25592,7 +25834,9 @@ namespace UndoCommands {
           const order = undoOf(opened, deed, [], false);
           const changes = Journal.netChanges(order.request.edits);
           const isAlone = changes.every((change) => Repositories.locate(change.path));
-          const gravity = changes.reduce((most, it) => Math.max(most, gravityOf(it, isAlone)), 0);
+          const worst = changes.reduce((most, it) => Math.max(most, gravityOf(it, isAlone)), 0);
+          const isSure = order.request.edits.some((edit) => edit.isSure);
+          const gravity = isSure ? worst : Math.min(worst, GRAVITY.inDoubt);
           return { deed, order, gravity };
         });
       const gravestFirst = ranked
@@ -25638,7 +25882,7 @@ namespace UndoCommands {
     const request = { edits: edits.sort((one, other) => one.index - other.index), paths, began: 0 };
     return {
       request,
-      plan: (planner) => planner.undo(false),
+      plan: (draft) => Planner.undo(draft, false),
       operations: [],
       passedOver: [],
       isStepBack: true,
@@ -25749,7 +25993,7 @@ namespace UndoCommands {
     )?.at;
     return {
       request: { edits, paths, began: began ?? deed.at, leavesGit: flags.has("files") },
-      plan: (planner) => planner.rewind(),
+      plan: Planner.rewind,
       operations: history.operations.filter((it) => it.index >= since && isOwn(it)),
       passedOver,
     };

@@ -341,3 +341,35 @@ test("undo of a call that changed nothing that guard sees says so, and what it d
   for (const id of ids)
     assert.match(place.run("undo", id), /guard saw no change by this call.*database servers/);
 });
+
+test("undoing a turn keeps what the user wrote in a file between two of its calls", () => {
+  const place = makeProject();
+  const text = (first, middle, last) => `${first}\n-\n-\n${middle}\n-\n-\n${last}\n`;
+  place.write("draft.txt", text(1, 2, 3));
+  place.prompt();
+  place.call(() => place.write("draft.txt", text("agent", 2, 3)));
+  place.write("draft.txt", text("agent", "user", 3));
+  place.call(() => place.write("draft.txt", text("agent", "user", "agent")));
+  place.run("undo", place.log().at(-1).turn);
+  assert.equal(place.read("draft.txt"), text(1, "user", 3));
+});
+
+test("a refused call in an idle session casts no doubt on another session's later turns", () => {
+  const { place, a, b } = twoSessions();
+  const before = place.tree();
+  a.begin("./format src/");
+  b.prompt();
+  assert.match(b.call(() => place.remove("src")).report.model, /This call destroyed/);
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+});
+
+test("a plain undo prefers what is surely the agent's to a loss in doubt", () => {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.write("README.md", "edited"));
+  place.call(() => {}, "./server &");
+  place.remove("draft.txt");
+  place.run("undo");
+  assert.deepEqual([place.read("README.md"), place.exists("draft.txt")], ["# Project\n", false]);
+});

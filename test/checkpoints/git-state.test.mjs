@@ -272,3 +272,84 @@ test("an edit that is formatted, committed and pushed in one call is no loss", (
   });
   assert.equal(report.model, "");
 });
+
+const IN_MAIN_CHECKOUT = {
+  commits: (place) => place.commit("draft.txt"),
+  "switches branches": (place) => place.git("switch", "-q", "wip"),
+  stashes: (place) => place.git("stash", "-q"),
+};
+
+for (const [what, operate] of Object.entries(IN_MAIN_CHECKOUT)) {
+  test(`a rewind in a worktree leaves the main checkout, where the user ${what} during a call`, () => {
+    const place = makeProject();
+    place.git("worktree", "add", "-q", "../second");
+    const there = { cwd: place.path("../second") };
+    agentIn(place, there).call(() => {
+      place.write("../second/report.txt", "the agent's");
+      operate(place);
+    });
+    const before = stateOf(place);
+    assert.equal(place.guard(["rewind"], there).status, 0);
+    assert.deepEqual(stateOf(place), before);
+    assert.equal(place.exists("../second/report.txt"), false);
+  });
+}
+
+test("a repository that a program moved in is not taken for its creation", () => {
+  const place = makeProject();
+  for (const _ of [1, 2]) place.prompt();
+  place.call(() => place.move("../other-project", "vendored"));
+  assert.match(place.run("rewind"), /left .*vendored\/\.git.* alone, since it was moved here/);
+  place.git("-C", "vendored", "fsck", "--full");
+  assert.equal(place.git("-C", "vendored", "status", "--short"), "M lib.js");
+});
+
+test("a repository that was moved within the project goes back whole", () => {
+  const place = makeProject();
+  place.move("../other-project", "nested");
+  const before = place.tree();
+  assert.equal(place.call(() => place.move("nested", "vendored")).report.model, "");
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+  place.git("-C", "nested", "fsck", "--full");
+});
+
+test("an undo leaves a new repository with its files", () => {
+  const place = makeProject();
+  const { id } = place.call(() => {
+    place.git("worktree", "add", "-q", "trees/try");
+    place.remove("draft.txt");
+  });
+  place.run("undo", id);
+  assert.equal(place.git("-C", "trees/try", "status", "--short"), "");
+});
+
+test("a stash stays while the file whose edits it holds is left alone", () => {
+  const place = makeProject();
+  place.call(() => place.git("stash", "-q"));
+  place.write("src/app.js", "the user's next");
+  place.run("rewind");
+  assert.equal(place.git("show", "stash:src/app.js"), "KEEP-modified");
+});
+
+test("the files of a merge stay once the user has committed on top of it", () => {
+  const place = projectWithHistory();
+  place.call(() => place.git("merge", "-q", "--no-edit", "upstream"));
+  place.commit("draft.txt");
+  const before = stateOf(place);
+  place.run("rewind");
+  assert.deepEqual(stateOf(place), before);
+});
+
+test("a project inside a bare repository's folder is covered like any other", () => {
+  const place = makeProject();
+  place.git("clone", "-q", "--bare", ".", "../app.git");
+  place.git("-C", "../app.git", "worktree", "add", "-q", "main", "main");
+  const there = { cwd: place.path("../app.git/main") };
+  const names = ["Cargo.lock", "logs/notes.txt"].map((name) => `../app.git/main/${name}`);
+  for (const name of names) place.write(name, name);
+  const { report } = agentIn(place, there).call(() => place.remove(...names));
+  assert.match(report.model, /2 items/);
+  assert.equal(place.guard(["undo"], there).status, 0);
+  assert.deepEqual(names.map(place.read), names);
+});
