@@ -1,33 +1,33 @@
-// What version 0.1.0 wrote opens whole: its saves, log, rules and trust. It is built from the history.
+// What earlier versions wrote opens whole: stores of format 1 and 2, the log, rules and trust.
+// Those versions are built from the history.
 import assert from "node:assert/strict";
 import { execFileSync, spawnSync } from "node:child_process";
 import { chmodSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { HOUR, makeProject, withFaults } from "../support/checkpoints.mjs";
+import { agentIn, HOUR, makeProject, withFaults } from "../support/checkpoints.mjs";
 import { makeHome, ROOT } from "../support/home.mjs";
 import { assertBlocked } from "../support/verdicts.mjs";
 
-const RELEASE = "6cc4086";
-
-function buildRelease() {
+function build(commit) {
   const { project, write } = makeHome();
   const git = ["-c", `safe.directory=${ROOT}`, "-C", ROOT];
   for (const name of ["guard.ts", "rules.json", "package.json", "tsconfig.json"])
-    write(name, execFileSync("git", [...git, "show", `${RELEASE}:${name}`], { encoding: "utf8" }));
+    write(name, execFileSync("git", [...git, "show", `${commit}:${name}`], { encoding: "utf8" }));
   const types = join(ROOT, "node_modules/@types");
   execFileSync(join(ROOT, "node_modules/.bin/tsc"), ["-p", project, "--typeRoots", types]);
   return join(project, "guard.js");
 }
 
-const OLD_GUARD = buildRelease();
+const FORMAT_1 = build("6cc4086");
+const FORMAT_2 = build("7863ecf");
 
 /** A project in which the old guard is installed. `upgrade` installs the new one over it. */
-function oldInstall() {
+function oldInstall(oldGuard = FORMAT_1) {
   const place = makeProject();
   function old(args, input) {
     const options = { env: place.env, cwd: place.project, input, encoding: "utf8" };
-    return spawnSync(process.execPath, [OLD_GUARD, ...args], options);
+    return spawnSync(process.execPath, [oldGuard, ...args], options);
   }
   assert.equal(old(["init", "claude"]).status, 0);
   return {
@@ -124,3 +124,96 @@ test("the user's rules and a trusted project's still apply, and status finds no 
     assert.match(place.run("check", command), /^allowed/, command);
   place.run("status");
 });
+
+/** The guard of format 2, with an agent whose hooks go to it. */
+function format2Install() {
+  const place = oldInstall(FORMAT_2);
+  const guard = (args, { input }) => place.old(args, input);
+  return { place, agent: agentIn({ ...place, guard }) };
+}
+
+function collectGarbage(place) {
+  place.git("reflog", "expire", "--expire=now", "--expire-unreachable=now", "--all");
+  place.git("gc", "-q", "--prune=now");
+}
+
+/** Loses one thing in each call, under the guard of format 2. The ids are those of its log. */
+function lossesInFormat2() {
+  const { place, agent } = format2Install();
+  place.write("docs/guide.md", "KEEP-staged\n");
+  place.git("add", "docs");
+  place.write("docs/guide.md", "KEEP-unstaged\n");
+  const before = { tree: place.tree(), commits: place.git("rev-parse", "HEAD", "wip") };
+  const lose = (change) => agent.call(change).id;
+  agent.prompt();
+  const ids = {
+    untracked: lose(() => place.remove("draft.txt")),
+    committed: lose(() => place.write("README.md", "overwritten\n")),
+    staged: lose(() => place.git("reset", "-q", "--", "docs")),
+    branch: lose(() => {
+      place.git("branch", "-D", "wip");
+      collectGarbage(place);
+    }),
+    repository: lose(() => place.remove(".git")),
+    ignored: lose(() => place.remove(".env")),
+    unfinished: agent.begin().id,
+  };
+  place.remove("notes/ideas.md");
+  return { place, before, ids };
+}
+
+/** Each gets the project ready, and returns the way to run guard in it. */
+const READERS = {
+  "the guard that wrote it": (place) => place.old,
+  "this guard, at once": (place) => {
+    place.upgrade();
+    return place.guard;
+  },
+  "this guard, after another turn and a tidy": (place) => {
+    place.upgrade();
+    place.prompt();
+    place.call(() => {});
+    assert.equal(place.guard(["tidy"], withFaults(place, { clockShift: HOUR })).status, 0);
+    return place.guard;
+  },
+};
+
+for (const [reader, prepare] of Object.entries(READERS)) {
+  test(`each loss in a store of format 2 is undone by ${reader}`, async (t) => {
+    const { place, before, ids } = lossesInFormat2();
+    const guard = prepare(place);
+    const undoes = (what, id, get, expected) =>
+      t.test(what, () => {
+        const { status, stdout, stderr } = guard(["undo", id]);
+        assert.equal(status, 0, stdout + stderr);
+        assert.equal(get(), expected, stdout + stderr);
+      });
+    const undoesFile = (what, id, name) =>
+      undoes(what, id, () => place.tree()[name], before.tree[name]);
+    const head = () => place.git("log", "--format=%H", "-1");
+    const commits = () => place.git("rev-parse", "HEAD", "wip");
+    const staged = () => place.git("show", ":docs/guide.md");
+
+    await undoesFile("a file that went after the last look", ids.unfinished, "notes/ideas.md");
+    await undoesFile("an ignored file", ids.ignored, ".env");
+    await undoes("the repository", ids.repository, head, before.commits.split("\n")[0]);
+    await undoes("an unpushed branch", ids.branch, commits, before.commits);
+    await undoes("a version that was only staged", ids.staged, staged, "KEEP-staged");
+    await undoesFile("a committed file", ids.committed, "README.md");
+    await undoesFile("an untracked file", ids.untracked, "draft.txt");
+    assert.deepEqual(place.tree(), before.tree);
+    assert.equal(place.git("show", "wip:wip.js"), "KEEP-wip");
+    assert.doesNotMatch(place.git("fsck", "--full"), /missing|broken/);
+  });
+
+  test(`a file that the user deleted after the last look in format 2 is found by ${reader}`, () => {
+    const { place, agent } = format2Install();
+    const before = place.tree();
+    agent.prompt();
+    agent.call(() => {});
+    place.remove("draft.txt");
+    const { status, stdout, stderr } = prepare(place)(["undo", "draft.txt"]);
+    assert.equal(status, 0, stdout + stderr);
+    assert.deepEqual(place.tree(), before);
+  });
+}
