@@ -13,8 +13,9 @@
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
  *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep
  *   Settings      Globs, Rules, Settings
- *   Reading       Values, Reader, Variables, Expansion, Arguments, Effects, Walker, Builtins,
- *                 Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
+ *   Reading       Values, Reader, Variables, Expansion, Arguments, Proof, Effects, Walker,
+ *                 Builtins, Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts,
+ *                 OtherShells, Tracer
  *   Deciding      Matcher, Commits, Inventory, Losses, Migration, Processes, Stakes, Verdict
  *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Coverage, Tools,
  *                 Calls, Replies, Judging, Saving, Events, Hook
@@ -34,7 +35,8 @@
  *   3. A restore loses nothing. It displaces a file only once a checked copy is in the store.
  *   4. Only what is surely the agent's is taken back unasked.
  *
- * Then read Verdict, which is the table of outcomes, and Hook, which is the path of one call.
+ * Then read Proof, which alone lets a call go without a checkpoint, Verdict, which is the table of
+ * outcomes, and Hook, which is the path of one call.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -69,7 +71,7 @@ const load = {
 
 /** Limits, errors, and the caller's environment. */
 namespace Basics {
-  export const VERSION = "0.2.0";
+  export const VERSION = "0.3.0";
   export const MB = 1024 * 1024;
   export const MINUTE = 60_000;
   export const HOUR = 60 * MINUTE;
@@ -2622,6 +2624,8 @@ namespace Journal {
     relied?: string[];
     /** It is an undo of a path, which goes one version further back each time. */
     isStepBack?: boolean;
+    /** Until it reports its end, it may still run beside its session's later calls. */
+    mayRunOn?: boolean;
   }
 
   export interface Ending {
@@ -2795,7 +2799,8 @@ namespace Journal {
     if (!("session" in sender) || sender.session !== call.session) return false;
     if (isBackground) return line.kind === "stop" && !line.hasBackground;
     // Each of these follows a look at the whole tree.
-    return line.kind === "begin" ? line.call.claim === "opaque" : line.kind !== "report";
+    if (line.kind === "begin") return line.call.claim === "opaque" && !call.mayRunOn;
+    return line.kind !== "report";
   }
 
   export function isRestore({ by }: Edit): boolean {
@@ -6546,7 +6551,7 @@ namespace Expansion {
   }
 
   /** A word as a glob, in which what was quoted is plain. */
-  export function asGlob(expander: Expander, word: Word, isInQuotes = false): Value {
+  function asGlob(expander: Expander, word: Word, isInQuotes = false): Value {
     const globOf = (part: Part): Value => {
       const value = join(valuesOf(expander, part), " ");
       const isPlain = "quoted" in part && part.quoted && !(isInQuotes && part.kind === "text");
@@ -7077,6 +7082,189 @@ namespace Arguments {
   }
 }
 
+/**
+ * Invariant 5. The one proof that a call only reads, and so needs no checkpoint. It looks at every
+ * command in every branch of the syntax tree, and evaluates nothing. What it does not know, it refuses.
+ */
+namespace Proof {
+  const { fits } = Globs;
+  const { UNKNOWN, isKnown } = Values;
+  type Parsed = Arguments.Parsed;
+  type Tree = Reader.Tree;
+  type Word = Reader.Word;
+
+  /** What the proof needs to know of one thing that a tool call does. */
+  export interface Act {
+    kind: string;
+    text?: string;
+    language?: string;
+    variables?: Record<string, string>;
+    words?: string[];
+  }
+
+  /** A checkpoint costs less than reading a longer text twice. */
+  const LONGEST_TEXT = 10_000;
+
+  export function onlyReads({ kind, text = "", language, variables = {}, words }: Act): boolean {
+    if (kind !== "shell") return kind === "read" || (words !== undefined && isReader(words));
+    const isPlain = text.length <= LONGEST_TEXT && Object.keys(variables).length === 0;
+    if (!isPlain || (language !== "bash" && language !== "zsh")) return false;
+    return Basics.unless(Basics.isExpected, () => isInert(Reader.read(text, language))) ?? false;
+  }
+
+  // ---- Syntax
+
+  function isInert(tree: Tree): boolean {
+    switch (tree.kind) {
+      case "simple":
+        return tree.words.every(isInertWord) && isInertCommand(tree.words);
+      case "redirected":
+        return tree.redirects.every(isInertRedirect) && isInert(tree.body);
+      case "pipeline":
+      case "list":
+        return tree.items.every(isInert);
+      case "chain":
+        return isInert(tree.first) && tree.links.every(({ item }) => isInert(item));
+      case "subshell":
+        return isInert(tree.body);
+      case "if":
+        return [tree.condition, tree.body, tree.otherwise].every((it) => !it || isInert(it));
+      case "while":
+        return isInert(tree.condition) && isInert(tree.body);
+      case "for":
+        return OWN_VARIABLE.test(tree.name) && tree.words.every(isInertWord) && isInert(tree.body);
+      case "case": {
+        const words = [tree.word, ...tree.arms.flatMap((arm) => arm.patterns)];
+        return words.every(isInertWord) && tree.arms.every((arm) => isInert(arm.body));
+      }
+      case "function":
+        return false;
+    }
+  }
+
+  /** Arithmetic, indexes, flags and glob qualifiers can each run text that a variable holds. */
+  function isInertWord(word: Word): boolean {
+    return word.every((part) => {
+      if (part.kind === "command") return isInert(part.body);
+      if (part.kind !== "parameter") return part.kind === "text";
+      const isPlain = !part.flags && !part.index && !/other|=/.test(part.operator ?? "");
+      return isPlain && isInertWord(part.word ?? []);
+    });
+  }
+
+  function isInertRedirect({ descriptor, operator, target }: Reader.Redirect): boolean {
+    if (!/^\d*$/.test(descriptor) || !isInertWord(target)) return false;
+    if (!operator.includes(">")) return true;
+    const sink = valueOfWord(target);
+    return sink === "/dev/null" || (operator === ">&" && (sink === "1" || sink === "2"));
+  }
+
+  /** A variable that no program, and no search for one, depends on. */
+  const OWN_VARIABLE = /^(?:(?!\w*path$)[a-z]\w*|[A-Z]|LC_\w+|LANG|TZ|IFS|NO_COLOR)$/;
+
+  function isInertCommand(words: Word[]): boolean {
+    const isSetting = ([first]: Word): boolean => {
+      const [, name = ""] = /^(\w+)=/.exec(Expansion.bare(first)) ?? [];
+      return OWN_VARIABLE.test(name);
+    };
+    const { rest } = Basics.splitAt(words, (word) => !isSetting(word));
+    return rest.length === 0 || isReader(rest.map(valueOfWord));
+  }
+
+  /** Unknown, unless the shell leaves it as it is written. */
+  function valueOfWord(word: Word): Values.Value {
+    const texts = word.map((part) => {
+      const isText = part.kind === "text" && isKnown(part.text);
+      const isLiteral = isText && (part.quoted || !/[*?{]|\[./.test(Values.show(part.text)));
+      return isLiteral ? part.text : UNKNOWN;
+    });
+    return texts.every(isKnown) ? texts.join("") : UNKNOWN;
+  }
+
+  // ---- Programs
+
+  const BUILTINS = ":|true|false|cd|pushd|popd|pwd|echo|test|dirname|basename|exit|break|continue";
+  const WRAPPERS = "timeout|time|nice|env|command|xargs";
+  /** What may stand between a wrapper and its command. */
+  const WRAPPER_WORD = /^(?:-[0r]|-[nP]\d*|\d+[smh]?)$/;
+
+  /** Whether these words are a known reader with known flags. */
+  export function isReader([name, ...args]: readonly Values.Value[]): boolean {
+    const [, program] =
+      /^(?:(?:\/usr)?\/bin\/)?([\w:-]+|\[\[?)$/.exec(Values.show(name ?? "")) ?? [];
+    if (!program) return false;
+    const readsAnything = fits(BUILTINS, program) || Rules.isListed("readers", program);
+    if (readsAnything || program.startsWith("[")) return true;
+    if (program === "printf") return /^[^-]/.test(Values.knownStart(args[0] ?? ""));
+    if (program === "command" && args[0] === "-v") return true;
+    if (fits(WRAPPERS, program)) {
+      const { rest } = Basics.splitAt(args, (arg) => !WRAPPER_WORD.test(Values.show(arg)));
+      return isReader(program === "xargs" ? [...rest, UNKNOWN] : rest);
+    }
+    return args.every(isKnown) && hasReadingArguments(new Arguments.Parsed(program, args));
+  }
+
+  function hasReadingArguments(args: Parsed): boolean {
+    const { program, words } = args;
+    const { readerFlags } = Rules.shipped();
+    if (program === "git") return isReadingGit(args);
+    if (program === "find") return !args.args.some((it) => FIND_ACTION.test(Values.show(it)));
+    if (program === "read")
+      return words.every((it) => OWN_VARIABLE.test(Values.show(it))) && hasOnly(args, "-r");
+    if (!Object.hasOwn(readerFlags, program) || !hasOnly(args, readerFlags[program])) return false;
+    if (program === "sed") return sedScripts(args).every(isPlainSedScript);
+    if (program === "awk") return !/system|[>|@]/.test(args.word(0));
+    // Its second operand is written.
+    return program !== "uniq" || words.length < 2;
+  }
+
+  /** A cluster such as `-rn` is also recorded by its letters. */
+  function hasOnly({ flags }: Parsed, allowed: string): boolean {
+    return flags.every(({ name }) => /^-\w{2,}$/.test(name) || fits(allowed, name));
+  }
+
+  const FIND_ACTION = /^-(?:delete|exec|ok|fprint|fls)/;
+
+  const SED_PRINTING = /[\s;\d,$!{}pdq=]/;
+  const SED_ADDRESS = /\/(?:\\.|[^\\/])*\//;
+  /** The group is the delimiter. */
+  const SED_SUBSTITUTION = /s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*/;
+  const SED_PART = Globs.anyOf(SED_PRINTING, SED_ADDRESS, SED_SUBSTITUTION);
+  /** A script that only prints or substitutes, and so neither writes a file nor runs a command. */
+  const PLAIN_SED_SCRIPT = new RegExp(`^(?:${SED_PART.source})*$`);
+
+  function sedScripts(args: Parsed): Values.Value[] {
+    const given = args.valuesOf("-e|--expression");
+    return given.length ? given : args.words.slice(0, 1);
+  }
+
+  function isPlainSedScript(script: Values.Value): boolean {
+    return isKnown(script) && script.length < 500 && PLAIN_SED_SCRIPT.test(script);
+  }
+
+  export const READING_VERBS =
+    "status|log|diff|show|blame|grep|ls-files|ls-tree|rev-parse|rev-list|describe|cat-file|" +
+    "shortlog|merge-base|show-ref|for-each-ref|check-ignore|name-rev|diff-tree|count-objects";
+  /** The starts of the flags with which those write a file or run a program. Git takes abbreviations. */
+  const ACTIVE_FLAGS = "--ou*|--ext*|--textc*|--filters|-O|--op*";
+  const LISTING_FLAGS = "-a|-r|-v|-vv|-l|--list|--all|--show-current|--merged|--no-merged|--sort";
+
+  function isReadingGit(all: Parsed): boolean {
+    const verb = all.word(0);
+    const verbAt = all.operands[0]?.at ?? 0;
+    const args = new Arguments.Parsed("git", all.args.slice(verbAt + 1));
+    if (!hasOnly(all.before(verbAt), "-C|-P|--no-pager|--no-optional-locks|--git-dir|--work-tree"))
+      return false;
+    if (args.has(ACTIVE_FLAGS)) return false;
+    if (fits(READING_VERBS, verb)) return true;
+    if (verb === "stash" || verb === "worktree")
+      return fits("list|show", Values.show(args.args[0] ?? ""));
+    return (
+      fits("branch|tag|remote", verb) && hasOnly(args, LISTING_FLAGS) && args.words.length === 0
+    );
+  }
+}
+
 /** The steps that a call might take, their effects, and the disk as earlier steps leave it. */
 namespace Effects {
   const { LIMIT, atMost } = Basics;
@@ -7163,7 +7351,7 @@ namespace Effects {
     isBulk: boolean;
     facts: ReadonlySet<string>;
     effects: Effect[];
-    /** It is proven to change nothing, apart from its effects. */
+    /** It changes no file, apart from its effects. This has no say in whether a checkpoint is taken. */
     onlyReads: boolean;
     /** The index at which a wrapper's command starts. */
     commandAt?: number;
@@ -7292,11 +7480,6 @@ namespace Effects {
   export function programName(word: Value): string {
     const name = path.basename(show(word).replace(/^@([\w-]+)\/cli\b/, "$1"));
     return name.slice(0, 100).replace(/(?<=.)[@:].*|\.exe$/s, "");
-  }
-
-  /** Whether the call is proven to change nothing. */
-  export function onlyReads({ steps }: Trace): boolean {
-    return steps.every((step) => step.onlyReads && !step.effects.some(isFileEffect));
   }
 
   export function inClass(shell: Context, name: Rules.PathClass, file: Value): boolean {
@@ -7844,20 +8027,12 @@ namespace Walker {
     return { ...flow, outputs: inTurn(condition.outputs, flow.outputs) };
   }
 
+  /** Any arm may run, or none. The words are expanded only for the commands in them. */
   function runCase(shell: Shell, tree: Node<"case">, input: Value): Flow {
-    const expander = expanderOf(shell);
-    const value = Expansion.single(expander, tree.word);
-    const globs = tree.arms.map((arm) => arm.patterns.map((it) => Expansion.asGlob(expander, it)));
-    const hasPatterns = tree.arms.some((arm) => arm.patterns.flat().some(isExtendedGlob));
+    const words = [tree.word, ...tree.arms.flatMap((arm) => arm.patterns)];
+    for (const word of words) Expansion.single(expanderOf(shell), word);
     const { state } = shell.scope;
-    const noArm: Flow = { ok: state, outputs: [""] };
-    const mayFallThrough = tree.arms.some((arm) => arm.fallsThrough);
-    if (isKnown(value) && globs.flat().every(isKnown) && !hasPatterns && !mayFallThrough) {
-      const matches = (glob: Value): boolean => Globs.compile(show(glob)).test(value);
-      const arm = tree.arms.find((_, index) => globs[index].some(matches));
-      return arm ? run(shell, state, arm.body, input) : noArm;
-    }
-    const flows = [noArm];
+    const flows: Flow[] = [{ ok: state, outputs: [""] }];
     let entered = state;
     for (const arm of tree.arms) {
       const flow = run(doubtful(shell), entered, arm.body, input);
@@ -7865,10 +8040,6 @@ namespace Walker {
       if (arm.fallsThrough) entered = merge(entered, stateAfter(flow)) ?? entered;
     }
     return either(flows);
-  }
-
-  function isExtendedGlob(part: Reader.Part): boolean {
-    return part.kind === "pattern";
   }
 
   /** One round of a loop. What leaves it by `break` or `continue` goes on with the rest. */
@@ -8241,33 +8412,17 @@ namespace Builtins {
       : changeFolder(shell, top, rest);
   }
 
-  function test(shell: Shell, { program, args }: Step): Flow {
+  /** A test is never decided: what guard knows of its words may be a guess. */
+  function test(shell: Shell, { args }: Step): Flow {
     const all = args.args.slice(0, args.args.at(-1) === "]" ? -1 : undefined);
     const isNegated = all[0] === "!" && all.length > 1;
     const words = all.slice(isNegated ? 1 : 0);
     const { state } = shell.scope;
-    const result = words.every(isKnown) ? decide(shell, words, program === "[[") : undefined;
     const isFolderTest = words.length === 2 && words[0] === "-d";
     const file = isFolderTest ? show(Effects.locate(shell, words[1])) : undefined;
     const ifTrue = file ? withFact(state, `folder ${file}`) : state;
-    const ok = result === false ? undefined : ifTrue;
-    const failed = result === true ? undefined : state;
-    return isNegated
-      ? { ok: failed, failed: ok, outputs: [""], isTest: true }
-      : { ok, failed, outputs: [""], isTest: true };
-  }
-
-  /** Texts are compared. That a file exists is trusted only in a script, which holds many tasks. */
-  function decide(shell: Shell, words: string[], hasGlobs: boolean): boolean | undefined {
-    const [first, second, third] = words;
-    if (words.length === 3 && ["=", "==", "!="].includes(second)) {
-      if (hasGlobs && /[*?[]/.test(third)) return undefined;
-      return (first === third) === (second !== "!=");
-    }
-    if (words.length !== 2) return undefined;
-    if (first === "-z" || first === "-n") return (second === "") === (first === "-z");
-    const isSeen = first === "-e" && Effects.exists(shell, Effects.locate(shell, second));
-    return shell.origin.script && isSeen ? true : undefined;
+    const [ok, failed] = isNegated ? [state, ifTrue] : [ifTrue, state];
+    return { ok, failed, outputs: [""], isTest: true };
   }
 
   /** Only a whole line read into one name is followed. */
@@ -8663,14 +8818,6 @@ namespace Programs {
 
   // ---- Editors and filters
 
-  const SED_PRINTING = /[\s;\d,$!{}pdq=]/;
-  const SED_ADDRESS = /\/(?:\\.|[^\\/])*\//;
-  /** The group is the delimiter. */
-  const SED_SUBSTITUTION = /s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*/;
-  const SED_PART = Globs.anyOf(SED_PRINTING, SED_ADDRESS, SED_SUBSTITUTION);
-  /** A script that only prints or substitutes, and so neither writes a file nor runs a command. */
-  const PLAIN_SED_SCRIPT = new RegExp(`^(?:${SED_PART.source})*$`);
-
   /** A substitution that drops the value of each `NAME=value` line. */
   const KEEPS_ONLY_NAMES =
     /(?:^| )s(.)(?:\^?\\?\((?:\[\^=\]|\[A-Z\w-]*\]|\\w)\\?[*+]=?\\?\))?=?\.[*+]\$?\1/;
@@ -8689,11 +8836,6 @@ namespace Programs {
 
   function sed(shell: Shell, step: Step): Result {
     const { args } = step;
-    const given = args.valuesOf("-e|--expression");
-    const scripts = given.length ? given : args.words.slice(0, 1);
-    const isPlain = (it: Value): boolean =>
-      isKnown(it) && it.length < 500 && PLAIN_SED_SCRIPT.test(it);
-    step.onlyReads = !args.has("-f|--file") && scripts.every(isPlain) && args.args.every(isKnown);
     const isInPlace = args.has("-i|--in-place");
     // With BSD's `-i ''`, or with `-i.bak -e`, it is unclear which operand is the script.
     const files = isInPlace ? args.words : filesAfterScript(step, "-e|-f|--expression|--file");
@@ -8703,7 +8845,6 @@ namespace Programs {
   export function awk(shell: Shell, step: Step): Value {
     const { args } = step;
     const script = args.word(0);
-    step.onlyReads = !args.has("-f|-i|-l") && !/system|[>|]|<unknown>/.test(script);
     const printsOnlyNames =
       args.mentions("-F==") && /print \$1\b/.test(script) && !/\$[02]\s*[};]|, ?\$2/.test(script);
     if (printsOnlyNames) return UNKNOWN;
@@ -9201,24 +9342,10 @@ namespace Git {
   /** A fact: an earlier step has stashed or committed the work. */
   export const WORK_IS_KEPT = "work is kept";
 
-  /** Flags with which a reading subcommand writes a file or runs a program. */
-  const ACTIVE_FLAGS = "--output|--ext-diff|--textconv|--filters|-O|--open-files-in-pager";
-  const READING =
-    "status|log|diff|show|blame|grep|ls-files|ls-tree|rev-parse|rev-list|describe|cat-file|" +
-    "shortlog|merge-base|show-ref|for-each-ref|check-ignore|name-rev|diff-tree|count-objects";
-  const LISTING_FLAGS = "-a|-r|-v|-vv|-l|--list|--all|--show-current|--merged|--no-merged|--sort";
   const BUILT_IN =
-    `${READING}|add|am|apply|bisect|branch|checkout|cherry-pick|clean|clone|commit|config|fetch|` +
+    `${Proof.READING_VERBS}|add|am|apply|bisect|branch|checkout|cherry-pick|clean|clone|commit|config|fetch|` +
     "gc|init|merge|mv|pull|push|rebase|reflog|remote|reset|restore|revert|rm|stash|submodule|" +
     "switch|tag|update-ref|worktree";
-
-  function onlyReads(verb: string, args: Parsed): boolean {
-    if (!args.args.every(isKnown) || args.has(ACTIVE_FLAGS)) return false;
-    if (Globs.fits(READING, verb)) return true;
-    if (verb === "stash" || verb === "worktree") return Globs.fits("list|show", args.word(0));
-    const onlyLists = args.flags.every((flag) => Globs.fits(LISTING_FLAGS, flag.name));
-    return Globs.fits("branch|tag|remote", verb) && onlyLists && args.words.length === 0;
-  }
 
   function locationOf(shell: Shell, options: Parsed): Effects.GitLocation {
     let { folder } = shell;
@@ -9242,7 +9369,6 @@ namespace Git {
     const args = new Arguments.Parsed("git", step.args.args.slice(verbAt + 1));
     step.git = locationOf(outer, options);
     step.folder = step.git.folder;
-    step.onlyReads = !options.has("-c|--config-env|--exec-path") && onlyReads(verb, args);
     const shell = { ...outer, folder: step.folder };
     const alias = Globs.fits(BUILT_IN, verb) ? undefined : aliasOf(shell, step, options, verb);
     if (alias !== undefined) return runAlias(outer, step, { options, verb, alias, args });
@@ -9553,16 +9679,7 @@ namespace Wrappers {
     return join(texts.map((text) => Walker.printed(runApart(shell, text))));
   }
 
-  /** A wrapper that changes nothing itself, so that a reader behind it is still a reader. */
-  function transparent(skipped: number): Effects.Handler {
-    return (shell, step) => {
-      step.onlyReads = !ownFlags(step.args, skipped).has("-o|--output");
-      return wrap(shell, step, step.args, skipped);
-    };
-  }
-
   function env(shell: Shell, step: Step): Result {
-    step.onlyReads = true;
     const [text] = ownFlags(step.args).valuesOf("-S|--split-string");
     if (text !== undefined) return runApart(shell, join([text, ...step.args.words], " "));
     const hasCommand = step.args.words.some((word) => !/^\w+=/.test(show(word)));
@@ -9571,7 +9688,6 @@ namespace Wrappers {
 
   /** `command` and `builtin` run in this very shell, past any function. */
   function command(shell: Shell, step: Step): Result {
-    step.onlyReads = true;
     if (ownFlags(step.args).has("-v|-V")) return join(step.args.words, "\n");
     const { state } = shell.scope;
     const flow = runWords(shell, state, step.args.args.slice(step.args.operands[0]?.at), step);
@@ -9621,7 +9737,6 @@ namespace Wrappers {
   }
 
   function xargs(shell: Shell, step: Step): Result {
-    step.onlyReads = step.program === "xargs";
     const starts = commandStarts(step.args);
     step.commandAt = starts.at(-1);
     const commands = starts.map((at) => step.args.args.slice(at));
@@ -9769,8 +9884,8 @@ namespace Wrappers {
   export const HANDLERS: Effects.Handlers = {
     env,
     "command|builtin": command,
-    "time|nice|stdbuf|noglob|nocorrect|exec": transparent(0),
-    "timeout|gtimeout": transparent(1),
+    "time|nice|stdbuf|noglob|nocorrect|exec": (shell, step) => wrap(shell, step),
+    "timeout|gtimeout": (shell, step) => wrap(shell, step, step.args, 1),
     "sudo|doas": (shell, step) =>
       ownFlags(step.args).has("-l|-v|-e") ? UNKNOWN : wrap(shell, step),
     "taskset|chrt|chroot|gosu|su-exec": (shell, step) => wrap(shell, step, step.args, 1),
@@ -10009,7 +10124,6 @@ namespace Find {
       const unlisted = searchRoot(shell, all, root, test);
       for (const action of compiler.actions) action.hits.push(...unlisted);
     }
-    step.onlyReads = words.every((word) => isKnown(word) && !/^-f(print|ls)/.test(word));
     const output = join(compiler.actions.map((action) => perform(shell, step, action)));
     return words.includes("-printf") ? Values.blur(output) : output;
   }
@@ -10020,7 +10134,6 @@ namespace Find {
       return Wrappers.runEach(shell, argv.slice(0, -1), fill);
     }
     if (name !== "-delete") return join([...hits, ""], "\n");
-    step.onlyReads = false;
     Programs.affectAll({ ...shell, isBulk: true }, step, "wipe", hits);
     return "";
   }
@@ -10559,7 +10672,6 @@ namespace Scripts {
     const flags = Wrappers.ownFlags(step.args);
     if (flags.has("-n|--version|--help")) return UNKNOWN;
     step.commandAt = Wrappers.commandStarts(step.args)[0];
-    step.onlyReads = flags.has("-c") && !flags.has("-l|-i");
     const argv = step.args.args.slice(step.commandAt ?? step.args.args.length);
     const dialect = step.program === "zsh" ? "zsh" : "bash";
     const shell: Shell = { ...outer, dialect, isCondition: false, loopExits: [], returns: [] };
@@ -11050,7 +11162,7 @@ namespace OtherShells {
 
 /** A tool call to its steps. This is the only way into the sections on reading. */
 namespace Tracer {
-  const { UNKNOWN, isKnown, show } = Values;
+  const { UNKNOWN, show } = Values;
   const { SLOT } = Variables;
   type Value = Values.Value;
   type Shell = Effects.Shell;
@@ -11116,35 +11228,12 @@ namespace Tracer {
     });
   }
 
-  /** Whether a program is a known reader with known flags. */
-  function isReader({ program, args }: Step): boolean {
-    if (Rules.isListed("readers", program)) return true;
-    const { readerFlags } = Rules.shipped();
-    if (!Object.hasOwn(readerFlags, program) || !args.args.every(isKnown)) return false;
-    const flags = readerFlags[program];
-    const isCluster = (name: string): boolean => /^-\w{2,}$/.test(name);
-    return args.flags.every(({ name }) => isCluster(name) || Globs.fits(flags, name));
-  }
-
-  /** A variable or a path can make a reader's name stand for any program. */
-  function isAsInstalled(shell: Shell, step: Step, name: Value): boolean {
-    const isPlainName = /^(\/usr)?(\/bin\/)?[^/]+$/.test(show(name));
-    const hasPlainSettings = step.assignments.every((it) =>
-      /^(LC_\w+|LANG|TZ|IFS|NO_COLOR)=/.test(it),
-    );
-    const names = [...shell.scope.state.variables.keys()];
-    return (
-      isPlainName && hasPlainSettings && !names.some((it) => /^(PATH|LD_|GIT_)|PAGER$/.test(it))
-    );
-  }
-
   /** Finds what one program does. */
   function runProgram(shell: Shell, step: Step, name: Value): Result {
     const profile = profileOf(step.program);
-    step.onlyReads = profile.isBuiltin || isReader(step);
+    step.onlyReads = profile.isBuiltin || Proof.isReader([name, ...step.args.args]);
     const listed = profile.isListed ? followListed(shell, step) : undefined;
     const result = listed ?? profile.handler?.(shell, step);
-    step.onlyReads &&= isAsInstalled(shell, step, name);
     if (result !== undefined || profile.isBuiltin) return result;
     const wrapped = profile.isListed ? Wrappers.wrapListed(shell, step) : undefined;
     const file = scriptNamed(shell, name);
@@ -15505,6 +15594,8 @@ namespace Agents {
     /** Words for the model are taken before a call too, not only after it. */
     listensBeforeCalls?: boolean;
     listensAtPrompts?: boolean;
+    /** It may stop waiting for a command, and tell no hook that this still runs. */
+    leavesCommandsRunning?: boolean;
     /** The delegating tools whose work may fire no hook, and so counts as their own. */
     unhooked?: string;
     usage?: {
@@ -15821,6 +15912,7 @@ namespace Agents {
       delegate: "spawn_agent",
       inert: "update_plan|view_image",
     },
+    leavesCommandsRunning: true,
     tell: tellNested,
     listensBeforeCalls: true,
     usage: {
@@ -17236,15 +17328,14 @@ namespace Calls {
   }
 
   /** Whether a command outlives its call: by request, by an `&`, or since the agent stopped waiting. */
-  function goesOn(payload: Payload, result: string): true | undefined {
+  function goesOn(payload: Payload): true | undefined {
     const input = inputOf(payload);
     const isAsked = ["run_in_background", "is_background", "isBackground", "background"].some(
       (key) => input.isTrue(key),
     );
     const isDetached = /(?<![&|>\\])&(?![&>])|\b(?:setsid|disown)\b/.test(input.text("command"));
     const hasTask = payload.has("tool_response.backgroundTaskId", "tool_response.taskId");
-    const isStillRunning = /Process running with session ID/.test(result.slice(0, 500));
-    return isAsked || isDetached || hasTask || isStillRunning || undefined;
+    return isAsked || isDetached || hasTask || undefined;
   }
 
   function usageOf({ payload, subagent }: Sender): Log.Usage {
@@ -17268,7 +17359,7 @@ namespace Calls {
         const result = asText(payload.at(...FIELD.result).raw);
         const facts = {
           durationMs: payload.number("duration_ms"),
-          isBackground: goesOn(payload, result),
+          isBackground: goesOn(payload),
         };
         return { ...sender, ...identityOf(sender), kind, outcome: outcomeOf(result), ...facts };
       }
@@ -18028,6 +18119,8 @@ namespace Events {
     const { env } = arrival;
     const { key, callId: call, tool, outcome } = result;
     const ending = session && callOf(session, result, arrival.id) && endCall(arrival, result);
+    const reports =
+      ending?.reports ?? (session ? lossesInBackground(arrival, result, session) : []);
     const happening: Log.Happening = {
       kind: "result",
       call,
@@ -18036,13 +18129,23 @@ namespace Events {
       revision: ending?.revision,
     };
     problemOf(() => feed(env, result, session?.turn, happening));
-    const forHuman = [...(ending?.reports ?? []), ...Sessions.takeNotices(env, key)].join("\n");
+    const forHuman = [...reports, ...Sessions.takeNotices(env, key)].join("\n");
     const news = Sessions.takeNotices(env, key, "news");
     const forModel = [...news, forHuman].filter(Boolean).join("\n");
     const reply = Replies.tell(result, { forHuman: forHuman || undefined, forModel });
     // What this event cannot deliver waits for one that can.
     if (forModel && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, forModel);
     return reply;
+  }
+
+  /** A call that only reads has no checkpoint of its own, but a command may be running beside it. */
+  function lossesInBackground(arrival: Arrival, sender: Calls.Sender, session: Session): string[] {
+    const open = session.open.filter((call) => call.isBackground);
+    const look = (root: string): string[] =>
+      inProject(arrival, sender, { ...session, open }, { root }, (project, deadline) =>
+        project.checkpoint("after", deadline),
+      )?.reports ?? [];
+    return Basics.unique(open.flatMap((call) => call.project ?? [])).flatMap(look);
   }
 
   /** Takes the checkpoint after a call. The call stays in its session, in case guard is asked again. */
@@ -18176,7 +18279,7 @@ namespace Hook {
       if (abortReason && !Sessions.pausedUntil(env)) {
         return Verdict.refusal("watchdog", `The watchdog ended this run: ${abortReason}`);
       }
-      const onlyReads = judge.reading !== undefined && Effects.onlyReads(judge.reading.trace);
+      const onlyReads = !call.fault && call.acts.every(Proof.onlyReads);
       const isMalformed = call.permit === "";
       // A subagent runs only during its own calls, each of which has its checkpoint.
       const onlyDelegates =
@@ -18327,16 +18430,30 @@ namespace Hook {
         ...key,
         turn: this.session.turn,
         isSubagent: subagent ? true : undefined,
+        mayRunOn: this.mayRunOn,
         command: Basics.clip(Masks.mask(command), 300),
         ...Saving.expectations(project, this.judge?.reading, isExact, decision),
       };
+    }
+
+    private get mayRunOn(): true | undefined {
+      return (this.call.agent.leavesCommandsRunning && this.call.claim === "opaque") || undefined;
     }
 
     /** Remembers the call until its result, and the folders and temp paths that it works with. */
     private noteOpen(project?: string, folders?: string[]): void {
       const { key, callId, fingerprint, tool } = this.call;
       const { scan, reading } = this.judge ?? {};
-      const open = { id: this.id, callId, fingerprint, tool, at: this.request.startedAt, project };
+      const { id, mayRunOn: isBackground } = this;
+      const open = {
+        id,
+        callId,
+        fingerprint,
+        tool,
+        at: this.request.startedAt,
+        project,
+        isBackground,
+      };
       this.updateSession((session) => {
         session.open = Sessions.withCall(session, open);
         if (!key.session || !project || !scan) return;
@@ -21526,7 +21643,8 @@ namespace Stories {
       if (change.isLoss) return 0;
       return change.before.kind === "absent" ? 2 : 1;
     };
-    return changes.toSorted((one, other) => rank(one) - rank(other));
+    const byName = changes.toSorted((one, other) => (one.path < other.path ? -1 : 1));
+    return byName.sort((one, other) => rank(one) - rank(other));
   }
 
   function toStep(operations: Operations, entry: Entry, loss?: Entry): Step {
@@ -26544,6 +26662,7 @@ export = {
   Rules,
   Values,
   Reader,
+  Proof,
   Tracer,
   Matcher,
   Inventory,

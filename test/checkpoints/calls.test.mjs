@@ -58,6 +58,24 @@ test("a call that only reads takes no checkpoint", () => {
   assert.deepEqual(place.copiesOf("KEEP-draft"), []);
 });
 
+const BEHIND_A_GUESS = [
+  '[ -z "$(pgrep myserver)" ] && rm -rf notes',
+  'if [ -n "${CI:-}" ]; then rm -rf notes; fi',
+  'case "${MODE:-}" in clean) rm -rf notes ;; esac',
+  "[ a = b ] && rm -rf notes",
+];
+for (const command of BEHIND_A_GUESS) {
+  test(`no branch is dropped from: ${command}`, () => {
+    assert.match(makeProject().attempt("check", command).text, /destructive-rm/);
+  });
+}
+
+test("a branch that the reader takes for dead still runs under a checkpoint", () => {
+  const place = makeProject();
+  const { report } = place.call(() => place.remove("draft.txt"), "true || ./cleanup");
+  assert.match(report.model, /draft\.txt/);
+});
+
 test("guard check takes no checkpoint", () => {
   const place = makeProject();
   place.run("check", "rm draft.txt; ./tool");

@@ -23,7 +23,7 @@ const read = (page) => fs.readFileSync(join(ROOT, page), "utf8");
 
 /** The places where guard prints the id of a call or a turn. */
 const ID =
-  /(?<=guard (?:undo|rewind|allow) |\d\d:\d\d:\d\d |, turn |"id":")[a-z\d]{8}\b|^[a-z\d]{8}(?= {2}in )/gm;
+  /(?<=guard (?:undo|rewind|allow) |\d\d:\d\d:\d\d |, turn |Turn |"id":")[a-z\d]{8}\b|^[a-z\d]{8}(?= {2}in )/gm;
 
 /** A text without what differs from run to run. */
 function steady(text) {

@@ -124,14 +124,7 @@ test("script files are followed, with their arguments and their folder", () => {
     },
     { committed: false },
   );
-  const runs = [
-    "./remove.sh",
-    "bash remove.sh",
-    ". ./remove.sh",
-    "sh outer.sh",
-    "sh windows.sh",
-    "sh tasks.sh",
-  ];
+  const runs = ["./remove.sh", "bash remove.sh", ". ./remove.sh", "sh outer.sh", "sh windows.sh"];
   const others = [
     ". library.sh; remove",
     "cd docs && sh ../scripts/rooted.sh",
@@ -143,6 +136,8 @@ test("script files are followed, with their arguments and their folder", () => {
     [...runs, ...others].map((run) => `${run} TARGET`),
     place,
   );
+  // No arm of a `case` is ever taken for dead.
+  assertVerdicts(place, { blocked: ["sh tasks.sh notes", "sh tasks.sh dist"] });
   assertVerdicts(world, {
     blocked: ["scripts/nuke.sh", "sh < scripts/nuke.sh", "cat scripts/nuke.sh | sh"],
     allowed: ["scripts/build.sh"],
