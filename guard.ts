@@ -4202,7 +4202,10 @@ namespace Restore {
     const moved = new Set(files.map((step) => step.from));
     const displaced = files.filter((it) => it.present.kind === "file" && !moved.has(it.path));
     for (const file of unsaved(project, displaced)) {
-      failures.set(file, "guard could not save what stands there now");
+      failures.set(
+        file,
+        `guard could not save what stands there now: ${whyUnsaved(project, file)}`,
+      );
     }
     for (const step of files) {
       const fault = faultOf(project, step);
@@ -4249,6 +4252,13 @@ namespace Restore {
     const paths = smallestFirst.filter(fits).map((step) => step.path);
     const tooLarge = smallestFirst.slice(paths.length).map((step) => step.path);
     return [...project.secure(paths, "restore", new Deadline(HOUR)), ...tooLarge];
+  }
+
+  function whyUnsaved({ env }: Project, file: string): string {
+    const isFull = Store.freeBytes(env) <= Store.diskBytes(lstat(file)?.size ?? 0);
+    return isFull
+      ? "the store's disk is full. Make room, and try again"
+      : "it is too large, cannot be read or keeps changing";
   }
 
   function faultOf(
@@ -13023,7 +13033,8 @@ namespace Migration {
   class Converter {
     private readonly git: Repositories.GitRunner;
     private readonly undoes = new Map<string, string[] | undefined>();
-    private readonly commonDirs: Map<string, string>;
+    private readonly vanished: Map<string, OldRepository>;
+    private readonly keptVaults = new Set<string>();
     /** Objects that a restore of a ref or of the index may need. */
     private readonly objects = new Map<string, Change>();
     private count = 0;
@@ -13035,7 +13046,7 @@ namespace Migration {
     ) {
       this.git = new Repositories.GitRunner(writer.env, new Deadline(HOUR));
       const vanished = old.flatMap((line) => line.vanished ?? []);
-      this.commonDirs = new Map(vanished.map(({ root, commonDir }) => [root, commonDir]));
+      this.vanished = new Map(vanished.map((it) => [it.root, it]));
     }
 
     run(lastId: string): Journal.Line[] {
@@ -13133,7 +13144,7 @@ namespace Migration {
       const gitDir = Repositories.gitDirAt(root);
       return gitDir
         ? Repositories.commonDirOf(gitDir)
-        : (this.commonDirs.get(root) ?? `${root}/.git`);
+        : (this.vanished.get(root)?.commonDir ?? `${root}/.git`);
     }
 
     private vaultOf(commonDir: string): string {
@@ -13217,17 +13228,21 @@ namespace Migration {
       };
     }
 
-    private readonly keptVaults = new Set<string>();
-
     /** From an index that has what was staged, to the one of today. */
     private indexChange(root: string, changes: OldChange[]): Change[] {
-      const gitDir = Repositories.gitDirAt(root);
-      const after = gitDir && this.versionAt(`${gitDir}/index`);
-      if (!gitDir || !after) return [];
+      const gone = this.vanished.get(root);
+      const live = Repositories.gitDirAt(root);
+      const gitDir = live ?? gone?.commonDir;
+      if (!gitDir) return [];
       const folder = this.newFolder();
-      const variables = { GIT_INDEX_FILE: `${folder}.index`, GIT_OBJECT_DIRECTORY: folder };
-      fs.copyFileSync(`${gitDir}/index`, variables.GIT_INDEX_FILE);
-      const place = { gitDir, workTree: folder };
+      const index = { GIT_INDEX_FILE: `${folder}.index` };
+      const place = { gitDir: live ?? this.vaultOf(gitDir), workTree: folder };
+      // A repository that has gone comes back with the index of its last commit.
+      if (live) Basics.problemOf(() => fs.copyFileSync(`${live}/index`, index.GIT_INDEX_FILE));
+      else this.git.lines(place, "read-tree", { flags: [`${gone?.refs.head}`], variables: index });
+      const after = this.versionAt(index.GIT_INDEX_FILE);
+      if (!after) return [];
+      const variables = { ...index, GIT_OBJECT_DIRECTORY: folder };
       for (const { path: file, before, unstaged } of changes) {
         const hash = unstaged?.hash ?? (before?.kind === "file" ? before.hash : "");
         const paths = [Store.objectFile(this.writer.env, hash)];
@@ -24033,7 +24048,8 @@ namespace Page {
   --tone: var(--save);
 }
 .warn,
-.changed {
+.changed,
+.doubt {
   --tone: var(--warn);
 }
 .stop,
