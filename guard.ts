@@ -4150,6 +4150,8 @@ namespace Planner {
       return;
     }
     for (const { change } of (draft.editsOf.get(file) ?? []).toReversed()) {
+      // After a kill, the journal may hold one change twice.
+      if (isSame(change.before, version)) continue;
       const earlier: Trees.Known | undefined = isSame(change.after, version)
         ? change.before
         : Merges.text(draft.project, draft.git, change, version);

@@ -87,7 +87,7 @@ test("source in an ignored folder that is named like build output comes back", (
 
 test("what a checkpoint has no time for is copied in the background", async () => {
   const place = makeProject();
-  for (let index = 0; index < 700; index++) place.write(`many/${index}.txt`, `file ${index}.`);
+  for (let index = 0; index < 2200; index++) place.write(`many/${index}.txt`, `file ${index}.`);
   const before = place.tree();
   place.prompt("Go on", withFaults(place, { stall: { operation: "rename", at: 9 } }));
   const isOver = () => !fs.readdirSync(place.store).includes("tidy.lock");

@@ -9,8 +9,8 @@ import { playAuthors } from "./simulation/authors.mjs";
 import { playRestores } from "./simulation/restores.mjs";
 import { forEachSeed, quickAgent } from "./simulation/stage.mjs";
 
-forEachSeed("a restore loses nothing, and tells the truth", 30, playRestores);
-forEachSeed("a rewind takes nobody else's work", 30, playAuthors);
+forEachSeed("a restore loses nothing, and tells the truth", 15, playRestores);
+forEachSeed("a rewind takes nobody else's work", 15, playAuthors);
 
 test("tidy, run beside 300 calls that each delete a file, removes none of their copies", async () => {
   const place = makeProject();

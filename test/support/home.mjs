@@ -18,7 +18,17 @@ export const ROOT = resolve(dirname(fileURLToPath(import.meta.url)), "../..");
 export const GUARD = process.env.GUARD_JS ?? join(ROOT, "guard.js");
 
 const scratch = realpathSync(mkdtempSync(join(tmpdir(), "guard-test-")));
-process.on("exit", () => rmSync(scratch, { recursive: true, force: true }));
+process.on("exit", () => removeScratch());
+
+/** A `guard tidy` that a hook has started may still be writing there. */
+function removeScratch(triesLeft = 10) {
+  try {
+    rmSync(scratch, { recursive: true, force: true, maxRetries: 2 });
+  } catch (error) {
+    if (error.code !== "ENOTEMPTY" || triesLeft === 0) throw error;
+    removeScratch(triesLeft - 1);
+  }
+}
 
 /** A new home with a `project` folder. With `world`, it holds what test/support/world builds. `within` chooses its disk. */
 export function makeHome({ world = false, name = "home", within = scratch } = {}) {
