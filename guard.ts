@@ -508,15 +508,15 @@ namespace Files {
 
   /** Those of the files that another process has open for writing, each with that process. */
   export function writersOf(files: Set<string>): Map<string, string> {
-    const found =
-      files.size === 0 || fs.existsSync("/proc/self") ? openInProc(files) : openInLsof();
+    if (files.size === 0) return new Map();
+    const found = fs.existsSync("/proc/self") ? openInProc(files) : openInLsof();
     return new Map(found.filter(([file]) => files.has(file)));
   }
 
   type OpenFile = [file: string, writer: string];
 
   function openInProc(files: Set<string>): OpenFile[] {
-    const ids = files.size ? (children("/proc") ?? []).map(({ name }) => Number(name)) : [];
+    const ids = (children("/proc") ?? []).map(({ name }) => Number(name));
     const writtenBy = (pid: number): OpenFile[] =>
       pathsIn(`/proc/${pid}/fd`).flatMap((descriptor): OpenFile[] => {
         const file = linkTarget(descriptor)?.replace(/ \(deleted\)$/, "") ?? "";
@@ -532,9 +532,12 @@ namespace Files {
   /** Each line starts with a letter: p for a process, c its command, a a file's access, n its name. */
   function openInLsof(): OpenFile[] {
     const options = { encoding: "utf8", timeout: LIMIT.judgingMs, maxBuffer: 256 * MB } as const;
-    const { stdout } = childProcess.spawnSync("lsof", ["-nPw", "-Fpcan"], options);
+    const { stdout, error } = childProcess.spawnSync("lsof", ["-nPw", "-Fpcan"], options);
+    // It always lists this process, so silence is a failure.
+    if (error || !stdout)
+      throw new Refusal("lsof failed, so guard cannot tell which files are in use");
     const latest: Record<string, string> = {};
-    return (stdout ?? "").split("\n").flatMap((line): OpenFile[] => {
+    return stdout.split("\n").flatMap((line): OpenFile[] => {
       latest[line[0]] = line.slice(1);
       const isWritten = line[0] === "n" && /[wu]/.test(latest.a) && latest.p !== `${process.pid}`;
       return isWritten ? [[latest.n, `${latest.c} (process ${latest.p})`]] : [];

@@ -152,6 +152,18 @@ for (const command of ["rewind", "undo"]) {
   });
 }
 
+test("where lsof fails, nothing is taken for not in use", () => {
+  const place = makeProject();
+  const { id } = place.call(() => place.write("draft.txt", "the agent's"));
+  fs.chmodSync(place.write("../stubs/lsof", "#!/bin/sh\nexit 1\n"), 0o755);
+  const options = withFaults(place, { noProc: true });
+  const env = { ...options.env, PATH: `${place.path("../stubs")}:${process.env.PATH}` };
+  const { status, stderr } = place.guard(["undo", id], { ...options, env });
+  assert.equal(status, 1);
+  assert.match(stderr, /lsof failed/);
+  assert.equal(place.read("draft.txt"), "the agent's");
+});
+
 test("a file that a process only reads is restored", async (t) => {
   const place = makeProject();
   place.call(() => place.write("draft.txt", "edited"));
