@@ -1901,16 +1901,28 @@ namespace Trees {
       if (size === this.bytes) return true;
       const added = Files.bytesFrom(this.file, this.bytes);
       const end = added.lastIndexOf(BATCH_END);
+      let isDamaged = false;
       for (let start = 0; start < end; ) {
         const next = added.indexOf("\n", start) + 1;
         const update = Json.tryParse(added.toString("utf8", start, next).trim() || "{}");
-        if (!Json.isObject(update)) return false;
-        this.apply(update);
+        if (Json.isObject(update)) this.apply(update);
+        else isDamaged = true;
         start = next;
       }
       this.dirty.clear();
       if (end >= 0) this.bytes += end + BATCH_END.length;
+      if (isDamaged) this.distrust();
       return true;
+    }
+
+    /** A line is lost, so nothing is known to be absent. The copies that the others name still count. */
+    private distrust(): void {
+      for (const node of this.below(this.top)) {
+        if (node.seen?.kind === "absent") node.seen = undefined;
+        this.update(node, { gap: node.gap ?? (node.seen && "unlisted") });
+      }
+      this.setState({ refs: {} });
+      this.bytes = 0;
     }
 
     private apply({ edition = this.edition, state, folder, nodes = [] }: Update): void {
@@ -1994,14 +2006,15 @@ namespace Trees {
   const trees = new Cache<Tree>(6);
 
   /**
-   * Runs `work` on the tree in a project's folder of the store. A damaged file gives a tree in
-   * which all is unknown. The tree stays in memory only if it ends up as the file has it.
+   * Runs `work` on the tree in a project's folder of the store. The tree stays in memory only if it
+   * ends up as the file has it.
    */
   export function using<T>(projectsFolder: string, work: (tree: Tree) => T): T {
     const file = fileIn(projectsFolder);
     const cached = trees.get(file);
     trees.delete(file);
-    const tree = [cached, new Tree(file)].find((it) => it?.catchUp()) ?? new Tree(file);
+    const tree = cached?.catchUp() ? cached : new Tree(file);
+    if (tree !== cached) tree.catchUp();
     const result = work(tree);
     if (tree.dirty.size === 0) trees.set(file, tree);
     return result;
@@ -4370,7 +4383,7 @@ namespace Restore {
 
     const failures = new Map(plan.failures);
     const files = steps.filter((step) => !refAt(step.path));
-    new Mover(project, files, failures).run();
+    new Mover(project, id, files, failures).run();
     const refs = steps.filter((step) => refAt(step.path));
     for (const step of withoutFailed(refs, failures)) moveRef(project, step, failures);
 
@@ -4414,12 +4427,17 @@ namespace Restore {
       failures.set(step.path, "git refused");
   }
 
-  const DRAFTS = ".guard-restoring";
+  /** The name has the restore's id, so that no folder of the user's is taken for it. */
+  function draftsName(id: string): string {
+    return `.guard-restoring-${id}`;
+  }
 
   /** Removes what a restore that was killed has left in the project. */
-  export function dropDrafts({ tree }: Project): void {
+  export function dropDrafts({ tree }: Project, { operations }: Journal.History): void {
+    const restores = operations.filter(({ call }) => call.claim === "restore");
+    const names = new Set(restores.map(({ call }) => draftsName(call.id)));
     for (const { path: file } of tree.below(tree.top)) {
-      if (file.endsWith(`/${DRAFTS}`)) problemOf(() => Files.remove(file));
+      if (names.has(path.basename(file))) problemOf(() => Files.remove(file));
     }
   }
 
@@ -4442,6 +4460,7 @@ namespace Restore {
 
     constructor(
       private readonly project: Project,
+      private readonly id: string,
       private readonly steps: Step[],
       private readonly failures: Map<string, string>,
     ) {
@@ -4552,12 +4571,10 @@ namespace Restore {
     private newDraftFor(file: string): string {
       const isSteady = (above: string): boolean =>
         !this.byPath.has(above) && Files.isFolder(above) && Files.isReal(above);
-      const folder = Files.join(Files.findUp(path.dirname(file), isSteady) ?? "/", DRAFTS);
-      if (!this.draftFolders.has(folder)) {
-        Files.remove(folder);
-        this.draftFolders.add(folder);
-        Files.makeFolder(folder);
-      }
+      const steady = Files.findUp(path.dirname(file), isSteady) ?? "/";
+      const folder = Files.join(steady, draftsName(this.id));
+      if (!this.draftFolders.has(folder)) Files.makeFolder(folder);
+      this.draftFolders.add(folder);
       return `${folder}/${this.drafts.size}-${Basics.newId()}`;
     }
 
@@ -4766,6 +4783,13 @@ namespace Upkeep {
       }
     }
 
+    /** A history of format 2 that has not been converted keeps every copy that it names. */
+    addOld(folder: string): void {
+      for (const hash of Files.allPathsIn(folder).flatMap((file) => hashesIn(file, 0))) {
+        this.addHash(hash, WORTH.onlyCopy);
+      }
+    }
+
     private addCall({ claim, relied = [] }: Journal.Call, hasEnded: boolean): void {
       if (hasEnded && claim !== "restore") return;
       const worth = claim === "restore" ? WORTH.displaced : WORTH.onlyCopy;
@@ -4858,6 +4882,7 @@ namespace Upkeep {
       Trees.using(folder, (tree) => holdings.addTree(tree, estimate > ROOMY * capBytes));
       holdings.addJournal(Journal.allLines(Journal.fileIn(folder)));
     }
+    for (const folder of Files.allPathsIn(Store.folder(env, "projects"))) holdings.addOld(folder);
     const counted = Store.readLedger(env).bytes;
     const objects = Files.allPathsIn(Store.folder(env, "objects")).flatMap(Files.allPathsIn);
     const copies = objects.map((file): Stored => {
@@ -4953,12 +4978,13 @@ namespace Upkeep {
     return [...marksOf(env)].flatMap(([file, { start, size }]) => {
       const mark = earlier.get(file);
       const from = mark?.start === start ? mark.size : 0;
-      return size > from
-        ? (Files.bytesFrom(file, from)
-            .toString()
-            .match(/[\da-f]{64}/g) ?? [])
-        : [];
+      return size > from ? hashesIn(file, from) : [];
     });
+  }
+
+  function hashesIn(file: string, from: number): string[] {
+    const text = Files.stat(file)?.isFile() ? Files.bytesFrom(file, from).toString() : "";
+    return text.match(/[\da-f]{64}/g) ?? [];
   }
 
   /** Tells each tree that these copies are about to go, so that none is taken for saved. */
@@ -12970,39 +12996,56 @@ namespace Migration {
     entries: [string, { version?: OldVersion; stamp: string }][];
   }
 
-  export function migrate(env: Environment): void {
-    const projects = Store.folder(env, "projects");
-    if (!Files.isFolder(stored(env, "saved")) && !Files.isFolder(projects)) return;
-    Upkeep.asKeeper(env, () => {
+  /** An old folder goes only once it is converted. Returns why any has stayed. */
+  export function migrate(env: Environment): string[] {
+    const [projects, saved] = [Store.folder(env, "projects"), stored(env, "saved")];
+    if (!Files.isFolder(saved) && !Files.isFolder(projects)) return [];
+    return Upkeep.asKeeper(env, () => {
       const writer = new Store.Writer(env, Settings.read(env).checkpoints);
-      for (const folder of Files.allPathsIn(projects)) {
-        const read = (name: string): OldState | undefined => Json.readOwn(`${folder}/${name}`);
-        const state = read("state.json") ?? read("state.next");
-        const lines = Journal.allLines<OldLine>(Journal.fileIn(folder));
-        if (state) prepend(writer, state.project, [...lines, sinceLastLook(state, lines)], 2);
-      }
-      const saves = savesOfFormat1(env);
-      for (const [project, own] of Basics.groupBy(saves, (save) => save.project)) {
-        prepend(
-          writer,
-          project,
-          own.flatMap((save) => linesOf(save, writer)),
-          1,
-        );
-      }
+      const ofFormat2 = Files.allPathsIn(projects).flatMap((folder) =>
+        convert([folder], () => convertProject(writer, folder)),
+      );
+      const saves = Files.allPathsIn(saved).sort().map(readSave);
+      const ofFormat1 = [...Basics.groupBy(saves, (save) => save.project ?? "").values()].flatMap(
+        (own) =>
+          convert(
+            own.map((save) => save.folder),
+            () => convertSaves(writer, own),
+          ),
+      );
       writer.settle();
-      const outdated = [
-        projects,
-        Store.folder(env, "vaults"),
-        stored(env, "saved"),
-        stored(env, "objects"),
-      ];
-      for (const folder of outdated) Files.remove(folder);
+      if (ofFormat2.length === 0) [Store.folder(env, "vaults"), projects].forEach(Files.remove);
+      if (ofFormat1.length === 0) [stored(env, "objects"), saved].forEach(Files.remove);
+      return [...ofFormat2, ...ofFormat1];
     });
   }
 
+  function convert(folders: string[], work: () => void): string[] {
+    const problem = Basics.problemOf(work);
+    if (problem) return [`an earlier version's history stays in ${folders[0]} for now: ${problem}`];
+    // The first goes last, since it tells after a kill that these have been converted.
+    for (const folder of folders.toReversed()) Files.remove(folder);
+    return [];
+  }
+
+  function convertProject(writer: Store.Writer, folder: string): void {
+    const texts = ["state.json", "state.next"].map((name) =>
+      Files.readText(`${folder}/${name}`, Number.POSITIVE_INFINITY),
+    );
+    const state = texts.map(Json.tryParse).find(Json.isObject) as OldState | undefined;
+    const lines = Journal.allLines<OldLine>(Journal.fileIn(folder));
+    const paths = lines.flatMap(({ changes = [] }) => changes.map((change) => change.path));
+    const isProject = (above: string): boolean =>
+      folder.endsWith(path.basename(Store.projectFolder(writer.env, above)));
+    const project =
+      state?.project ?? paths.map((file) => Files.findUp(file, isProject)).find(Boolean);
+    demand(project || (paths.length === 0 && !texts.some(Boolean)), "its state.json is damaged");
+    if (project)
+      prepend(writer, project, [...lines, sinceLastLook(state?.entries ?? [], lines)], 2);
+  }
+
   /** The files that have changed since the last snapshot, which may hold their only copy. */
-  function sinceLastLook({ entries }: OldState, lines: OldLine[]): OldLine {
+  function sinceLastLook(entries: OldState["entries"], lines: OldLine[]): OldLine {
     const changes = entries.flatMap(([file, { version, stamp }]): OldChange[] => {
       const stats = lstat(file);
       if (version?.kind !== "file" || stamp === Files.stampOf(stats)) return [];
@@ -13118,6 +13161,25 @@ namespace Migration {
       return fs.mkdtempSync(`${this.scratch}/`);
     }
 
+    /** What git fails to give now it may give later, so nothing is converted without it. */
+    private ask(
+      place: Repositories.GitPlace,
+      subcommand: string,
+      command: Repositories.GitCommand,
+    ): string[] {
+      const lines = this.git.lines(place, subcommand, command);
+      demand(lines, `git ${subcommand} failed`);
+      return lines;
+    }
+
+    /** The objects that git no longer has. */
+    private missing(place: Repositories.GitPlace, ids: string[], variables = {}): Set<string> {
+      if (!lstat(`${Repositories.commonDirOf(`${place.gitDir}`)}/objects`)) return new Set(ids);
+      const input = ids.map((id) => `${id}\n`).join("");
+      const lines = this.ask(place, "cat-file", { flags: ["--batch-check"], input, variables });
+      return new Set(ids.filter((_, index) => lines[index].endsWith(" missing")));
+    }
+
     /** No real file has such an inode or such times, so it is never taken for one that was moved. */
     private fileVersion(facts: { size: number; mode: number; hash?: string }): Known {
       const unique = -++this.count;
@@ -13183,11 +13245,18 @@ namespace Migration {
         GIT_INDEX_FILE: `${folder}.index`,
         GIT_ALTERNATE_OBJECT_DIRECTORIES: JSON.stringify(`${vault}/objects`),
       };
+      const missing = this.missing(
+        place,
+        blobs.map(({ id }) => id),
+        variables,
+      );
       const input = blobs
+        .filter(({ id }) => !missing.has(id))
         .map(({ file, id, mode }) => `${mode} ${id}\t${Files.nameIn(root, file)}\0`)
         .join("");
-      this.git.bytes(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
-      this.git.bytes(place, "checkout-index", {
+      if (!input) return folder;
+      this.ask(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
+      this.ask(place, "checkout-index", {
         flags: ["--all"],
         options: [["--prefix", `${folder}/`]],
         variables,
@@ -13244,16 +13313,17 @@ namespace Migration {
       const place = { gitDir: live ?? this.vaultOf(gitDir), workTree: folder };
       // A repository that has gone comes back with the index of its last commit.
       if (live) Basics.problemOf(() => fs.copyFileSync(`${live}/index`, index.GIT_INDEX_FILE));
-      else this.git.lines(place, "read-tree", { flags: [`${gone?.refs.head}`], variables: index });
+      else this.readTree(place, gone?.refs.head, index);
       const after = this.versionAt(index.GIT_INDEX_FILE);
       if (!after) return [];
       const variables = { ...index, GIT_OBJECT_DIRECTORY: folder };
       for (const { path: file, before, unstaged } of changes) {
         const hash = unstaged?.hash ?? (before?.kind === "file" ? before.hash : "");
         const paths = [Store.objectFile(this.writer.env, hash)];
-        this.git.lines(place, "hash-object", { flags: ["-w", "--no-filters"], paths, variables });
+        if (!hash || !lstat(paths[0])) continue;
+        this.ask(place, "hash-object", { flags: ["-w", "--no-filters"], paths, variables });
         const input = `${unstaged?.mode} ${unstaged?.id}\t${Files.nameIn(root, file)}\0`;
-        this.git.lines(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
+        this.ask(place, "update-index", { flags: ["-z", "--index-info"], input, variables });
       }
       this.keepObjects(folder, Repositories.commonDirOf(gitDir));
       return [
@@ -13265,12 +13335,17 @@ namespace Migration {
       ];
     }
 
+    private readTree(place: Repositories.GitPlace, head?: string, variables = {}): void {
+      if (!head || this.missing(place, [`${head}^{tree}`]).size > 0) return;
+      this.ask(place, "read-tree", { flags: [head], variables });
+    }
+
     /** Builds the folder that a lost repository had, from its vault. */
     private revived({ commonDir, refs, settings }: OldRepository): Change[] {
       const gitDir = `${this.newFolder()}/.git`;
       const vault = this.vaultOf(commonDir);
       const format = refs.head?.length === 64 ? "sha256" : "sha1";
-      this.git.lines({}, "init", {
+      this.ask({}, "init", {
         flags: ["-q", "--template="],
         options: [["--object-format", format]],
         paths: [path.dirname(gitDir)],
@@ -13286,14 +13361,14 @@ namespace Migration {
         0o644,
       );
       for (const { commit, message: label } of refs.stashes.toReversed()) {
-        Repositories.moveRef(
-          this.git,
-          Repositories.refPath(gitDir, Repositories.STASH),
-          undefined,
-          { commit, label },
+        const stash = Repositories.refPath(gitDir, Repositories.STASH);
+        const isThere = this.missing({ gitDir }, [commit]).size === 0;
+        demand(
+          !isThere || Repositories.moveRef(this.git, stash, undefined, { commit, label }),
+          "git stash failed",
         );
       }
-      this.git.lines({ gitDir }, "read-tree", { flags: ["HEAD"] });
+      this.readTree({ gitDir }, refs.head);
       for (const [name, { version }] of Object.entries(settings)) {
         const text =
           version?.kind === "file" &&
@@ -13348,13 +13423,19 @@ namespace Migration {
     folder: string;
   }
 
-  function savesOfFormat1(env: Environment): OldSave[] {
-    return Files.allPathsIn(stored(env, "saved"))
-      .sort()
-      .flatMap((folder) => {
-        const save = Json.readOwn<OldSave>(`${folder}/save.json`);
-        return save ? [{ ...save, folder }] : [];
-      });
+  type FoundSave = OldSave | { folder: string; project?: undefined };
+
+  function readSave(folder: string): FoundSave {
+    const save = Json.readOwn<OldSave>(`${folder}/save.json`);
+    return save ? { ...save, folder } : { folder };
+  }
+
+  function convertSaves(writer: Store.Writer, saves: FoundSave[]): void {
+    const lines = saves.flatMap((save) => {
+      demand(save.project !== undefined, "its save.json cannot be read");
+      return linesOf(save, writer);
+    });
+    prepend(writer, `${saves[0].project}`, lines, 1);
   }
 
   /** A save as the lines of a call in format 2. */
@@ -24730,7 +24811,7 @@ namespace SetupCommands {
     const agents = words.length ? words.map(Setup.agentNamed) : Setup.presentAgents(env);
     const installs = await Promise.all(agents.map((agent) => Setup.installOf(env, agent)));
     Setup.installFiles(env);
-    Migration.migrate(env);
+    for (const problem of Migration.migrate(env)) Terminal.complain(problem);
     print(Setup.banner(env));
     const done: Agents.Agent[] = [];
     for (const [index, agent] of agents.entries()) {
@@ -25074,7 +25155,7 @@ namespace Moments {
 
   /** The project around the working folder. If it has been moved here, its history follows it. */
   export function home(env: Environment): string {
-    Migration.migrate(env);
+    for (const problem of Migration.migrate(env)) Terminal.complain(problem);
     const root = Stories.projectAt(env, env.cwd);
     const folder = Store.projectFolder(env, root);
     const isSettled = Projects.read(folder)?.mark === Projects.markOf(root);
@@ -25343,7 +25424,7 @@ namespace Restoring {
   ): boolean {
     const { project, history } = opened;
     const runs = !isDryRun && !isEmpty(plan);
-    if (!isDryRun) Restore.dropDrafts(project);
+    if (!isDryRun) Restore.dropDrafts(project, history);
     const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
     const result = runs
       ? Restore.carryOut(project, plan, { command, undoes, isStepBack: order.isStepBack })
@@ -25841,7 +25922,7 @@ namespace HistoryCommands {
   };
 
   export const tidy: Command = ({ env }) => {
-    Migration.migrate(env);
+    for (const problem of Migration.migrate(env)) Terminal.complain(problem);
     Upkeep.asKeeper(env, () => {
       const { checkpoints } = Settings.read(env);
       const finish = (): void =>

@@ -166,3 +166,24 @@ for (const [what, damage] of Object.entries(DAMAGES)) {
     assert.deepEqual(place.tree(), before);
   });
 }
+
+test("one damaged line of a tree does not cost the only copy of a file that the others name", () => {
+  const place = makeProject();
+  const before = place.tree();
+  place.call(() => {});
+  place.remove("notes/ideas.md");
+  const [tree] = filesUnder(place.store).filter((file) => file.endsWith("tree.jsonl"));
+  fs.writeFileSync(tree, fs.readFileSync(tree, "utf8").replace('/src","nodes"', "\0\0"));
+  place.run("tidy");
+  place.run("undo", "notes/ideas.md");
+  assert.deepEqual(place.tree(), before);
+});
+
+test("a restore removes no folder that is only named like its drafts", () => {
+  const place = makeProject();
+  for (const name of [".guard-restoring", ".guard-restoring-abcd1234"])
+    place.write(`${name}/a`, "mine");
+  const before = place.tree();
+  place.run("undo", place.call(() => place.remove("draft.txt")).id);
+  assert.deepEqual(place.tree(), before);
+});

@@ -2,10 +2,10 @@
 // Those versions are built from the history.
 import assert from "node:assert/strict";
 import { execFileSync, spawnSync } from "node:child_process";
-import { chmodSync, symlinkSync } from "node:fs";
+import { chmodSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { agentIn, HOUR, makeProject, withFaults } from "../support/checkpoints.mjs";
+import { agentIn, filesUnder, HOUR, makeProject, withFaults } from "../support/checkpoints.mjs";
 import { makeHome, ROOT } from "../support/home.mjs";
 import { assertBlocked } from "../support/verdicts.mjs";
 
@@ -176,6 +176,16 @@ const READERS = {
     assert.equal(place.guard(["tidy"], withFaults(place, { clockShift: HOUR })).status, 0);
     return place.guard;
   },
+  "this guard, after git has failed at each step of the conversion": (place) => {
+    for (let at = 1; place.exists("../.guard/store/projects"); at++) {
+      assert.ok(at < 60, "it is never converted");
+      const fail = { operation: "git", at, lasts: true };
+      const { stderr } = place.guard(["tidy"], withFaults(place, { fail, clockShift: HOUR }));
+      assert.equal(/for now: git/.test(stderr), place.exists("../.guard/store/projects"), stderr);
+    }
+    place.upgrade();
+    return place.guard;
+  },
 };
 
 for (const [reader, prepare] of Object.entries(READERS)) {
@@ -217,3 +227,21 @@ for (const [reader, prepare] of Object.entries(READERS)) {
     assert.deepEqual(place.tree(), before);
   });
 }
+
+test("a store of format 2 whose state.json is damaged keeps what its journal names", () => {
+  const { place, before, ids } = lossesInFormat2();
+  for (const file of filesUnder(place.store).filter((it) => /state\.\w+$/.test(it)))
+    writeFileSync(file, "{");
+  place.upgrade();
+  place.run("undo", ids.untracked);
+  assert.equal(place.tree()["draft.txt"], before.tree["draft.txt"]);
+});
+
+test("an old save that cannot be read stays, and is named", () => {
+  const place = oldInstall();
+  place.oldHook("rm .env");
+  const [save] = filesUnder(place.path("../.guard/saved")).filter((it) => it.endsWith("save.json"));
+  writeFileSync(save, "{");
+  assert.match(place.upgrade(), /stays in .*saved.* for now: its save.json cannot be read/);
+  assert.notDeepEqual(place.copiesOf("KEEP-env"), []);
+});

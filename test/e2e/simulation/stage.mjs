@@ -41,7 +41,7 @@ export function makeStage(options) {
 
 export const discard = (place) => fs.rmSync(dirname(place.home), { recursive: true, force: true });
 
-const UNSEEN = [".git", "node_modules", "__pycache__", ".guard-restoring"];
+const UNSEEN = [".git", "node_modules", "__pycache__"];
 export const hashOf = (file) => createHash("sha256").update(fs.readFileSync(file)).digest("hex");
 
 /** Each path of the project, as "folder", "link TARGET" or "MODE HASH". */
@@ -49,7 +49,7 @@ export function pictureOf({ project }) {
   const picture = {};
   function visit(prefix) {
     for (const name of fs.readdirSync(join(project, prefix))) {
-      if (UNSEEN.includes(name)) continue;
+      if (UNSEEN.includes(name) || name.startsWith(".guard-restoring-")) continue;
       const file = join(project, prefix + name);
       const stats = fs.lstatSync(file);
       if (stats.isSymbolicLink()) picture[prefix + name] = `link ${fs.readlinkSync(file)}`;
