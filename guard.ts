@@ -3369,10 +3369,10 @@ namespace Checkpoints {
     copy(effort: Effort): void {
       const { tree } = this.project;
       const copier = this.copierUntil(this.copying);
-      const isDue = (node: Trees.FileNode): boolean => {
-        if (node.seen.isLeftOut || Copies.setAround(tree, node).some(Copies.isBusy)) return false;
-        return effort === "before" || this.look.hasChanged(node.path);
-      };
+      const isDue = (node: Trees.FileNode): boolean =>
+        (effort === "before" || this.look.hasChanged(node.path)) &&
+        !node.seen.isLeftOut &&
+        !Copies.setAround(tree, node).some(Copies.isBusy);
       for (const { root, uncopied } of this.visited.values()) {
         const wanted = effort === "thorough" ? this.uncopiedBelow(root) : uncopied.filter(isDue);
         if (wanted.length > 0) copier.copyBelow(root, wanted);
@@ -16736,6 +16736,8 @@ namespace Coverage {
     readonly key: string;
     private readonly excluded: Globs.PathSet;
     private outputScan?: Inventory.Scan;
+    /** What git said of the uncommitted work also serves the ranking that follows. */
+    private workScan?: Inventory.Scan;
 
     constructor(
       readonly env: Environment,
@@ -16836,7 +16838,8 @@ namespace Coverage {
     }
 
     rootsOfWork(): Root[] {
-      const { edits, untracked } = this.scan().repositoryAt(this.project) ?? {};
+      this.workScan = this.scan();
+      const { edits, untracked } = this.workScan.repositoryAt(this.project) ?? {};
       const files = [...(edits?.keys() ?? []), ...(untracked ?? [])];
       // Git lists a repository inside this one as a folder.
       return files
@@ -16872,7 +16875,9 @@ namespace Coverage {
     }
 
     rank(files: string[], deadline: Basics.Deadline): Map<string, Trees.Priority> {
-      return this.limits.enabled ? this.scan(deadline).rank(files) : new Map();
+      const scan = this.workScan ?? this.scan(deadline);
+      this.workScan = undefined;
+      return this.limits.enabled ? scan.rank(files) : new Map();
     }
 
     assess(changes: Looks.Change[], tree: Trees.Tree, earlierRefs: Trees.State["refs"]): void {
