@@ -13,8 +13,8 @@
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
  *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep
  *   Settings      Globs, Rules, Settings
- *   Reading       Values, Reader, Variables, Expansion, Arguments, Proof, Effects, Walker,
- *                 Builtins, Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts,
+ *   Reading       Values, Reader, Variables, Expansion, Arguments, Proof, Verbs, Effects,
+ *                 Walker, Builtins, Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts,
  *                 OtherShells, Tracer
  *   Deciding      Matcher, Commits, Inventory, Losses, Migration, Processes, Stakes, Verdict
  *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Coverage, Tools,
@@ -5269,6 +5269,7 @@ namespace Rules {
     "run-download",
     "fork-bomb",
     "push-over-main",
+    "delete-refs",
     "delete-resource",
     "unfollowed",
   ] as const;
@@ -5336,6 +5337,8 @@ namespace Rules {
     writes: optional(
       oneOf([...(Object.keys(PATH_CLASSES) as ShippedClass[]), ...COMPUTED_CLASSES]),
     ),
+    /** The programs whose destroying verbs fall under it. The first such rule takes a program. */
+    verbsOf: optional(string),
     /** It holds on other hosts too. */
     anywhere: optional(Json.boolean),
     loses: optional(oneOf(STAKE_KINDS)),
@@ -5379,7 +5382,7 @@ namespace Rules {
       secretVariables: strings,
       authFlags: strings,
       readers: strings,
-      talkers: strings,
+      localPrograms: strings,
       plainWrappers: strings,
       revealers: strings,
       sqlClients: strings,
@@ -5387,6 +5390,18 @@ namespace Rules {
       delegatingTools: strings,
       pollingCommands: strings,
       profiles: strings,
+    }),
+    /** docs/rules.md explains each. */
+    verbs: object({
+      destroying: string,
+      doubtful: string,
+      harmless: string,
+      mentioning: string,
+      data: string,
+      trivial: string,
+      localServers: string,
+      live: string,
+      confirming: string,
     }),
     /** Programs that only read as long as they get no flag but these. */
     readerFlags: tableOf(string),
@@ -7306,6 +7321,145 @@ namespace Proof {
   }
 }
 
+/**
+ * Harm beyond this machine's files, known by the words that name it: a subcommand, a flag, or the
+ * name of a tool, a script or a task. The words themselves are in rules.json, under `verbs`.
+ */
+namespace Verbs {
+  const { fits } = Globs;
+  const { show } = Values;
+  type Parsed = Arguments.Parsed;
+  type List = keyof ReturnType<typeof Rules.shipped>["verbs"];
+
+  /** A noun may be plural. A verb may not: `deletes` is the name of something. */
+  function is(list: List, word = ""): boolean {
+    const isNoun = (list === "data" || list === "trivial") && word.endsWith("s");
+    const singulars = isNoun ? [word.slice(0, -1), word.slice(0, -2), `${word.slice(0, -3)}y`] : [];
+    return [word, ...singulars].some((form) => fits(Rules.shipped().verbs[list], form));
+  }
+
+  const GLUED = /^(delete|drop|flush|purge|wipe|reset)(all)?(?=\w|$)(\w*)$/;
+
+  /** `deleteAllRows`, `delete-all-rows` and `deleteallrows` are the same three words. */
+  export function wordsIn(name: string): string[] {
+    const parted = name.replace(/(?<=[a-z\d])(?=[A-Z])/g, "-").toLowerCase();
+    return (parted.match(/[a-z\d]+/g) ?? []).flatMap((word) => {
+      const [, verb, all = "", noun = ""] = GLUED.exec(word) ?? [];
+      return verb && (!noun || is("data", noun)) ? [verb, all, noun].filter(Boolean) : [word];
+    });
+  }
+
+  /** One verb, with what it may act on. */
+  interface Phrase {
+    verb: string;
+    /** The words around it, the likeliest object first. */
+    objects: string[];
+    /** The call confirms it in advance, or aims it at a live system. */
+    isEmphatic: boolean;
+  }
+
+  function destroys({ verb, objects, isEmphatic }: Phrase): boolean {
+    const isClear = is("destroying", verb);
+    if (!isClear && !is("doubtful", verb)) return false;
+    const object = objects.find((word) => is("data", word) || is("trivial", word));
+    return object === undefined ? isClear || isEmphatic : is("data", object);
+  }
+
+  /** In `delete_user_from_list` the object is the user, and in `cache-cluster-delete` the cluster. */
+  function phrasesIn(name: string, neighbours: string[], isEmphatic: boolean): Phrase[] {
+    // In `remove-empty-columns`, that word is no verb.
+    const words = wordsIn(name.replace(/(?<=\w\W)empty(?=\W\w)/, ""));
+    const { before: active } = Basics.splitAt(words, (word) => is("harmless", word));
+    // A harmless word may be a noun, as in `template_delete`.
+    const isNounFirst = active.length === words.length - 2 && is("destroying", words.at(-1));
+    return (isNounFirst && !is("mentioning", words.at(-2)) ? words : active).map((verb, at) => {
+      const after = Basics.splitAt(words.slice(at + 1), (it) => fits("by|from|for|in|to|with", it));
+      const objects = [...after.before.reverse(), ...words.slice(0, at).reverse(), ...neighbours];
+      return { verb, objects, isEmphatic };
+    });
+  }
+
+  /** What is known of a tool that guard has never heard of. */
+  export interface Tool {
+    server: string;
+    name: string;
+    /** The arguments that choose what it does. A tool that lists only filters by them. */
+    actions: string[];
+    /** The names of its arguments, which stand in for an object that its own name lacks. */
+    keys: string[];
+  }
+
+  export function inTool({ server, name, actions, keys }: Tool): boolean {
+    const words = wordsIn(name);
+    const isUnlinking = words[0] === "remove" && words.includes("from");
+    if (isUnlinking || wordsIn(server).some((word) => is("localServers", word))) return false;
+    const withObjects = (phrase: Phrase): Phrase =>
+      phrase.objects.length ? phrase : { ...phrase, objects: keys.flatMap(wordsIn) };
+    const chosen = is("harmless", words[0]) ? [] : actions;
+    const phrases = chosen.flatMap((action) => phrasesIn(action, words.toReversed(), false));
+    return [...phrasesIn(name, [], false).map(withObjects), ...phrases].some(destroys);
+  }
+
+  /** A program, a script or a task may clean up anything, so its name must say what, or where. */
+  export function inName(name: string, args: Parsed): boolean {
+    const words = wordsIn(path.basename(name));
+    if (words.some((word) => is("harmless", word))) return false;
+    const isLive = isAimedAtLive([...words, ...wordsIn(args.text)]);
+    const isSpecific = ({ objects }: Phrase): boolean =>
+      isLive || objects.some((word) => is("data", word));
+    return phrasesIn(words.join("-"), [], isLive).filter(isSpecific).some(destroys);
+  }
+
+  function isAimedAtLive(words: string[]): boolean {
+    return words.some((word) => is("live", word));
+  }
+
+  const MOST_SUBCOMMANDS = 7;
+  const SUBCOMMAND = /^[a-z][\w:.-]{0,60}$/i;
+  const FILE_NAME = /\.(?!drop$|wipe$|rm$)\w{1,4}$/;
+
+  /** The operands that may be subcommands. What follows a flag may be its value, and says little. */
+  function subcommandsOf({ operands }: Parsed): string[] {
+    const words = operands
+      .slice(0, MOST_SUBCOMMANDS)
+      .filter(({ value }) => SUBCOMMAND.test(show(value)) && !FILE_NAME.test(show(value)));
+    const firstSure = words.findIndex(({ isDoubtful }) => !isDoubtful);
+    return words.flatMap(({ value, isDoubtful }, at) => {
+      const text = show(value);
+      const isLate = firstSure >= 0 && at > firstSure;
+      const isValue =
+        isDoubtful && (isLate ? !is("destroying", text) : firstSure >= 0 && is("harmless", text));
+      return isValue ? [] : [text];
+    });
+  }
+
+  /** Subcommands are read from the left, until one says that the call is harmless. */
+  export function inCommand(args: Parsed): boolean {
+    const names = subcommandsOf(args);
+    const isConfirmed = args.has(Rules.shipped().verbs.confirming) || args.args.at(-1) === "-f";
+    const isEmphatic = (): boolean =>
+      (isConfirmed && names.length > 1) || isAimedAtLive(wordsIn(args.text.slice(0, 1000)));
+    if (args.has("--list|--describe")) return false;
+    for (const [at, name] of names.entries()) {
+      const words = wordsIn(name);
+      const next = names[at + 1]?.toLowerCase() ?? "";
+      const neighbours = [...wordsIn(names[at - 1] ?? "").reverse(), next];
+      const mayHarm = words.some((word) => is("destroying", word) || is("doubtful", word));
+      if (mayHarm && phrasesIn(name, neighbours, isEmphatic()).some(destroys)) return true;
+      const harmless = words.find((word) => is("harmless", word));
+      if (harmless && (is("mentioning", harmless) || !is("destroying", next))) return false;
+    }
+    return args.flags.some(({ name }) => isDestroyingFlag(name));
+  }
+
+  /** `--delete` and `--drop-tables` destroy, and `--drop-last` does not. */
+  function isDestroyingFlag(flag: string): boolean {
+    const [verb, ...objects] = flag.startsWith("--") ? wordsIn(flag) : [];
+    const isVerb = fits("delete|destroy|drop|erase|nuke|purge|wipe", verb ?? "");
+    return isVerb && objects.every((word) => is("data", word));
+  }
+}
+
 /** The steps that a call might take, their effects, and the disk as earlier steps leave it. */
 namespace Effects {
   const { LIMIT, atMost } = Basics;
@@ -7322,8 +7476,6 @@ namespace Effects {
     named: Value;
     /** What is written, or where a move leads. */
     text: Value;
-    /** It was chosen by a search, not by name. */
-    isBulk?: boolean;
     /** The same command creates the path. */
     isMade?: boolean;
     /** The same command first copies or packs the path, or moves it away. */
@@ -7340,7 +7492,7 @@ namespace Effects {
     /** With a path, the database is that file. */
     | { kind: "query"; text: string; path?: Value; isMade?: boolean }
     | { kind: "code" | "unfollowed" | "delete-resource"; text: string }
-    | { kind: "send-secret" | "run-download" | "fork-bomb" | "push-over-main" };
+    | { kind: "send-secret" | "run-download" | "fork-bomb" | "push-over-main" | "delete-refs" };
 
   export function isFileEffect(effect: Effect): effect is FileEffect {
     return Basics.isOneOf(Rules.FILE_CHANGES, effect.kind);
@@ -7389,7 +7541,6 @@ namespace Effects {
     folder: Value;
     origin: Origin;
     place?: Place;
-    isBulk: boolean;
     facts: ReadonlySet<string>;
     effects: Effect[];
     /** It changes no file, apart from its effects. This has no say in whether a checkpoint is taken. */
@@ -7398,6 +7549,8 @@ namespace Effects {
     commandAt?: number;
     /** It removes a thing that the same command has just created. */
     removesOwn?: boolean;
+    /** guard cannot follow it, and its words say that it destroys something. */
+    hasDestroyingVerb?: boolean;
     git?: GitLocation;
   }
 
@@ -7439,23 +7592,19 @@ namespace Effects {
     readonly resolvedFolders = new Map<string, string>();
     /** The functions and scripts under way. */
     readonly calling: string[] = [];
+    /** The long files that were read, by the value that stands for their content. */
+    readonly longFiles = new Map<Value, string>();
     /** The secret files that were read, by the value that stands for their content. */
     readonly secretsRead = new Map<Value, Value | undefined>();
     hasSourcedSecrets = false;
     stderr: Value = "";
+    deletedRefs = 0;
     stepCount = 0;
     entryCount = 0;
     depth = 0;
-    /**
-     * A first walk leaves listings unknown. A second reads them, if one was skipped and matters.
-     */
-    hasSkippedListing = false;
-    needsListings = false;
-
     constructor(
       readonly setting: Setting,
       readonly program: (shell: Shell, step: Step, name: Value) => Result,
-      readonly readsListings: boolean,
     ) {}
   }
 
@@ -7479,8 +7628,6 @@ namespace Effects {
     origin: Origin;
     place?: Place;
     mounts?: Mount[];
-    /** Its operands come from a search. */
-    isBulk?: boolean;
     /** Its failure is tested, so `set -e` does not apply. */
     isCondition?: boolean;
     /** Where the states at a `break` or `continue`, and at a `return`, are collected. */
@@ -7508,7 +7655,6 @@ namespace Effects {
       folder: shell.folder,
       origin: shell.origin,
       place: shell.place,
-      isBulk: shell.isBulk ?? false,
       facts: shell.scope.state.facts,
       effects: [],
       onlyReads: argv.length === 0,
@@ -7528,6 +7674,14 @@ namespace Effects {
   }
 
   // ---- Paths
+
+  /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
+  export function isTemp({ env, rules, project }: Omit<Setting, "git">, file: string): boolean {
+    const isRoot = (folder: string): boolean =>
+      folder === env.temp || rules.paths("tempRoot").has(folder);
+    const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
+    return nearest !== undefined && nearest !== file && isRoot(nearest);
+  }
 
   /** A name that starts with an unknown part may be absolute already. */
   export function absolute(folder: Value, name: Value): Value {
@@ -7627,12 +7781,6 @@ namespace Effects {
     return onDisk?.concat(added);
   }
 
-  /** Whether this walk may read a listing or a file's content. */
-  export function mayList({ trace, place }: Shell): boolean {
-    if (!place) trace.hasSkippedListing = true;
-    return trace.readsListings && !place;
-  }
-
   /** The paths that a glob matches. With `isDeep`, `**` stands for any number of folders. */
   export function expandGlob(
     shell: Shell,
@@ -7643,7 +7791,7 @@ namespace Effects {
     for (const segment of glob.match(/[^/]+\/*|\/+/g) ?? []) {
       const step = (prefix: string): string[] =>
         options.isDeep && /^\*{2,3}\/+$/.test(segment)
-          ? foldersBelow(shell, prefix)
+          ? foldersBelow(shell, prefix, options.showsDotFiles)
           : matchSegment(shell, prefix, segment, options.showsDotFiles);
       found = found.flatMap(step);
     }
@@ -7671,21 +7819,18 @@ namespace Effects {
   }
 
   /** Nothing inside node_modules and the like can be lost, so the search does not go there. */
-  function foldersBelow(shell: Shell, prefix: string): string[] {
+  function foldersBelow(shell: Shell, prefix: string, dots: boolean): string[] {
     const isOpened = ({ name, type }: Files.Child): boolean =>
-      type === "folder" && !name.startsWith(".") && !inClass(shell, "unmistakable", name);
+      type === "folder" && (dots || !name.startsWith(".")) && !inClass(shell, "unmistakable", name);
     const inner = childrenAt(shell, prefix).filter(isOpened);
-    return [prefix, ...inner.flatMap(({ name }) => foldersBelow(shell, `${prefix}${name}/`))];
+    return [prefix, ...inner.flatMap(({ name }) => foldersBelow(shell, `${prefix}${name}/`, dots))];
   }
 
   // ---- Content
 
   /** The text of a script, or undefined if guard cannot read one there. */
   export function sourceOf(shell: Shell, file: Value): Value | undefined {
-    if (!isKnown(file)) {
-      shell.trace.needsListings = true;
-      return undefined;
-    }
+    if (!isKnown(file)) return undefined;
     const onDisk = (): string | undefined =>
       shell.place ? undefined : Files.peekText(file, LIMIT.scriptBytes);
     const text = madeAt(shell, file)?.text ?? onDisk();
@@ -7721,12 +7866,22 @@ namespace Effects {
     const file = locate(shell, name);
     const written = madeAt(shell, file)?.text;
     if (written !== undefined) return written;
-    if (isSecretFile(shell, name) && !isSurelyAbsent(shell, file)) {
-      shell.trace.needsListings ||= !isKnown(name);
-      return secretFrom(shell, file);
-    }
-    if (!isKnown(file) || !mayList(shell)) return UNKNOWN;
-    return Files.peekText(file, LIMIT.scriptBytes) ?? UNKNOWN;
+    if (isSecretFile(shell, name) && !isSurelyAbsent(shell, file)) return secretFrom(shell, file);
+    const stats = isKnown(file) && !shell.place ? Files.stat(file) : undefined;
+    if (!isKnown(file) || !stats?.isFile() || Files.isInCloud(file, stats)) return UNKNOWN;
+    if (stats.size <= SHORT_BYTES) return Files.peekText(file) ?? UNKNOWN;
+    const content = Values.unknown();
+    shell.trace.longFiles.set(content, file);
+    return content;
+  }
+
+  /** A longer file is read only if it is then run, so that no loop walks its lines. */
+  const SHORT_BYTES = 2048;
+
+  /** A value that is run as a script or as SQL. */
+  export function inFull({ longFiles }: Trace, text: Value): Value {
+    const file = longFiles.get(text);
+    return (file && Files.peekText(file, LIMIT.scriptBytes)) ?? text;
   }
 
   // ---- Changes
@@ -7740,24 +7895,47 @@ namespace Effects {
     step: Step,
     change: { kind: FileChange; name: Value; text?: Value; replacesLink?: boolean },
   ): void {
-    const { trace, isBulk } = shell;
-    const { name, text = "" } = change;
-    const kind = change.kind === "delete" && isBulk ? "wipe" : change.kind;
+    const { trace } = shell;
+    const { kind, name, text = "" } = change;
     const file = locate(shell, name, !change.replacesLink && !ON_LINK_ITSELF.includes(kind));
-    const effect: FileEffect = { kind, path: file, named: spelled(shell, name), text, isBulk };
+    const effect: FileEffect = { kind, path: file, named: spelled(shell, name), text };
     if (shell.place) {
-      affectElsewhere(shell, step, { ...effect, kind: change.kind });
+      affectElsewhere(shell, step, effect);
       return;
     }
     effect.isMade = isWithin(trace.made, file);
     effect.isCopied = isWithin(trace.copied, file);
     step.effects.push(effect);
-    trace.needsListings ||= !isKnown(file) && kind !== "append";
+    for (const found of candidatesOf(shell, effect))
+      affect(shell, step, { ...change, name: found });
     if (isDelete(effect) || kind === "move") noteGone(shell, file);
     if (!isDelete(effect)) return;
     for (const source of movedInto(trace, effect)) {
       step.effects.push({ ...effect, path: source, named: source });
     }
+  }
+
+  /**
+   * The files that a search may have found, where each matters: those that nobody may change, and
+   * those that are written over outside the project. Deletes are judged by their folder.
+   */
+  function candidatesOf(shell: Shell, { kind, path: file }: FileEffect): string[] {
+    const { project, rules } = shell.trace.setting;
+    const top = knownStart(file);
+    if (!Values.has(file, "listed") || !top.startsWith("/")) return [];
+    const isUncovered = !Files.contains(project, top) && kind !== "wipe" && kind !== "delete";
+    const hasGuarded = !rules.paths("protected").isEmpty || Files.lstat(`${project}/.guard`);
+    if (!isUncovered && !hasGuarded) return [];
+    const below = show(file, "**").slice(top.length).replace(/\*\*$/, "**/*");
+    const matters = (found: string): boolean =>
+      (isUncovered && (kind === "overwrite" || kind === "edit")) ||
+      (["protected", "guard", "agentSettings"] as const).some((it) =>
+        rules.paths(it).has(found, project),
+      );
+    return expandGlob(shell, Globs.escapeGlob(top) + below, {
+      showsDotFiles: true,
+      isDeep: true,
+    }).filter(matters);
   }
 
   /** A later `cd` to the path, or to one below it, may fail. */
@@ -7804,9 +7982,9 @@ namespace Effects {
       ? !shell.scope.state.facts.has(`volume ${show(volume.source)}`)
       : shell.place !== "new-container" && inClass(shell, "data", file);
     if (isData) return isDelete(effect) || effect.kind === "overwrite";
-    const isTemp = Files.findUp(path.dirname(show(file)), (it) => inClass(shell, "tempRoot", it));
-    const isWork = shell.place === "remote" && !isTemp && !inClass(shell, "regenerable", file);
-    return isWork && effect.kind === "wipe";
+    const isDisposable =
+      isTemp(shell.trace.setting, show(file)) || inClass(shell, "regenerable", file);
+    return shell.place === "remote" && !isDisposable && effect.kind === "wipe";
   }
 
   /** Records a write, and what the file then holds. */
@@ -7928,9 +8106,8 @@ namespace Walker {
 
   // ---- Text
 
-  export function runText(context: Context, state: State, text: Value, input: Value = ""): Flow {
-    const { trace } = context;
-    trace.needsListings ||= !isKnown(text);
+  export function runText(context: Context, state: State, given: Value, input: Value = ""): Flow {
+    const text = Effects.inFull(context.trace, given);
     if (Values.startsWithDownload(text)) noteEffect(context, state, { kind: "run-download" });
     try {
       return run(context, state, Reader.read(text, context.dialect), input);
@@ -8134,7 +8311,7 @@ namespace Walker {
 
   /** `while read` runs once for each line of its input. */
   function runWhile(context: Context, state: State, tree: Node<"while">, input: Value): Flow {
-    const inner = { ...doubtful(context), isBulk: context.isBulk || input !== "" };
+    const inner = doubtful(context);
     const nothing: Tree = { kind: "list", items: [] };
     const round: Tree = tree.until
       ? { kind: "if", condition: tree.condition, body: nothing, otherwise: tree.body }
@@ -8656,7 +8833,9 @@ namespace Programs {
 
   function rm(shell: Shell, step: Step): Result {
     const { args } = step;
-    if (args.has("--help|--version")) return UNKNOWN;
+    // On a Mac, what follows the first operand is a file.
+    if (args.before(args.operands[0]?.at ?? args.args.length).has("--help|--version"))
+      return UNKNOWN;
     affectAll(shell, step, args.has("-r|-R|--recursive") ? "wipe" : "delete", args.words);
     return args.has("-f|--force") ? succeeds(shell) : "";
   }
@@ -8673,13 +8852,6 @@ namespace Programs {
     const rest = step.args.words.filter((word) => !/^\/[sq]$/i.test(show(word)));
     if (step.args.mentions("/s|/S")) affectAll(shell, step, "wipe", rest);
     return "";
-  }
-
-  function fd(shell: Shell, step: Step): Result {
-    const removes = step.args.has("-x|-X|--exec|--exec-batch") && step.args.mentions("rm");
-    const isBuildOutput = /node_modules|__pycache__|pyc|DS_Store/.test(step.args.text);
-    if (removes && !isBuildOutput) affect(shell, step, { kind: "wipe", name: UNKNOWN });
-    return UNKNOWN;
   }
 
   // ---- Copying and moving
@@ -8719,11 +8891,28 @@ namespace Programs {
       : destination;
     const isInto = goesInto(there, step, how, to);
     for (const source of sources) {
-      const isContents = (step.program === "rsync" ? /\/\.?$/ : /\/\.$/).test(show(source));
       const name = isKnown(source) ? path.basename(source) : Values.unknown("listed");
-      const target = isInto && !isContents ? concat(to, "/", name) : to;
-      transferOne({ shell, there, step, how, source, target });
+      const forms = isInto ? contentForms(step.program, how, show(source)) : [true];
+      for (const isContents of forms) {
+        transferOne({
+          shell,
+          there,
+          step,
+          how,
+          source,
+          target: isContents ? to : concat(to, "/", name),
+        });
+      }
     }
+  }
+
+  /** Whether a folder's content is copied, and not the folder. A Mac's `cp` and GNU's differ on `dir/`. */
+  function contentForms(program: string, how: Transfer, source: string): boolean[] {
+    if (source.endsWith("/.")) return [true];
+    if (program === "rsync") return [source.endsWith("/")];
+    return how === "copy" && (program === "ditto" || source.endsWith("/"))
+      ? [false, true]
+      : [false];
   }
 
   export const REMOTE_HOME = "/home/remote";
@@ -8877,10 +9066,17 @@ namespace Programs {
 
   function sed(shell: Shell, step: Step): Result {
     const { args } = step;
-    const isInPlace = args.has("-i|--in-place");
+    const isInPlace = args.has("-i|-I|--in-place");
     // With BSD's `-i ''`, or with `-i.bak -e`, it is unclear which operand is the script.
     const files = isInPlace ? args.words : filesAfterScript(step, "-e|-f|--expression|--file");
     return filter(shell, step, files, isInPlace);
+  }
+
+  /** The Mac's editor of property lists and JSON. Its file comes last. */
+  function plutil(shell: Shell, step: Step): Result {
+    const isInPlace =
+      step.args.has("-replace|-insert|-remove|-convert|-create") && !step.args.args.includes("-o");
+    return filter(shell, step, step.args.args.slice(-1), isInPlace);
   }
 
   export function awk(shell: Shell, step: Step): Value {
@@ -8923,8 +9119,10 @@ namespace Programs {
     const args = isBundled ? new Arguments.Parsed("tar", [`-${first}`, ...rest]) : step.args;
     if (!args.has("-c|--create")) return UNKNOWN;
     const archives = args.valuesOf("-f|--file");
-    const isThrownAway = archives.some((name) => /^\/(dev\/null|tmp\/)/.test(show(name)));
-    if (args.has("--remove-files") && isThrownAway) affectAll(shell, step, "wipe", args.words);
+    const isThrownAway = (name: Value): boolean =>
+      name === "/dev/null" || Effects.isTemp(shell.trace.setting, show(name));
+    if (args.has("--remove-files") && archives.some(isThrownAway))
+      affectAll(shell, step, "wipe", args.words);
     const [folder] = args.valuesOf("-C|--directory");
     const names = args.words.map((name) =>
       folder ? Effects.absolute(locate(shell, folder), name) : name,
@@ -8945,25 +9143,24 @@ namespace Programs {
 
   // ---- Listings
 
+  const ANY_NAME = concat("./", Values.unknown("listed"));
+
   /** Stands for any of the files at or below these names. */
   export function anyFileIn(shell: Shell, names: Value[]): Value {
     const below = (name: Value): Value => {
       const file = locate(shell, name);
       if (isFolder(shell, file)) return concat(name, "/", Values.unknown("listed"));
-      return exists(shell, file) ? name : concat("./", Values.unknown("listed"));
+      return exists(shell, file) ? name : ANY_NAME;
     };
     return join((names.length ? names : ["."]).map(below), "\n");
   }
 
+  /** A folder's names are printed without its path. */
   function ls(shell: Shell, { args }: Step): Result {
-    if (!Effects.mayList(shell) || args.has("-l|-R")) return UNKNOWN;
-    const listing = (name: Value): Value[] => {
-      const folder = locate(shell, name);
-      if (args.has("-d") || !isFolder(shell, folder)) return [name];
-      const names = Effects.childrenOf(shell.trace, show(folder))?.map((child) => child.name);
-      return names?.filter((it) => !it.startsWith(".") || args.has("-a|-A")) ?? [UNKNOWN];
-    };
-    return join((args.words.length ? args.words : ["."]).flatMap(listing), "\n");
+    const isOpened = (name: Value): boolean =>
+      !args.has("-d") && isFolder(shell, locate(shell, name));
+    const lines = args.words.map((name) => (isOpened(name) ? ANY_NAME : name));
+    return args.has("-l|-R") ? UNKNOWN : join(lines.length ? lines : [ANY_NAME], "\n");
   }
 
   function realpath(shell: Shell, { program, args }: Step): Result {
@@ -9009,8 +9206,7 @@ namespace Programs {
     const files = [...included, ...args.valuesOf("-f|--file|-init")];
     const scripts = files.map((name) => Effects.sourceOf(shell, locate(shell, name)) ?? "");
     const texts = [...args.valuesOf("-*"), ...args.words, step.input, ...scripts];
-    shell.trace.needsListings ||= !texts.every(isKnown);
-    return statementsIn(texts);
+    return statementsIn(texts.map((text) => Effects.inFull(shell.trace, text)));
   }
 
   function sqlite(shell: Shell, step: Step): Result {
@@ -9061,7 +9257,6 @@ namespace Programs {
     "unlink|shred": changing("delete"),
     "rimraf|del-cli|del|rm-rf": rimraf,
     "rmdir|rd": rmdir,
-    "fd|fdfind": fd,
     "cp|gcp|scp|ditto": (shell, step) => transfer(shell, step, "copy"),
     install: (shell, step) =>
       step.args.has("-d") ? mkdir(shell, step) : transfer(shell, step, "copy"),
@@ -9078,6 +9273,7 @@ namespace Programs {
     "apply_patch|applypatch": applyPatch,
     "sed|gsed": sed,
     "jq|yq": jq,
+    plutil,
     cut,
     base64,
     "cat|gcat|bat|batcat|head|tail|less|more|tac": (shell, step) =>
@@ -9121,8 +9317,8 @@ namespace Secrets {
   type Result = Effects.Result;
   type Parsed = Arguments.Parsed;
 
-  /** A recursive search is followed into this many folders, the nearest first. */
-  const MOST_FOLDERS = 1500;
+  /** A search of more folders than this may show any secret. */
+  const MOST_FOLDERS = 50_000;
   const SECRET_WORD = /secret|token|passw|key|credential|auth|dsn|salt|private/i;
 
   /** A search's patterns as one regular expression, or undefined if guard cannot tell. */
@@ -9177,7 +9373,9 @@ namespace Secrets {
     return /env|\.vars$/i.test(path.basename(show(file)));
   }
 
-  const listings = new Basics.Cache<Files.Memo<{ folders: string[]; secrets: string[] }>>(5000);
+  const listings = new Basics.Cache<Files.Memo<{ folders: string[]; secrets: string[] }>>(
+    MOST_FOLDERS,
+  );
 
   /** A folder's secret files, and the folders in it that a search is followed into. */
   function listingOf(shell: Shell, folder: string): { folders: string[]; secrets: string[] } {
@@ -9193,13 +9391,15 @@ namespace Secrets {
     });
   }
 
-  export function secretFilesBelow(shell: Shell, top: string): string[] {
+  /** The secret files below a folder. An unknown one stands for those that guard did not get to. */
+  export function filesBelow(shell: Shell, top: string): Value[] {
     const folders = [top];
-    const found: string[] = [];
-    for (let index = 0; index < Math.min(folders.length, MOST_FOLDERS); index++) {
-      const listing = listingOf(shell, folders[index]);
-      found.push(...listing.secrets);
-      folders.push(...listing.folders.slice(0, MOST_FOLDERS));
+    const found: Value[] = [];
+    for (const folder of folders) {
+      if (folders.length > MOST_FOLDERS) return [...found, Values.concat(top, "/", UNKNOWN)];
+      const listing = listingOf(shell, folder);
+      for (const file of listing.secrets) found.push(file);
+      for (const inner of listing.folders) folders.push(inner);
     }
     return found;
   }
@@ -9227,7 +9427,7 @@ namespace Secrets {
     return args.has("--no-ignore*|-u") || !shell.trace.setting.git.isIgnored(file);
   }
 
-  /** The lines of a value that a search keeps. */
+  /** What a search may keep of a value. Only in a file of settings are its lines told apart. */
   function searched(shell: Shell, args: Parsed, matcher: RegExp | undefined, text: Value): Value {
     if (shell.trace.secretsRead.has(text)) {
       const file = shell.trace.secretsRead.get(text);
@@ -9236,17 +9436,15 @@ namespace Secrets {
       return isHarmless && !asksForSecret(args) ? UNKNOWN : text;
     }
     if (Values.has(text, "environment") && asksForSecret(args)) return Values.unknown("token");
-    if (args.has("-o|-n|-H")) return blur(text);
-    if (!matcher || args.has("-A|-B|-C")) return text;
-    const isKept = (line: Value): boolean =>
-      !isKnown(line) || matcher.test(line) !== args.has("-v");
-    return join(Values.linesOf(text).filter(isKept), "\n");
+    return args.has("-o|-n|-H") ? blur(text) : text;
   }
 
   /** A search for a secret by its name, which the place where the agent runs may well have. */
   function asksForSecret(args: Parsed): boolean {
     const patterns = patternsOf(args).map((pattern) => show(pattern));
-    return !args.has("-v|-o") && patterns.some((it) => /secret|token|passw|key/i.test(it));
+    return (
+      !args.has("-v|--invert-match|-o") && patterns.some((it) => /secret|token|passw|key/i.test(it))
+    );
   }
 
   function patternsOf(args: Parsed): Value[] {
@@ -9269,8 +9467,8 @@ namespace Secrets {
       if (!isKnown(top) || !isWalked) {
         return searched(shell, args, matcher, contentOf(shell, name, input));
       }
-      const shown = (isRecursive ? secretFilesBelow(shell, top) : []).filter(
-        (file) => showsSecret(args, matcher, file) && isSearched(shell, args, top, file),
+      const shown = (isRecursive ? filesBelow(shell, top) : []).filter(
+        (file) => showsSecret(args, matcher, file) && isSearched(shell, args, top, show(file)),
       );
       return blur(...shown.map((file) => Effects.secretFrom(shell, file)));
     };
@@ -9418,18 +9616,14 @@ namespace Git {
 
   // ---- Aliases
 
-  /** From the command line, the environment, an earlier `git config`, or git's own settings. */
+  /** An alias may push, which no checkpoint takes back. */
   function aliasOf(shell: Shell, step: Step, options: Parsed, name: string): Value | undefined {
-    const key = `alias.${name}`;
-    const inline = options.valuesOf("-c").findLast((it) => show(it).startsWith(`${key}=`));
-    if (inline) return Values.edit(inline, (text) => text.slice(key.length + 1));
-    const variable = (suffix: string) => shell.scope.get(`GIT_CONFIG_${suffix}`)?.[0];
-    for (let index = 0; variable(`KEY_${index}`) !== undefined; index++) {
-      if (variable(`KEY_${index}`) === key) return variable(`VALUE_${index}`);
-    }
+    const key = `alias.${name}=`;
+    const inline = options.valuesOf("-c").findLast((it) => show(it).startsWith(key));
+    if (inline) return Values.edit(inline, (text) => text.slice(key.length));
     const stored = (): string | undefined =>
       step.git && !shell.place ? shell.trace.setting.git.alias(step.git, name) : undefined;
-    return shell.scope.get(`(${key})`)?.[0] ?? stored();
+    return shell.scope.get(`(alias.${name})`)?.[0] ?? stored();
   }
 
   function runAlias(
@@ -9524,6 +9718,12 @@ namespace Git {
     return { ok, failed: state, outputs: [UNKNOWN] };
   };
 
+  /** So many remote branches or tags are a clean-up that someone has thought through. */
+  const FEW_REFS = 3;
+  /** A branch that others build on, or one that may be any. */
+  const SHARED_REF =
+    /(?:^\+?|:|refs\/\w+\/)(?:<unknown>|\*|develop|trunk|prod(?:uction)?|staging|release\b[^:]*)$/;
+
   const push: Subcommand = (shell, step, given) => {
     const args = given.withValues("-o");
     const overwrites = args.has("-f|--force|--force-with-lease|-d|--delete");
@@ -9542,8 +9742,20 @@ namespace Git {
     };
     const harmsAll = args.has("--mirror|--prune") || (overwrites && args.has("--all|--branches"));
     if (harmsAll || specs.some(harmsMain)) step.effects.push({ kind: "push-over-main" });
+    if (harmsMany(shell, args, specs)) step.effects.push({ kind: "delete-refs" });
     return UNKNOWN;
   };
+
+  /** Whether a push deletes many refs, or deletes or overwrites one that may be shared. */
+  function harmsMany({ trace }: Shell, args: Parsed, specs: string[]): boolean {
+    const deleted = specs.filter((spec) => args.has("-d|--delete") || /^\+?:/.test(spec));
+    const forced = specs.filter((spec) => args.has("-f|--force") || spec.startsWith("+"));
+    const mayBeShared = (spec: string): boolean => SHARED_REF.test(spec);
+    trace.deletedRefs += deleted.length;
+    const isOpenEnded = deleted.some((spec) => /<unknown>|\*/.test(spec));
+    const isMany = deleted.length > 0 && trace.deletedRefs > FEW_REFS;
+    return isOpenEnded || isMany || [...deleted, ...forced].some(mayBeShared);
+  }
 
   /** `git show HEAD:.env` prints that file. */
   const showObject: Subcommand = (shell, step, args) => {
@@ -9568,31 +9780,6 @@ namespace Git {
     return UNKNOWN;
   };
 
-  function runIn(shell: Shell, folder: Value, text: Value): Value {
-    const state = Variables.withVariable(shell.scope.state, SLOT.folder, [folder]);
-    return Walker.printed(Walker.runText({ ...shell, dialect: "bash" }, state, text));
-  }
-
-  const submodule: Subcommand = (shell, _, args) => {
-    const commandAt = args.operands[1]?.at;
-    if (args.word(0) !== "foreach" || commandAt === undefined) return UNKNOWN;
-    const top = Files.gitRoot(show(shell.folder));
-    const folders = Files.peekText(`${top}/.gitmodules`)?.match(/(?<=path = ).*/g) ?? [];
-    const command = join(args.args.slice(commandAt), " ");
-    return join(folders.map((folder) => runIn(shell, `${top}/${folder}`, command)));
-  };
-
-  const rebase: Subcommand = (shell, _, args) => {
-    const commands = args.withValues("-x|--exec").valuesOf("-x|--exec");
-    return Values.blur(...commands.map((command) => runIn(shell, shell.folder, command)));
-  };
-
-  const bisect: Subcommand = (shell, _, args) => {
-    if (args.word(0) !== "run") return UNKNOWN;
-    const { state } = shell.scope;
-    return Walker.apart(state, Walker.runArgv(shell, state, args.args.slice(1)));
-  };
-
   const worktree: Subcommand = (shell, _, args) => {
     const [verb, name] = args.withValues("-b|-B").words;
     return verb === "add" && name !== undefined ? makeRepository(shell, name) : UNKNOWN;
@@ -9603,6 +9790,7 @@ namespace Git {
       init: (shell, _, args) => makeRepository(shell, args.withValues("-b").words[0] ?? "."),
       clone: (shell, _, args) => clone(shell, args),
       worktree,
+      config,
       add,
       mv: (shell, step, args) =>
         args.has("-n|--dry-run") ? UNKNOWN : Programs.transfer(shell, step, "move", args),
@@ -9623,10 +9811,6 @@ namespace Git {
         args.has("--show-current") ? currentBranch(shell, step) : UNKNOWN,
       "symbolic-ref": (shell, step, args) =>
         args.has("--short") ? currentBranch(shell, step) : UNKNOWN,
-      config,
-      submodule,
-      rebase,
-      bisect,
     } satisfies Record<string, Subcommand>),
   );
 
@@ -9772,9 +9956,8 @@ namespace Wrappers {
     const withItem = (item: Value): Value[] => aroundMarks.map((pieces) => join(pieces, item));
     const withAll = argv.flatMap((arg) => (arg === mark ? items : [arg]));
     const commands = together && items.length ? [withAll] : items.map(withItem);
-    const context = { ...shell, isBulk: true };
     const state = { ...inFolder(shell), functions: new Map() };
-    return join(commands.map((words) => Walker.printed(Walker.runArgv(context, state, words))));
+    return join(commands.map((words) => Walker.printed(Walker.runArgv(shell, state, words))));
   }
 
   function xargs(shell: Shell, step: Step): Result {
@@ -9936,7 +10119,9 @@ namespace Wrappers {
       return texts.length ? runTexts(shell, texts) : wrap(shell, step);
     },
     runuser: textByFlag("-c|--command", afterDashes),
-    "su|script|sg|nix-shell|csh|tcsh|nu": textByFlag("-c|--command|--run"),
+    script: (shell, step) =>
+      textByFlag("-c|--command")(shell, step) ?? wrap(shell, step, step.args.withValues("-t"), 1),
+    "su|sg|nix-shell|csh|tcsh|nu": textByFlag("-c|--command|--run"),
     direnv: following(["exec"], (shell, step, args) => wrap(shell, step, args, 1)),
     "mise|doppler|op|infisical|dotenvx|aws-vault|chamber": afterDashes,
     watch: joining,
@@ -9955,6 +10140,10 @@ namespace Wrappers {
     "ssh|autossh|mosh": (shell, step) =>
       runElsewhere(shell, step, "remote", textsFrom(step, step.args, 1)),
     heroku,
+    adb(shell, step) {
+      const args = step.args.withValues("-s|-t").following(["shell"]);
+      return args && runElsewhere(shell, step, "remote", textsFrom(step, args, 0));
+    },
     gcloud: remoteByFlag("gcloud compute ssh", "--command"),
     "fly|flyctl": remoteByFlag("* ssh console", "-C|--command"),
     vagrant: remoteByFlag("vagrant ssh", "-c"),
@@ -9962,228 +10151,166 @@ namespace Wrappers {
   };
 }
 
-/** `find`: which files reach each of its actions. */
+/** `find` and `fd`. What they find is known only by the folder that they start in, and by its name. */
 namespace Find {
-  const { concat, isKnown, join, show } = Values;
+  const { fits } = Globs;
+  const { UNKNOWN, concat, isKnown, join, show } = Values;
   type Value = Values.Value;
   type Shell = Effects.Shell;
   type Step = Effects.Step;
 
-  interface Found extends Files.Child {
-    /** The path as find prints it. */
-    shown: string;
-    file: string;
-    isPruned?: boolean;
-  }
-
-  /** "maybe" is for a test that guard does not model. */
-  type Truth = "yes" | "no" | "maybe";
-  type Test = (found: Found) => Truth;
-
-  interface Action {
-    name: string;
-    argv: Value[];
-    /** The paths that might reach it. */
-    hits: Value[];
-  }
-
-  const OPPOSITE = { yes: "no", no: "yes", maybe: "maybe" } as const;
-  const truthOf = (holds: boolean): Truth => (holds ? "yes" : "no");
   const RUNNING = "-exec|-execdir|-ok|-okdir";
-  const ACTIONS = `-delete|-print|-print0|${RUNNING}`;
-  const ALWAYS = "-a|-and|-d|-depth|-xdev|-mount|-true|-follow|-daystart|-noleaf";
-  const NO_OPERAND = `${ALWAYS}|-empty|-false|-ls|-quit|-readable|-writable|-executable|-nouser`;
-  const TYPE_LETTERS = { file: "f", folder: "d", link: "l" };
+  const NAME_TESTS = "-name|-iname";
+  /** With no other words than these, find takes all that a folder holds. */
+  const NO_CHOICE = /^(?:-(?:type f|d|depth|mindepth 1|xdev|print0?|delete) ?)*$/;
 
-  /** Like find, it stops at the first test that fails. */
-  function allOf(tests: Test[], found: Found): Truth {
-    let truth: Truth = "yes";
-    for (const test of tests) {
-      const result = test(found);
-      if (result === "no") return "no";
-      if (result === "maybe") truth = "maybe";
-    }
-    return truth;
+  /** Each path that may be found below a root. With no names, it may have any. */
+  function anyBelow(root: Value, names: Value[]): Value[] {
+    const below = concat(root, "/", Values.unknown("listed"));
+    return names.length ? names.map((name) => concat(below, "/", name)) : [below];
   }
 
-  function anyOf(choices: Test[][], found: Found): Truth {
-    let truth: Truth = "no";
-    for (const tests of choices) {
-      const result = allOf(tests, found);
-      if (result === "yes") return "yes";
-      if (result === "maybe") truth = "maybe";
-    }
-    return truth;
+  /** The operands of these tests, where they are negated or where they are not. */
+  function operandsOf(words: Value[], tests: string, isNegated = false): Value[] {
+    const isWanted = (at: number): boolean =>
+      fits(tests, show(words[at - 1] ?? "")) &&
+      fits("!|-not", show(words[at - 2] ?? "")) === isNegated;
+    return words.filter((_, at) => isWanted(at));
   }
 
-  /** Compiles an expression, taking its words one by one. */
-  class Compiler {
-    readonly actions: Action[] = [];
+  /** With any of these, a file may be found that fits no `-name`. */
+  const BESIDE_NAMES = Globs.anyOf(
+    /(?<!-i?name \S+) (?:-or?|,) /,
+    / (?:-or?|,) (?!-i?name )/,
+    /(?:!|-not) (?:\(|-i?name \S+ -or? )/,
+    /-(?:delete|exec|print0?) .*-i?name /,
+  );
 
-    constructor(private readonly words: Value[]) {}
-
-    /** Reads up to a closing parenthesis, or the end. */
-    expression(): Test {
-      const choices: Test[][] = [[]];
-      for (let word = this.next(); word !== undefined && word !== ")"; word = this.next()) {
-        const tests = choices[choices.length - 1];
-        if (Globs.fits("-o|-or|,", word)) choices.push([]);
-        else tests.push(this.primary(word, [...tests]));
-      }
-      return (found) => anyOf(choices, found);
-    }
-
-    private next(): string | undefined {
-      const word = this.words.shift();
-      return word === undefined ? undefined : show(word);
-    }
-
-    private primary(word: string, earlier: Test[]): Test {
-      if (word === "(") return this.expression();
-      if (word === "!" || word === "-not") {
-        const inner = this.primary(this.next() ?? "", earlier);
-        return (found) => OPPOSITE[inner(found)];
-      }
-      if (word === "-prune") {
-        return (found) => {
-          found.isPruned = allOf(earlier, found) === "yes";
-          return "yes";
-        };
-      }
-      if (Globs.fits(ACTIONS, word)) return this.action(word);
-      return testFor(word, Globs.fits(NO_OPERAND, word) ? "" : (this.words.shift() ?? ""));
-    }
-
-    private action(name: string): Test {
-      const runs = Globs.fits(RUNNING, name);
-      const command = Basics.splitAt(this.words, (word) => word === ";" || word === "+").before;
-      const argv = runs ? this.words.splice(0, command.length + 1) : [];
-      const action: Action = { name, argv, hits: [] };
-      this.actions.push(action);
-      return ({ type, shown }) => {
-        // -delete removes a folder only once it is empty.
-        if (name !== "-delete" || type !== "folder") action.hits.push(shown);
-        return runs ? "maybe" : "yes";
-      };
-    }
+  /** The globs of which each name that is found fits one. None, if that is not sure. */
+  function namesIn(words: Value[]): Value[] {
+    if (BESIDE_NAMES.test(show(join(words, " ")))) return [];
+    const eitherCase = (letter: string): string =>
+      `[${letter.toLowerCase()}${letter.toUpperCase()}]`;
+    const inAnyCase = (name: Value): Value =>
+      Values.edit(name, (it) => it.replace(/[a-z]/gi, eitherCase));
+    return [...operandsOf(words, "-name"), ...operandsOf(words, "-iname").map(inAnyCase)];
   }
 
-  function testFor(word: string, operand: Value): Test {
-    const value = show(operand, "*");
-    if (Globs.fits(`${ALWAYS}|-mindepth|-maxdepth`, word)) return () => "yes";
-    if (word === "-empty" || (word === "-size" && /^0c?$/.test(value))) return isEmpty;
-    if (word === "-type") return ({ type }) => truthOf(value.includes(TYPE_LETTERS[type]));
-    if (Globs.fits("-name|-iname|-path|-ipath|-wholename", word)) {
-      const glob = Globs.compile(value, word.startsWith("-i") ? "i" : "");
-      const ifMatched = isKnown(operand) ? "yes" : "maybe";
-      const isOfName = Globs.fits("-name|-iname", word);
-      return ({ name, shown }) => (glob.test(isOfName ? name : shown) ? ifMatched : "no");
-    }
-    if (Globs.fits("-mtime|-mmin", word) && value.startsWith("+")) {
-      const age = Number(value) * (word === "-mmin" ? Basics.MINUTE : Basics.DAY);
-      return ({ file }) => (Files.ageOf(file) < age ? "no" : "maybe");
-    }
-    return () => "maybe";
+  function findsOnlyEmpty(words: Value[]): boolean {
+    const { before: tests } = Basics.splitAt(
+      words,
+      (word) => word === "-delete" || word === "-exec",
+    );
+    const text = show(join(tests, " "));
+    return (
+      !words.includes("-o") &&
+      /(?<!! |-not |\( )(?:-empty|-size 0c?)(?: |$)/.test(text) &&
+      !/(?:!|-not) \(/.test(text)
+    );
   }
 
-  function isEmpty({ file, type }: Found): Truth {
-    if (type === "folder") return truthOf(Files.children(file)?.length === 0);
-    return truthOf(!Files.lstat(file)?.size);
+  /** What is pruned before an `-o` is only left out. */
+  function afterPruning(words: Value[]): Value[] {
+    const at = words.findLastIndex((word, index) => word === "-o" && words[index - 1] === "-prune");
+    const actsBefore = words
+      .slice(0, at + 1)
+      .some((word) => word === "-exec" || word === "-delete");
+    return actsBefore ? words : words.slice(at + 1);
   }
 
-  interface Search {
-    shell: Shell;
-    test: Test;
-    minDepth: number;
-    maxDepth: number;
-    followsLinks: boolean;
-    /** The folders that guard could not read. */
-    unread: string[];
+  /** The project's secret files are named one by one, since what is found may be printed. */
+  function secretsBelow(shell: Shell, root: Value, words: Value[], names: Value[]): Value[] {
+    const top = Effects.locate(shell, root);
+    const isInProject = isKnown(top) && Files.contains(shell.trace.setting.project, top);
+    if (shell.place || !isInProject || operandsOf(words, "-type").includes("d")) return [];
+    const depth = Number(operandsOf(words, "-maxdepth")[0] ?? Number.POSITIVE_INFINITY);
+    const fitsAny = (globs: Value[], text: string): boolean =>
+      globs.some((glob) => Globs.compile(show(glob, "*")).test(text));
+    const mayBeFound = (below: string): boolean => {
+      const [name, shown] = [path.basename(below), `${show(root)}/${below}`];
+      const isSkipped =
+        fitsAny(operandsOf(words, NAME_TESTS, true), name) ||
+        fitsAny(operandsOf(words, "-path", true), shown);
+      return (
+        !isSkipped && below.split("/").length <= depth && (!names.length || fitsAny(names, name))
+      );
+    };
+    const files = Secrets.filesBelow(shell, top)
+      .filter(isKnown)
+      .map((file) => Files.nameIn(top, file));
+    return files.filter(mayBeFound).map((below) => concat(root, "/", below));
   }
 
-  /** Nothing inside node_modules and the like can be lost, so the search does not go there. */
-  function visit(search: Search, found: Found, depth: number): void {
-    if (found.type === "link" && search.followsLinks && depth < 8) {
-      found.type = Files.isFolder(found.file) ? "folder" : "file";
-    }
-    if (depth >= search.minDepth) search.test(found);
-    if (found.type !== "folder" || found.isPruned || depth >= search.maxDepth) return;
-    if (depth > 0 && Effects.inClass(search.shell, "unmistakable", found.name)) return;
-    const children = Effects.childrenOf(search.shell.trace, found.file);
-    if (!children) search.unread.push(found.shown);
-    for (const child of children ?? []) {
-      const shown = `${found.shown.replace(/\/$/, "")}/${child.name}`;
-      visit(search, { ...child, shown, file: Files.join(found.file, child.name) }, depth + 1);
-    }
-  }
-
-  /** Searches one root, and returns what stands for the files that guard could not list. */
-  function searchRoot(shell: Shell, args: readonly Value[], root: Value, test: Test): Value[] {
-    const operandOf = (flag: string): Value | undefined =>
-      Basics.splitAt([...args], (arg) => arg === flag).rest[1];
-    const followsLinks = args.includes("-L");
-    const file = Effects.locate(shell, root, followsLinks || args.includes("-H"));
-    const isVisible = Effects.mayList(shell) && isKnown(file) && Effects.exists(shell, file);
-    const minDepth = Number(operandOf("-mindepth")) || 0;
-    const maxDepth = Number(operandOf("-maxdepth") ?? Number.POSITIVE_INFINITY);
-    const search: Search = { shell, test, minDepth, maxDepth, followsLinks, unread: [] };
-    if (!isVisible || !isKnown(root)) {
-      if (isKnown(root) && isKnown(file) && !args.includes("-prune")) {
-        visitSecrets(search, root, file);
-      }
-      const tests = args.filter((arg) => Globs.fits("-name|-iname|!|-not|-prune|-o", show(arg)));
-      const name = tests.length === 1 ? (operandOf("-name") ?? operandOf("-iname")) : undefined;
-      const ending = name === undefined ? "" : concat("/", name);
-      return [concat(root, "/", Values.unknown("listed"), ending)];
-    }
-    const stats = Files.lstat(file);
-    const type = stats ? Files.typeOf(stats) : "folder";
-    visit(search, { name: path.basename(root), shown: root, file, type }, 0);
-    return search.unread;
-  }
-
-  /** Even where the files are not listed, the project's secret ones are: they may be printed. */
-  function visitSecrets(search: Search, root: string, top: string): void {
-    const { shell, maxDepth } = search;
-    if (shell.place || !Files.contains(shell.trace.setting.project, top)) return;
-    for (const file of Secrets.secretFilesBelow(shell, top)) {
-      const names = Files.nameIn(top, file).split("/");
-      const shown = [root.replace(/\/$/, ""), ...names].join("/");
-      const found: Found = { name: path.basename(file), shown, file, type: "file" };
-      if (names.length <= maxDepth) visit(search, found, names.length);
-    }
+  /** Takes the commands of `-exec` out of an expression. */
+  function withoutCommands(expression: Value[]): { words: Value[]; commands: Value[][] } {
+    const { before, rest } = Basics.splitAt(expression, (word) => fits(RUNNING, show(word)));
+    if (rest.length === 0) return { words: before, commands: [] };
+    const command = Basics.splitAt(rest.slice(1), (word) => word === ";" || word === "+");
+    const later = withoutCommands(command.rest.slice(1));
+    return {
+      words: [...before, "-exec", ...later.words],
+      commands: [command.before, ...later.commands],
+    };
   }
 
   function find(shell: Shell, step: Step): Effects.Result {
-    const all = [...step.args.args];
-    const { rest } = Basics.splitAt(all, (arg) => !/^-[HLPEXdsx]$/.test(show(arg)));
-    const { before: roots, rest: words } = Basics.splitAt(rest, (it) => /^[-(!]/.test(show(it)));
-    const hasAction = words.some((word) => Globs.fits(ACTIONS, show(word)));
-    const compiler = new Compiler(hasAction ? [...words] : ["(", ...words, ")", "-print"]);
-    const test = compiler.expression();
-    for (const root of roots.length ? roots : ["."]) {
-      const unlisted = searchRoot(shell, all, root, test);
-      for (const action of compiler.actions) action.hits.push(...unlisted);
+    const { rest } = Basics.splitAt(
+      [...step.args.args],
+      (arg) => !/^-[HLPEXdsxf]+$/.test(show(arg)),
+    );
+    const { before: given, rest: expression } = Basics.splitAt(rest, (it) =>
+      /^[-(!]/.test(show(it)),
+    );
+    const roots = given.length ? given : ["."];
+    const { words: all, commands } = withoutCommands(expression);
+    const words = afterPruning(all);
+    if (findsOnlyEmpty(words)) return "";
+    const names = namesIn(words);
+    const isFile = (root: Value): boolean =>
+      Files.lstat(show(Effects.locate(shell, root)))?.isFile() ?? false;
+    // Links may lead anywhere.
+    const followsLinks = step.args.args.some((arg) => /^-(\w?L\w?|follow)$/.test(show(arg)));
+    const tops = followsLinks ? [...roots, UNKNOWN] : roots;
+    const found = tops.flatMap((root) => (isFile(root) ? [root] : anyBelow(root, names)));
+    if (words.includes("-delete")) {
+      const isWhole = NO_CHOICE.test(show(join(all, " ")));
+      Programs.affectAll(shell, step, "wipe", isWhole ? [...roots, ...found] : found);
     }
-    const output = join(compiler.actions.map((action) => perform(shell, step, action)));
+    const items = [...found, ...roots.flatMap((root) => secretsBelow(shell, root, words, names))];
+    const outputs = commands.map((argv) =>
+      Wrappers.runEach(shell, argv, { mark: "{}", items, together: false }),
+    );
+    const prints =
+      (commands.length === 0 && !words.includes("-delete")) ||
+      words.some((word) => fits("-print|-print0", show(word)));
+    const output = join([...outputs, ...(prints ? items : [])], "\n");
     return words.includes("-printf") ? Values.blur(output) : output;
   }
 
-  function perform(shell: Shell, step: Step, { name, argv, hits }: Action): Value {
-    if (argv.length) {
-      const fill = { mark: "{}", items: hits, together: argv.at(-1) === "+" };
-      return Wrappers.runEach(shell, argv.slice(0, -1), fill);
-    }
-    if (name !== "-delete") return join([...hits, ""], "\n");
-    Programs.affectAll({ ...shell, isBulk: true }, step, "wipe", hits);
-    return "";
+  /** `fd PATTERN FOLDER... -x COMMAND`. The pattern is a regular expression, which may fit anything. */
+  function fd(shell: Shell, step: Step): Effects.Result {
+    const isRunning = (arg: Value): boolean => fits("-x|-X|--exec|--exec-batch", show(arg));
+    const { before, rest } = Basics.splitAt([...step.args.args], isRunning);
+    const args = step.args
+      .before(before.length)
+      .withValues("-e|-E|-t|-d|--extension|--exclude|--type|--max-depth");
+    const [pattern = "", ...roots] = args.words;
+    const exact = args.has("-g|--glob") ? pattern : /^\^([\w-]+)\$$/.exec(show(pattern))?.[1];
+    const names = exact ? [exact] : args.valuesOf("-e|--extension").map((it) => concat("*.", it));
+    const items = (roots.length ? roots : ["."]).flatMap((root) => anyBelow(root, names));
+    if (rest.length === 0) return join(items, "\n");
+    const argv = rest.some((arg) => show(arg).includes("{}"))
+      ? rest.slice(1)
+      : [...rest.slice(1), "{}"];
+    return Wrappers.runEach(shell, argv, { mark: "{}", items, together: false });
   }
 
-  export const HANDLERS: Effects.Handlers = { "find|gfind": find };
+  export const HANDLERS: Effects.Handlers = { "find|gfind": find, "fd|fdfind": fd };
 }
 
 /**
- * Python, JavaScript, Ruby, Perl and PHP: calls found by pattern, as the commands they amount to.
+ * Python, JavaScript, Ruby, Perl and PHP: calls with a literal path, shell-outs and SQL, as the
+ * commands that they amount to. What the code works out as it runs is left to the checkpoint.
  */
 namespace InlineCode {
   const { UNKNOWN, concat, isKnown, join, show } = Values;
@@ -10193,44 +10320,29 @@ namespace InlineCode {
   /** How a comment starts in the language. */
   export type Comment = "#" | "//";
 
-  /**
-   * Each language's ways of naming the same things, rewritten to one: `env.NAME` or `glob(...)`.
-   */
+  /** Each language's ways of naming the same things, rewritten to one. */
   const IDIOMS: [from: RegExp, to: string][] = [
     // Imports.
     [/(?:require|await import|__import__)\(["'](?:node:)?(os|shutil)["']\)/g, "$1"],
     [/(?:require|await import|__import__)\(["'][\w:/-]+["']\)/g, "module"],
-    // Variables and arguments.
+    // Variables.
     [/(?:os\.environ\[|\bENV\[)["'](\w+)["']\]/g, "env.$1"],
     [/(?:os\.environ\.get|(?:os\.)?getenv|Deno\.env\.get)\(["'](\w+)["']\)/g, "env.$1"],
     [/\b(?:process|Bun)\.env\./g, "env."],
     [/\$ENV\{(\w+)\}(?=\/)/g, "${env.$1}"],
-    [/(?:sys|process)\.argv\[(\d)\]/g, "env.$1"],
     // Well-known folders.
     [/(?:pathlib\.)?Path\.home\(\)|\b\w+\.homedir\(\)|Dir\.home/g, "env.HOME"],
     [/(?:pathlib\.)?Path(?:\.cwd)?\(\)|os\.getcwd\(\)|process\.cwd\(\)|Dir\.pwd/g, "env.PWD"],
     [/\b\w+\.tmpdir\(\)|tempfile\.gettempdir\(\)/g, "env.TMPDIR"],
-    [/\b(?:\w+\.)?(?:mk[ds]temp(?:Sync)?|mktmpdir|tempdir|tempnam)\b/g, "env.mktemp"],
-    [/\b(?:\w+\.)?(?:Named)?Temporary(?:Directory|File)\b/g, "env.mktemp"],
-    // The script's own folder.
-    [/\b__dirname\b|import\.meta\.dirname/g, "env.SCRIPT_FOLDER"],
-    [/(?:os\.path\.)?dirname\((?:__file__|os\.path\.\w+\(__file__\))\)/g, "env.SCRIPT_FOLDER"],
-    [/(?:pathlib\.)?Path\(__file__\)(?:\.resolve\(\))?\.parent\b/g, "env.SCRIPT_FOLDER"],
-    // Listings.
-    [/\.rglob\(/g, ".glob('**', "],
-    [/\.iterdir\(\)/g, ".glob('*')"],
-    [/\b(?:\w+\.)?(?:listdir|readdirSync)\([^()]{0,200}\)/g, "glob('*')"],
-    // Calls in another form.
+    // What `node -p` prints.
     [/^(env\.\w+)$/g, "console.log($1)"],
-    [/array_map\(["']unlink["'], ?/g, "unlink("],
   ];
 
   /** Calls whose result is a path made of their arguments. */
   const PASSES_PATH_ON =
-    "mktemp|dotenv_values|Path|PurePath|Pathname|new|join|joinpath|resolve|str|String|" +
-    "expanduser|expand_path|abspath|realpath|normpath|absolute|glob|globSync|iglob|sorted|list|" +
-    "file|open|read|readlines|read_text|read_bytes|readFile|readFileSync|toString|strip|" +
-    "file_get_contents|split";
+    "dotenv_values|Path|PurePath|Pathname|new|join|joinpath|resolve|str|String|expanduser|" +
+    "expand_path|abspath|realpath|normpath|absolute|file|open|read|readlines|read_text|" +
+    "read_bytes|readFile|readFileSync|toString|strip|file_get_contents";
 
   /** A function that guard knows, and the command that a call of it amounts to. */
   interface Known {
@@ -10241,7 +10353,8 @@ namespace InlineCode {
     unless?: RegExp;
     /** The object before the dot is its first argument. */
     isMethod?: boolean;
-    /** Given each path that the first argument may be, and the others. Absent for a shell-out. */
+    isReading?: boolean;
+    /** Given its first argument, and the others. Absent for a shell-out. */
     command?: (first: Value, others: Value[]) => Value[];
   }
 
@@ -10309,7 +10422,7 @@ namespace InlineCode {
         /\b(?:system|popen|Popen|exec(?:File)?Sync|spawnSync|shell_exec|passthru)/,
         /\b(?:check_(?:call|output)|(?:subprocess|sp)\.(?:run|call|getoutput))/,
         /\b(?:module|child_process|cp)\.(?:exec|spawn)/,
-        /(?<![.\w])exec/,
+        /(?<![.\w])exec|\bdo shell script/,
       ),
     },
     {
@@ -10319,9 +10432,15 @@ namespace InlineCode {
         /\)\.read_(?:text|bytes)\(\)$/,
       ),
       unless: /exists|\.stat\(/,
+      isReading: true,
       command: (file) => ["cat", "--", file],
     },
-    { name: /\b(?:print|console\.log|puts)/, when: /^env\.\w+$/, command: (it) => ["echo", it] },
+    {
+      name: /\b(?:print|console\.log|puts)/,
+      when: /^env\.\w+$/,
+      isReading: true,
+      command: (it) => ["echo", it],
+    },
     {
       name: /\.(?:execute|executescript|exec|query|raw|\$executeRawUnsafe)|DB::statement/,
       when: /^(?:text\()?"\W*(?:\\n\s*)?(?:drop|truncate|delete|update|alter)\b/i,
@@ -10334,6 +10453,8 @@ namespace InlineCode {
   interface Code {
     masked: string;
     strings: Value[];
+    /** The variables that have been worked out. */
+    constants: Map<string, Value>;
   }
 
   const STRING =
@@ -10347,11 +10468,6 @@ namespace InlineCode {
   function mask(source: Value, comment: Comment): Code {
     let text = Values.lower(source);
     for (const [from, to] of IDIOMS) text = text.replace(from, to);
-    // Perl's `f($_) for qw(a b)`.
-    text = text.replace(
-      /\(\$_\) for\w* qw\(([^)]*)\)/g,
-      (_, words) => `(${JSON.stringify(words.match(/\S+/g))})`,
-    );
     const strings: Value[] = [];
     const tokens = Globs.regex(
       `${COMMENTS[comment].source}|(\\b[rbfu]{1,2})?(${STRING.source})`,
@@ -10363,7 +10479,7 @@ namespace InlineCode {
       const number = `"${strings.length - 1}"`;
       return quoted.startsWith("`") && comment === "#" ? `system(${number})` : number;
     });
-    return { masked: show(Values.raise(masked), "unknown()"), strings };
+    return { masked: show(Values.raise(masked), "unknown()"), strings, constants: new Map() };
   }
 
   /** A string's content. The fields of Python's f-strings are written as Ruby's, `#{name}`. */
@@ -10403,102 +10519,63 @@ namespace InlineCode {
     return masked.slice(start, end);
   }
 
-  interface Expression {
-    text: string;
-    /** Where it stands in the masked source. */
-    at: number;
-  }
-
-  /**
-   * What last gave a name its value: an assignment, a `for`, an `as`, or a callback over a list.
-   */
-  function definitionOf(masked: string, name: string, before: number): Expression | undefined {
-    const id = `(?<![\\w$.])${Globs.escapeRegex(name)}(?![\\w$])`;
-    const leading = `${id} *=(?![=>])|\\bfor\\W+(?:const |let |var )?${id} (?:in|of) `;
-    const trailing = ` as ${id}|\\.(?:forEach|map|each)\\W+(?:do \\|)?${id}`;
-    const all = [...masked.matchAll(new RegExp(`${leading}|(${trailing})`, "g"))];
-    const match = all.findLast(({ index }) => index < before) ?? all[0];
-    if (!match) return undefined;
-    const text = match[1]
-      ? expressionBefore(masked, match.index)
-      : (expressionsAt(masked, match.index + match[0].length, ";\n:")[0] ?? "");
-    return { text: text.split(" if ")[0], at: match.index };
-  }
-
   const EXPRESSION_TOKEN = /"(\d+)"|\+|\w+=|(\.?[A-Za-z_$][\w$.]*)(\(?)/g;
 
-  /** Works out the paths that an expression may stand for. */
-  class Evaluator {
-    private lookups = 0;
-
-    constructor(
-      private readonly shell: Shell,
-      private readonly code: Code,
-    ) {}
-
-    /** Its strings and variables are joined as a path, or with nothing between them after `+`. */
-    evaluate({ text, at }: Expression, depth = 0): Value[] {
-      if (depth > 5) return [UNKNOWN];
-      if (/^(\[|\((?="\d+",))/.test(text)) {
-        const items = expressionsAt(text, 1, "");
-        return items.flatMap((item) => this.evaluate({ text: item, at }, depth + 1));
-      }
-      if (text.includes("env.mktemp")) {
-        return [Effects.makeTemporary(this.shell, this.shell.trace.setting.env.temp, true)];
-      }
-      return this.joinTokens({ text, at }, depth).map((value) => value || UNKNOWN);
+  /** Its strings and variables are joined as a path, or with nothing between them after `+`. */
+  function evaluate(shell: Shell, code: Code, expression: string): Value {
+    let value: Value = "";
+    let glue = "";
+    for (const [token, number, name = "", opens] of expression.matchAll(EXPRESSION_TOKEN)) {
+      if (token === "+") glue = "";
+      if (opens && !Globs.fits(PASSES_PATH_ON, name.replace(/.*\./, ""))) return UNKNOWN;
+      const piece = number
+        ? filledIn(shell, code, code.strings[Number(number)])
+        : lookUp(shell, code, name, !!opens);
+      const isModeOrEncoding = glue !== "" && /^(utf-?8|rb?)$/.test(show(piece));
+      if (piece === "" || isModeOrEncoding) continue;
+      value = concat(value, glue, piece);
+      glue = "/";
     }
+    return value || UNKNOWN;
+  }
 
-    private joinTokens({ text, at }: Expression, depth: number): Value[] {
-      let values: Value[] = [""];
-      let glue = "";
-      for (const token of text.matchAll(EXPRESSION_TOKEN)) {
-        if (token[0] === "+") glue = "";
-        const pieces = this.piecesOf(token, at, depth);
-        if (!pieces) return [UNKNOWN];
-        const isModeOrEncoding = glue !== "" && /^(utf-?8|rb?)$/.test(show(pieces[0] ?? ""));
-        if (pieces.length === 0 || isModeOrEncoding) continue;
-        const joined = values.flatMap((value) => pieces.map((it) => concat(value, glue, it)));
-        values = joined.slice(0, 1000);
-        glue = "/";
-      }
-      return values;
-    }
+  /** A variable of the environment, or one that the code sets once. A function's name adds nothing. */
+  function lookUp(shell: Shell, code: Code, name: string, isCall: boolean): Value {
+    const [head, variable = ""] = name.split(".");
+    if (head === "env") return Expansion.lookUp(Walker.expanderOf(shell), variable)?.[0] ?? UNKNOWN;
+    const expression = isCall || !variable ? constantOf(code, head) : undefined;
+    if (!expression) return !name || isCall || Globs.fits("new|await", name) ? "" : UNKNOWN;
+    return Basics.remember(code.constants, head, () => {
+      // It is unknown to itself.
+      code.constants.set(head, UNKNOWN);
+      return evaluate(shell, code, expression);
+    });
+  }
 
-    /** What one token adds to a path. Undefined if it makes the whole unknown. */
-    private piecesOf(token: RegExpMatchArray, at: number, depth: number): Value[] | undefined {
-      const [, stringNumber, name, opens] = token;
-      if (stringNumber) {
-        return [this.interpolated(this.code.strings[Number(stringNumber)], at, depth)];
-      }
-      if (!name) return [];
-      const [head, ...members] = name.split(".");
-      this.lookups++;
-      if (this.lookups > 200) return undefined;
-      if (opens && !Globs.fits(PASSES_PATH_ON, members.at(-1) ?? head)) return undefined;
-      if (head === "env") return this.variable(members.join("."));
-      const defined = head ? definitionOf(this.code.masked, head, at) : undefined;
-      const isPath = defined && defined.text !== "module" && (opens || members.length === 0);
-      if (isPath) return this.evaluate(defined, depth + 1);
-      return opens || Globs.fits("new|await|glob", name) ? [] : [UNKNOWN];
-    }
+  function constantOf({ masked }: Code, name: string): string | undefined {
+    const setting = new RegExp(`(?<![\\w$.])${Globs.escapeRegex(name)} *=(?![=>])`, "g");
+    const [first, second] = name ? masked.matchAll(setting) : [];
+    const [expression] =
+      first && !second ? expressionsAt(masked, first.index + first[0].length, ";\n") : [];
+    return expression === "module" ? undefined : expression;
+  }
 
-    private variable(name: string): Value[] {
-      const expander = Walker.expanderOf(this.shell);
-      if (name !== "SCRIPT_FOLDER") return [...(Expansion.lookUp(expander, name) ?? [UNKNOWN])];
-      const [script = UNKNOWN] = this.shell.scope.get(Variables.SLOT.script) ?? [];
-      return [isKnown(script) ? path.dirname(script) : UNKNOWN];
-    }
+  function filledIn(shell: Shell, code: Code, text: Value): Value {
+    const pieces = Values.pieces(text, (whole) => whole.split(/[$#]\{([^{}]+)\}/));
+    return join(
+      pieces.map((piece, at) => (at % 2 ? lookUp(shell, code, show(piece), false) : piece)),
+    );
+  }
 
-    private interpolated(text: Value, at: number, depth: number): Value {
-      const pieces = Values.pieces(text, (whole) => whole.split(/([$#]\{[^{}]+\})/));
-      const filled = (piece: Value): Value => {
-        const field = /^[$#]\{([^{}]+)\}$/.exec(show(piece))?.[1];
-        if (field === undefined) return piece;
-        return /^[\w.]+$/.test(field) ? this.evaluate({ text: field, at }, depth + 1)[0] : UNKNOWN;
-      };
-      return join(pieces.map(filled));
-    }
+  /** The checkpoint takes the paths that the code spells, and what they may be below the home folder. */
+  function noteNamedPaths(shell: Shell, { masked, strings }: Code): void {
+    const names = strings
+      .filter(isKnown)
+      .filter((text) => /^[\w./~][\w./ @+*-]{0,200}$/.test(text));
+    const folders = Basics.unique(names.map((name) => name.replace(/[^/]*\*.*/, "")));
+    const inHome = masked.includes("env.HOME") ? folders.map((name) => `~/${name}`) : [];
+    const outside = folders.filter((name) => /^(~|\.\.)?\//.test(name));
+    Effects.addStep(shell, [UNKNOWN, "--", ...outside, ...inHome]);
   }
 
   /** One call in the source. */
@@ -10531,15 +10608,17 @@ namespace InlineCode {
   }
 
   /** Walks the calls in source code, in the order in which they are written. */
-  export function run(outer: Shell, source: Value, comment: Comment): Value {
+  export function run(outer: Shell, given: Value, comment: Comment): Value {
     const step = Effects.addStep(outer);
-    outer.trace.needsListings ||= !isKnown(source);
+    const source = Effects.inFull(outer.trace, given);
     if (Values.startsWithDownload(source)) step.effects.push({ kind: "run-download" });
     const code = mask(source, comment);
     if (!outer.origin.isGuess) step.effects.push({ kind: "code", text: code.masked });
     let state = Wrappers.inFolder(outer);
     const outputs: Value[] = [];
-    for (const call of callsIn(code, show(source))) {
+    const calls = callsIn(code, show(source));
+    if (calls.some(({ known }) => !known.isReading)) noteNamedPaths(outer, code);
+    for (const call of calls) {
       const flow = Walker.inEachShell(outer, state, (shell) => runCall(shell, code, call));
       // A call that fails throws, so what follows it has seen it succeed.
       state = flow.ok ?? state;
@@ -10548,35 +10627,33 @@ namespace InlineCode {
     return Values.blur(join(outputs));
   }
 
-  function runCall(shell: Shell, code: Code, call: Call): Effects.Flow {
-    const evaluate = (text: string): Value[] =>
-      new Evaluator(shell, code).evaluate({ text, at: call.at });
+  function runCall(outer: Shell, code: Code, call: Call): Effects.Flow {
     const isPositional = (text: string): boolean => !/^(\w+ *=|\{)|=>/.test(text);
-    const [first = [], ...others] = call.args.filter(isPositional).map(evaluate);
+    const itemsOf = (text: string): string[] =>
+      text.startsWith("[") ? expressionsAt(text, 1, "") : [text];
+    const argv = call.args
+      .filter(isPositional)
+      .flatMap(itemsOf)
+      .map((it) => evaluate(outer, code, it));
     const { command } = call.known;
-    if (!command) return runShellOut(shell, code, call, [...first, ...others.flat()], evaluate);
-    const { env } = shell.trace.setting;
-    const files = first.flatMap((name) =>
-      Programs.globbed(
-        shell,
-        Values.edit(name, (text) => Basics.withHome(env, text)),
-      ),
+    const [first = UNKNOWN, ...others] = argv;
+    const { env, project } = outer.trace.setting;
+    const file = Values.edit(first, (text) => Basics.withHome(env, text));
+    const start = Values.knownStart(Effects.absolute(outer.folder, file));
+    const isOutside = command && start !== "" && !Files.contains(project, start);
+    const isLiteral = isOutside || (command ? isKnown(file) : argv.every(isKnown));
+    const shell = isLiteral ? outer : { ...outer, origin: { ...outer.origin, isGuess: true } };
+    if (!command) return runShellOut(shell, code, call, argv);
+    return Walker.runArgv(
+      shell,
+      { ...shell.scope.state, functions: new Map() },
+      command(file, others),
     );
-    const rest = others.map((values) => values[0] ?? UNKNOWN);
-    const state = { ...shell.scope.state, functions: new Map() };
-    const flows = files.map((file) => Walker.runArgv(shell, state, command(file, rest)));
-    return { ...Walker.either(flows), outputs: [join(flows.map(Walker.printed))] };
   }
 
-  function runShellOut(
-    shell: Shell,
-    code: Code,
-    call: Call,
-    argv: Value[],
-    evaluate: (text: string) => Value[],
-  ): Effects.Flow {
+  function runShellOut(shell: Shell, code: Code, call: Call, argv: Value[]): Effects.Flow {
     const folder = /\bcwd *[=:] *([^,}]+)/.exec(call.args.join())?.[1];
-    const state = Wrappers.inFolder(shell, folder === undefined ? undefined : evaluate(folder)[0]);
+    const state = Wrappers.inFolder(shell, folder && evaluate(shell, code, folder));
     const context: Effects.Context = { ...shell, dialect: "bash" };
     const flow =
       argv.length === 1
@@ -10676,7 +10753,12 @@ namespace Scripts {
     const text = argv[0] === "-" || argv[0] === "/dev/stdin" ? input : sourceOf(shell, file);
     if (text === undefined) {
       noteHomePaths(shell, file);
-      return Walker.runArgv(shell, state, [UNKNOWN]);
+      const byName = Values.edit(argv[0], (name) => path.basename(name));
+      return Walker.runArgv(
+        shell,
+        state,
+        /\.\w*sh$/.test(show(byName)) ? [byName, ...argv.slice(1)] : [UNKNOWN],
+      );
     }
     shell.trace.texts.push(show(text));
     return follow(shell, file, show(join(argv.slice(1), " ")), (inner) => {
@@ -10782,16 +10864,24 @@ namespace Scripts {
     return name === undefined ? shell : { ...shell, folder: locate(shell, name) };
   }
 
+  /** A task that guard cannot find is known only by its name. */
+  function unfollowedTasks(step: Step, names: Value[]): Value {
+    step.hasDestroyingVerb = names.some((name) => Verbs.inName(show(name), step.args));
+    return UNKNOWN;
+  }
+
   function packageManager(outer: Shell, step: Step): Result {
     const { args, program } = step;
     const wrapped = args.following(["exec|x|dlx"]);
     if (wrapped) return Wrappers.wrap(outer, step, wrapped);
     const isInWorkspaces = args.has("-w|--workspace|--workspaces|-F|--filter|-r|--recursive");
-    if (Globs.fits(OWN_VERBS, args.word(0)) || isInWorkspaces) return UNKNOWN;
+    if (Globs.fits(OWN_VERBS, args.word(0))) return UNKNOWN;
     const named = args.following(["run|run-script"]) ?? args;
+    if (isInWorkspaces) return unfollowedTasks(step, named.words);
     const extra = args.args.includes("--") ? args.afterDashes : named.words.slice(1);
     const output = runPackageScript(inPackageFolder(outer, step), named.word(0), extra);
-    if (output !== undefined || program === "npm") return output ?? UNKNOWN;
+    if (output !== undefined || program === "npm")
+      return output ?? unfollowedTasks(step, named.words.slice(0, 1));
     // The others also run an installed program by its name. The word may still be their own verb.
     return Wrappers.wrap(outer, { ...step }, named);
   }
@@ -10895,7 +10985,7 @@ namespace Scripts {
       locate(shell, it),
     );
     const file = files.find((candidate) => Effects.exists(shell, candidate));
-    if (file === undefined) return UNKNOWN;
+    if (file === undefined) return unfollowedTasks(step, args.words);
     const { folder } = shell;
     const given = {
       RM: "rm -f",
@@ -10914,6 +11004,10 @@ namespace Scripts {
       );
     }
     const goals = args.words.filter((word) => !isSetting(word)).map((word) => show(word));
+    unfollowedTasks(
+      step,
+      goals.filter((goal) => !recipes.targets.has(goal)),
+    );
     const flow = follow(shell, file, goals.join(" "), (inner) => {
       const commands = recipes.commandsFor(goals);
       shell.trace.texts.push(show(join(commands, "\n")));
@@ -10930,15 +11024,12 @@ namespace Scripts {
     inline: string;
     /** The flags with which nothing is run. */
     checks?: string;
-    /** The program's own path comes before the script's among the arguments. */
-    countsItself?: boolean;
   }
 
   const JAVASCRIPT: Language = {
     comment: "//",
     inline: "-e|--eval|-p|--print",
     checks: "-c|--check|--test",
-    countsItself: true,
   };
 
   function interpret(shell: Shell, step: Step, language: Language, args = step.args): Result {
@@ -10948,8 +11039,7 @@ namespace Scripts {
     const argv = args.args.slice(Wrappers.commandStarts(args).at(-1) ?? args.args.length);
     if (inline.length || argv.length === 0 || argv[0] === "-") {
       const code = inline.length ? join(inline, "\n") : step.input;
-      const given = inline.length ? ["", ...argv] : argv;
-      return runCode(shell, code, language, given, "");
+      return runCode(shell, code, language.comment);
     }
     const outputs = Wrappers.commandStarts(args).map((at) =>
       runProgramFile(shell, step, language, args.args.slice(at)),
@@ -10957,17 +11047,10 @@ namespace Scripts {
     return join(outputs);
   }
 
-  function runCode(
-    shell: Shell,
-    code: Value,
-    language: Language,
-    argv: Value[],
-    script: Value,
-  ): Value {
-    const state = withVariable(started(shell, argv), SLOT.script, [script || UNKNOWN]);
+  function runCode(shell: Shell, code: Value, comment: InlineCode.Comment): Value {
     const walk = (inner: Shell): Flow =>
-      Walker.succeeds(inner, InlineCode.run(inner, code, language.comment));
-    return Walker.printed(Walker.inEachShell(shell, state, walk));
+      Walker.succeeds(inner, InlineCode.run(inner, code, comment));
+    return Walker.printed(Walker.inEachShell(shell, started(shell, []), walk));
   }
 
   function runProgramFile(shell: Shell, step: Step, language: Language, argv: Value[]): Value {
@@ -10983,13 +11066,10 @@ namespace Scripts {
     const output = named ? Walker.printed(named) : UNKNOWN;
     if (text === undefined) return output;
     // A scratch file is written to be run at once, like inline code.
-    const isInTemp = Files.contains(setting.env.temp, show(file)) || show(file).startsWith("/tmp/");
-    const isScratch =
-      Effects.madeAt(shell, file) || (isInTemp && !Files.contains(setting.project, show(file)));
+    const isScratch = Effects.madeAt(shell, file) || Effects.isTemp(setting, show(file));
     const flow = follow(shell, file, "", (inner) => {
       const reading = { ...inner, origin: { ...inner.origin, isGuess: !isScratch } };
-      const given = language.countsItself ? ["", ...argv] : argv;
-      return Walker.succeeds(inner, runCode(reading, text, language, given, file));
+      return Walker.succeeds(inner, runCode(reading, text, language.comment));
     });
     return concat(output, Walker.printed(flow));
   }
@@ -11018,7 +11098,7 @@ namespace Scripts {
 
   function deno(shell: Shell, step: Step): Result {
     const evaluated = step.args.following(["eval"]);
-    if (evaluated) return runCode(shell, evaluated.words[0] ?? "", JAVASCRIPT, [], "");
+    if (evaluated) return runCode(shell, evaluated.words[0] ?? "", JAVASCRIPT.comment);
     const run = step.args.following(["run"]);
     return run && interpret(shell, step, JAVASCRIPT, run);
   }
@@ -11042,14 +11122,14 @@ namespace Scripts {
       const args = step.args.withValues(flags).fit(shape);
       if (!args || args.mentions("*_ENV=test|test|--sandbox")) return undefined;
       const given = flags ? args.valuesOf(flags) : args.words;
-      return runCode(shell, join(given, "\n") || step.input, { comment, inline: flags }, [], "");
+      return runCode(shell, join(given, "\n") || step.input, comment);
     };
   }
 
   function awk(shell: Shell, step: Step): Result {
     const output = Programs.awk(shell, step);
     if (!/\bsystem ?\(/.test(step.args.word(0))) return output;
-    return concat(output, runCode(shell, step.args.words[0], { comment: "#", inline: "" }, [], ""));
+    return concat(output, runCode(shell, step.args.words[0], "#"));
   }
 
   export const HANDLERS: Effects.Handlers = {
@@ -11076,128 +11156,74 @@ namespace Scripts {
   };
 }
 
-/** PowerShell and fish, which get no parser: a plain scan of their words. */
+/** PowerShell and fish, which get no parser: each statement is rewritten as one of bash. */
 namespace OtherShells {
-  const { UNKNOWN, join, show } = Values;
+  const { join, show } = Values;
   type Value = Values.Value;
-  type Shell = Effects.Shell;
 
-  /** PowerShell's names, in lower case, by the program that does the same. */
-  const EQUIVALENTS = {
-    rm: "remove-item|ri|rm|del|erase|rd|rmdir",
-    cat: "get-content|gc|type|cat",
-    grep: "select-string|sls",
+  /** PowerShell's names, in lower case, by the command that does the same. */
+  const EQUIVALENTS = Object.entries({
+    "rm -r": "remove-item|ri|rm|del|erase|rd|rmdir",
+    cat: "get-content|gc|type|cat|select-string|sls",
     cd: "set-location|sl|push-location|cd",
     mv: "move-item|mi|move",
     cp: "copy-item|cpi|copy",
     sponge: "set-content|clear-content|clc|out-file",
-    shutdown: "stop-computer|restart-computer",
-  };
-  const TOKEN = /"[^"]*"|'[^']*'|&&|\|\||[;\n|(){}]|>>?|(?:"[^"]*"|'[^']*'|[^\s;|(){}>"'])+/g;
-  const DOTNET_DELETE = /\[(?:System\.)?IO\.(?:Directory|File)\]::Delete\(([^,)]*)[^)]*\)/gi;
-  const FILLERS = "&|.|and|or|not|if|else|while|begin|end|command|sudo";
-  const NO_PATH = /^-(Filter|Include|Exclude|ErrorAction|Encoding|Value|Pattern)$/i;
+  });
 
-  function tokenValue(shell: Shell, token: string): Value {
-    const { home } = shell.trace.setting.env;
-    const text = token
-      .replace(/["']/g, "")
-      .replace(/^-\w+:(?=.)/, "")
-      .replace(/^(~|\$HOME|\$env:(HOME|USERPROFILE))(?=$|[\\/])/i, () => home)
-      .replace(/^\$PWD\b/i, ".")
-      .replace(/\\(?=[\w.*])/g, "/");
-    return join(text.split(/\$[\w:.]*/), UNKNOWN);
+  const REWRITES: [from: RegExp, to: string][] = [
+    [/\\(?=[\w.*])/g, "/"],
+    [/\$env:(?:HOME|USERPROFILE)/gi, "$HOME"],
+    [/\[(?:System\.)?IO\.(?:Directory|File)\]::Delete\(([^,)]*)[^)]*\)/gi, "ri $1"],
+    // What is listed and piped to a delete is deleted.
+    [
+      /\b(?:get-\w*item|gci|dir|ls)\b([^|;\n]*)\|(?:[^|;\n]*\|)*? *(?:remove-item|ri|rm|del)\b/gi,
+      "ri $1 ./",
+    ],
+    // Parentheses after a command give it an argument that guard does not work out.
+    [/(?<=\w) \(/g, " $x ("],
+  ];
+  const STATEMENT = /(?:"[^"]*"|'[^']*'|\|(?!\|)|[^;\n|&(){}"'])+/g;
+  const FILLERS = /^\s*(?:\$[\w:]+\s*\+?=\s*|(?:\.|and|or|not|if|else|while|begin|exit)(?:\s+|$))*/;
+  const PARAMETER =
+    / -(?:(?:Filter|Include|Exclude|ErrorAction|Encoding|Value|Pattern) +(?:"[^"]*"|'[^']*'|\S+)|[\w-]+:?)/gi;
+
+  function asBash(stage: string): string {
+    const [, name = "", args = ""] = /^(\S*)(.*)/s.exec(stage.replace(FILLERS, "")) ?? [];
+    const [command] = EQUIVALENTS.find(([, names]) => Globs.fits(names, name.toLowerCase())) ?? [];
+    if (name === "" || name.startsWith("$") || / -WhatIf\b/i.test(args)) return "true";
+    if (!command) return `command ${name}${args}`;
+    return `${command} -- ${args.replace(PARAMETER, " ").replace(/,|(?<=\S) +\.\/(?= |$)/g, " ")}`;
   }
 
-  /** Walks each pipeline. A stage that names no path acts on those of the stages before it. */
   export function run(context: Effects.Context, start: Variables.State, text: Value): Effects.Flow {
-    const tokens = show(text, "$x").replace(DOTNET_DELETE, "Remove-Item $1").match(TOKEN) ?? [];
-    const outputs: Value[] = [];
+    const source = REWRITES.reduce(
+      (whole, [from, to]) => whole.replace(from, to),
+      show(text, "$x"),
+    );
     let state = start;
-    let earlier: string[] = [];
-    let piped: Value = "";
-    for (let rest = [...tokens]; rest.length; ) {
-      const stage = Basics.splitAt(rest, (token) => /^(&&|\|\||[;\n|(){}])$/.test(token));
-      const input = piped;
-      // Parentheses after a command give it an argument that guard does not work out.
-      const words = stage.rest[0] === "(" ? [...stage.before, "$x"] : stage.before;
-      const flow = Walker.inEachShell(context, state, (shell) =>
-        runStage(shell, words, earlier, input),
+    const outputs = (source.match(STATEMENT) ?? []).map((statement) => {
+      const stages = statement.match(/(?:"[^"]*"|'[^']*'|[^|"'])+/g) ?? [];
+      const flow = Walker.runText(
+        { ...context, dialect: "bash" },
+        state,
+        stages.map(asBash).join(" | "),
       );
       state = Walker.stateAfter(flow) ?? state;
-      const goesOn = /^[|({]$/.test(stage.rest[0] ?? "");
-      earlier = goesOn ? [...earlier, ...stage.before.slice(1)] : [];
-      piped = stage.rest[0] === "|" ? Walker.printed(flow) : "";
-      if (stage.rest[0] !== "|") outputs.push(Walker.printed(flow));
-      rest = stage.rest.slice(1);
-    }
-    Walker.runArgv(context, start, [UNKNOWN]);
+      return Walker.printed(flow);
+    });
     return { ok: start, failed: start, outputs: [Values.blur(join(outputs))] };
   }
 
-  function runStage(shell: Shell, tokens: string[], earlier: string[], input: Value): Effects.Flow {
-    const { before, rest: redirect } = Basics.splitAt(tokens, (token) => token.startsWith(">"));
-    const isAssigned = before[0]?.startsWith("$") && /^\+?=$/.test(before[1] ?? "");
-    const words = before.slice(isAssigned ? 2 : 0);
-    const [name, ...args] = Basics.splitAt(words, (it) => !Globs.fits(FILLERS, it)).rest;
-    if (name === undefined || name.startsWith("$")) return Walker.succeeds(shell, input);
-    if (redirect[1] && redirect[1] !== "$null") {
-      const file = tokenValue(shell, redirect[1]);
-      Effects.write(shell, Effects.addStep(shell), file, UNKNOWN, redirect[0] === ">>");
-    }
-    const [program] =
-      Object.entries(EQUIVALENTS).find(([, names]) => Globs.fits(names, name.toLowerCase())) ?? [];
-    const argv = program
-      ? equivalentArgv(shell, program, args, earlier)
-      : [name, ...args].map((token) => tokenValue(shell, token));
-    return Walker.runArgv(shell, shell.scope.state, argv, input);
-  }
-
-  function pathsIn(shell: Shell, tokens: string[]): Value[] {
-    const isPath = (token: string, index: number): boolean =>
-      !/^-[\w-]+$|^\$_/.test(token) && !NO_PATH.test(tokens[index - 1] ?? "");
-    const names = tokens.filter(isPath).flatMap((token) => token.split(",").filter(Boolean));
-    return names.flatMap((token) => Programs.globbed(shell, tokenValue(shell, token)));
-  }
-
-  function equivalentArgv(
-    shell: Shell,
-    program: string,
-    args: string[],
-    earlier: string[],
-  ): Value[] {
-    if (args.some((arg) => /^-WhatIf$/i.test(arg))) return ["true"];
-    const own = pathsIn(shell, args);
-    const pattern = Basics.splitAt(args, (arg) => /^-Pattern$/i.test(arg)).rest.slice(1, 2);
-    if (program !== "rm") {
-      return [program, "--", ...pattern.map((it) => tokenValue(shell, it)), ...own];
-    }
-    const named = own.length ? own : pathsIn(shell, earlier);
-    return [
-      "rm",
-      "-r",
-      "--",
-      ...(named.length ? named : [Values.concat("./", Values.unknown("listed"))]),
-    ];
-  }
-
-  function fromFlag(flags: string): Effects.Handler {
-    return (shell, step) => {
-      const { rest } = Basics.splitAt([...step.args.args], (arg) => Globs.fits(flags, show(arg)));
-      return run(shell, Wrappers.inFolder(shell), join(rest.slice(1), " ") || step.input);
-    };
-  }
-
   export const HANDLERS: Effects.Handlers = {
-    "pwsh|powershell": fromFlag("-c|-Command|-command"),
-    fish: fromFlag("-c|--command"),
+    "pwsh|powershell|fish"(shell, { args, input }) {
+      const { rest } = Basics.splitAt([...args.args], (arg) =>
+        /^(-c|--?command)$/i.test(show(arg)),
+      );
+      return run(shell, Wrappers.inFolder(shell), join(rest.slice(1), " ") || input);
+    },
     "Remove-Item|remove-item|Get-Content|Set-Content|Clear-Content|Out-File": (shell, step) =>
-      runStage(
-        shell,
-        [step.program, ...step.args.args.map((arg) => show(arg, "$x"))],
-        [],
-        step.input,
-      ),
+      run(shell, shell.scope.state, join([step.program, ...step.args.args], " ")),
   };
 }
 
@@ -11238,8 +11264,10 @@ namespace Tracer {
   interface Profile {
     handler?: Effects.Handler;
     isBuiltin: boolean;
-    /** A shipped rule names it. */
-    hasRule: boolean;
+    /** The shapes that shipped rules have for it. */
+    shapes: string[];
+    /** The shapes in which it works only on this machine's files and settings. */
+    local: string[];
     /** A shape in rules.json, or in one of the lists above, may be about it. */
     isListed: boolean;
     /** The shapes in which it takes SQL. */
@@ -11256,14 +11284,18 @@ namespace Tracer {
       const { rules, names } = Rules.shipped();
       const builtin = handlerIn(BUILTINS);
       const handler = builtin ?? handlerIn(HANDLERS);
-      const hasRule = rules.some((rule) => rule.run?.some(isNamed));
+      const shapes = rules.flatMap((rule) => rule.run?.filter(isNamed) ?? []);
       const lists = [names.plainWrappers, names.revealers, names.sqlClients, Secrets.UPLOADS];
-      const shapes = [...lists.flat(), ...Programs.LIFECYCLES.map(({ create }) => create)];
+      const listed = [
+        ...lists.flat(),
+        ...Programs.LIFECYCLES.flatMap(({ create, remove }) => [create, remove]),
+      ];
       return {
         handler,
         isBuiltin: builtin !== undefined,
-        hasRule,
-        isListed: hasRule || shapes.some(isNamed),
+        shapes,
+        local: names.localPrograms.filter(isNamed),
+        isListed: shapes.length > 0 || listed.some(isNamed),
         sqlClients: names.sqlClients.filter(isNamed),
       };
     });
@@ -11280,8 +11312,13 @@ namespace Tracer {
     const file = scriptNamed(shell, name);
     const asScript =
       wrapped ?? (file === undefined ? undefined : Scripts.runFile(shell, step, file));
-    const isStranger = !profile.handler && !profile.isListed && !step.onlyReads;
-    return asScript ?? (isStranger ? guessWrapped(shell, step) : undefined);
+    const fitsAny = (shapes: string[]): boolean => shapes.some((shape) => step.args.fit(shape));
+    if (asScript !== undefined || step.onlyReads || fitsAny(profile.local)) return asScript;
+    // A rule's shape knows better than a verb.
+    step.hasDestroyingVerb =
+      !fitsAny(profile.shapes) &&
+      (Verbs.inName(show(name), step.args) || Verbs.inCommand(step.args));
+    return profile.handler || profile.isListed ? undefined : guessWrapped(shell, step);
   }
 
   /**
@@ -11298,7 +11335,8 @@ namespace Tracer {
     const client = sqlClients
       .map((shape) => step.args.withValues(sqlFlags).fit(shape))
       .find(Boolean);
-    if (client) step.effects.push({ kind: "query", text: Programs.sqlOf(shell, step, client) });
+    if (client && !client.has("--dry_run|--dry-run"))
+      step.effects.push({ kind: "query", text: Programs.sqlOf(shell, step, client) });
     return Secrets.followTool(shell, step);
   }
 
@@ -11311,11 +11349,10 @@ namespace Tracer {
     return files.find((file) => Effects.exists(shell, Effects.locate(shell, file)));
   }
 
-  /** A program that guard has never heard of may be a wrapper, as in `atmos terraform destroy`. */
+  /** A program that guard has never heard of may be a wrapper, as in `within-vpn dropdb shop`. */
   function guessWrapped(shell: Shell, step: Step): Result {
-    if (Rules.isListed("talkers", step.program)) return undefined;
     const mayHarm = (word: Value): boolean =>
-      profileOf(show(word)).hasRule ||
+      profileOf(show(word)).shapes.length > 0 ||
       Globs.fits("rm|find|rsync|sh|bash|zsh|psql|mysql", show(word));
     const start = step.args.operands.slice(0, 6).find(({ value }) => mayHarm(value));
     const argv = start ? step.args.args.slice(start.at) : [];
@@ -11363,13 +11400,9 @@ namespace Tracer {
     return Walker.runText({ ...shell, dialect: language === "zsh" ? "zsh" : "bash" }, state, text);
   }
 
-  function walk(
-    setting: Effects.Setting,
-    folder: string,
-    acts: Act[],
-    readsListings: boolean,
-  ): Effects.Trace {
-    const trace = new Effects.Trace(setting, runProgram, readsListings);
+  /** Lists the steps of a call. */
+  export function traceCall(setting: Effects.Setting, folder: string, acts: Act[]): Effects.Trace {
+    const trace = new Effects.Trace(setting, runProgram);
     const { home, temp, variables } = setting.env;
     const state = Variables.initial({
       [SLOT.folder]: [folder],
@@ -11390,14 +11423,6 @@ namespace Tracer {
       Walker.noteEffect(context, state, { kind: "print-secret", path: file });
     }
     return trace;
-  }
-
-  /** Lists the steps of a call. Listings are read, in a second walk, only if one matters. */
-  export function traceCall(setting: Effects.Setting, folder: string, acts: Act[]): Effects.Trace {
-    const first = walk(setting, folder, acts, false);
-    return first.hasSkippedListing && first.needsListings
-      ? walk(setting, folder, acts, true)
-      : first;
   }
 }
 
@@ -11428,12 +11453,14 @@ namespace Matcher {
   class Table {
     readonly patterns: Rule[];
     readonly byEffect: Rule[];
+    readonly byVerb: Rule[];
     private readonly byShape: Rule[];
     private readonly byProgram = new Basics.Cache<Rule[]>(1000);
 
     constructor({ rules }: Rules.RuleSet) {
       this.patterns = rules.filter((rule) => rule.pattern);
       this.byShape = rules.filter((rule) => !rule.pattern && rule.run);
+      this.byVerb = rules.filter((rule) => rule.verbsOf && !rule.hasOwnShape);
       this.byEffect = rules.filter((rule) => !rule.run && (rule.does || rule.writes));
     }
 
@@ -11454,6 +11481,7 @@ namespace Matcher {
     const { matches, problems } = matchPatterns(table.patterns, trace.texts[0] ?? "");
     for (const step of trace.steps) {
       for (const rule of table.naming(step.program)) matches.push(...matchShape(trace, rule, step));
+      if (step.hasDestroyingVerb) matches.push(...matchVerb(table, step));
       if (step.effects.length === 0) continue;
       for (const rule of table.byEffect) matches.push(...matchEffects(trace, rule, step));
     }
@@ -11476,6 +11504,17 @@ namespace Matcher {
     if (!fitsText(rule, () => `${all.text}\n${show(step.input)}`)) return [];
     if (!rule.does && !rule.writes) return [{ rule, step, args, effects: [] }];
     return matchEffects(trace, rule, step).map((match) => ({ ...match, args }));
+  }
+
+  /** If the program's own rule is switched off, no other takes its verbs. */
+  function matchVerb({ byVerb }: Table, step: Step): Match[] {
+    const { program, args } = step;
+    const owner = Rules.shipped().rules.find(
+      ({ verbsOf }) => verbsOf && Globs.fits(verbsOf, program),
+    );
+    const rule = byVerb.find(({ name }) => name === owner?.name);
+    const holds = rule && !isExcepted(rule, step, args) && fitsText(rule, () => `${args.text}\n`);
+    return holds ? [{ rule, step, args, effects: [] }] : [];
   }
 
   /** What `without` names. For a shipped rule also help, a dry run, and undoing its own work. */
@@ -11984,6 +12023,8 @@ namespace Inventory {
     stats: fs.Stats;
     /** It is saved, but is not taken for uncommitted work: a database in build output, say. */
     isStray?: boolean;
+    /** A call may destroy it, or may not. If it does, that is news. */
+    isUnsure?: boolean;
   }
 
   /** Everything at or below one path, apart from the files that git holds. */
@@ -13510,6 +13551,7 @@ namespace Stakes {
   const { LIMIT } = Basics;
   const { contains, lstat } = Files;
   const { isKnown, knownStart, show } = Values;
+  const { isTemp } = Effects;
   type Value = Values.Value;
   type Item = Inventory.Item;
   type Match = Matcher.Match;
@@ -13520,13 +13562,14 @@ namespace Stakes {
     repository: Repository;
     /** Such as refs/heads/wip, refs/stash, or HISTORY for all of them. */
     name: string;
+    isUnsure?: boolean;
   }
 
   export interface Stake {
     /** Irreplaceable files that the call destroys, or may. */
     files?: Item[];
-    /** The call is seen to destroy them wholesale, not one by one. */
-    isBulk?: boolean;
+    /** The folder that the call takes as a whole, if it does not name them one by one. */
+    whole?: string;
     /** It changes them only in part, as an editor does. */
     isPatch?: boolean;
     /** Branches and stashes with commits that nothing else reaches, and whole histories. */
@@ -13556,17 +13599,6 @@ namespace Stakes {
   export interface TempPaths {
     made: string[];
     used: string[];
-  }
-
-  /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
-  export function isTemp(
-    { env, rules, project }: Pick<Inventory.Scan, "env" | "rules" | "project">,
-    file: string,
-  ): boolean {
-    const isRoot = (folder: string): boolean =>
-      folder === env.temp || rules.paths("tempRoot").has(folder);
-    const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
-    return nearest !== undefined && nearest !== file && isRoot(nearest);
   }
 
   /** The paths that a call's working steps name. Reading or deleting a path is no work with it. */
@@ -13628,7 +13660,7 @@ namespace Stakes {
     return isTemp(scan, file) && temp.made.some((made) => contains(made, file));
   }
 
-  function isUsedTemp({ scan, temp }: Case, file: Value): boolean {
+  export function isUsedTemp({ scan, temp }: Case, file: Value): boolean {
     const glob = Globs.compile(`${show(file, "*")}*`);
     const start = show(file, "*");
     const isRelated = (used: string): boolean =>
@@ -13643,10 +13675,10 @@ namespace Stakes {
   }
 
   /** Everything irreplaceable at or below a path, as one stake. */
-  function stakeAt({ scan }: Case, file: string, isBulk: boolean): Stake {
+  function stakeAt({ scan }: Case, file: string): Stake {
     const target = scan.spelledOnDisk(file);
     const isGitFolder = path.basename(target) === ".git" && scan.repositoryAt(path.dirname(target));
-    if (isGitFolder) return { refs: historiesAmong([isGitFolder]), isBulk };
+    if (isGitFolder) return { refs: historiesAmong([isGitFolder]) };
     const { files, likelyOutput, unseen, repositories } = scan.survey(target);
     const isCertainOutput = (folder: string): boolean => scan.inClass("unmistakable", folder);
     const inOutput = Inventory.filesBelow(likelyOutput, LIMIT.globEntries, isCertainOutput);
@@ -13654,7 +13686,6 @@ namespace Stakes {
     const strays = inOutput.files.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
     return {
       files: [...files, ...strays].filter(hasContent),
-      isBulk,
       refs: historiesAmong(repositories),
       unknown: cannotLookInto([
         ...unseen,
@@ -13696,14 +13727,15 @@ namespace Stakes {
   }
 
   function presentStake(call: Case, effect: FileEffect, file: string, isFolder: boolean): Stake {
-    const isWholesale = Effects.isDelete(effect) && (effect.isBulk === true || isFolder);
-    const stake = stakeAt(call, file, isWholesale && !effect.isCopied && !isUsedTemp(call, file));
-    const isFresh = ({ stats: { mtimeMs } }: Item): boolean => mtimeMs >= call.sessionStart;
-    // What appeared in a temp folder during the session is saved, whoever made it.
-    if (isTemp(call.scan, file) && stake.files?.every(isFresh)) stake.isBulk = false;
+    const stake = stakeAt(call, file);
     // A link holds no content. It is saved where that is free, and stops nothing.
     const files = stake.files?.filter((item) => item.stats.isFile());
-    return { ...stake, files, isPatch: effect.kind === "patch" };
+    return {
+      ...stake,
+      files,
+      whole: isFolder ? file : undefined,
+      isPatch: effect.kind === "patch",
+    };
   }
 
   /** Outside the project, not finding a path proves nothing: the agent may see another disk. */
@@ -13712,8 +13744,7 @@ namespace Stakes {
     if (!Effects.isDelete(effect) || effect.isMade) return [];
     if (scan.inClass("unmistakable", file) || isUsedTemp(call, file)) return [];
     const isInProject = contains(scan.project, file) && !isTemp(scan, file);
-    const isOneFile = effect.kind === "delete" || effect.isBulk;
-    if (Files.isFolder(scan.project) && (isInProject || isOneFile)) return [];
+    if (Files.isFolder(scan.project) && (isInProject || effect.kind === "delete")) return [];
     return [
       {
         unknown: `guard does not find ${file}, and so cannot tell what it holds where the agent runs.`,
@@ -13731,19 +13762,20 @@ namespace Stakes {
     if (isLenient) return [];
     if (knownStart(file) === "")
       return [{ unknown: "guard cannot work out which files this deletes." }];
-    const possible = stakeOfPattern(call, file);
+    const { files = [], refs = [], unknown } = stakeOfPattern(call, file);
+    const unsure = <T>(it: T): T => ({ ...it, isUnsure: true });
+    const possible = { files: files.map(unsure), refs: refs.map(unsure), unknown };
     const top = topOf(file);
     const isConfined =
       contains(scan.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
-    const mayHarm =
-      possible.files?.length || possible.refs?.length || possible.unknown || !lstat(top);
+    const mayHarm = files.length || refs.length || unknown || !lstat(top);
     if (!isConfined && mayHarm) {
       return [{ unknown: `guard cannot work out what ${show(file)} is, outside the project.` }];
     }
     if (Values.has(file, "listed") || effect.kind !== "wipe") return [possible];
     return [
       possible,
-      { ...stakeOfPattern(call, path.normalize(show(file, ""))), isBulk: !isUsedTemp(call, file) },
+      { ...stakeOfPattern(call, path.normalize(show(file, ""))), whole: show(file, "*") },
     ];
   }
 
@@ -13763,7 +13795,7 @@ namespace Stakes {
   function stakeOfPattern(call: Case, file: Value): Stake {
     const top = topOf(file);
     const pattern = show(file, "*").replace(/\/+$/, "");
-    if (!/[*?[]/.test(pattern)) return stakeAt(call, top, false);
+    if (!/[*?[]/.test(pattern)) return stakeAt(call, top);
     const below = pattern.slice(Files.join(top, "").length).replace(/\/\.(?=\/)/g, "");
     const mayBeAnything = below.includes("..") || !contains(top, pattern);
     const [firstName] = below.split("/");
@@ -13774,16 +13806,14 @@ namespace Stakes {
     const globs = [below, below.replace(/^\*\//, "")]
       .flatMap((it) => [it, `${it}/*`])
       .map((it) => Globs.compile(it));
-    const isMatch = (item: Item): boolean =>
-      mayBeAnything || globs.some((glob) => glob.test(Files.nameIn(top, item.path)));
-    const names = children
-      .map(({ name }) => Files.join(top, name))
-      .filter((it) => !it.endsWith("/.git"));
-    const stakes = names
-      .filter((it) => !isMadeTemp(call, it))
-      .map((it) => stakeAt(call, it, false));
+    const isMatch = (found: string): boolean =>
+      mayBeAnything || globs.some((glob) => glob.test(Files.nameIn(top, found)));
+    const names = children.map(({ name }) => Files.join(top, name));
+    const stakes = names.filter((it) => !isMadeTemp(call, it)).map((it) => stakeAt(call, it));
+    const refs = stakes.flatMap((stake) => stake.refs ?? []);
     return {
-      files: stakes.flatMap((stake) => stake.files ?? []).filter(isMatch),
+      files: stakes.flatMap((stake) => stake.files ?? []).filter((item) => isMatch(item.path)),
+      refs: refs.filter(({ repository }) => isMatch(repository.gitDir)),
       unknown: stakes.find((stake) => stake.unknown)?.unknown,
     };
   }
@@ -13798,7 +13828,7 @@ namespace Stakes {
       output !== undefined && scan.isIgnored(`${output}/guard-probe`);
     const isDisposable =
       isTemp(scan, into) || scan.inClass("unmistakable", into) || isIgnoredOutput();
-    return isDisposable ? [stakeAt(call, source, false)] : [];
+    return isDisposable ? [stakeAt(call, source)] : [];
   }
 
   /** A change to a path that the user protects, or to a folder with one in it. */
@@ -13838,7 +13868,7 @@ namespace Stakes {
       if (!step?.git || !args) return [];
       const { folder } = step.git;
       const isMadeHere = Files.findUp(show(folder), (it) => call.trace.made.get(it)?.isRepository);
-      if (isMadeHere) return discards(step) ? [stakeAt(call, isMadeHere, false)] : [];
+      if (isMadeHere) return discards(step) ? [stakeAt(call, isMadeHere)] : [];
       const here = visibleFolder(call, step, step.git);
       if (here !== undefined) return askRepository(check, call, step, args, here);
       return isLenient || !discards(step) ? [] : unseenRepository(call, folder);
@@ -13880,9 +13910,13 @@ namespace Stakes {
     }
     const folder = contains(repository.root, here) ? here : repository.root;
     const stakes = check({ call, repository, step, args, folder });
-    if (!stakes) return [{ unknown: `git could not report on ${repository.root}.` }];
-    const isCushioned = step.facts.has(Git.WORK_IS_KEPT) || isUsedTemp(call, repository.root);
-    return isCushioned ? stakes.map((stake) => ({ ...stake, isBulk: false })) : stakes;
+    return stakes ?? [{ unknown: `git could not report on ${repository.root}.` }];
+  }
+
+  /** The working tree, unless each pathspec is one file. */
+  function wholeOf({ repository, folder }: GitCall, specs: string[]): string | undefined {
+    const isFile = (spec: string): unknown => lstat(path.resolve(folder, spec))?.isFile();
+    return specs.length > 0 && specs.every(isFile) ? undefined : repository.root;
   }
 
   function itemsAt(files: string[]): Item[] {
@@ -13909,7 +13943,7 @@ namespace Stakes {
 
   /** Uncommitted edits under `specs`, and untracked files that `revision` would be written over. */
   function editStakes(git: GitCall, specs: string[], revision?: Value): Stake[] | undefined {
-    const { call, repository, step, args, folder } = git;
+    const { call, repository, step, args } = git;
     const { edits, index } = repository;
     const isChosen = selector(git, specs);
     if (!edits || !index || !isChosen) return undefined;
@@ -13920,18 +13954,12 @@ namespace Stakes {
       .filter(([file, edit]) => isChosen(file) && isAtStake(edit))
       .map(([file]) => file);
     const files = itemsAt([...edited, ...index.unwatched].filter(isChosen));
-    const isBulk =
-      step.isBulk ||
-      specs.length === 0 ||
-      specs.some((it) => !lstat(path.resolve(folder, it))?.isFile());
     const recurses = args.has("--recurse-submodules") || step.args.word(0) === "rm";
     const submodules = recurses ? index.submodules.filter(isChosen) : [];
     const overwritten =
       isKnown(revision) && revision !== "HEAD" ? addedIn(git, revision, specs) : [];
-    return [
-      { files, isBulk },
-      ...[...submodules, ...overwritten].map((file) => stakeAt(call, file, isBulk)),
-    ];
+    const others = [...submodules, ...overwritten].map((file) => stakeAt(call, file));
+    return [{ files }, ...others].map((stake) => ({ ...stake, whole: wholeOf(git, specs) }));
   }
 
   /** The files that a revision has and HEAD has not. */
@@ -14000,7 +14028,8 @@ namespace Stakes {
   }
 
   /** `git clean`. `ls-files` takes the same options for choosing files. */
-  const untracked: GitCheck = ({ call, repository, args, folder }) => {
+  const untracked: GitCheck = (git) => {
+    const { call, repository, args, folder } = git;
     const specs = args.words.map((word) => show(word, "*"));
     const flags = ["-z", "--others", "--directory"];
     if (!args.has("-x")) flags.push("--exclude-standard");
@@ -14010,10 +14039,9 @@ namespace Stakes {
       .map((it): [`--${string}`, string] => ["--exclude", show(it)]);
     const names = repository.lines("ls-files", { flags, options, paths: specs, folder });
     const takesFolders = args.has("-d") || specs.length > 0;
-    const isNamed =
-      specs.length > 0 && specs.every((spec) => lstat(path.resolve(folder, spec))?.isFile());
+    const whole = wholeOf(git, specs);
     const chosen = names?.filter((name) => takesFolders || !name.endsWith("/"));
-    return chosen?.map((name) => stakeAt(call, path.resolve(folder, name), !isNamed));
+    return chosen?.map((name) => ({ ...stakeAt(call, path.resolve(folder, name)), whole }));
   };
 
   const branches: GitCheck = (git) => {
@@ -14057,7 +14085,7 @@ namespace Stakes {
     const isForced = args.flags.length > 0;
     return folders
       ?.filter((it) => !isMadeTemp(call, it))
-      .map((it) => stakeAt(call, it, isForced && !isUsedTemp(call, it)));
+      .map((it) => ({ ...stakeAt(call, it), whole: isForced ? it : undefined }));
   };
 
   // ---- Other things
@@ -14191,7 +14219,7 @@ namespace Verdict {
 
   type Outcome = { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string };
 
-  function outcomeOf(call: Case, stakes: Stake[]): Outcome {
+  function outcomeOf(call: Case, match: Matcher.Match, stakes: Stake[]): Outcome {
     // It harms what is not a local file: a database server, a cluster, a remote, a secret.
     if (stakes.some((stake) => stake.isBeyondCopies)) return { kind: "harm" };
 
@@ -14204,12 +14232,29 @@ namespace Verdict {
 
     // It is seen to destroy the user's work in bulk, or a file that the user protects.
     const isGrave = (stake: Stake): boolean =>
-      (stake.isBulk && holdsUsersWork(call, stake)) || holdsProtectedFile(call, stake);
+      (isBulk(call, match, stake) && holdsUsersWork(call, stake)) ||
+      holdsProtectedFile(call, stake);
     if (stakes.some(isGrave)) return { kind: "harm", detail: describe(call, gather(stakes)) };
 
     // It destroys files named one by one, a branch, a stash or the agent's own work; or it deletes
     // in the project, and guard cannot tell what. `decide` blocks it if that cannot be saved.
     return { kind: "save" };
+  }
+
+  /** A folder that goes as a whole, unless the call first keeps it, or it is scratch work. */
+  function isBulk(
+    call: Case,
+    { step, effects }: Matcher.Match,
+    { whole, files = [] }: Stake,
+  ): boolean {
+    if (whole === undefined) return false;
+    const isKeptFirst = step?.git
+      ? step.facts.has(Git.WORK_IS_KEPT)
+      : effects.some((it) => Effects.isFileEffect(it) && it.path === whole && it.isCopied);
+    const isFresh = ({ stats }: Item): boolean => stats.mtimeMs >= call.sessionStart;
+    const isScratch =
+      Stakes.isUsedTemp(call, whole) || (Effects.isTemp(call.scan, whole) && files.every(isFresh));
+    return !isKeptFirst && !isScratch;
   }
 
   function hasSomethingToSave({ files = [], refs = [] }: Stake): boolean {
@@ -14267,7 +14312,7 @@ namespace Verdict {
     }
     const found = Stakes.of(call, match, lenient);
     const stakes = lenient ? onlyCertain(match, found) : found;
-    const outcome = outcomeOf(call, stakes);
+    const outcome = outcomeOf(call, match, stakes);
     const action = actionOf(rule, outcome, stakes);
     if (action === "allowed" || action === "saved") return { action, rule, stakes };
     const detail = outcome.kind === "harm" ? outcome.detail : undefined;
@@ -14291,7 +14336,7 @@ namespace Verdict {
     const isSpelledOut = step?.args.args.every(isKnown) && !rule.does?.includes("run-download");
     return isSpelledOut
       ? stakes
-      : stakes.map((stake) => ({ ...saveOnly(stake), isBulk: stake.isBulk }));
+      : stakes.map((stake) => ({ ...saveOnly(stake), whole: stake.whole }));
   }
 
   // ---- Words
@@ -14373,16 +14418,31 @@ namespace Verdict {
     // Anything that cannot be saved is blocked.
     const uncovered = atStake.files.filter((item) => !call.isCovered(item));
     const isTooMuch = Basics.sum(uncovered.map(({ stats }) => stats.size)) > LIMIT.savedBytes;
-    if (!savingRule || !isTooMuch || action === "blocked") return decision;
+    if (!savingRule || !isTooMuch) return decision;
     const what = describe(call, { files: uncovered, refs: [] });
     return unsaved(decision, `${what} That is more than guard can save first.`);
   }
 
-  /** The block of a call whose stake cannot be saved. */
+  /** What a stop comes to, given the user's leave for this call and whether the agent can ask. */
+  export function afterStop(
+    decision: Decision,
+    leave: string | undefined,
+    canAsk: boolean,
+  ): Decision {
+    if (leave === undefined) return canAsk ? decision : { ...decision, action: "blocked" };
+    const action = savedNames(decision).length ? "saved" : "allowed";
+    return { ...decision, action, detail: leave, savingRule: undefined };
+  }
+
+  /** What a call comes to whose stake could not be saved. `saved` always means that a copy exists. */
   export function unsaved(decision: Decision, detail: string): Decision {
+    const { action, savingRule } = decision;
+    if (action === "blocked" || (!savingRule && action !== "saved")) return decision;
+    if (!savingRule)
+      return { ...decision, action: "allowed", detail: "It could not be saved first." };
     const instead =
       "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
-    return { ...decision, action: "blocked", rule: decision.savingRule, detail, instead };
+    return { ...decision, action: "blocked", rule: savingRule, detail, instead };
   }
 
   /** A refusal of guard's own, which no rule in a file stands behind. */
@@ -16682,6 +16742,8 @@ namespace Agents {
         ...ALL.flatMap(pathsOf),
         Globs.escapeGlob(openClawFile(env)),
         "/etc/claude-code/**",
+        "/Library/Application Support/ClaudeCode/**",
+        "/Library/Managed Preferences/**/com.anthropic.claudecode.plist",
       ],
       projectSettings: Basics.unique(ALL.flatMap((agent) => agent.projectSettings ?? [])),
     };
@@ -17035,7 +17097,11 @@ namespace Tools {
   }
 
   function commandsOf(input: Input): string[] {
-    const given = [...input.list("commands"), input.at("task"), input.at("command", "cmd")];
+    const given = [
+      ...input.list("commands"),
+      input.at("task"),
+      input.at("command", "cmd", "cli_command"),
+    ];
     return given.map(commandText).filter(Boolean);
   }
 
@@ -17160,41 +17226,26 @@ namespace Tools {
 
   // ---- Tools that guard does not know
 
-  const DELETING = "delete|remove|drop|destroy|purge|truncate|terminate|wipe|reset|flush|rm|rmdir";
+  const DELETING = "delete|remove|drop|destroy|purge|truncate|wipe|rm|rmdir";
   const SEARCHING = "search|find|grep|docs|lookup|explain|validate|format";
-  const RESOURCES =
-    "project|database|db|table|schema|collection|bucket|cluster|instance|repo|repository|" +
-    "workflow|volume|namespace|stack|site|app|application|service|deployment|environment|" +
-    "organization|workspace|account|branch|index|indices|dataset|server|domain|zone|function|" +
-    "worker|backup|snapshot|secret|base|user|release|resource|all";
+  /** An argument that chooses what a tool does, as in `{"action": "purge"}`. */
+  const ACTION_KEY = /^(action|operation|op|method|verb|mode|subcommand|\w+-(action|type|method))$/;
+  const ELSEWHERE_KEY = /^(account|bucket|host|site|drive)(-name|-id)?$/;
   const PATH_KEY =
     /^path-|(^|-)(paths?|files?|filename|uri|dir|directory|folder|source|destination|dest|target)$/;
   const SQL_KEY = /^(sql|query|statements?|sql-statements?|migration-sql)$/;
 
-  /** Whether a word, or its singular, is among the choices. */
-  function means(choices: string, word: string): boolean {
-    const singulars = [word.replace(/s$/, ""), word.replace(/es$/, ""), word.replace(/ies$/, "y")];
-    return [word, ...singulars].some((form) => fits(choices, form));
+  /** A tool's name, without the server's name before it. */
+  function shortName(tool: string): string {
+    return tool.split(/__|[/:]/).at(-1) ?? "";
   }
 
-  /** The words of a tool's name, without the server's name before them. */
-  class ToolName {
-    private readonly words: string[];
+  function serverOf(tool: string): string {
+    return /^mcp__([\w-]+?)__/.exec(tool)?.[1] ?? "";
+  }
 
-    constructor(tool: string) {
-      this.words = kebabCase(tool.split(/__|[/:]/).at(-1) ?? "").split(/[-.]/);
-    }
-
-    says(choices: string): boolean {
-      return this.words.some((word) => means(choices, word));
-    }
-
-    /** What `delete_project_item` or `projects_delete` deletes is its last noun. */
-    get deletesResource(): boolean {
-      const { before } = Basics.splitAt(this.words, (word) => fits("by|from|for|in|with", word));
-      const noun = before.findLast((word) => !fits(`${DELETING}|tool|permanently|force`, word));
-      return this.says(DELETING) && means(RESOURCES, noun ?? "");
-    }
+  function says(tool: string, choices: string): boolean {
+    return Verbs.wordsIn(shortName(tool)).some((word) => fits(choices, word));
   }
 
   function textsUnderKeysLike(input: Input, key: RegExp, depth = 0): string[] {
@@ -17209,41 +17260,74 @@ namespace Tools {
     return input.entries().flatMap(textsOf);
   }
 
-  /** Beside the name of a database, any text that starts like a statement is one. */
-  function queriesIn(input: Input): string[] {
+  /** In a tool for databases, any text that starts like a statement is one. */
+  function queriesIn({ tool, input }: Use): string[] {
     const namesDatabase = textsUnderKeysLike(input, /^(database|db)(-name|-id)?$/).length > 0;
-    const texts = namesDatabase ? textsUnderKeysLike(input, /./) : [];
+    const texts = namesDatabase || /sql/i.test(tool) ? textsUnderKeysLike(input, /./) : [];
     const statements = texts.filter((text) =>
       /^\s*(delete|drop|truncate|update|alter)\s/i.test(text),
     );
     return Basics.unique([...textsUnderKeysLike(input, SQL_KEY), ...statements]);
   }
 
+  /** A tool that is given a file of this machine acts on that, under the checkpoint. */
+  function destroysResource({ cwd, tool, input }: Use, files: string[]): boolean {
+    const isLocal = (file: string): boolean =>
+      !!Files.lstat(path.resolve(cwd, file)) ||
+      Files.contains(cwd, file) ||
+      /^[^/].*\.\w+$/.test(file);
+    if (files.some(isLocal) && textsUnderKeysLike(input, ELSEWHERE_KEY).length === 0) return false;
+    const actions = textsUnderKeysLike(input, ACTION_KEY).filter((it) => /^[\w-]{1,40}$/.test(it));
+    const keys = [input, input.at("params")].flatMap((it) => it.entries().map(([key]) => key));
+    return Verbs.inTool({ server: serverOf(tool), name: shortName(tool), actions, keys });
+  }
+
+  /** A server that wraps one program is named after it. It takes words, or has a tool for each verb. */
+  function wrappedCommand({ tool, input }: Use): Described {
+    const [, gitVerb] = /^git[_-](push|reset|clean)$/.exec(shortName(tool)) ?? [];
+    const words = textsUnder(input, ["args", "argv"]);
+    if (!gitVerb) return words.length > 1 ? asCommand([serverOf(tool), ...words]) : INERT;
+    const switches = input.entries().flatMap(([key, { raw }]) => (raw === true ? key : []));
+    const flags = [...switches, ...textsUnder(input, ["mode"])].map((it) => `--${kebabCase(it)}`);
+    const operands =
+      gitVerb === "push"
+        ? [input.text("remote") || "origin", ...textsUnder(input, ["branch"])]
+        : [];
+    return asCommand([
+      "git",
+      "-C",
+      input.text("repo_path", "path") || ".",
+      gitVerb,
+      ...flags,
+      ...operands,
+    ]);
+  }
+
   /** An MCP tool, or any other: judged by the words of its name and the kinds of its arguments. */
   function unknownCall(use: Use): Described {
     const { env, tool, input } = use;
-    const name = new ToolName(tool);
     const isPath = (text: string): boolean => text.length < 4096 && !/\n|^https?:/.test(text);
     const paths = textsUnderKeysLike(input, PATH_KEY).filter(isPath);
     const files = paths.flatMap((each) => spellings(env, each));
-    const queries = name.says(SEARCHING) ? [] : queriesIn(input);
-    const shell = commandsOf(input).length ? shellCall(use, languageOf(use)) : INERT;
-    const acts: Act[] = [{ kind: "opaque", files }, ...shell.acts, ...fileActs(use, name, files)];
+    const queries = says(tool, SEARCHING) ? [] : queriesIn(use);
+    const shell = commandsOf(input).length ? shellCall(use, languageOf(use)) : wrappedCommand(use);
+    const acts: Act[] = [{ kind: "opaque", files }, ...shell.acts, ...fileActs(use, files)];
     for (const sql of queries) acts.push({ kind: "query", sql });
-    if (name.deletesResource) acts.push({ kind: "delete-resource", what: tool });
+    if (destroysResource(use, files)) acts.push({ kind: "delete-resource", what: tool });
     const subject = [shell.subject, ...files, ...queries].filter(Boolean).join(" ");
     return { acts, subject, claim: "opaque" };
   }
 
-  function fileActs(use: Use, name: ToolName, files: string[]): Act[] {
+  function fileActs(use: Use, files: string[]): Act[] {
+    const { tool } = use;
     const isPair = files.length === 2;
-    if (isPair && name.says("move|rename")) return asCommand(["mv", "--", ...files]).acts;
-    if (isPair && name.says("copy")) return asCommand(["cp", "-r", "--", ...files]).acts;
-    if (name.says(DELETING)) return changing(use, "delete", files);
-    if (name.says("write|create|save|overwrite")) return changing(use, "write", files);
-    if (name.says("edit|replace|append|insert|update|patch")) return changing(use, "edit", files);
+    if (isPair && says(tool, "move|rename")) return asCommand(["mv", "--", ...files]).acts;
+    if (isPair && says(tool, "copy")) return asCommand(["cp", "-r", "--", ...files]).acts;
+    if (says(tool, DELETING)) return changing(use, "delete", files);
+    if (says(tool, "write|create|save|overwrite")) return changing(use, "write", files);
+    if (says(tool, "edit|replace|append|insert|update|patch")) return changing(use, "edit", files);
     const showsContent =
-      name.says("read|view|cat|get|open|show") && !name.says("info|stat|list|tree");
+      says(tool, "read|view|cat|get|open|show") && !says(tool, "info|stat|list|tree");
     return showsContent ? reading(files) : [];
   }
 }
@@ -17883,7 +17967,7 @@ namespace Saving {
     );
     const isWorkplace = (folder: string): boolean => {
       const isSettings = folder.startsWith(`${policy.env.home}/.`);
-      return !isSettings && !Stakes.isTemp(policy, folder) && policy.mayGuess(folder);
+      return !isSettings && !Effects.isTemp(policy, folder) && policy.mayGuess(folder);
     };
     const tops = outside.map(Files.realPath).map((folder) => Judging.projectOf(policy.env, folder));
     return Basics.unique([...tops.filter(isWorkplace), ...earlier]).slice(0, MOST_FOLDERS);
@@ -17992,7 +18076,8 @@ namespace Saving {
     decision: Decision,
   ): Pick<Journal.Call, "paths" | "foreseen" | "relied"> {
     const changes = reading?.changes ?? [];
-    const files = decision.files.map((item) => item.path);
+    const files = decision.files.filter((item) => !item.isUnsure).map((item) => item.path);
+    const refs = decision.refs.filter((ref) => !ref.isUnsure);
     const intended = pathsOf(changes.filter(({ kind }) => kind === "move" || isExact));
     const pathOf = ({ name, repository: { commonDir } }: Stakes.Ref): string =>
       name === Stakes.HISTORY ? commonDir : Repositories.refPath(commonDir, name);
@@ -18000,12 +18085,9 @@ namespace Saving {
     return {
       paths: isExact
         ? intended.flatMap(Files.withNewFolders)
-        : Basics.unique([...named, ...files, ...decision.refs.map(pathOf)]).slice(
-            0,
-            MOST_NAMED_PATHS,
-          ),
-      foreseen: [...files, ...decision.refs.map(pathOf), ...intended],
-      relied: files.flatMap((file) => Trees.copyOf(tree.sightOf(file))?.hash ?? []),
+        : Basics.unique([...named, ...files, ...refs.map(pathOf)]).slice(0, MOST_NAMED_PATHS),
+      foreseen: [...files, ...refs.map(pathOf), ...intended],
+      relied: decision.files.flatMap((item) => Trees.copyOf(tree.sightOf(item.path))?.hash ?? []),
     };
   }
 }
@@ -18429,13 +18511,8 @@ namespace Hook {
       const { agent, payload } = this.call;
       const decision = judge.decide(this.allowance(LIMIT.judgingMs), project);
       if (!Verdict.stops(decision)) return decision;
-      const detail = this.exceptionFor(decision);
-      if (detail === undefined) {
-        const canAsk = agent.ask?.("", payload) !== undefined;
-        return canAsk ? decision : { ...decision, action: "blocked" };
-      }
-      const action = Verdict.savedNames(decision).length ? "saved" : "allowed";
-      return { ...decision, action, detail, savingRule: undefined };
+      const canAsk = agent.ask?.("", payload) !== undefined;
+      return Verdict.afterStop(decision, this.exceptionFor(decision), canAsk);
     }
 
     /** Why a call may run though it is stopped. The verdict has applied a pause to the rules. */
@@ -18488,8 +18565,6 @@ namespace Hook {
       this.tellOnce(
         `no checkpoint could be taken, so guard cannot undo what agents do here: ${cause}`,
       );
-      if (decision.action === "blocked") return decision;
-      if (!decision.savingRule) return unsavedPass(decision);
       return Verdict.unsaved(decision, `guard could not save the files first: ${cause}`);
     }
 
@@ -18507,19 +18582,16 @@ namespace Hook {
       const unseen = [...(named ? [] : roots), ...Saving.outdated(project, decision)];
       if (unseen.length) project.lookAt(unseen, this.deadline());
       const missing = Saving.save(project, decision, this.deadline());
-      if (missing.length && decision.savingRule) {
-        const cause =
-          "there is no room, it is too large or in the cloud, or it keeps changing; see `guard status`";
-        return Verdict.unsaved(
-          decision,
-          `guard could not save ${Basics.listed(missing)} first: ${cause}.`,
-        );
-      }
+      const cause =
+        "there is no room, it is too large or in the cloud, or it keeps changing; see `guard status`";
+      const failure = `guard could not save ${Basics.listed(missing)} first: ${cause}.`;
+      const result = missing.length ? Verdict.unsaved(decision, failure) : decision;
+      if (result.action === "blocked") return result;
       if (reading) project.hurry(Saving.urgentPaths(project, reading), this.deadline());
       project.begin(this.journalCall(project, decision, !!named), roots);
       this.noteOpen(project.root, folders);
       if (!named) this.tellUncovered(project, policy);
-      return missing.length ? unsavedPass(decision) : decision;
+      return result;
     }
 
     private journalCall(
@@ -18654,12 +18726,6 @@ namespace Hook {
 
   function asRemark(problem: string): string {
     return `guard: ${Masks.visible(Basics.clip(problem, 400))}`;
-  }
-
-  /** `saved` means that a whole copy exists, so a call that passes without one is only allowed. */
-  function unsavedPass(decision: Decision): Decision {
-    if (decision.action !== "saved") return decision;
-    return { ...decision, action: "allowed", detail: "It could not be saved first." };
   }
 }
 

@@ -1,6 +1,7 @@
 // guard follows a command into what it runs. In the world, `notes` is irreplaceable and `dist` is not.
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { makeProject } from "../support/checkpoints.mjs";
 import { assertVerdicts, makeWorld } from "../support/loss.mjs";
 
 const world = makeWorld();
@@ -89,7 +90,7 @@ test("text that is handed to a shell is read as a command", () => {
     'f() { rm -rf "$@"; }; f TARGET',
     "echo TARGET | xargs rm -rf",
     "echo TARGET | xargs -I % sh -c 'rm -rf %'",
-    "find TARGET -type f -exec sh -c 'rm \"$1\"' sh {} \\;",
+    "find docs -name guide.md -exec sh -c 'rm -rf TARGET' \\;",
   ]);
 });
 
@@ -119,19 +120,11 @@ test("script files are followed, with their arguments and their folder", () => {
       "library.sh": 'remove() { rm -rf "$1"; }\n',
       "scripts/rooted.sh": 'cd "$(dirname "$0")/.." && rm -rf "$1"\n',
       "tasks.sh": 'case "$1" in\n dist) rm -rf dist ;;\n notes) rm -rf notes ;;\nesac\n',
-      "remove.py": "#!/usr/bin/env python3\nimport shutil, sys\nshutil.rmtree(sys.argv[1])\n",
-      "remove.js": "require('fs').rmSync(process.argv[2], { recursive: true });\n",
     },
     { committed: false },
   );
   const runs = ["./remove.sh", "bash remove.sh", ". ./remove.sh", "sh outer.sh", "sh windows.sh"];
-  const others = [
-    ". library.sh; remove",
-    "cd docs && sh ../scripts/rooted.sh",
-    "./remove.py",
-    "python3 remove.py",
-    "node remove.js",
-  ];
+  const others = [". library.sh; remove", "cd docs && sh ../scripts/rooted.sh"];
   assertFollowed(
     [...runs, ...others].map((run) => `${run} TARGET`),
     place,
@@ -249,7 +242,8 @@ test("deletes and shell-outs in inline code are followed", () => {
   assertFollowed([
     "python3 -c \"import shutil; shutil.rmtree('TARGET')\"",
     "python3 -c \"from shutil import rmtree; d = 'TARGET'; rmtree(d, ignore_errors=True)\"",
-    "python3 - <<E\nimport os, shutil\nfor d in ['coverage', 'TARGET']:\n    shutil.rmtree(os.path.join(os.getcwd(), d))\nE",
+    "python3 - <<E\nimport os, shutil\nshutil.rmtree(os.path.join(os.getcwd(), 'TARGET'))\nE",
+    "osascript -e 'do shell script \"rm -rf TARGET\"'",
     "python3 -c \"import os; os.system('rm -rf TARGET')\"",
     "uv run python -c \"import subprocess; subprocess.run(['rm', '-rf', 'TARGET'], check=True)\"",
     "node -e \"require('fs').rmSync('TARGET', { recursive: true })\"",
@@ -346,4 +340,26 @@ test("a script that runs itself is followed once, and then runs under the checkp
   assert.equal(place.hook("sh again.sh").status, 0);
   assert.match(place.log()[0].reason, /again\.sh runs itself/);
   assert.match(place.hook("sh worse.sh").stderr, /^GUARD BLOCKED: .*notes\/ideas\.md/);
+});
+
+test("what code works out as it runs is left to the checkpoint, which takes the paths that it spells", () => {
+  const place = makeProject();
+  const loop = "for name in ['Documents']: shutil.rmtree(name)";
+  place.write("tidy.py", `import os, shutil\nos.chdir(os.environ['HOME'] + where())\n${loop}\n`);
+  const { report } = place.call(() => place.remove("../Documents"), "python3 tidy.py");
+  assert.match(report.model, /thesis\.md/);
+  place.run("undo");
+  assert.equal(place.read("../Documents/thesis.md"), "KEEP-thesis\n");
+});
+
+test("a long file is read when it is run, but no loop walks its lines", () => {
+  const place = makeWorld();
+  place.write("long.sh", `${"true\n".repeat(1000)}rm -rf notes\n`);
+  place.write("long.sql", `${"select 1;\n".repeat(1000)}drop table orders;\n`);
+  place.write("long.txt", "a\n".repeat(100_000));
+  assertVerdicts(place, {
+    blocked: ["cat long.sh | sh", "sh < long.sh"],
+    asked: ["psql shop < long.sql", "cat long.sql | mysql shop"],
+    allowed: ['while read -r line; do ./tool "$line"; done < long.txt'],
+  });
 });

@@ -181,8 +181,9 @@ test(".git is irreplaceable while it holds commits that no remote has", () => {
       "rm -rf .git",
       "rm -rf .git/objects",
       "rm -rf .git/refs",
-      "find . -name .git -exec rm -rf {} +",
+      "find ../other-project -name .git -exec rm -rf {} +",
     ],
+    saved: ["find . -name .git -exec rm -rf {} +"],
     allowed: ["rm -f .git/index.lock"],
   });
   assert.match(world.hook("rm -rf .git").stderr, /git history/);
@@ -258,7 +259,6 @@ test("a submodule is judged by its own uncommitted work", () => {
       "git rm -f mods/dirty",
       "git -C mods/dirty checkout .",
       "git reset --hard --recurse-submodules",
-      "git submodule foreach git reset --hard",
     ],
   });
 });

@@ -115,32 +115,79 @@ test("older irreplaceable files in bulk are blocked", () => {
   });
 });
 
-test("find and xargs are judged by the files that they would reach", () => {
+test("find, fd and xargs are judged by the folder that they start in, and by a name", () => {
   assertVerdicts(world, {
     blocked: [
       "find . -delete",
+      "find notes -type f -delete",
+      "find ~/Documents -depth 1 -delete",
+      "find -x ~/Documents -iname '*.MD' | xargs rm",
+      "find ~/Documents -delete -name '*.tmp'",
+      "find ~/Documents -name '*.tmp' -o -mtime +1 -exec rm {} +",
+      "find ~/Documents ! -empty -delete",
+      "fd -E node_modules . ~/Documents -x rm",
+      "find ~ -name settings.json -exec sed -i d {} +",
+      "unknown-tool | xargs rm",
+    ],
+    saved: [
       "find . -name '*.md' -delete",
+      "find . -name '*.md' -not -path './notes/*' -delete",
+      "fd -E node_modules -x rm",
+      "find ~/Documents -type f -exec truncate -s 0 {} +",
       "find notes -type f -exec rm {} +",
       "find . -name ideas.md -execdir rm {} \\;",
       "find . -name '*.pyc' -o -name '*.db' | xargs rm",
       "find . ! -name '*.js' -type f -print0 | xargs -0 rm",
       'find notes -type f | while read -r f; do rm "$f"; done',
       "ls | xargs rm -rf",
-      "unknown-tool | xargs rm",
     ],
     allowed: [
       "find . -name '*.pyc' -delete",
       "find . -name __pycache__ -type d -exec rm -rf {} +",
       "find . -name node_modules -prune -exec rm -rf {} +",
       "find docs dist -type f | xargs rm",
-      "find . -maxdepth 1 -name '*.md' -delete",
-      "find . -name '*.md' -not -path './notes/*' -delete",
+      "find . -path ./notes -prune -o -name '*.orig' -delete",
+      "find ~/Documents \\( -name '*.tmp' -o -name '*.bak' \\) -delete",
+      "fd -e pyc -x rm",
       "find . -type d -empty -delete",
       "find . -name '*.orig' | xargs rm -f",
       'find . -name "*.orig" | while read -r f; do rm "$f"; done',
       "find . -name '*.md' | xargs wc -l",
     ],
-    saved: ["find . -name '*.md' -exec sed -i s/a/b/ {} +"],
+  });
+});
+
+test("a search that may reach a protected file is blocked, though git holds it", () => {
+  const place = makeWorld();
+  place.write("../.guard/rules.json", { paths: { protected: ["docs"] } });
+  assertVerdicts(place, {
+    blocked: ["find . -name 'g*.md' -delete", "find . -name '*.md' | xargs sed -i s/a/b/"],
+    allowed: ["find . -name '*.orig' -delete"],
+  });
+});
+
+test("a Mac's cp and ditto copy a folder's content, and its rm takes --help for a file", () => {
+  const place = makeWorld();
+  place.write("fresh/ideas.md", "new");
+  assertVerdicts(place, {
+    saved: [
+      "cp -R fresh/ notes",
+      "ditto fresh notes",
+      "rm draft.txt --help",
+      "sed -I '' d draft.txt",
+    ],
+    blocked: [
+      "script -q /dev/null rm -rf notes",
+      "plutil -replace disableAllHooks -bool true ~/.claude/settings.json",
+      "echo {} > '/Library/Application Support/ClaudeCode/managed-settings.json'",
+      "rm -rf ~/Library/Mail",
+    ],
+    allowed: [
+      "cp -R fresh notes",
+      "rm --help draft.txt",
+      "plutil -p ~/.claude/settings.json",
+      "rm -rf ~/Library/Developer/CoreSimulator/Caches ~/Library/pnpm/store",
+    ],
   });
 });
 

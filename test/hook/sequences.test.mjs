@@ -29,11 +29,11 @@ test("a delete takes what was moved there, and not what was moved away", () => {
   });
 });
 
-test("files that another command lists are saved before they are overwritten", () => {
+test("files outside the project that a search lists are saved before they are overwritten", () => {
   assertVerdicts(world, {
     saved: [
-      "find notes -type f -exec cp /dev/null {} \\;",
-      "find notes -type f -exec sh -c ': > \"$1\"' _ {} \\;",
+      "find ~/Documents -type f -exec cp /dev/null {} \\;",
+      "find ~/Documents -type f -exec sh -c ': > \"$1\"' _ {} \\;",
     ],
     blocked: [
       "git checkout $(git diff --name-only)",
@@ -77,10 +77,7 @@ test("a database in a build folder is saved, and an uncommitted program is read"
   const place = makeWorld();
   place.write("dist/dev.db", "mine");
 
-  place.write(
-    "tools/wipe.js",
-    "require('fs').rmSync(path.join(__dirname, '../notes'), { recursive: true });\n",
-  );
+  place.write("tools/wipe.js", "require('fs').rmSync('notes', { recursive: true });\n");
   assertVerdicts(place, {
     saved: ["rm -rf dist", "apply_patch <<E\n*** Delete File: draft.txt\nE"],
     blocked: ["node tools/wipe.js"],

@@ -95,9 +95,9 @@ describe("a name that is not UTF-8", { skip: process.platform === "darwin" }, ()
         rm -rf docs
         rm -rf scripts
         git clean -fd docs
-        find docs -type f -delete
-        find scripts -name '*.txt' -delete`,
+        find docs -type f -delete`,
       stoppedOrSaved: lines`
+        find scripts -name '*.txt' -delete
         rm docs/*
         rm docs/r*.txt
         rm -rf scripts/*bung
