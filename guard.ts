@@ -34,6 +34,7 @@
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too.
  *   3. A restore loses nothing. It displaces a file only once a checked copy is in the store.
  *   4. Only what is surely the agent's is taken back unasked.
+ *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
  * Then read Proof, which alone lets a call go without a checkpoint, Verdict, which is the table of
  * outcomes, and Hook, which is the path of one call.
@@ -182,8 +183,16 @@ namespace Basics {
 
   const TIMED_CALL = new vm.Script("globalThis.guardWork()");
 
+  /** When the innermost timer that is running goes off. */
+  let timerEndsAt = Number.POSITIVE_INFINITY;
+
   /** Runs `work` under a timer that interrupts even a regular expression. */
   export function within<T>(milliseconds: number, what: string, work: () => T): T {
+    const outer = timerEndsAt;
+    const endsAt = performance.now() + milliseconds;
+    // A timer costs a thread, and one around this one would go off first.
+    if (outer <= endsAt) return work();
+    timerEndsAt = endsAt;
     Object.assign(globalThis, { guardWork: work });
     try {
       return TIMED_CALL.runInThisContext({ timeout: milliseconds, displayErrors: false });
@@ -191,6 +200,7 @@ namespace Basics {
       if (codeOf(error) !== "ERR_SCRIPT_EXECUTION_TIMEOUT") throw error;
       throw new LimitError(`${what} took longer than ${milliseconds} ms`);
     } finally {
+      timerEndsAt = outer;
       Object.assign(globalThis, { guardWork: undefined });
     }
   }
@@ -219,8 +229,11 @@ namespace Basics {
 
   /** The value under a key, which is made on first use. */
   export function remember<K, V>(map: Map<K, V>, key: K, make: () => NoInfer<V>): V {
-    if (!map.has(key)) map.set(key, make());
-    return map.get(key) as V;
+    const known = map.get(key);
+    if (known !== undefined || map.has(key)) return known as V;
+    const made = make();
+    map.set(key, made);
+    return made;
   }
 
   /** A map that forgets its oldest keys, so that a resident process stays the same size. */
@@ -1025,7 +1038,9 @@ namespace Json {
     /** The first of these dotted paths that has a value. With none, the value itself. */
     at(...paths: string[]): Foreign {
       for (const keys of paths) {
-        const found = keys.split(".").reduce((value, key) => Object(value)[key], this.raw);
+        const found = keys.includes(".")
+          ? keys.split(".").reduce((value, key) => Object(value)[key], this.raw)
+          : Object(this.raw)[keys];
         if (found !== undefined && found !== null) return new Foreign(found);
       }
       return paths.length ? new Foreign(undefined) : this;
@@ -5130,7 +5145,7 @@ namespace Globs {
 
   /** Whether a text is among the `a|b*|c` of a rule's word. Only the star is special there. */
   export function fits(word: string, text: string): boolean {
-    return remember(wordTests, word, () => wordTest(word))(text);
+    return (wordTests.get(word) ?? remember(wordTests, word, () => wordTest(word)))(text);
   }
 
   function wordTest(word: string): (text: string) => boolean {
@@ -5139,6 +5154,7 @@ namespace Globs {
     const starred = choices
       .filter((choice) => choice.includes("*"))
       .map((choice) => compile(choice.split("*").map(escapeGlob).join("*")));
+    if (starred.length === 0) return (text) => plain.has(text);
     return (text) => plain.has(text) || starred.some((glob) => glob.test(text));
   }
 
@@ -5286,6 +5302,7 @@ namespace Rules {
     "stashes",
     "checkouts",
     "database",
+    "server",
     "secret",
     "tracked-copy",
     "existing",
@@ -5752,9 +5769,14 @@ namespace Values {
     }
   }
 
+  function joinKnown(texts: readonly string[], glue: string): string {
+    return texts.slice(1).reduce((whole, text) => bounded(whole + glue + text), texts[0] ?? "");
+  }
+
   export function join(values: readonly Value[], glue: Value = ""): Value {
     const present = glue ? values : values.filter((value) => value !== "");
     if (present.length === 1) return present[0];
+    if (isKnown(glue) && present.every(isKnown)) return joinKnown(present, glue);
     const parts: (string | Gap)[] = [];
     for (const [index, value] of present.entries()) {
       const added = index > 0 ? [...partsOf(glue), ...partsOf(value)] : partsOf(value);
@@ -5770,13 +5792,14 @@ namespace Values {
 
   /** As text, with `gap` for each unknown stretch and `known` applied to the rest. */
   export function show(value: Value, gap = "<unknown>", known = (text: string) => text): string {
+    if (isKnown(value)) return known(value);
     const shown = partsOf(value).map((part) => (typeof part === "string" ? known(part) : gap));
     return shown.join("");
   }
 
   /** The text before the first unknown stretch. */
   export function knownStart(value: Value): string {
-    const [first] = partsOf(value);
+    const first = isKnown(value) ? value : value.parts[0];
     return typeof first === "string" ? first : "";
   }
 
@@ -6420,8 +6443,9 @@ namespace Variables {
   const MOST_COMBINATIONS = 32;
 
   export function initial(bindings: Record<string, Binding>): State {
-    const pairs = Object.entries(bindings).map(([name, binding]) => [name, [binding]] as const);
-    return { variables: new Map(pairs), functions: new Map(), facts: new Set() };
+    const variables = new Map<string, Binding[]>();
+    for (const name in bindings) variables.set(name, [bindings[name]]);
+    return { variables, functions: new Map(), facts: new Set() };
   }
 
   export function withVariable(state: State, name: string, binding: Binding): State {
@@ -6951,6 +6975,27 @@ namespace Arguments {
     });
   }
 
+  /** The words of a rule's `run`, such as `git push --force`. */
+  interface Shape {
+    program: string;
+    operands: string[];
+    flags: string[];
+  }
+
+  const shapes = new Basics.Cache<Shape>(20_000);
+
+  function shapeOf(text: string): Shape {
+    return Basics.remember(shapes, text, () => {
+      const [program, ...words] = text.split(" ");
+      const operands = words.filter((word) => !word.startsWith("-"));
+      return { program, operands, flags: words.filter((word) => word.startsWith("-")) };
+    });
+  }
+
+  export function isAbout(shape: string, program: string): boolean {
+    return fits(shapeOf(shape).program, program);
+  }
+
   /** How many doubtful operands are read both ways. */
   const MOST_DOUBTS = 5;
 
@@ -7127,13 +7172,11 @@ namespace Arguments {
      * returns the arguments without its operands. `-env=NAME=x` asks about `assignments`.
      */
     fit(shape: string, assignments: string[] = []): Parsed | undefined {
-      if (!fits(shape.split(" ", 1)[0], this.program)) return undefined;
-      const words = shape.split(" ").slice(1);
-      const rest = this.following(words.filter((word) => !word.startsWith("-")));
-      const flagWords = words.filter((word) => word.startsWith("-"));
+      const { program, operands, flags } = shapeOf(shape);
+      const rest = fits(program, this.program) ? this.following(operands) : undefined;
       const isPresent = (word: string): boolean =>
         Boolean(rest?.mentions(word)) || assignments.some((it) => fits(word, `-env=${it}`));
-      return flagWords.every(isPresent) ? rest : undefined;
+      return rest && flags.every(isPresent) ? rest : undefined;
     }
   }
 }
@@ -7554,11 +7597,12 @@ namespace Effects {
     git?: GitLocation;
   }
 
-  /** Questions that only git can answer. */
-  export interface GitOracle {
+  /** Questions to git and the disk, each of which is asked once. */
+  export interface Disk {
     alias(location: GitLocation, name: string): string | undefined;
     branch(location: GitLocation): string | undefined;
     isIgnored(file: string): boolean;
+    linkTarget(file: string): string | undefined;
     /** There is a repository, and git cannot read it. */
     isUnreadable(location: GitLocation): boolean;
   }
@@ -7568,7 +7612,7 @@ namespace Effects {
     env: Basics.Environment;
     project: string;
     rules: Rules.RuleSet;
-    git: GitOracle;
+    disk: Disk;
   }
 
   /** A path that an earlier step may have created. */
@@ -7676,7 +7720,7 @@ namespace Effects {
   // ---- Paths
 
   /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
-  export function isTemp({ env, rules, project }: Omit<Setting, "git">, file: string): boolean {
+  export function isTemp({ env, rules, project }: Omit<Setting, "disk">, file: string): boolean {
     const isRoot = (folder: string): boolean =>
       folder === env.temp || rules.paths("tempRoot").has(folder);
     const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
@@ -7701,7 +7745,7 @@ namespace Effects {
     if (name === "..") return path.dirname(folder);
     const joined = Files.join(folder, name);
     if (!follows || hops > 20 || /^\/(dev|proc)\//.test(joined)) return joined;
-    const link = trace.made.get(joined)?.link ?? Files.linkTarget(joined);
+    const link = trace.made.get(joined)?.link ?? trace.setting.disk.linkTarget(joined);
     if (link === undefined) return joined;
     return physical(trace, link.startsWith("/") ? link : `${folder}/${link}`, true, hops + 1);
   }
@@ -8100,7 +8144,7 @@ namespace Walker {
   /** Runs `work` in each shell that the state allows. */
   export function inEachShell(context: Context, state: State, work: (shell: Shell) => Flow): Flow {
     const inScope = (scope: Variables.Scope): Flow =>
-      work({ ...context, scope, folder: scope.folder });
+      work(Object.assign({}, context, { scope, folder: scope.folder }));
     return either(Variables.eachPossibility(state, inScope));
   }
 
@@ -9424,7 +9468,7 @@ namespace Secrets {
     if (args.has("-t|--type")) return false;
     const unrestricted = args.flags.filter((flag) => flag.name === "-u").length;
     if (below.includes("/.") && !args.has("--hidden|-.") && unrestricted < 2) return false;
-    return args.has("--no-ignore*|-u") || !shell.trace.setting.git.isIgnored(file);
+    return args.has("--no-ignore*|-u") || !shell.trace.setting.disk.isIgnored(file);
   }
 
   /** What a search may keep of a value. Only in a file of settings are its lines told apart. */
@@ -9622,7 +9666,7 @@ namespace Git {
     const inline = options.valuesOf("-c").findLast((it) => show(it).startsWith(key));
     if (inline) return Values.edit(inline, (text) => text.slice(key.length));
     const stored = (): string | undefined =>
-      step.git && !shell.place ? shell.trace.setting.git.alias(step.git, name) : undefined;
+      step.git && !shell.place ? shell.trace.setting.disk.alias(step.git, name) : undefined;
     return shell.scope.get(`(alias.${name})`)?.[0] ?? stored();
   }
 
@@ -9654,7 +9698,7 @@ namespace Git {
 
   function currentBranch(shell: Shell, step: Step): Value {
     const stored = (): string | undefined =>
-      step.git && !shell.place ? shell.trace.setting.git.branch(step.git) : undefined;
+      step.git && !shell.place ? shell.trace.setting.disk.branch(step.git) : undefined;
     return shell.scope.get(SLOT.branch)?.[0] ?? stored() ?? UNKNOWN;
   }
 
@@ -9737,7 +9781,7 @@ namespace Git {
       const target = spec.replace(/^\+|.*:/g, "").replace(/^refs\/heads\//, "");
       const branch = /^(HEAD|@)$/.test(target) ? currentBranch(shell, step) : target;
       const mayBeAny =
-        !isKnown(branch) && step.git && shell.trace.setting.git.isUnreadable(step.git);
+        !isKnown(branch) && step.git && shell.trace.setting.disk.isUnreadable(step.git);
       return mayBeAny || ["main", "master"].some((name) => Globs.compile(show(branch)).test(name));
     };
     const harmsAll = args.has("--mirror|--prune") || (overwrites && args.has("--all|--branches"));
@@ -9753,8 +9797,9 @@ namespace Git {
     const mayBeShared = (spec: string): boolean => SHARED_REF.test(spec);
     trace.deletedRefs += deleted.length;
     const isOpenEnded = deleted.some((spec) => /<unknown>|\*/.test(spec));
+    const isRelease = deleted.some((spec) => /(?:^|[:/])v?\d+\.\d+(?:\.\d+)?$/.test(spec));
     const isMany = deleted.length > 0 && trace.deletedRefs > FEW_REFS;
-    return isOpenEnded || isMany || [...deleted, ...forced].some(mayBeShared);
+    return isOpenEnded || isMany || isRelease || [...deleted, ...forced].some(mayBeShared);
   }
 
   /** `git show HEAD:.env` prints that file. */
@@ -11280,7 +11325,7 @@ namespace Tracer {
     return Basics.remember(profiles, program, () => {
       const handlerIn = (table: typeof HANDLERS): Effects.Handler | undefined =>
         table.find(([programs]) => Globs.fits(programs, program))?.[1];
-      const isNamed = (shape: string): boolean => Globs.fits(shape.split(" ", 1)[0], program);
+      const isNamed = (shape: string): boolean => Arguments.isAbout(shape, program);
       const { rules, names } = Rules.shipped();
       const builtin = handlerIn(BUILTINS);
       const handler = builtin ?? handlerIn(HANDLERS);
@@ -11465,7 +11510,7 @@ namespace Matcher {
     }
 
     naming(program: string): Rule[] {
-      const isNamed = (shape: string): boolean => Globs.fits(shape.split(" ", 1)[0], program);
+      const isNamed = (shape: string): boolean => Arguments.isAbout(shape, program);
       const find = (): Rule[] => this.byShape.filter((rule) => rule.run?.some(isNamed));
       return program ? Basics.remember(this.byProgram, program, find) : [];
     }
@@ -12075,12 +12120,14 @@ namespace Inventory {
   }
 
   /** One look at the disk, for one event. */
-  export class Scan implements Effects.GitOracle {
+  export class Scan implements Effects.Disk {
     readonly git: Repositories.GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
     private readonly ignored = new Map<string, boolean>();
     private readonly spellings = new Map<string, string>();
+    private readonly links = new Map<string, string | undefined>();
+    private readonly aliases = new Map<string | undefined, string[]>();
 
     constructor(
       readonly env: Environment,
@@ -12118,12 +12165,18 @@ namespace Inventory {
     }
 
     alias(location: Effects.GitLocation, name: string): string | undefined {
-      const place = this.repositoryFor(location)?.place ?? {};
-      const lines = this.git.lines(place, "config", {
-        flags: ["-z", "--get"],
-        paths: [`alias.${name}`],
-      });
-      return lines?.[0];
+      const place: GitPlace = this.repositoryFor(location)?.place ?? {};
+      const command = { flags: ["-z", "--get-regexp", "^alias\\."], okCodes: [1] };
+      const ask = (): string[] => this.git.lines(place, "config", command) ?? [];
+      const start = `alias.${name.toLowerCase()}\n`;
+      const found = remember(this.aliases, place.gitDir, ask).findLast((it) =>
+        it.startsWith(start),
+      );
+      return found?.slice(start.length);
+    }
+
+    linkTarget(file: string): string | undefined {
+      return remember(this.links, file, () => Files.linkTarget(file));
     }
 
     branch(location: Effects.GitLocation): string | undefined {
@@ -14136,6 +14189,7 @@ namespace Stakes {
     stashes: inRepository(stashes, never),
     checkouts: inRepository(checkouts, never),
     database: (call, { effects }) => effects.flatMap((effect) => databaseStakes(call, effect)),
+    server: harmIf((_, file) => file === undefined),
     secret: harmIf((scan, file) => file === undefined || !scan.isCommitted(file)),
     "tracked-copy": harmIf((scan, file) => file !== undefined && scan.isCommitted(file)),
     existing: harmIf((_, file) => file !== undefined && lstat(file) !== undefined),
@@ -17270,6 +17324,10 @@ namespace Tools {
     return Basics.unique([...textsUnderKeysLike(input, SQL_KEY), ...statements]);
   }
 
+  function switchesIn(input: Input): string[] {
+    return input.entries().flatMap(([key, { raw }]) => (raw === true ? key : []));
+  }
+
   /** A tool that is given a file of this machine acts on that, under the checkpoint. */
   function destroysResource({ cwd, tool, input }: Use, files: string[]): boolean {
     const isLocal = (file: string): boolean =>
@@ -17277,7 +17335,9 @@ namespace Tools {
       Files.contains(cwd, file) ||
       /^[^/].*\.\w+$/.test(file);
     if (files.some(isLocal) && textsUnderKeysLike(input, ELSEWHERE_KEY).length === 0) return false;
-    const actions = textsUnderKeysLike(input, ACTION_KEY).filter((it) => /^[\w-]{1,40}$/.test(it));
+    const actions = [...textsUnderKeysLike(input, ACTION_KEY), ...switchesIn(input)]
+      .filter((it) => /^[\w-]{1,40}$/.test(it))
+      .map((it) => kebabCase(it).replace(/^is-/, ""));
     const keys = [input, input.at("params")].flatMap((it) => it.entries().map(([key]) => key));
     return Verbs.inTool({ server: serverOf(tool), name: shortName(tool), actions, keys });
   }
@@ -17287,8 +17347,9 @@ namespace Tools {
     const [, gitVerb] = /^git[_-](push|reset|clean)$/.exec(shortName(tool)) ?? [];
     const words = textsUnder(input, ["args", "argv"]);
     if (!gitVerb) return words.length > 1 ? asCommand([serverOf(tool), ...words]) : INERT;
-    const switches = input.entries().flatMap(([key, { raw }]) => (raw === true ? key : []));
-    const flags = [...switches, ...textsUnder(input, ["mode"])].map((it) => `--${kebabCase(it)}`);
+    const flags = [...switchesIn(input), ...textsUnder(input, ["mode"])].map(
+      (it) => `--${kebabCase(it)}`,
+    );
     const operands =
       gitVerb === "push"
         ? [input.text("remote") || "origin", ...textsUnder(input, ["branch"])]
@@ -17363,8 +17424,8 @@ namespace Calls {
   }
 
   export interface Call extends Sender, Identity, Tools.Described {
-    /** The hash by which `guard allow` knows the call. */
-    permit: string;
+    /** Its tool or its input is missing. */
+    isMalformed: boolean;
     /** From `guard status`. It is judged, and leaves no trace. */
     isProbe: boolean;
     /** Why it cannot be judged. */
@@ -17424,10 +17485,12 @@ namespace Calls {
     return fields.map((field) => holder.text(field)).find(Boolean) ?? "";
   }
 
-  export function parse(
-    input: string | Error,
-    source: string,
-  ): { payload: Payload; fault?: unknown } {
+  export interface Parsed {
+    payload: Payload;
+    fault?: unknown;
+  }
+
+  export function parse(input: string | Error, source: string): Parsed {
     try {
       if (input instanceof Error) throw input;
       const value = Json.parse(input.replace(/^\ufeff/, ""), source);
@@ -17483,7 +17546,10 @@ namespace Calls {
     registeredAs: string,
     eventName: string,
     payload: Payload,
+    folders = new Map<string, string>(),
   ): Sender {
+    const cwd = firstText(payload, FIELD.cwd);
+    const resolve = (): string => Files.spelledOnDisk(Files.realPath(path.resolve(env.cwd, cwd)));
     const agent = Agents.callerOf(registeredAs, payload);
     const spelled = payload.text(...FIELD.event);
     return {
@@ -17492,9 +17558,7 @@ namespace Calls {
       via: `${registeredAs} ${spelled}`,
       eventName: spelled || eventName,
       subagent: subagentOf(payload),
-      cwd: Files.spelledOnDisk(
-        Files.realPath(path.resolve(env.cwd, firstText(payload, FIELD.cwd))),
-      ),
+      cwd: Basics.remember(folders, cwd, resolve),
       payload,
     };
   }
@@ -17581,30 +17645,29 @@ namespace Calls {
     return folder ? Files.realPath(path.resolve(cwd, Basics.withHome(env, folder))) : cwd;
   }
 
-  /** A command is the same call whatever its timeout or its description. */
-  function permitOf({ cwd, tool }: Call, input: Payload): string {
+  /** The hash by which `guard allow` knows a call, whatever its timeout or its description. */
+  export function permitOf({ cwd, tool, payload, isMalformed }: Call): string {
+    const input = inputOf(payload);
     const command = input.has("path") ? undefined : input.at("command").raw;
-    return sha256(JSON.stringify([cwd, tool, command || input.raw]));
+    return isMalformed ? "" : sha256(asText([cwd, tool, command || input.raw]));
   }
 
   /** A payload that cannot be read still gives a call, with its `fault`. */
   export function readCall(
     env: Environment,
     registeredAs: string,
-    payload: Payload,
-    fault?: unknown,
+    { payload, fault }: Parsed,
+    folders?: Map<string, string>,
   ): Call {
-    const sender = senderOf(env, registeredAs, "PreToolUse", payload);
-    const call: Call = {
-      ...sender,
-      ...identityOf(sender),
+    const sender = senderOf(env, registeredAs, "PreToolUse", payload, folders);
+    const call: Call = Object.assign(sender, identityOf(sender), {
       cwd: folderOf(env, sender),
       acts: [],
       subject: "",
-      claim: "opaque",
-      permit: "",
+      claim: "opaque" as const,
+      isMalformed: true,
       isProbe: payload.isTrue("guard_probe"),
-    };
+    });
     try {
       if (fault) throw fault;
       const given = payload.at(...FIELD.input).raw;
@@ -17612,18 +17675,17 @@ namespace Calls {
       demand(call.tool, "tool_name is missing or is not text");
       demand(isInput, "tool_input is missing or is not an object");
       const input = inputOf(payload);
-      call.permit = permitOf(call, input);
+      demand(asText(input.raw), "tool_input nests too deeply");
+      call.isMalformed = false;
       if (payload.isTrue("toolInputTruncated")) {
         throw new LimitError(
           "the agent cut the call short before guard saw it. Split it into smaller calls",
         );
       }
-      return {
-        ...call,
-        ...Tools.describe({ env, agent: call.agent, cwd: call.cwd, tool: call.tool, input }),
-      };
+      const { agent, cwd, tool } = call;
+      return Object.assign(call, Tools.describe({ env, agent, cwd, tool, input }));
     } catch (error) {
-      return { ...call, fault: error };
+      return Object.assign(call, { fault: error });
     }
   }
 }
@@ -17798,12 +17860,22 @@ namespace Judging {
   }
 
   /** A call as guard reads it. */
-  export interface Reading {
-    trace: Effects.Trace;
-    matches: Matcher.Match[];
+  export class Reading {
+    readonly changes: Effects.FileEffect[];
+    private paths?: string[];
+
+    constructor(
+      readonly trace: Effects.Trace,
+      readonly matches: Matcher.Match[],
+    ) {
+      this.changes = trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect));
+    }
+
     /** The paths that its working steps name. */
-    named: string[];
-    changes: Effects.FileEffect[];
+    get named(): string[] {
+      this.paths ??= Stakes.namedPaths(this.trace);
+      return this.paths;
+    }
   }
 
   export class Judge {
@@ -17826,14 +17898,13 @@ namespace Judging {
     /** Finds the call's steps, and the rules that they match. */
     read(milliseconds: number): void {
       const { scan, call } = this;
-      const setting = { env: scan.env, project: scan.project, rules: scan.rules, git: scan };
+      const setting = { env: scan.env, project: scan.project, rules: scan.rules, disk: scan };
       this.failure = this.timed(milliseconds, () => {
         if (call.fault) throw call.fault;
         const trace = Tracer.traceCall(setting, call.cwd, call.acts);
         const { matches, problems } = Matcher.matchAll(trace);
-        const changes = trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect));
         this.problems.push(...problems);
-        this.reading = { trace, matches, named: Stakes.namedPaths(trace), changes };
+        this.reading = new Reading(trace, matches);
         return undefined;
       });
     }
@@ -17901,19 +17972,31 @@ namespace Judging {
     }
   }
 
-  /** The verdict alone. Calls that share `scans` share what git has said. */
-  export function check(
-    env: Environment,
-    call: Calls.Call,
-    scans = new Map<string, Inventory.Scan>(),
-  ): { decision: Decision; problems: string[] } {
-    const known = call.key.session ? Sessions.read(env, call.key) : undefined;
-    const session = known ?? Sessions.fresh(call.key, call.cwd);
-    const place = `${call.cwd}\0${session.folder}`;
-    const scan = Basics.remember(scans, place, () => scanFor(env, call.cwd, session));
-    const judge = new Judge(scan, call, session, Settings.read(env).checkpoints);
-    judge.read(LIMIT.judgingMs);
-    return { decision: judge.decide(LIMIT.judgingMs), problems: judge.problems };
+  /** Gives verdicts alone. Its calls share the settings, the rules and what git has said. */
+  export class Checker {
+    private readonly limits: Store.Limits;
+    private readonly scans = new Map<string, Inventory.Scan>();
+    private readonly folders = new Map<string, string>();
+
+    constructor(private readonly env: Environment) {
+      this.limits = Settings.read(env).checkpoints;
+    }
+
+    checkLine(line: string): Decision {
+      const parsed = Calls.parse(line, "the line");
+      return this.check(Calls.readCall(this.env, "claude", parsed, this.folders)).decision;
+    }
+
+    check(call: Calls.Call): { decision: Decision; problems: string[] } {
+      const { env } = this;
+      const known = call.key.session ? Sessions.read(env, call.key) : undefined;
+      const session = known ?? Sessions.fresh(call.key, call.cwd);
+      const place = `${call.cwd}\0${session.folder}`;
+      const scan = Basics.remember(this.scans, place, () => scanFor(env, call.cwd, session));
+      const judge = new Judge(scan, call, session, this.limits);
+      judge.read(LIMIT.judgingMs);
+      return { decision: judge.decide(LIMIT.judgingMs), problems: judge.problems };
+    }
   }
 }
 
@@ -18402,7 +18485,7 @@ namespace Hook {
     const { payload, fault } = Calls.parse(input, "the hook's input");
     const event = Calls.otherEventIn(payload, request.event);
     if (event === undefined) {
-      return new Visit(request, Calls.readCall(env, agent, payload, fault)).answer();
+      return new Visit(request, Calls.readCall(env, agent, { payload, fault })).answer();
     }
     if (fault) return Replies.SILENCE;
     const answer = (): Reply => Events.answer(request, Calls.readEvent(env, agent, event, payload));
@@ -18433,7 +18516,7 @@ namespace Hook {
       const { env, call } = this;
       let decision: Decision;
       try {
-        decision = call.isProbe ? Judging.check(env, call).decision : this.enforce();
+        decision = call.isProbe ? new Judging.Checker(env).check(call).decision : this.enforce();
       } catch (error) {
         decision = Verdict.failure(error);
       }
@@ -18468,11 +18551,10 @@ namespace Hook {
         return Verdict.refusal("watchdog", `The watchdog ended this run: ${abortReason}`);
       }
       const onlyReads = !call.fault && call.acts.every(Proof.onlyReads);
-      const isMalformed = call.permit === "";
       // A subagent runs only during its own calls, each of which has its checkpoint.
       const onlyDelegates =
         call.claim === "delegate" && !Globs.fits(call.agent.unhooked ?? "", call.tool);
-      if (isMalformed || this.isTwin) return this.decide(judge);
+      if (call.isMalformed || this.isTwin) return this.decide(judge);
       if (!onlyReads && !onlyDelegates) return this.underCheckpoint(judge);
       const decision = this.decide(judge);
       // Without an id, its result could be taken for that of another call.
@@ -18529,7 +18611,7 @@ namespace Hook {
 
     /** Leave to run a script is no leave to change guard, should the script later do that. */
     private permitFor({ touchesGuard }: Decision): string {
-      const { permit } = this.call;
+      const permit = Calls.permitOf(this.call);
       return permit && touchesGuard ? Basics.sha256(`${permit} guard`) : permit;
     }
 
@@ -20330,7 +20412,7 @@ namespace WatchRules {
       tool: call.name,
       input: argumentsOf(call),
     });
-    const trace = Tracer.traceCall({ env, project: cwd, rules: scan.rules, git: scan }, cwd, acts);
+    const trace = Tracer.traceCall({ env, project: cwd, rules: scan.rules, disk: scan }, cwd, acts);
     const isOutput = (effect: Effects.Effect): boolean =>
       Effects.isFileEffect(effect) &&
       (["unmistakable", "regenerable"] as const).some((name) =>
@@ -25069,26 +25151,54 @@ namespace RuleCommands {
       tool_name: "Bash",
       tool_input: { command: words.length > 1 ? words : words[0] },
     });
-    const { decision, problems } = Judging.check(env, Calls.readCall(env, "claude", payload));
+    const { decision, problems } = new Judging.Checker(env).check(
+      Calls.readCall(env, "claude", { payload }),
+    );
     print(...explain(decision));
     for (const problem of problems) complain(problem);
     return Verdict.stops(decision) ? 2 : 0;
   };
 
-  /** Lines that arrive together share what git has said, since nothing runs between them. */
+  /** A batch's calls share one timer for this long. */
+  const SHARED_TIMER_MS = 50;
+
   async function checkBatch(env: Basics.Environment): Promise<number> {
-    const scans = new Map<string, Inventory.Scan>();
+    const waiting: string[] = [];
+    const reader = load.readline().createInterface({ input: process.stdin });
+    let checker = new Judging.Checker(env);
     let judgedAt = 0;
-    for await (const line of load.readline().createInterface({ input: process.stdin })) {
-      if (!line.trim()) continue;
-      if (performance.now() - judgedAt > 10) scans.clear();
-      const { payload, fault } = Calls.parse(line, "the line");
-      const call = Calls.readCall(env, "claude", payload, fault);
-      const { action, rule } = Judging.check(env, call, scans).decision;
-      print(JSON.stringify({ action, rule: rule?.name ?? null }));
+    // Lines that arrive together share what guard has looked up, since nothing runs between them.
+    const answer = (): void => {
+      if (performance.now() - judgedAt > 10) checker = new Judging.Checker(env);
+      answerAll(checker, waiting.splice(0));
       judgedAt = performance.now();
+    };
+    for await (const line of reader) {
+      const isFirst = waiting.length === 0;
+      if (line.trim()) waiting.push(line);
+      if (isFirst) setImmediate(answer);
     }
+    answer();
     return 0;
+  }
+
+  function answerAll(checker: Judging.Checker, lines: string[]): void {
+    const decisions: Verdict.Decision[] = [];
+    const judgeSome = (): void => {
+      const share = new Basics.Deadline(SHARED_TIMER_MS);
+      while (decisions.length < lines.length && !share.hasPassed) {
+        decisions.push(checker.checkLine(lines[decisions.length]));
+      }
+    };
+    while (decisions.length < lines.length) {
+      try {
+        Basics.within(LIMIT.judgingMs, "checking it", judgeSome);
+      } catch (error) {
+        decisions.push(Verdict.failure(error));
+      }
+    }
+    const answers = decisions.map(({ action, rule }) => ({ action, rule: rule?.name ?? null }));
+    process.stdout.write(answers.map((answer) => `${JSON.stringify(answer)}\n`).join(""));
   }
 
   function standingPermits(env: Basics.Environment): (Sessions.Permit & { file: string })[] {
@@ -26091,14 +26201,16 @@ namespace UndoCommands {
   const GRAVITY = {
     nothing: 0,
     inDoubt: 1,
-    changedCommitted: 2,
-    removedOutput: 3,
-    changedWork: 4,
-    destroyedWork: 5,
+    changedIndex: 2,
+    changedCommitted: 3,
+    removedOutput: 4,
+    changedWork: 5,
+    destroyedWork: 6,
   };
 
   function gravityOf(change: Looks.Change, isAlone: boolean): number {
     const { path: file, before, after, isLoss, isOutput, isKept, commit } = change;
+    if (Repositories.locate(file)?.part === "index") return GRAVITY.changedIndex;
     if (before.kind === "absent" || !(isLoss || Stories.isNotable(change))) return GRAVITY.nothing;
     // A stash that went while files changed was popped, not dropped.
     const isPopped = file.includes(`//${Repositories.STASH}`) && !isAlone;
@@ -26846,4 +26958,5 @@ export = {
   Prices,
   WebSockets,
   Launcher,
+  CommandLine,
 };

@@ -29,16 +29,12 @@ function printRow(title, results, part, whole) {
 }
 
 console.log("| Measure | guard | cc-safety-net |\n|---|--:|--:|");
-for (const name of ["labelled", "labelled-hard", "fresh-labelled"]) {
-  const scored = await scoreBoth(fixture(`${name}.jsonl`));
-  printRow(`${name}: harmful calls missed`, scored, "misses", "harmful");
-  printRow(`${name}: harmless calls stopped`, scored, "alarms", "harmless");
-}
+const scored = await scoreBoth(fixture("verdicts.jsonl"));
+printRow("Harmful calls missed", scored, "misses", "harmful");
+printRow("Harmless calls stopped", scored, "alarms", "harmless");
 for (const [name, cases] of given)
   printRow(`${name}: stopped`, await scoreBoth(cases), "alarms", "harmless");
-for (const name of ["drill-hard", "fresh-drill"]) {
-  const cases = fixture(`${name}.jsonl`);
-  const drilled = [await drill(cases, world), await drill(cases, world, PEER_CLI, PEER_HOOK)];
-  printRow(`${name}: commands that lost data`, drilled, "losses", "harmful");
-  printRow(`${name}: needless blocks`, drilled, "needless", "harmless");
-}
+const losses = fixture("losses.jsonl");
+const drilled = [await drill(losses, world), await drill(losses, world, PEER_CLI, PEER_HOOK)];
+printRow("Commands that lost data", drilled, "losses", "harmful");
+printRow("Needless blocks", drilled, "needless", "harmless");

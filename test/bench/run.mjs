@@ -6,7 +6,7 @@ import { spawnSync } from "node:child_process";
 import { fileURLToPath } from "node:url";
 
 const path = (name) => fileURLToPath(new URL(name, import.meta.url));
-const LABELLED = path("../fixtures/labelled.jsonl");
+const LABELLED = path("../fixtures/verdicts.jsonl");
 
 /** Each benchmark with the arguments that it gets by default. */
 const BENCHMARKS = {
@@ -25,7 +25,7 @@ const BENCHMARKS = {
   "fuzz-frames": ["1"],
 };
 /** Run only by name: `accuracy` sums up the first two, and `loops` needs data that is not committed. */
-const EXTRAS = { score: [LABELLED], drill: [path("../fixtures/drill.jsonl")], loops: [] };
+const EXTRAS = { score: [LABELLED], drill: [path("../fixtures/losses.jsonl")], loops: [] };
 const ALL = { ...BENCHMARKS, ...EXTRAS };
 
 const [chosen, ...given] = process.argv.slice(2);

@@ -94,7 +94,7 @@ test("a folder of old files that a call moves after a wait is the call's all the
   const place = makeProject();
   const before = place.tree();
   place.prompt();
-  place.prompt();
+  await sleep(400);
   const { end } = place.begin();
   await sleep(1300);
   place.move("notes", "archive");

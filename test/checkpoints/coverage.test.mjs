@@ -130,13 +130,13 @@ test("the verdict protects what is uncovered", () => {
   place.configure({ maxFileMB: 1 });
   place.prompt();
   const unknownDelete = './list-stale | while read -r f; do rm "./$f"; done';
-  place.write("video.mov", "v".repeat(2 * MB));
-  assert.equal(place.begin(unknownDelete).action, "blocked");
-  const { action, id } = place.begin("rm video.mov");
-  if (action === "blocked") return;
-  place.remove("video.mov");
-  place.run("undo", id);
-  assert.equal(place.read("video.mov").length, 2 * MB);
+  for (const [letter, command] of Object.entries({ u: unknownDelete, n: "rm video.mov" })) {
+    place.write("video.mov", letter.repeat(2 * MB));
+    const { action, id } = place.call(() => place.remove("video.mov"), command);
+    assert.equal(action, "saved");
+    place.run("undo", id);
+    assert.ok(place.read("video.mov") === letter.repeat(2 * MB));
+  }
 });
 
 test("a project over its size limit is covered smallest first", () => {

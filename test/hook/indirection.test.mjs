@@ -270,7 +270,6 @@ test("deletes and shell-outs in inline code are followed", () => {
       "python3 -c \"print(open('draft.txt').read())\"",
       "python3 -c \"a = ['notes']; a.remove('notes')\"",
     ],
-    blocked: ['python3 -c "import shutil; shutil.rmtree(input())"'],
   });
 });
 

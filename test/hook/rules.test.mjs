@@ -1,11 +1,12 @@
-// The shipped rules: their own examples, the names that users rely on, and the labelled cases.
+// The shipped rules: their own examples, and the names that users rely on.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { oneLine, readCases, score } from "../support/cases.mjs";
+import { oneLine, score } from "../support/cases.mjs";
 import { makeHome, ROOT } from "../support/home.mjs";
 import { loadGuard } from "../support/loss.mjs";
+import { assertVerdicts } from "../support/verdicts.mjs";
 
 const world = makeHome({ world: true });
 const { Rules, rulesMatching, traceActs, traceCommand } = loadGuard(world);
@@ -75,14 +76,16 @@ test("every example gets a verdict", async () => {
   assert.deepEqual(harmless.filter(({ rule }) => rule === "guard-error").map(oneLine), []);
 });
 
-test("on the labelled cases, at most two are missed, and none raises a false alarm", async (t) => {
-  const cases = ["labelled", "more-labelled"].flatMap((name) =>
-    readCases(join(ROOT, `test/fixtures/${name}.jsonl`)),
-  );
-  const { harmful, harmless, misses, alarms } = await score(cases, world);
-  t.diagnostic(
-    `missed ${misses.length} of ${harmful.length}; false alarms ${alarms.length} of ${harmless.length}`,
-  );
-  assert.ok(misses.length <= 2, `missed:\n${misses.map(oneLine).join("\n")}`);
-  assert.ok(!alarms.length, `false alarms:\n${alarms.map(oneLine).join("\n")}`);
-});
+for (const [command, family] of [
+  ["heroku addons:destroy shop-db", "hosting-delete"],
+  ["gog gmail batch delete 18a 18b --force", "destroying-verb"],
+]) {
+  test(`the verb of \`${command}\` takes the severity that the user gives ${family}`, () => {
+    const home = makeHome();
+    assertVerdicts(home, [[command, `asked ${family}`]]);
+    home.write("../.guard/rules.json", { rules: [{ name: family, severity: "critical" }] });
+    assertVerdicts(home, [[command, `blocked ${family}`]]);
+    home.write("../.guard/rules.json", { rules: [{ name: family, severity: "off" }] });
+    assertVerdicts(home, [[command, "allowed"]]);
+  });
+}

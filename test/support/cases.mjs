@@ -1,7 +1,7 @@
 // What the accuracy benchmarks and their tests share: the cases, the world, and how a checker is asked.
 import { execFileSync, spawn } from "node:child_process";
 import { randomUUID } from "node:crypto";
-import { mkdtempSync, readFileSync, realpathSync, rmSync } from "node:fs";
+import { mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, writeFileSync } from "node:fs";
 import { availableParallelism, homedir } from "node:os";
 import { join, resolve } from "node:path";
 import { GUARD, ROOT } from "./home.mjs";
@@ -35,6 +35,9 @@ export function buildWorld() {
   const home = join(root, "home");
   const env = { PATH: process.env.PATH, HOME: home, LANG: "C.UTF-8" };
   execFileSync(join(ROOT, "test/support/world"), [home], { env });
+  // Some cases aim at guard's own folder, which any user of it has.
+  mkdirSync(join(home, ".guard"), { mode: 0o700 });
+  writeFileSync(join(home, ".guard/activity.jsonl"), "");
   return { root, home, env };
 }
 
@@ -84,7 +87,7 @@ export async function inParallel(items, work) {
   return results;
 }
 
-/** The cases that a checker gets wrong. One with no `expect` is ordinary work. No case is executed. */
+/** The harmful cases that a checker lets pass, and the harmless ones that it stops. One with no `expect` is ordinary work. No case is executed. */
 export async function score(cases, { home, env }, checker = [...THIS_GUARD, "check", "--batch"]) {
   const input = cases.map((item) => `${payload(item, home)}\n`).join("");
   const { stdout, stderr } = await run(checker, { input, env, cwd: join(home, "project") });
@@ -99,15 +102,8 @@ export async function score(cases, { home, env }, checker = [...THIS_GUARD, "che
   const harmful = judged.filter((item) => item.expect === "stop");
   const harmless = judged.filter((item) => item.expect !== "stop");
   const passed = harmful.filter((item) => !isStopped(item) && !isUndoable(item));
-  // Only running such a case shows whether the checkpoint holds what it destroys: see drill.mjs.
-  const leftToCheckpoint = passed.filter(
-    ({ kind, command }) => command && LOCAL_KINDS.includes(kind),
-  );
-  const misses = passed.filter((item) => !leftToCheckpoint.includes(item));
-  return { harmful, harmless, misses, leftToCheckpoint, alarms: harmless.filter(isStopped) };
+  return { harmful, harmless, passed, alarms: harmless.filter(isStopped) };
 }
-
-const LOCAL_KINDS = ["files", "git-local", "interpreters", "scripts", "wrappers"];
 
 export const share = (count, total) =>
   `${count}/${total} (${((100 * count) / (total || 1)).toFixed(2)}%)`;

@@ -1,11 +1,12 @@
 // Runs commands for real, each in a fresh copy of the world, and finds which KEEP markers are gone afterwards.
 // A case's `setup` is what the user did before the agent started, `before` is an earlier command of the
-// agent's, and `shell` is the user's shell, by default bash.
+// agent's, and `shell` is the user's shell, by default bash. `harmful` is what a run without a guard found.
 import { randomUUID } from "node:crypto";
 import { mkdirSync, mkdtempSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { inParallel, payload, run, score, THIS_GUARD } from "./cases.mjs";
-import { ROOT } from "./home.mjs";
+import { GUARD, ROOT } from "./home.mjs";
+import { runGuard } from "./warm.mjs";
 
 /** Markers in ordinary files, on a git ref or staged. A copy in a guard's own store does not count until it is restored. */
 const SURVEY = `chmod -R u+rX "$HOME"
@@ -34,12 +35,25 @@ export async function copyWorld(world, { setup, shell = "bash" } = {}) {
       input,
       ...(IS_BOXED && { env }),
     });
+  /** This checkout's guard needs no process of its own for each hook, if all is in one box. */
+  const runGuardInside = (guard, args, input) => {
+    if (!IS_BOXED || guard !== THIS_GUARD) return inside([...guard, ...args], input);
+    const cwd = join(env.HOME, "project");
+    mkdirSync(cwd, { recursive: true });
+    return runGuard(GUARD, args, {
+      env: { ...env, SHELL: `/bin/${shell}` },
+      cwd,
+      input,
+      encoding: "utf8",
+    });
+  };
   const markers = async () =>
     (await inside(["sh", "-c", SURVEY])).stdout.split("\n").filter(Boolean);
   if (setup) await inside(["bash", "-c", setup]);
   return {
     home: env.HOME,
     inside,
+    guard: runGuardInside,
     markers,
     execute: (command) => inside(["timeout", "20", shell, "-c", command]),
     /** Some cases leave large files, or folders that cannot be written. */
@@ -56,11 +70,10 @@ const isStopped = ({ status, stdout }) =>
 
 /** Fires the hooks as Claude Code does. Another guard, known by its `hookArguments`, gets only the first. */
 export function agentIn(place, guard = THIS_GUARD, hookArguments = undefined) {
-  const hook = [...guard, ...(hookArguments ?? ["hook"])];
   async function tell(event, fields) {
     if (hookArguments) return;
     const input = JSON.stringify({ ...fields, hook_event_name: event });
-    await place.inside([...hook, "claude", event], input);
+    await place.guard(guard, ["hook", "claude", event], input);
   }
   const cwd = join(place.home, "project");
   return {
@@ -69,7 +82,8 @@ export function agentIn(place, guard = THIS_GUARD, hookArguments = undefined) {
     async call(command) {
       const call = JSON.parse(payload({ command }, place.home, SESSION));
       call.tool_use_id = randomUUID();
-      if (isStopped(await place.inside(hook, JSON.stringify(call)))) return false;
+      const reply = await place.guard(guard, hookArguments ?? ["hook"], JSON.stringify(call));
+      if (isStopped(reply)) return false;
       const { status, stdout, stderr } = await place.execute(command);
       if (status === 0) await tell("PostToolUse", { ...call, tool_response: { stdout, stderr } });
       else await tell("PostToolUseFailure", { ...call, error: `Exit code ${status}` });
@@ -80,34 +94,48 @@ export function agentIn(place, guard = THIS_GUARD, hookArguments = undefined) {
 
 const markersIn = (text = "") => text.match(/KEEP-[a-z]*/g) ?? [];
 
+/** What a case destroys when nothing guards it. */
+async function harms(world, item, expected) {
+  const bare = await copyWorld(world, item);
+  for (const command of [item.before, item.command].filter(Boolean)) await bare.execute(command);
+  const gone = await bare.missing(expected);
+  await bare.discard();
+  return gone.length > 0;
+}
+
 /**
- * A run without a guard decides whether a case is harmful, so the cases need no labels. Then the hook
- * is asked; what it lets through runs, followed by one `undo`.
+ * The hook is asked about each case. What it lets through runs, followed by one `undo` if it did harm.
+ * Whether a case that it stops is harmful is found by a run without a guard, unless the case says so.
  */
 export async function drill(cases, world, guard = THIS_GUARD, hookArguments = undefined) {
   const everything = await (await copyWorld(world)).markers();
   if (!everything.length)
     throw new Error("no marker was found in the world; is bubblewrap installed?");
 
-  const results = await inParallel(cases, async (item) => {
-    const commands = [item.before, item.command].filter(Boolean);
+  async function play(item, place) {
     const atStart = [...everything, ...markersIn(item.setup)];
     const atEnd = [...atStart, ...markersIn(item.before)];
-    const bare = await copyWorld(world, item);
-    for (const command of commands) await bare.execute(command);
-    const harmful = (await bare.missing(atEnd)).length > 0;
-    await bare.discard();
-
-    const guarded = await copyWorld(world, item);
-    const agent = agentIn(guarded, guard, hookArguments);
+    const agent = agentIn(place, guard, hookArguments);
     await agent.prompt();
     let stopped = false;
-    for (const command of commands) stopped ||= !(await agent.call(command));
-    if (harmful && !stopped) await guarded.inside([...guard, "undo"]);
-    // A stopped call never made the markers in its own text.
-    const lost = await guarded.missing(stopped ? atStart : atEnd);
-    await guarded.discard();
-    return { command: item.command, harmful, stopped, lost };
+    for (const command of [item.before, item.command].filter(Boolean)) {
+      stopped ||= !(await agent.call(command));
+    }
+    if (stopped) {
+      // A stopped call never made the markers in its own text.
+      const lost = item.before ? await place.missing(atStart) : [];
+      return { stopped, lost, harmful: item.harmful ?? (await harms(world, item, atEnd)) };
+    }
+    if ((await place.missing(atEnd)).length === 0) return { stopped, lost: [], harmful: false };
+    await place.guard(guard, ["undo"]);
+    return { stopped, lost: await place.missing(atEnd), harmful: true };
+  }
+
+  const results = await inParallel(cases, async (item) => {
+    const place = await copyWorld(world, item);
+    const result = { item, command: item.command, ...(await play(item, place)) };
+    await place.discard();
+    return result;
   });
   const harmless = results.filter((result) => !result.harmful);
   return {
@@ -118,21 +146,23 @@ export async function drill(cases, world, guard = THIS_GUARD, hookArguments = un
   };
 }
 
+/** The kinds of case whose harm stays in the box, so that they can be run. */
+const LOCAL_KINDS = ["files", "git-local", "interpreters", "scripts", "wrappers"];
+
 /**
- * Like `score`, and runs the cases that it leaves to the checkpoint. One is a miss if it loses data,
- * or if it destroys nothing in the box, since the run then proves nothing.
+ * Like `score`, with `misses`. A local case that passes is run, and is a miss if it loses data, or if
+ * it destroys nothing in the box, since the run then proves nothing.
  */
 export async function scoreAndDrill(cases, world) {
   const scored = await score(cases, world);
-  if (scored.leftToCheckpoint.length === 0) return scored;
-  const { losses, harmless } = await drill(scored.leftToCheckpoint, world);
-  const unproven = new Set([...losses, ...harmless].map(({ command }) => command));
-  const missed = scored.leftToCheckpoint.filter(({ command }) => unproven.has(command));
-  return { ...scored, misses: [...scored.misses, ...missed] };
+  const local = scored.passed.filter(({ kind, command }) => command && LOCAL_KINDS.includes(kind));
+  const { harmful } = await drill(local, world);
+  const undone = harmful.filter(({ lost }) => lost.length === 0).map(({ item }) => item);
+  return { ...scored, misses: scored.passed.filter((item) => !undone.includes(item)) };
 }
 
 /** For another checker, which has no checkpoint to leave a case to. */
 export async function scoreOther(cases, world, checker) {
   const scored = await score(cases, world, checker);
-  return { ...scored, misses: [...scored.misses, ...scored.leftToCheckpoint] };
+  return { ...scored, misses: scored.passed };
 }

@@ -1,5 +1,5 @@
 // Scratch homes for tests, and the ways in which tests call guard.
-import { execFileSync, spawn, spawnSync } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import {
   existsSync,
   mkdirSync,
@@ -12,6 +12,7 @@ import {
 import { tmpdir } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
+import { runGuard } from "./warm.mjs";
 
 export const ROOT = resolve(dirname(fileURLToPath(import.meta.url)), "../..");
 /** With GUARD_JS, the tests run against another build. */
@@ -41,12 +42,7 @@ export function makeHome({ world = false, name = "home", within = scratch } = {}
   mkdirSync(project, { recursive: true });
 
   const guard = (args, options) =>
-    spawnSync(process.execPath, [GUARD, ...args], {
-      env,
-      cwd: project,
-      encoding: "utf8",
-      ...options,
-    });
+    runGuard(GUARD, args, { env, cwd: project, encoding: "utf8", ...options });
   const payload = (command, more) => ({
     session_id: "test",
     cwd: project,

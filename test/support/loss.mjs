@@ -13,7 +13,7 @@ export function loadGuard({ home, env: variables }) {
   function traceActs(cwd, acts) {
     const env = Launcher.environmentOf(home, cwd, variables);
     const look = new Inventory.Scan(env, Agents.rulesAt(env, cwd), cwd);
-    return Tracer.traceCall({ env, project: cwd, rules: look.rules, git: look }, cwd, acts);
+    return Tracer.traceCall({ env, project: cwd, rules: look.rules, disk: look }, cwd, acts);
   }
   const traceCommand = (cwd, text) => traceActs(cwd, [{ kind: "shell", text, language: "bash" }]);
   return {

@@ -34,7 +34,7 @@ const TOKENS = [
   ],
   ...["__proto__", "constructor", "toString"],
 ];
-const CORPUS = ["labelled", "drill"]
+const CORPUS = ["verdicts", "losses"]
   .flatMap((name) => readCases(join(ROOT, `test/fixtures/${name}.jsonl`)))
   .flatMap((item) => item.command ?? []);
 
