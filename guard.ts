@@ -12,12 +12,13 @@
  *   Ground        Basics, Files, Json
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
  *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep
- *   Settings      Globs, Rules, Settings
+ *   Settings      JsonText, Globs, Rules, Settings, Masks
  *   Reading       Values, Reader, Variables, Expansion, Arguments, Proof, Verbs, Effects,
  *                 Walker, Builtins, Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts,
  *                 OtherShells, Tracer
- *   Deciding      Matcher, Commits, Inventory, Losses, Migration, Processes, Stakes, Verdict
- *   Answering     Masks, Log, Sessions, JsonText, Registrations, Plugins, Agents, Coverage, Tools,
+ *   Deciding      Matcher, Commits, Inventory, Generated, Losses, Migration, Processes, Stakes,
+ *                 Verdict
+ *   Answering     Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
  *                 Calls, Replies, Judging, Saving, Events, Hook
  *   Watching      Tasks, WebSockets, Prices, Adapters, OpenClaw, HookFeed, LogFile, HttpSource,
  *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
@@ -862,7 +863,7 @@ namespace Files {
 
 /** JSON where it enters: strictly for guard's own settings, leniently for other programs' data. */
 namespace Json {
-  const { Refusal, causeOf, clip, unless } = Basics;
+  const { Refusal, clip, unless } = Basics;
 
   export function isObject(value: unknown): value is Record<string, unknown> {
     return typeof value === "object" && value !== null && !Array.isArray(value);
@@ -888,47 +889,12 @@ namespace Json {
     return readOwn<T>(file) ?? readOwn<T>(file);
   }
 
-  /** Refuses with the place and the cause. V8's message may lack the one, and quote a secret. */
+  /** For what a program has sent. V8's own message may quote a secret. */
   export function parse(text: string, source: string): unknown {
     const value = tryParse(text);
-    if (value !== undefined) return value;
     demand(text.trim(), `${source}: it is empty`);
-    demand(hasFault(text), `${source}: the JSON is cut off`);
-    const at = firstFault(text);
-    const lines = text.slice(0, at).split("\n");
-    const column = lines[lines.length - 1].length + 1;
-    throw new Refusal(`${source}: line ${lines.length}, column ${column}: ${faultAt(text, at)}`);
-  }
-
-  /** Whether a text is wrong, rather than only unfinished. */
-  function hasFault(text: string): boolean {
-    try {
-      JSON.parse(text);
-      return false;
-    } catch (error) {
-      if (!isSyntaxError(error)) throw error;
-      const position = /at position (\d+)/.exec(causeOf(error))?.[1] ?? 0;
-      return !causeOf(error).startsWith("Unexpected end") && Number(position) < text.length;
-    }
-  }
-
-  /** The length of the longest start that has no fault, found by halving. */
-  function firstFault(text: string): number {
-    let good = 0;
-    let bad = text.length;
-    while (bad - good > 1) {
-      const middle = Math.floor((good + bad) / 2);
-      if (hasFault(text.slice(0, middle))) bad = middle;
-      else good = middle;
-    }
-    return good;
-  }
-
-  function faultAt(text: string, at: number): string {
-    const char = text[at];
-    if ("}]".includes(char) && text.slice(0, at).trimEnd().endsWith(",")) return "a trailing comma";
-    if (char === "/") return "JSON has no comments";
-    return char === "\ufffd" ? "not UTF-8 text" : `unexpected ${JSON.stringify(char)}`;
+    demand(value !== undefined, `${source}: it is not JSON, or is cut off`);
+    return value;
   }
 
   /** Checks a value and gives it a type. `where` names it in a refusal. */
@@ -1651,6 +1617,8 @@ namespace Trees {
     /** It was not copied for a reason that lasts, so only a prompt tries again. */
     isLeftOut?: boolean;
     priority?: Priority;
+    /** The content with which a program was seen to make it. */
+    madeAs?: string;
     /** How many times in a row it has changed soon after the last time. */
     streak?: number;
   }
@@ -1733,6 +1701,11 @@ namespace Trees {
     if (sight.kind !== "file" || sight.size === 0) return [];
     const { hash, size, mtime, inode } = sight;
     return [hash ?? `${size}@${mtime}`, `${size}@${mtime}:${inode}`];
+  }
+
+  /** Whether a program made just this content. */
+  export function isProgramMade(sight: Sight): boolean {
+    return sight.kind === "file" && contentKeysOf(sight).includes(sight.madeAs ?? "");
   }
 
   /** The disk's clock lags the program's by up to a tick. */
@@ -2061,6 +2034,8 @@ namespace Looks {
     isLoss?: boolean;
     /** The content still exists: it was moved, committed or stashed. */
     isKept?: boolean;
+    /** Other content has taken the place of most of it, or of a secret in it. */
+    isReplaced?: boolean;
     isOutput?: boolean;
     /** A commit that holds what stood there before. */
     commit?: string;
@@ -2128,6 +2103,7 @@ namespace Looks {
     return {
       older: copy ? { ...copy, at: earlier.mtime } : earlier.older,
       priority: earlier.priority === "committed" ? undefined : earlier.priority,
+      madeAs: earlier.madeAs,
       streak: isSoon ? (earlier.streak ?? 0) + 1 : undefined,
     };
   }
@@ -2651,6 +2627,8 @@ namespace Journal {
     paths: string[];
     /** What its verdict knew to be at stake: paths, and those of refs. */
     foreseen?: string[];
+    /** The files whose text it spells out, which are therefore not a program's. */
+    authored?: string[];
     /** The hashes of the copies on whose strength it was let run. */
     relied?: string[];
     /** It is an undo of a path, which goes one version further back each time. */
@@ -2838,9 +2816,10 @@ namespace Journal {
     return by[0]?.call.claim === "restore";
   }
 
-  /** Whether a call of this session surely made it. */
-  export function isWorkOf(session: string, edit: Edit): boolean {
-    return edit.isSure && !isRestore(edit) && edit.by[0]?.session === session;
+  /** Whether a call of this session, or with none of any, surely made it. */
+  export function isWorkOf(session: string | undefined, edit: Edit): boolean {
+    const isSessions = edit.by.some((it) => it.session === (session ?? it.session));
+    return edit.isSure && !isRestore(edit) && isSessions;
   }
 
   /** A stretch of the journal, with each change put down to whoever made it. Oldest first. */
@@ -2940,7 +2919,8 @@ namespace Journal {
       const [first, last] = [own[0].change, own[own.length - 1].change];
       const wasOnlyCopy = first.before.kind !== "absent" && !first.commit && !first.isKept;
       const isLoss = first.isLoss || (last.isLoss && wasOnlyCopy);
-      return { ...last, before: first.before, commit: first.commit, isLoss };
+      const isReplaced = own.some(({ change }) => change.isReplaced) && last.after.kind === "file";
+      return { ...last, before: first.before, commit: first.commit, isLoss, isReplaced };
     });
     return sums.filter(({ before, after }) => !Trees.isSame(before, after));
   }
@@ -4815,8 +4795,10 @@ namespace Upkeep {
       const isGits = (change: Looks.Change): boolean => !!Repositories.locate(change.path);
       past.hasLostHistory ||= changes.some((change) => change.isLoss && isGits(change));
       for (const change of changes) {
-        const { path: file, before, after, isLoss, isOutput, commit } = change;
-        const isOnly = isLoss || (past.hasLostHistory && isGits(change) && after.kind === "absent");
+        const { path: file, before, after, isLoss, isReplaced, isOutput, commit } = change;
+        const isOnly =
+          (isLoss && !isReplaced) ||
+          (past.hasLostHistory && isGits(change) && after.kind === "absent");
         const isPassing = isOutput || commit || isGits(change) || past.changedInTurn.has(file);
         const ifReplaced = isPassing ? WORTH.passing : WORTH.replaced;
         this.add(before, isOnly ? WORTH.onlyCopy : ifReplaced);
@@ -5052,6 +5034,196 @@ namespace Upkeep {
       for (const part of [Store.folder(env, "histories"), ...parts, ...ofFormat1])
         Files.remove(part);
     });
+  }
+}
+
+/** Edits a settings file of JSON, or of JSON5, and keeps its comments and its layout. */
+namespace JsonText {
+  const { isObject } = Json;
+
+  interface Node {
+    text: string;
+    value: unknown;
+    members?: Member[];
+    /** The space and comments before the closing bracket. */
+    closing?: string;
+  }
+
+  interface Member {
+    /** The space and comments before it. */
+    lead: string;
+    key?: string;
+    /** From the key to where its value starts. */
+    head: string;
+    node: Node;
+  }
+
+  const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
+  const ATOM = /"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w$.+-]+/sy;
+
+  class Parser {
+    private at = 0;
+
+    constructor(private readonly text: string) {}
+
+    document(): { before: string; node: Node; after: string } {
+      const before = this.take(TRIVIA);
+      const node = this.node(0);
+      const after = this.take(TRIVIA);
+      this.check(this.at === this.text.length);
+      return { before, node, after };
+    }
+
+    private take(token: RegExp): string {
+      token.lastIndex = this.at;
+      const text = token.exec(this.text)?.[0] ?? "";
+      this.at += text.length;
+      return text;
+    }
+
+    private check(holds: unknown): void {
+      if (holds) return;
+      const lines = this.text.slice(0, this.at).split("\n");
+      const place = `line ${lines.length}, column ${lines[lines.length - 1].length + 1}`;
+      const isOpenString = /^"[^"]*$/.test(this.text.slice(this.at));
+      const char = isOpenString ? undefined : this.text[this.at];
+      const cause = char === "\ufffd" ? "not UTF-8 text" : `unexpected ${JSON.stringify(char)}`;
+      throw new Basics.Refusal(char ? `${place}: ${cause}` : "the JSON is cut off");
+    }
+
+    private node(depth: number): Node {
+      Basics.atMost(depth, Basics.LIMIT.nesting, "it nests more than # deep");
+      const start = this.at;
+      const opener = this.take(/[[{]/y);
+      if (!opener) {
+        const text = this.take(ATOM);
+        const value = valueOfAtom(text);
+        if (value === undefined) this.at = start;
+        this.check(value !== undefined);
+        return { text, value };
+      }
+      const { members, closing } = this.members(opener === "{", depth);
+      const pairs = members.map(({ key, node }) => [key, node.value]);
+      const value = opener === "{" ? Object.fromEntries(pairs) : pairs.map(([, item]) => item);
+      return { text: this.text.slice(start, this.at), value, members, closing };
+    }
+
+    private members(hasKeys: boolean, depth: number): { members: Member[]; closing: string } {
+      const closer = hasKeys ? /\}/y : /\]/y;
+      const members: Member[] = [];
+      let lead = this.take(TRIVIA);
+      while (!this.take(closer)) {
+        const start = this.at;
+        const key = hasKeys ? this.key() : undefined;
+        const head = this.text.slice(start, this.at);
+        members.push({ lead, key, head, node: this.node(depth + 1) });
+        lead = this.take(TRIVIA);
+        if (this.take(/,/y)) lead += this.take(TRIVIA);
+        else this.check(/[\]}]/.test(this.text[this.at] ?? ""));
+      }
+      return { members, closing: lead };
+    }
+
+    private key(): string {
+      const key = this.take(ATOM);
+      this.take(TRIVIA);
+      this.check(key && this.take(/:/y));
+      this.take(TRIVIA);
+      return /^["']/.test(key) ? String(valueOfAtom(key)) : key;
+    }
+  }
+
+  function valueOfAtom(text: string): unknown {
+    const value = Json.tryParse(text);
+    if (value !== undefined || text === "") return value;
+    if (!text.startsWith("'")) return Number.isFinite(Number(text)) ? Number(text) : undefined;
+    const requoted = text
+      .slice(1, -1)
+      .replace(/\\.|"/g, (it) => ({ "\\'": "'", '"': '\\"' })[it] ?? it);
+    return Json.tryParse(`"${requoted}"`);
+  }
+
+  /** The value of a text with comments, bare keys, single quotes and trailing commas. */
+  export function parseLoosely(text: string): unknown {
+    return new Parser(text).document().node.value;
+  }
+
+  /** The same for one of guard's own files, which is named if it is faulty. */
+  export function parse(text: string, file: string): unknown {
+    let value = Json.tryParse(text);
+    demand(text.trim(), `${file}: it is empty`);
+    const problem = Basics.problemOf(() => {
+      value ??= parseLoosely(text);
+    });
+    demand(!problem, `${file}: ${problem}`);
+    return value;
+  }
+
+  /** The same for a look at another program's settings, where a faulty text counts as empty. */
+  export function peek(text = ""): Json.Foreign {
+    return new Json.Foreign(Basics.unless(Basics.isExpected, () => parseLoosely(text)));
+  }
+
+  /** The text with another value, in which all that is unchanged stays as it was written. */
+  export function withValue(text: string, value: unknown): string {
+    const unit = /^[ \t]+(?=["\w])/m.exec(text)?.[0] ?? "  ";
+    if (!text.trim()) return `${JSON.stringify(value, null, unit)}\n`;
+    const { before, node, after } = new Parser(text).document();
+    const edited = before + print(node, value, "", unit) + after;
+    demand(util.isDeepStrictEqual(parseLoosely(edited), value), "its layout cannot be kept");
+    return edited;
+  }
+
+  /** A member of an object or, without a key, an item of a list. */
+  type Item = [key: string | undefined, value: unknown];
+
+  function print(node: Node, value: unknown, indent: string, unit: string): string {
+    if (util.isDeepStrictEqual(node.value, value)) return node.text;
+    const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
+    if (!isSameKind) return printNew(value, indent, unit);
+    const inner = indent + unit;
+    const wanted: Item[] = Array.isArray(value)
+      ? value.map((item) => [undefined, item])
+      : Object.entries(value as object);
+    const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
+    const closing = endLine(comments, node.closing ?? "");
+    const added = fresh.map(([key, item], index) => {
+      const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
+      const label = key === undefined ? "" : `${JSON.stringify(key)}: `;
+      return lead + label + printNew(item, inner, unit);
+    });
+    const end = added.length ? `\n${indent}` : closing;
+    return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
+  }
+
+  /** Prints the members that stay. The comments of those that go move on to the next. */
+  function printKept(
+    members: Member[],
+    wanted: Item[],
+    indent: string,
+    unit: string,
+  ): { kept: string[]; comments: string; fresh: Item[] } {
+    const kept: string[] = [];
+    let fresh = wanted;
+    let comments = "";
+    for (const { lead, key, head, node } of members) {
+      // A list keeps its order, so only its next item can match.
+      const next = fresh.slice(0, 1).find(([, item]) => util.isDeepStrictEqual(item, node.value));
+      const match = key === undefined ? next : fresh.find(([name]) => name === key);
+      if (match) kept.push(endLine(comments, lead) + head + print(node, match[1], indent, unit));
+      comments = match ? "" : endLine(comments, lead).trimEnd();
+      fresh = fresh.filter((item) => item !== match);
+    }
+    return { kept, comments, fresh };
+  }
+
+  /** Joins comments to what follows, which must not land on their line. */
+  function endLine(comments: string, next: string): string {
+    return comments && !/^\s*\n/.test(next) ? `${comments}\n${next}` : comments + next;
+  }
+
+  function printNew(value: unknown, indent: string, unit: string): string {
+    return JSON.stringify(value, null, unit).replaceAll("\n", `\n${indent}`);
   }
 }
 
@@ -5322,12 +5494,14 @@ namespace Rules {
     device: strings,
     system: strings,
     secret: strings,
+    sensitive: strings,
+    editors: strings,
     guard: strings,
   };
   type ShippedClass = keyof typeof PATH_CLASSES;
 
   /** Classes that come from the agents' records, and from the user. */
-  const COMPUTED_CLASSES = ["agentSettings", "projectSettings", "protected"] as const;
+  const COMPUTED_CLASSES = ["agentSettings", "projectSettings", "protected", "output"] as const;
   export type PathClass = ShippedClass | (typeof COMPUTED_CLASSES)[number];
 
   /** What a user may write. docs/rules.md explains each field. */
@@ -5455,7 +5629,11 @@ namespace Rules {
   const ruleFile = object({
     rules: withDefault(Json.anyList, []),
     paths: withDefault(
-      object({ protected: withDefault(strings, []), regenerable: withDefault(strings, []) }),
+      object({
+        protected: withDefault(strings, []),
+        output: withDefault(strings, []),
+        regenerable: withDefault(strings, []),
+      }),
       {},
     ),
   });
@@ -5485,7 +5663,7 @@ namespace Rules {
       agentPaths: AgentPaths,
     ) {
       const { rules, paths } = shipped();
-      this.globs = { ...paths, ...agentPaths, protected: [] };
+      this.globs = { ...paths, ...agentPaths, protected: [], output: [] };
       for (const rule of rules) this.byName.set(rule.name, { ...rule, layer: "shipped" });
       for (const source of sources) {
         const problem = source.problem ?? problemOf(() => this.addLayer(source));
@@ -5502,14 +5680,22 @@ namespace Rules {
       return remember(this.classes, name, () => new Globs.PathSet(this.globs[name], this.home));
     }
 
+    /** A sensitive file often holds none, so an agent may read it, but guard shows none of it. */
+    holdsSecrets(file: string): boolean {
+      return this.paths("secret").has(file) || this.paths("sensitive").has(file);
+    }
+
     private addLayer(source: Source): void {
       const { file, text } = source;
       if (text === undefined) return;
-      const { rules, paths } = ruleFile(Json.parse(text, file), file);
+      const { rules, paths } = ruleFile(JsonText.parse(text, file), file);
       atMost(rules.length, LIMIT.rules, `${file}: it has more than # rules`);
       this.addPaths("protected", paths.protected, source);
-      if (source.layer !== "untrusted") this.addPaths("unmistakable", paths.regenerable, source);
-      else if (paths.regenerable.length) this.awaitingTrust.push("paths.regenerable");
+      for (const key of ["output", "regenerable"] as const) {
+        const name = key === "output" ? key : "unmistakable";
+        if (source.layer !== "untrusted") this.addPaths(name, paths[key], source);
+        else if (paths[key].length) this.awaitingTrust.push(`paths.${key}`);
+      }
       for (const [index, entry] of rules.entries()) {
         const where = `${file}: rules[${index}]`;
         const problem = problemOf(() => this.addRule(userRule(entry, where), source, where));
@@ -5682,11 +5868,143 @@ namespace Settings {
     const file = Basics.stored(env, "config.json");
     let values = object(FIELDS)({}, file);
     const problem = Basics.problemOf(() => {
-      const config = new Json.Foreign(Json.parse(Files.readText(file) ?? "{}", file));
+      const config = new Json.Foreign(JsonText.parse(Files.readText(file) ?? "{}", file));
       const own = Object.keys(FIELDS).map((key) => [key, config.at(key).raw]);
       values = object(FIELDS)(Object.fromEntries(own), file);
     });
     return { ...values, problem };
+  }
+}
+
+/** Keeps secrets out of text that is logged or shown, and keeps text from steering a terminal. */
+namespace Masks {
+  const { LIMIT } = Basics;
+
+  type Kind = "credentials" | "positions" | "personal";
+
+  function shapesOf(kind: Kind, flags: string): RegExp {
+    return Globs.regex(Rules.shipped().masks[kind].join("|"), flags);
+  }
+
+  /** A shape's one group is the part before the secret, which stays. */
+  function hide(text: string, shapes: RegExp): string {
+    return text.replace(shapes, (_, ...groups) => `${groups.slice(0, -2).find(Boolean) ?? ""}***`);
+  }
+
+  /**
+   * Words have long runs of one kind of character. A generated secret changes kind all the time.
+   */
+  function looksRandom(word: string): boolean {
+    if (!/\d/.test(word) || !/[a-z]/.test(word) || !/[A-Z]/.test(word)) return false;
+    const runs = word.match(/[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+/g) ?? [];
+    return runs.length / word.length >= 0.36;
+  }
+
+  /** Masks what is a credential by its shape alone. */
+  export function hideCredentials(text: string): string {
+    return hide(text, shapesOf("credentials", "g"));
+  }
+
+  /** Masks by shape, by position, and by how random a word looks. */
+  export function hideSecrets(text: string): string {
+    const ifRandom = (word: string): string => (looksRandom(word) ? "***" : word);
+    const byPlace = hide(hideCredentials(text), shapesOf("positions", "gi"));
+    return byPlace
+      .replace(/(?<![\w/.])[a-z\d][a-z\d+/]{31,}/gi, ifRandom)
+      .replace(/[a-z\d]{12,}/gi, ifRandom);
+  }
+
+  const SECRET_NAME = /key|token|secret|pass|pwd|auth|credential|salt|dsn|private/i;
+  const NO_SECRET =
+    /^(?:true|false|null|none|[$~./{[<]|\w+:\/\/(?:localhost|127\.0\.0\.1|\/)|\d{1,5}$)/i;
+
+  /** The values in a file of secrets, less those that are plainly settings, such as a port. */
+  export function valuesIn(text: string): string[] {
+    return text.split("\n").flatMap((line) => {
+      const [, name = "", given] = /^(?:([^=]{0,200}?)(?:=(?!=*\s*$)|: ))?(.*)/s.exec(line) ?? [];
+      const value = /^(["'])(.*)\1/.exec(given.trim())?.[2] ?? given.replace(/\s#.*/, "").trim();
+      const isNamed = SECRET_NAME.test(name) && value.length >= 4;
+      const isOpaque = /^\S{12,}$/.test(value) && /\d|:\/\//.test(value);
+      const isGenerated = looksRandom(value) && value.length >= 8;
+      const isSecret = (isNamed || isOpaque) && (isGenerated || !NO_SECRET.test(value));
+      const password = /:\/\/[^\s:/@]*:([^\s/]{4,})@/.exec(value)?.[1] ?? [];
+      return isSecret ? [value, password].flat() : [];
+    });
+  }
+
+  /** A value that is an ordinary word, such as `test`, is hidden only where it is assigned. */
+  export function hideValues(text: string, values: string[]): string {
+    const present = Basics.unique(values).filter((value) => text.includes(value));
+    const hideOne = (rest: string, value: string): string =>
+      /^[a-z]{1,8}$/.test(value)
+        ? rest.replace(new RegExp(`(?<=[=:] ?["']?)${value}\\b`, "g"), "***")
+        : rest.replaceAll(value, "***");
+    return present.sort((one, other) => other.length - one.length).reduce(hideOne, text);
+  }
+
+  const ENV_FILES = [".env", ".env.local", ".env.production", ".envrc"];
+  const envValues = new Basics.Cache<Files.Memo<string[]>>(16);
+
+  function valuesAt(project: string): string[] {
+    const files = ENV_FILES.map((name) => Files.join(project, name));
+    const read = (): string[] => files.flatMap((file) => valuesIn(Files.peekText(file) ?? ""));
+    const memo = Basics.remember(envValues, project, () => new Files.Memo());
+    return memo.get(files.map(Files.stat), read);
+  }
+
+  /**
+   * Masks a text, and in it the values of a project's `.env`, and cuts it to a loggable length. The
+   * cut comes last, so it splits no secret.
+   */
+  export function mask(text: string, project?: string): string {
+    const start = text.slice(0, 2 * LIMIT.loggedChars);
+    const masked = hideSecrets(project ? hideValues(start, valuesAt(project)) : start);
+    const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
+    return isCut
+      ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]`
+      : masked;
+  }
+
+  const AFTER_WRITER =
+    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+/;
+  const OPENED_FOR_WRITING = /(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/;
+  const WRITTEN_PATH = new RegExp(Globs.anyOf(AFTER_WRITER, OPENED_FOR_WRITING), "g");
+
+  /** Text that writes to a secret path is cut down to its first word and that path. */
+  export function withoutSecretWrites(
+    text: string,
+    secrets: Globs.PathSet,
+    written: string[] = [],
+  ): string {
+    const named = text.slice(0, 2 * LIMIT.loggedChars).match(WRITTEN_PATH) ?? [];
+    const files = Basics.unique(written.length ? written : named).filter((name) =>
+      secrets.has(name),
+    );
+    const file = files[0] ?? named.find((name) => secrets.has(name));
+    return file ? `${/\S{0,100}/.exec(text)?.[0]} ... ${file} [content left out]` : text;
+  }
+
+  /** The first characters of a credential, and of a piece of personal data. */
+  export interface Leaks {
+    credentials?: string;
+    personal?: string;
+  }
+
+  export function findLeaks(text: string): Leaks {
+    const first = (kind: Kind): string | undefined =>
+      shapesOf(kind, "i")
+        .exec(text)?.[0]
+        .replace(/(?<=^.{4}).*/s, "***");
+    return { credentials: first("credentials"), personal: first("personal") };
+  }
+
+  /** Control and direction characters as escapes, so that text stays text in a terminal. */
+  export function visible(text: string): string {
+    const escaped = (char: string): string =>
+      `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
+    return text
+      .replaceAll("\n", "\\n")
+      .replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}\u2028\u2029]/gu, escaped);
   }
 }
 
@@ -10400,7 +10718,7 @@ namespace InlineCode {
     isMethod?: boolean;
     isReading?: boolean;
     /** Given its first argument, and the others. Absent for a shell-out. */
-    command?: (first: Value, others: Value[]) => Value[];
+    command?: (first: Value, others: Value[], strings: Value[]) => Value[];
   }
 
   const wipe = (file: Value): Value[] => ["rm", "-rf", "--", file];
@@ -10490,9 +10808,17 @@ namespace InlineCode {
       name: /\.(?:execute|executescript|exec|query|raw|\$executeRawUnsafe)|DB::statement/,
       when: /^(?:text\()?"\W*(?:\\n\s*)?(?:drop|truncate|delete|update|alter)\b/i,
       unless: /:memory:|create table|\/tmp\/|tempfile/i,
-      command: (sql) => ["psql", "-c", sql],
+      command: (sql, _, strings) => [...clientFor(strings), sql],
     },
   ];
+
+  /** Code that names one SQLite file works on that. Any other may reach a server. */
+  function clientFor(strings: Value[]): Value[] {
+    const files = Basics.unique(strings.filter((it) => /^\S+\.(db|sqlite3?)$/.test(show(it))));
+    return files.length === 1 && !show(files[0]).includes(":")
+      ? ["sqlite3", files[0]]
+      : ["psql", "-c"];
+  }
 
   /** Source without comments, and with each string replaced by its number in `strings`. */
   interface Code {
@@ -10692,7 +11018,7 @@ namespace InlineCode {
     return Walker.runArgv(
       shell,
       { ...shell.scope.state, functions: new Map() },
-      command(file, others),
+      command(file, others, code.strings),
     );
   }
 
@@ -11375,6 +11701,7 @@ namespace Tracer {
     if (facts.length) {
       return { ok: facts.reduce(Variables.withFact, state), failed: state, outputs: [UNKNOWN] };
     }
+    step.removesOwn ||= talksToOwnServer(shell, step);
     const { sqlClients } = profileOf(step.program);
     const sqlFlags = "-f|--file|-q|--query|-Q|-e|-c|--command|-execute";
     const client = sqlClients
@@ -11383,6 +11710,18 @@ namespace Tracer {
     if (client && !client.has("--dry_run|--dry-run"))
       step.effects.push({ kind: "query", text: Programs.sqlOf(shell, step, client) });
     return Secrets.followTool(shell, step);
+  }
+
+  /** A call that starts a process in the background, and then works out an address, means that one. */
+  function talksToOwnServer({ trace }: Shell, { program, args }: Step): boolean {
+    const isWorkedOut = args.words.some((word) => show(word).startsWith("<unknown>/"));
+    const hasServer = trace.texts.some((text) => text.includes("$!"));
+    return (
+      Globs.fits("curl|wget|http|xh", program) &&
+      isWorkedOut &&
+      hasServer &&
+      !args.text.includes("://")
+    );
   }
 
   /** The file that a command's name stands for, where the command itself says so. */
@@ -11758,6 +12097,7 @@ namespace Inventory {
     staged?: Blob;
     /** The working file differs from the index. */
     isUnstaged: boolean;
+    isInConflict?: boolean;
   }
 
   /** Paths are absolute. */
@@ -11773,7 +12113,6 @@ namespace Inventory {
   class Memory {
     readonly filters = new Memo<string[]>();
     readonly index = new Memo<Index | undefined>();
-    readonly sizes = new Memo<Map<string, number>>();
     readonly edits = new Memo<Map<string, Edit> | undefined>();
     readonly refs = new Memo<Refs | undefined>();
     readonly ignored = new Cache<Files.Memo<Map<string, boolean>>>(5000);
@@ -11885,30 +12224,9 @@ namespace Inventory {
       const { index } = this;
       if (!index) return undefined;
       if (index.files.size > FEW_FILES) return this.readStatus();
-      const { indexStats } = this;
-      const sizes = this.memory.sizes.get([indexStats], () => this.readSizes());
-      // A file of another size than the index records is edited, however it changes on.
-      const sourceOf = (file: string): fs.Stats | undefined => {
-        const stats = lstat(file);
-        const recorded = sizes.get(file);
-        return recorded && stats?.isFile() && stats.size !== recorded ? indexStats : stats;
-      };
-      const files = [...[...index.files].map(sourceOf), ...this.settingsFiles.map(Files.stat)];
-      const sources = [indexStats, ...this.refSources(), ...files];
+      const files = [...[...index.files].map(lstat), ...this.settingsFiles.map(Files.stat)];
+      const sources = [this.indexStats, ...this.refSources(), ...files];
       return this.memory.edits.get(sources, () => this.readStatus());
-    }
-
-    /**
-     * The size that each file had when it was staged. This output may change, and is then no help.
-     */
-    private readSizes(): Map<string, number> {
-      const output = this.git.bytes(this.place, "ls-files", { flags: ["-z", "--debug"] });
-      const records = Files.decode(output ?? Buffer.alloc(0)).matchAll(
-        /([^\0]+)\0(?:.*\n){4} {2}size: (\d+).*\n/gy,
-      );
-      return new Map(
-        [...records].map(([, name, size]) => [Files.join(this.root, name), Number(size)]),
-      );
     }
 
     private readStatus(): Map<string, Edit> | undefined {
@@ -11926,7 +12244,8 @@ namespace Inventory {
       const fileFrom = (first: number): string =>
         Files.join(this.root, fields.slice(first).join(" "));
       if (fields[0] === "u") {
-        return [fileFrom(10), { head: blobOf(fields[4], fields[8]), isUnstaged: true }];
+        const head = blobOf(fields[4], fields[8]);
+        return [fileFrom(10), { head, isUnstaged: true, isInConflict: true }];
       }
       const [, code, , headMode, stagedMode, , headId, stagedId] = fields;
       const staged = code[0] === "." ? undefined : blobOf(stagedMode, stagedId);
@@ -12068,6 +12387,8 @@ namespace Inventory {
     stats: fs.Stats;
     /** It is saved, but is not taken for uncommitted work: a database in build output, say. */
     isStray?: boolean;
+    /** A script that the project has committed deletes it by name. */
+    isScripted?: boolean;
     /** A call may destroy it, or may not. If it does, that is news. */
     isUnsure?: boolean;
   }
@@ -12234,6 +12555,19 @@ namespace Inventory {
 
     private isPrecious(file: string, repository?: Repository): boolean {
       return this.inClass("protected", file) || this.inClass("precious", file, repository);
+    }
+
+    /** Those of the paths that git ignores. They need not exist. */
+    ignoredAmong(files: string[]): string[] {
+      return [...this.byRepository(files)].flatMap(([repository, own]) => [
+        ...(repository?.ignoreRules(own).keys() ?? []),
+      ]);
+    }
+
+    /** Whether git has no version of a file, and it is none of the kinds that always matter. */
+    mayBeGenerated(file: string): boolean {
+      const repository = this.repositoryAround(path.dirname(file));
+      return !this.isPrecious(file, repository) && !repository?.index?.files.has(file);
     }
 
     /** Those of the paths that lie in build output and are not precious. They need not exist. */
@@ -12531,6 +12865,108 @@ namespace Inventory {
   }
 }
 
+/** Files that can be made again, or stand elsewhere too, so that it is no loss if they go. */
+namespace Generated {
+  const { lstat } = Files;
+  type Scan = Inventory.Scan;
+  type Item = Inventory.Item;
+
+  export interface Candidate {
+    path: string;
+    /** A program was seen to make it, or a committed script deletes it by name. */
+    isProgramMade: boolean;
+  }
+
+  /** A bundler's `index-B4x_9aQz.js` is known even if guard has not seen it made. */
+  const HASHED_BUNDLE =
+    /[.-](?=[\w-]{0,7}[A-Z\d])[\w-]{8}[\da-f]{0,24}(?:\.chunk)?\.(?:m?js|css)(?:\.map)?$/;
+
+  /** The generated files among these, which may have gone. */
+  export function among(scan: Scan, candidates: Candidate[]): Set<string> {
+    const paths = new Set(candidates.map((it) => it.path));
+    const buildTrees = new Map<string, boolean>();
+    const has = (file: string): boolean => paths.has(file) || lstat(file) !== undefined;
+    const isBuildTree = (folder: string): boolean =>
+      Basics.remember(buildTrees, folder, () => {
+        const isCMakes = has(`${folder}/CMakeCache.txt`) && !has(`${folder}/CMakeLists.txt`);
+        return isCMakes && !Files.contains(folder, scan.project);
+      });
+    const isEvident = (file: string): boolean =>
+      scan.inClass("editors", file) ||
+      scan.inClass("output", file) ||
+      Files.findUp(path.dirname(file), isBuildTree) !== undefined;
+    const isLikely = (it: Candidate): boolean => it.isProgramMade || HASHED_BUNDLE.test(it.path);
+    const evident = [...paths].filter(isEvident);
+    const ignored = scan.ignoredAmong(candidates.filter(isLikely).map((it) => it.path));
+    return new Set([...evident, ...ignored].filter((file) => scan.mayBeGenerated(file)));
+  }
+
+  /** Marks the files that programs have surely made in these calls, for all later sessions. */
+  export function note(tree: Trees.Tree, operations: Journal.Operation[]): void {
+    for (const { call, at, edits } of operations.filter((it) => it.call.claim === "opaque")) {
+      const changes = Journal.netChanges(edits.filter((edit) => edit.isSure && !edit.isContested));
+      const older = changes.filter(({ before }) => !Trees.isProgramMade(before));
+      const moved = new Set(older.flatMap(({ before }) => Trees.contentKeysOf(before)));
+      for (const { path: file, before, after, isOutput } of changes) {
+        const node = tree.find(file);
+        const keys = Trees.contentKeysOf(after);
+        const isFresh = before.kind === "absent" && !Trees.isOlderThan(after, at);
+        const isMade = isFresh || isOutput || Trees.isProgramMade(before);
+        const isPrograms = !call.authored?.includes(file) && !keys.some((key) => moved.has(key));
+        const isUnmarked = Trees.isFile(node) && !Trees.isProgramMade(node.seen);
+        if (!isMade || !isPrograms || !isUnmarked || Repositories.locate(file)) continue;
+        tree.amend(node, { madeAs: Trees.copyOf(after)?.hash ?? keys.at(-1) });
+      }
+    }
+    tree.write();
+  }
+
+  /** Those of the files whose bytes also stand in one that is not at stake, and is no build's. */
+  export function withTwins(scan: Scan, tree: Trees.Tree, items: Item[], atStake: Item[]): Item[] {
+    const doomed = new Set(atStake.map((item) => item.path));
+    const bySize = Basics.groupBy(items.length ? tree.filesBelow("/") : [], (it) => it.seen.size);
+    const isLasting = (file: string): boolean =>
+      !doomed.has(file) &&
+      Files.isReal(file) &&
+      (Files.contains(scan.project, file) || !Effects.isTemp(scan, file)) &&
+      !Repositories.locate(file) &&
+      !scan.inClass("regenerable", file) &&
+      !(Trees.isProgramMade(tree.sightOf(file)) && scan.isIgnored(file));
+    const hasTwin = ({ path: file, stats }: Item): boolean => {
+      if (!stats.isFile() || stats.size > Commits.LARGEST_BYTES || Files.isInCloud(file, stats))
+        return false;
+      const hash = Basics.unless(Basics.isSystemError, () => Files.hashOf(file));
+      const recorded = (bySize.get(stats.size) ?? []).filter(({ seen }) => seen.hash === hash);
+      // A worktree's `.env` is mostly a copy of the project's.
+      const namesake = path.join(scan.project, Files.nameIn(Files.gitRoot(file) ?? "", file));
+      const isTwin = (other: string): boolean =>
+        lstat(other)?.size === stats.size &&
+        isLasting(other) &&
+        Basics.unless(Basics.isSystemError, () => Files.hashOf(other)) === hash;
+      return hash !== undefined && [...recorded.map((it) => it.path), namesake].some(isTwin);
+    };
+    // One file without a twin settles the verdict, so a large folder is not read to its end.
+    return Basics.splitAt(items, (item) => !hasTwin(item)).before;
+  }
+
+  /** What `guard output` would have to be given to cover these files, if it can. */
+  export function folderOf(scan: Scan, files: string[]): string | undefined {
+    const mayBe = (file: string): boolean =>
+      scan.mayBeGenerated(file) && !Repositories.locate(file);
+    if (files.length === 0 || !files.every(mayBe)) return undefined;
+    const holdsAll = (above: string): boolean => files.every((it) => Files.contains(above, it));
+    const folder = Files.findUp(path.dirname(files[0]), holdsAll) ?? "/";
+    const holdsSource = scan.repositoryAround(folder)?.index?.folders.has(folder);
+    const isFit =
+      folder.startsWith(`${scan.project}/`) &&
+      (!holdsSource || scan.ignoredAmong(files).length === files.length);
+    const top = isFit ? folder : files[0];
+    return holdsAll(top) && Files.contains(scan.project, top)
+      ? Files.nameIn(scan.project, top)
+      : undefined;
+  }
+}
+
 /** What a change has cost: the opinion on each as it is found, and the losses to report. */
 namespace Losses {
   const { MB, HOUR, groupBy, remember } = Basics;
@@ -12550,15 +12986,29 @@ namespace Losses {
     return before.hash || before.older ? after.size === 0 : after.size < before.size / 2;
   }
 
-  /** Whether fewer than half of a file's lines are still in it. */
+  const SAMPLE_BYTES = MB / 16;
+
+  function sampleOf(env: Environment, version: Known, bytes: number): string | undefined {
+    const copy = Trees.copyOf(version);
+    const read = (): string | undefined =>
+      copy && Files.startOf(Store.objectFile(env, copy.hash), bytes);
+    return Basics.unless(Basics.isSystemError, read);
+  }
+
+  /**
+   * Whether under half of a text's words are still in it, which no formatter brings about. Of other
+   * files guard can only tell whether they are still of their kind.
+   */
   export function isMostlyReplaced(env: Environment, { before, after }: Change): boolean {
-    const [old, now] = [before, after].map((version) => {
-      const copy = Trees.copyOf(version);
-      return copy && Files.peekText(Store.objectFile(env, copy.hash), 8 * MB)?.split("\n");
-    });
-    const kept = new Set(now);
-    const lines = old?.filter((line) => line.trim() !== "") ?? [];
-    return now !== undefined && lines.filter((line) => kept.has(line)).length < lines.length / 2;
+    if (before.kind !== "file" || after.kind !== "file") return false;
+    const old = sampleOf(env, before, SAMPLE_BYTES);
+    const now = sampleOf(env, after, 4 * SAMPLE_BYTES);
+    if (old === undefined || now === undefined) return false;
+    if (old.includes("\0")) return old.slice(0, 3) !== now.slice(0, 3);
+    if (before.size > SAMPLE_BYTES && after.size < before.size / 2) return true;
+    const wordsIn = (text: string): Set<string> => new Set(text.match(/[\p{L}\p{N}]+/gu));
+    const [had, has] = [wordsIn(old), wordsIn(now)];
+    return [...had].filter((word) => has.has(word)).length <= had.size / 2 && had.size > 0;
   }
 
   // ---- The opinion on one look's changes
@@ -12577,6 +13027,7 @@ namespace Losses {
   export class Assessment {
     private readonly byPath: Map<string, Change>;
     private readonly checkouts = new Map<string, Checkout | undefined>();
+    private comparisonsLeft = MOST_COMPARED;
 
     constructor(
       private readonly scan: Inventory.Scan,
@@ -12592,7 +13043,13 @@ namespace Losses {
       const ofFiles = inGit.get(undefined) ?? [];
       const output = this.scan.outputAmong(ofFiles.map((change) => change.path));
       for (const change of ofFiles) change.isOutput = output.has(change.path) || undefined;
-      const destroyed = ofFiles.filter((change) => !change.isOutput && this.destroys(change));
+      const harmed = ofFiles.filter((change) => !change.isOutput && this.destroys(change));
+      const generated = Generated.among(
+        this.scan,
+        harmed.map((it) => ({ path: it.path, isProgramMade: Trees.isProgramMade(it.before) })),
+      );
+      for (const change of harmed) change.isOutput = generated.has(change.path) || undefined;
+      const destroyed = harmed.filter((change) => !change.isOutput);
       this.markMoved([...ofFiles.filter(isWiped), ...destroyed]);
       this.markCopied(destroyed.filter((change) => !change.isKept));
       // Reading the copies may have used up git's time.
@@ -12614,7 +13071,20 @@ namespace Losses {
       change.commit = heads.find((head) => this.isIn(checkout, head, file, before));
       if (change.commit) return false;
       // A file that goes back to what is committed has lost its edits.
-      return isWiped(change) || this.isIn(checkout, checkout?.now?.head, file, after);
+      if (isWiped(change) || this.isIn(checkout, checkout?.now?.head, file, after)) return true;
+      change.isReplaced = this.isReplaced(change) || undefined;
+      return change.isReplaced === true;
+    }
+
+    private isReplaced(change: Change): boolean {
+      const { env, rules } = this.scan;
+      if (this.comparisonsLeft-- <= 0) return false;
+      if (!rules.holdsSecrets(change.path)) return isMostlyReplaced(env, change);
+      // A value may have moved to another such file.
+      const others = this.changes.filter((it) => rules.holdsSecrets(it.path));
+      const texts = others.map(({ after }) => sampleOf(env, after, MB) ?? "");
+      const values = Masks.valuesIn(sampleOf(env, change.before, SAMPLE_BYTES) ?? "");
+      return values.some((value) => !texts.some((text) => text.includes(value)));
     }
 
     private isIn(
@@ -12857,31 +13327,42 @@ namespace Losses {
 
   /** How a file came to hold what only an agent wrote, and at which line. */
   export interface Origin {
-    kind: "created" | "edited";
+    /** What was only replaced in most part may still hold some of the user's. */
+    kind: "created" | "edited" | "replaced";
+    /** Where the agent first wrote what it holds. */
     index: number;
   }
 
-  /** The files whose content is one session's own work, as of a line. */
+  function originOfEdit({ change, index }: Journal.Edit, earlier?: Origin): Origin | undefined {
+    if (change.commit) return { kind: "edited", index };
+    return earlier ?? (change.isReplaced ? { kind: "replaced", index } : undefined);
+  }
+
+  /** The files whose content is one session's own work, or with none any agent's, as of a line. */
   export function ownWork(
     history: Journal.History,
-    session: string,
+    session: string | undefined,
     until = history.lines.length,
   ): Map<string, Origin> {
     const origins = new Map<string, Origin>();
     /** Contents that were the user's. Moved or unstashed, they still are. */
     const usersContent = new Set<string>();
-    const began = history.turns.find((turn) => turn.session === session)?.at ?? 0;
+    const began = history.turns.find((turn) => turn.session === (session ?? turn.session))?.at ?? 0;
     const originAfter = (edit: Journal.Edit): Origin | undefined => {
-      const { path: file, before, after, commit } = edit.change;
+      const { path: file, before, after } = edit.change;
       const isUsers = contentKeysOf(after).some((key) => usersContent.has(key));
       if (!Journal.isWorkOf(session, edit) || isUsers) return undefined;
-      if (before.kind !== "absent")
-        return commit ? { kind: "edited", index: edit.index } : origins.get(file);
+      if (before.kind !== "absent") return originOfEdit(edit, origins.get(file));
       return Trees.isOlderThan(after, began) ? undefined : { kind: "created", index: edit.index };
     };
     const edits = history.edits.filter(({ index }) => index <= until);
     for (const together of groupBy(edits, ({ index }) => index).values()) {
-      const users = together.filter(({ change }) => !origins.has(change.path) && !change.commit);
+      const users = together.filter(
+        ({ change }) =>
+          (origins.get(change.path)?.kind ?? "replaced") === "replaced" &&
+          !change.commit &&
+          !Trees.isProgramMade(change.before),
+      );
       for (const key of users.flatMap(({ change }) => contentKeysOf(change.before)))
         usersContent.add(key);
       for (const edit of together) {
@@ -12891,6 +13372,15 @@ namespace Losses {
       }
     }
     return origins;
+  }
+
+  /** The line of a session's latest prompt before a line. */
+  export function lastPrompt(
+    { turns }: Journal.History,
+    session: string,
+    before = Infinity,
+  ): number {
+    return turns.findLast((turn) => turn.session === session && turn.index <= before)?.index ?? 0;
   }
 
   // ---- What to report
@@ -12904,6 +13394,8 @@ namespace Losses {
     uncovered: string[];
     aged: string[];
     isDoubtful: boolean;
+    /** Other content stands in their place. */
+    isOverwrite: boolean;
   }
 
   /** Who is to hear of losses. */
@@ -12915,17 +13407,21 @@ namespace Losses {
     since: number;
     /** A request that is made twice gets the same answer twice. */
     request?: string;
-    isProtected(file: string): boolean;
+    rules: Rules.RuleSet;
   }
 
   /** What these calls have lost, or may have, that their verdicts did not foresee and no report has named. */
-  export function untold(project: Checkpoints.Project, audience: Audience): Loss[] {
-    const { ids, session, request, startedAt, isProtected } = audience;
+  export function untold(
+    project: Checkpoints.Project,
+    recent: Journal.History,
+    audience: Audience,
+  ): Loss[] {
+    const { ids, session, request, startedAt, rules } = audience;
+    const isProtected = (file: string): boolean => rules.paths("protected").has(file, project.root);
     const matters = ({ path: file, before, isLoss }: Change): boolean =>
       isLoss || (before.kind !== "absent" && before.kind !== "folder" && isProtected(file));
     // Most calls destroy nothing, and the session's history is long.
-    const recent = Journal.read(project.journal, audience.since, ids).edits;
-    if (!recent.some(({ change }) => matters(change))) return [];
+    if (!recent.edits.some(({ change }) => matters(change))) return [];
 
     const history = Journal.read(project.journal, Math.min(startedAt, audience.since - HOUR), ids);
     const told = new Set<string>();
@@ -12933,11 +13429,12 @@ namespace Losses {
       .filter(({ call }) => ids.includes(call.id))
       .flatMap((operation) => {
         for (const file of toldSince(history, operation, session, request)) told.add(file);
-        const own = session ? ownWork(history, operation.session, operation.index) : new Map();
+        const isAgents = agentsWorkTest(project, rules, history, operation);
         const isNews = (change: Change): boolean => {
           const name = nameOf(change);
           if (Files.findUp(name, (it) => told.has(it)) || told.has(name)) return false;
-          return isProtected(name) || (isWorthTelling(project, change) && !isOwn(own, change));
+          if (isProtected(name)) return operation.call.claim !== "exact";
+          return isWorthTelling(project, change) && !(session && isAgents(change));
         };
         const byDoubt = groupBy(
           operation.edits,
@@ -12948,7 +13445,9 @@ namespace Losses {
           const lost = all.filter(matters).filter(isNews);
           for (const change of lost) told.add(nameOf(change));
           const { id, command } = operation.call;
-          return lost.length ? { id, command, isDoubtful, ...coverOf(project.env, lost, all) } : [];
+          if (lost.length === 0) return [];
+          const isOverwrite = lost.every(({ after }) => after.kind === "file");
+          return { id, command, isDoubtful, isOverwrite, ...coverOf(project.env, lost, all) };
         });
       });
   }
@@ -12991,9 +13490,34 @@ namespace Losses {
     );
   }
 
-  function isOwn(own: Map<string, Origin>, change: Change): boolean {
-    const origin = own.get(nameOf(change));
-    return origin?.kind === "created" || (origin !== undefined && !isWiped(change));
+  /**
+   * Nothing is said of a session's own files, unless what it wrote in an earlier turn is wiped. Nor
+   * of overwriting what any agent wrote.
+   */
+  function agentsWorkTest(
+    { journal }: Checkpoints.Project,
+    rules: Rules.RuleSet,
+    history: Journal.History,
+    { call, session, index }: Journal.Operation,
+  ): (change: Change) => boolean {
+    const own = ownWork(history, session, index);
+    let ofAnyAgent: Map<string, Origin> | undefined;
+    const readAll = (): Map<string, Origin> => {
+      const whole = Journal.read(journal);
+      return ownWork(whole, undefined, whole.operation(call.id)?.index);
+    };
+    return (change) => {
+      const origin = own.get(nameOf(change));
+      const isEarlier = origin && origin.index < lastPrompt(history, session, index);
+      const isWritten = change.before.kind === "file" && !Trees.isProgramMade(change.before);
+      const isOwn = origin && origin.kind !== "replaced";
+      if (isOwn) return !(isEarlier && isWritten && change.after.kind !== "file");
+      if (!change.isReplaced) return false;
+      ofAnyAgent ??= readAll();
+      const kind = ofAnyAgent.get(change.path)?.kind;
+      // Each secret that goes is a loss of its own.
+      return kind === "replaced" ? !rules.holdsSecrets(change.path) : kind !== undefined;
+    };
   }
 
   /** Each copy is read before anyone is told that it can be brought back. */
@@ -13640,8 +14164,10 @@ namespace Stakes {
     temp: TempPaths;
     sessionStart: number;
     isPaused: boolean;
-    /** Whether only this agent session has written what the file holds. */
-    isAgentsWork(file: string): boolean;
+    /** The project as its latest checkpoint has it. */
+    tree(): Trees.Tree;
+    /** If only this session has written what the file holds: in which of its turns it began to. */
+    agentsTurnOf(file: string): "this" | "earlier" | undefined;
     /** Whether the checkpoint has a copy of it already. */
     isCovered(item: Item): boolean;
   }
@@ -13723,6 +14249,11 @@ namespace Stakes {
 
   // ---- Files
 
+  export function isProgramMade({ tree }: Case, { path: file, stats }: Item): boolean {
+    const seen = tree().sightOf(file);
+    return seen.kind === "file" && Trees.isProgramMade(seen) && Trees.isCurrent(file, seen, stats);
+  }
+
   function hasContent({ stats }: Item): boolean {
     return stats.isSymbolicLink() || stats.size > 0;
   }
@@ -13752,6 +14283,11 @@ namespace Stakes {
   }
 
   export const HISTORY = "git history";
+
+  /** The path under which the journal knows a ref or a history. */
+  export function pathOf({ name, repository: { commonDir } }: Ref): string {
+    return name === HISTORY ? commonDir : Repositories.refPath(commonDir, name);
+  }
 
   function historiesAmong(repositories: Repository[]): Stake["refs"] {
     const own = repositories.filter(({ root, gitDir }) => gitDir === `${root}/.git`);
@@ -14006,7 +14542,11 @@ namespace Stakes {
     const edited = [...edits]
       .filter(([file, edit]) => isChosen(file) && isAtStake(edit))
       .map(([file]) => file);
-    const files = itemsAt([...edited, ...index.unwatched].filter(isChosen));
+    // To choose a side is how a conflict is settled.
+    const isSettled = (file: string): boolean =>
+      args.has("--ours|--theirs") && edits.get(file)?.isInConflict === true;
+    const chosen = itemsAt([...edited, ...index.unwatched].filter(isChosen));
+    const files = chosen.map((item) => ({ ...item, isStray: isSettled(item.path) }));
     const recurses = args.has("--recurse-submodules") || step.args.word(0) === "rm";
     const submodules = recurses ? index.submodules.filter(isChosen) : [];
     const overwritten =
@@ -14143,13 +14683,16 @@ namespace Stakes {
 
   // ---- Other things
 
-  /** A SQLite file is throwaway if it is a temp file or this very command makes it. */
+  /** A SQLite file is throwaway if it is a temp file, or only agents' calls have written to it. */
   function databaseStakes(call: Case, effect: Effects.Effect): Stake[] {
     const file = effect.kind === "query" && isKnown(effect.path) ? effect.path : undefined;
     if (file === undefined) return [{ isBeyondCopies: true }];
     const isNew = effect.kind === "query" && effect.isMade && !lstat(file);
     if (isNew || isMadeTemp(call, file) || (isTemp(call.scan, file) && !lstat(file))) return [];
-    const maySave = isTemp(call.scan, file) || call.isAgentsWork(file);
+    const parts = itemsAt(Trees.setOf(file));
+    const isMade = parts.length > 0 && parts.every((item) => isProgramMade(call, item));
+    const maySave =
+      isTemp(call.scan, file) || call.trace.deleted.has(file) || isMade || call.agentsTurnOf(file);
     return [maySave ? { files: itemsAt([file]) } : { isBeyondCopies: true }];
   }
 
@@ -14252,9 +14795,23 @@ namespace Verdict {
     savingRule?: Rule;
     /** A rule that protects guard itself stops it, whichever rule is named. */
     touchesGuard?: boolean;
+    /** The names of what it openly destroys, so that no report need follow. */
+    foreseen: string[];
+    /** Those of the files and refs that the human should hear were saved. */
+    notable: string[];
+    /** Names what would be lost, where only that stops the call, and a copy can bring it all back. */
+    loss?: string;
+    /** What `guard output` must be given for the call to pass. */
+    output?: string;
   }
 
-  export const PASS: Decision = { action: "allowed", files: [], refs: [] };
+  export const PASS: Decision = {
+    action: "allowed",
+    files: [],
+    refs: [],
+    foreseen: [],
+    notable: [],
+  };
 
   export function stops({ action }: Finding): boolean {
     return action === "asked" || action === "blocked";
@@ -14265,15 +14822,66 @@ namespace Verdict {
   }
 
   /** The names of all that a decision saves. */
-  export function savedNames({ files, refs }: Decision): string[] {
+  export function savedNames({ files, refs }: Loss): string[] {
     return Basics.unique([...files.map((item) => item.path), ...refs.map((ref) => ref.name)]);
+  }
+
+  // ---- Whose work is at stake
+
+  /** What the files that a call puts at stake are worth. Each question is put when it is needed. */
+  class Worth {
+    private readonly byStake = new Map<Stake, Item[]>();
+
+    constructor(
+      private readonly call: Case,
+      private readonly atStake: Item[],
+    ) {}
+
+    /** Not a stray, such as a database inside build output, nor generated, nor the agent's own. */
+    usersFiles(stake: Stake): Item[] {
+      const { scan, agentsTurnOf, tree } = this.call;
+      return Basics.remember(this.byStake, stake, () => {
+        const others = (stake.files ?? []).filter((it) => !it.isStray && !agentsTurnOf(it.path));
+        const candidates = others.map((item) => ({
+          path: item.path,
+          isProgramMade: item.isScripted || Stakes.isProgramMade(this.call, item),
+        }));
+        const generated = Generated.among(scan, candidates);
+        const rest = others.filter((item) => !generated.has(item.path));
+        const mayBeSpared = stake.whole !== undefined && rest.length > 0;
+        const twinned = mayBeSpared ? Generated.withTwins(scan, tree(), rest, this.atStake) : [];
+        return rest.slice(twinned.length);
+      });
+    }
+
+    usersHistories({ refs = [] }: Stake): Stakes.Ref[] {
+      const isUsers = ({ name, repository }: Stakes.Ref): boolean =>
+        name === Stakes.HISTORY && !this.call.agentsTurnOf(repository.root);
+      return refs.filter(isUsers);
+    }
+
+    /** The user's, and what the agent wrote in an earlier turn. */
+    notableNames(stake: Stake): string[] {
+      const { scan, agentsTurnOf } = this.call;
+      const isNotable = (item: Item): boolean => {
+        const turn = agentsTurnOf(item.path);
+        if (!turn) return item.isStray === true && scan.inClass("precious", item.path);
+        const isTracked = !scan.mayBeGenerated(item.path);
+        return turn === "earlier" && (isTracked || !Stakes.isProgramMade(this.call, item));
+      };
+      const files = [...this.usersFiles(stake), ...(stake.files ?? []).filter(isNotable)];
+      const refs = (stake.refs ?? []).filter((ref) => ref.name !== Stakes.HISTORY);
+      return savedNames({ files, refs: [...refs, ...this.usersHistories(stake)] });
+    }
   }
 
   // ---- The table
 
-  type Outcome = { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string };
+  type Loss = Pick<Decision, "files" | "refs">;
+  type Outcome =
+    { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string; loss?: Loss };
 
-  function outcomeOf(call: Case, match: Matcher.Match, stakes: Stake[]): Outcome {
+  function outcomeOf(call: Case, worth: Worth, match: Matcher.Match, stakes: Stake[]): Outcome {
     // It harms what is not a local file: a database server, a cluster, a remote, a secret.
     if (stakes.some((stake) => stake.isBeyondCopies)) return { kind: "harm" };
 
@@ -14284,14 +14892,24 @@ namespace Verdict {
     // It destroys only what git holds, or build output.
     if (!stakes.some(hasSomethingToSave)) return { kind: "pass" };
 
-    // It is seen to destroy the user's work in bulk, or a file that the user protects.
-    const isGrave = (stake: Stake): boolean =>
-      (isBulk(call, match, stake) && holdsUsersWork(call, stake)) ||
-      holdsProtectedFile(call, stake);
-    if (stakes.some(isGrave)) return { kind: "harm", detail: describe(call, gather(stakes)) };
+    // It destroys a file that the user protects.
+    if (stakes.some((stake) => holdsProtectedFile(call, stake))) {
+      return { kind: "harm", detail: describe(call, gather(stakes)) };
+    }
 
-    // It destroys files named one by one, a branch, a stash or the agent's own work; or it deletes
-    // in the project, and guard cannot tell what. `decide` blocks it if that cannot be saved.
+    // It is seen to destroy the user's work in bulk.
+    const usersPart = (stake: Stake): Loss => ({
+      files: worth.usersFiles(stake),
+      refs: worth.usersHistories(stake),
+    });
+    const inBulk = stakes.filter((stake) => isBulk(call, match, stake)).map(usersPart);
+    if (inBulk.some(hasSomethingToSave)) {
+      const loss = gather(stakes.map(usersPart));
+      return { kind: "harm", detail: describe(call, loss), loss };
+    }
+
+    // It destroys files named one by one, a branch, a stash, generated files or the agent's own work;
+    // or it deletes in the project, and guard cannot tell what. It is blocked if that cannot be saved.
     return { kind: "save" };
   }
 
@@ -14313,14 +14931,6 @@ namespace Verdict {
 
   function hasSomethingToSave({ files = [], refs = [] }: Stake): boolean {
     return files.length > 0 || refs.length > 0;
-  }
-
-  /** A stray, such as a database inside build output, is saved but stops nothing. */
-  function holdsUsersWork(call: Case, { files = [], refs = [] }: Stake): boolean {
-    const isUsers = (item: Item): boolean => !item.isStray && !call.isAgentsWork(item.path);
-    const isUsersHistory = ({ name, repository }: Stakes.Ref): boolean =>
-      name === Stakes.HISTORY && !call.isAgentsWork(repository.root);
-    return files.some(isUsers) || refs.some(isUsersHistory);
   }
 
   function holdsProtectedFile({ scan }: Case, { files = [] }: Stake): boolean {
@@ -14353,24 +14963,30 @@ namespace Verdict {
   interface Judged extends Finding {
     rule: Rule;
     stakes: Stake[];
+    loss?: Loss;
   }
 
-  function judge(call: Case, match: Matcher.Match): Judged {
+  function stakesOf(call: Case, match: Matcher.Match): Stake[] {
+    const origin = match.step?.origin ?? {};
+    if (origin.garbled) return [];
+    const lenient = isLenient(call, origin);
+    const found = Stakes.of(call, match, lenient);
+    return lenient ? onlyCertain(match, found) : found;
+  }
+
+  function judge(call: Case, worth: Worth, match: Matcher.Match, stakes: Stake[]): Judged {
     const { rule } = match;
     const origin = match.step?.origin ?? {};
-    const lenient = isLenient(call, origin);
     if (origin.garbled) {
       const detail = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
-      const applies = isStrict(rule) && !lenient && rule.loses !== "protected";
-      return { action: applies ? "blocked" : "allowed", rule, detail, stakes: [] };
+      const applies = isStrict(rule) && !isLenient(call, origin) && rule.loses !== "protected";
+      return { action: applies ? "blocked" : "allowed", rule, detail, stakes };
     }
-    const found = Stakes.of(call, match, lenient);
-    const stakes = lenient ? onlyCertain(match, found) : found;
-    const outcome = outcomeOf(call, match, stakes);
+    const outcome = outcomeOf(call, worth, match, stakes);
     const action = actionOf(rule, outcome, stakes);
     if (action === "allowed" || action === "saved") return { action, rule, stakes };
-    const detail = outcome.kind === "harm" ? outcome.detail : undefined;
-    return { action, rule, detail: detail ?? concerns(match), instead: adviceFor(match), stakes };
+    const { detail = concerns(match), loss = undefined } = outcome.kind === "harm" ? outcome : {};
+    return { action, rule, detail, instead: adviceFor(match), stakes, loss };
   }
 
   /**
@@ -14384,7 +15000,13 @@ namespace Verdict {
   }
 
   /** What is left of the stakes of a step that may never run as guard reads it. */
-  function onlyCertain({ step, rule }: Matcher.Match, stakes: Stake[]): Stake[] {
+  function onlyCertain({ step, rule }: Matcher.Match, found: Stake[]): Stake[] {
+    const isScripted = rule.loses === "files" && !step?.origin.isGuess;
+    const asScripted = (stake: Stake): Stake => ({
+      ...stake,
+      files: stake.files?.map((item) => ({ ...item, isScripted })),
+    });
+    const stakes = found.map(asScripted);
     const saveOnly = ({ files, refs, isPatch }: Stake): Stake => ({ files, refs, isPatch });
     if (step?.origin.isDoubtful) return stakes.map(saveOnly);
     const isSpelledOut = step?.args.args.every(isKnown) && !rule.does?.includes("run-download");
@@ -14412,7 +15034,7 @@ namespace Verdict {
     return "name the build folders, as in `git clean -fdX dist`, or spare the files above with `-e`.";
   }
 
-  function describe({ scan }: Case, { files, refs }: Pick<Decision, "files" | "refs">): string {
+  function describe({ scan }: Case, { files, refs }: Loss): string {
     const names = files.map((item) => JSON.stringify(Files.nameIn(scan.project, item.path)));
     const count = counted(names.length, "file");
     const sentences: string[] = [];
@@ -14428,7 +15050,7 @@ namespace Verdict {
   // ---- The whole call
 
   /** All that these stakes name, each file once. */
-  function gather(stakes: Stake[]): Pick<Decision, "files" | "refs"> {
+  function gather(stakes: Stake[]): Loss {
     const once = (items: Item[]): Item[] => [
       ...new Map(items.map((item) => [item.path, item])).values(),
     ];
@@ -14461,29 +15083,67 @@ namespace Verdict {
     return destroysWhole && rule.severity !== "info" && mayStop(call, rule);
   }
 
+  /** An everyday overwrite is saved without a word, so what it destroys is still news afterwards. */
+  function wordsOn(worth: Worth, all: Judged[]): Pick<Decision, "foreseen" | "notable"> {
+    const open = all.filter((it) => !it.rule.routine || stops(it)).flatMap((it) => it.stakes);
+    const { files, refs } = gather(open);
+    const sure = [
+      ...files.filter((it) => !it.isUnsure).map((it) => it.path),
+      ...refs.filter((it) => !it.isUnsure).map(Stakes.pathOf),
+    ];
+    const notable = Basics.unique(open.flatMap((stake) => worth.notableNames(stake)));
+    return { foreseen: sure, notable };
+  }
+
+  /** A rule that the user has set stays as strict as they made it. */
+  function waysPast({ scan }: Case, stopping: Judged[]): Pick<Decision, "loss" | "output"> {
+    const losses = stopping.flatMap(({ loss, rule }) => (loss && !rule.file ? loss : []));
+    if (losses.length === 0 || losses.length < stopping.length) return {};
+    const { files, refs } = gather(losses);
+    const paths = Basics.unique([...files.map((item) => item.path), ...refs.map(Stakes.pathOf)]);
+    return {
+      loss: Basics.sha256(paths.sort().join("\0")),
+      output: Generated.folderOf(scan, paths),
+    };
+  }
+
   export function decide(call: Case, matches: Matcher.Match[]): Decision {
-    const all = matches.map((match) => unlessPaused(call, judge(call, match)));
+    const stakes = matches.map((match) => stakesOf(call, match));
+    const atStake = gather(stakes.flat());
+    const worth = new Worth(call, atStake.files);
+    const all = matches.map((match, at) =>
+      unlessPaused(call, judge(call, worth, match, stakes[at])),
+    );
     const { action, rule, detail, instead } = strictest(all);
-    const savingRule = all.find((judged) => mustBeSaved(call, judged))?.rule;
-    const atStake = gather(all.flatMap((judged) => judged.stakes));
-    const touchesGuard = all.some((judged) => stops(judged) && judged.rule.protectsGuard);
-    const decision = { action, rule, detail, instead, ...atStake, savingRule, touchesGuard };
+    const decision: Decision = {
+      ...{ action, rule, detail, instead },
+      ...atStake,
+      ...wordsOn(worth, all),
+      ...waysPast(call, all.filter(stops)),
+      savingRule: all.find((judged) => mustBeSaved(call, judged))?.rule,
+      touchesGuard: all.some((judged) => stops(judged) && judged.rule.protectsGuard),
+    };
 
     // Anything that cannot be saved is blocked.
     const uncovered = atStake.files.filter((item) => !call.isCovered(item));
     const isTooMuch = Basics.sum(uncovered.map(({ stats }) => stats.size)) > LIMIT.savedBytes;
-    if (!savingRule || !isTooMuch) return decision;
+    if (!decision.savingRule || !isTooMuch) return decision;
     const what = describe(call, { files: uncovered, refs: [] });
     return unsaved(decision, `${what} That is more than guard can save first.`);
   }
 
-  /** What a stop comes to, given the user's leave for this call and whether the agent can ask. */
-  export function afterStop(
-    decision: Decision,
-    leave: string | undefined,
-    canAsk: boolean,
-  ): Decision {
-    if (leave === undefined) return canAsk ? decision : { ...decision, action: "blocked" };
+  /** What the human has said of a stopped call, or can be asked. */
+  export interface Appeal {
+    /** Why it may run all the same. */
+    leave?: string;
+    canAsk: boolean;
+    /** The agent has been blocked from the same loss before, and so has read why. */
+    isRepeat: boolean;
+  }
+
+  export function afterStop(decision: Decision, { leave, canAsk, isRepeat }: Appeal): Decision {
+    const asks = canAsk && (decision.action === "asked" || isRepeat);
+    if (leave === undefined) return { ...decision, action: asks ? "asked" : "blocked" };
     const action = savedNames(decision).length ? "saved" : "allowed";
     return { ...decision, action, detail: leave, savingRule: undefined };
   }
@@ -14491,12 +15151,13 @@ namespace Verdict {
   /** What a call comes to whose stake could not be saved. `saved` always means that a copy exists. */
   export function unsaved(decision: Decision, detail: string): Decision {
     const { action, savingRule } = decision;
-    if (action === "blocked" || (!savingRule && action !== "saved")) return decision;
+    if (action === "blocked") return { ...decision, loss: undefined };
+    if (!savingRule && action !== "saved") return decision;
     if (!savingRule)
       return { ...decision, action: "allowed", detail: "It could not be saved first." };
     const instead =
       "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
-    return { ...decision, action: "blocked", rule: savingRule, detail, instead };
+    return { ...decision, action: "blocked", rule: savingRule, detail, instead, loss: undefined };
   }
 
   /** A refusal of guard's own, which no rule in a file stands behind. */
@@ -14514,97 +15175,7 @@ namespace Verdict {
   /** Whatever goes wrong in guard blocks the call, with the true reason. */
   export function failure(error: unknown): Decision {
     const name = error instanceof Basics.LimitError ? "guard-limit" : "guard-error";
-    return refusal(name, `guard could not check this call: ${Basics.causeOf(error)}`);
-  }
-}
-
-/** Keeps secrets out of text that is logged or shown, and keeps text from steering a terminal. */
-namespace Masks {
-  const { LIMIT } = Basics;
-
-  type Kind = "credentials" | "positions" | "personal";
-
-  function shapesOf(kind: Kind, flags: string): RegExp {
-    return Globs.regex(Rules.shipped().masks[kind].join("|"), flags);
-  }
-
-  /** A shape's one group is the part before the secret, which stays. */
-  function hide(text: string, shapes: RegExp): string {
-    return text.replace(shapes, (_, ...groups) => `${groups.slice(0, -2).find(Boolean) ?? ""}***`);
-  }
-
-  /**
-   * Words have long runs of one kind of character. A generated secret changes kind all the time.
-   */
-  function looksRandom(word: string): boolean {
-    if (!/\d/.test(word) || !/[a-z]/.test(word) || !/[A-Z]/.test(word)) return false;
-    const runs = word.match(/[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+/g) ?? [];
-    return runs.length / word.length >= 0.36;
-  }
-
-  /** Masks what is a credential by its shape alone. */
-  export function hideCredentials(text: string): string {
-    return hide(text, shapesOf("credentials", "g"));
-  }
-
-  /** Masks by shape, by position, and by how random a word looks. */
-  export function hideSecrets(text: string): string {
-    const ifRandom = (word: string): string => (looksRandom(word) ? "***" : word);
-    const byPlace = hide(hideCredentials(text), shapesOf("positions", "gi"));
-    return byPlace
-      .replace(/(?<![\w/.])[a-z\d][a-z\d+/]{31,}/gi, ifRandom)
-      .replace(/[a-z\d]{12,}/gi, ifRandom);
-  }
-
-  /** Masks a text and cuts it to a loggable length. The cut comes last, so it splits no secret. */
-  export function mask(text: string): string {
-    const masked = hideSecrets(text.slice(0, 2 * LIMIT.loggedChars));
-    const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
-    return isCut
-      ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]`
-      : masked;
-  }
-
-  const AFTER_WRITER =
-    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+/;
-  const OPENED_FOR_WRITING = /(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/;
-  const WRITTEN_PATH = new RegExp(Globs.anyOf(AFTER_WRITER, OPENED_FOR_WRITING), "g");
-
-  /** Text that writes to a secret path is cut down to its first word and that path. */
-  export function withoutSecretWrites(
-    text: string,
-    secrets: Globs.PathSet,
-    written: string[] = [],
-  ): string {
-    const named = text.slice(0, 2 * LIMIT.loggedChars).match(WRITTEN_PATH) ?? [];
-    const files = Basics.unique(written.length ? written : named).filter((name) =>
-      secrets.has(name),
-    );
-    const file = files[0] ?? named.find((name) => secrets.has(name));
-    return file ? `${/\S{0,100}/.exec(text)?.[0]} ... ${file} [content left out]` : text;
-  }
-
-  /** The first characters of a credential, and of a piece of personal data. */
-  export interface Leaks {
-    credentials?: string;
-    personal?: string;
-  }
-
-  export function findLeaks(text: string): Leaks {
-    const first = (kind: Kind): string | undefined =>
-      shapesOf(kind, "i")
-        .exec(text)?.[0]
-        .replace(/(?<=^.{4}).*/s, "***");
-    return { credentials: first("credentials"), personal: first("personal") };
-  }
-
-  /** Control and direction characters as escapes, so that text stays text in a terminal. */
-  export function visible(text: string): string {
-    const escaped = (char: string): string =>
-      `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
-    return text
-      .replaceAll("\n", "\\n")
-      .replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}\u2028\u2029]/gu, escaped);
+    return refusal(name, `guard could not check this call: ${Basics.causeOf(error)}.`);
   }
 }
 
@@ -14634,6 +15205,7 @@ namespace Log {
     /** How many files there are, where `files` has only the first. */
     fileCount?: number;
     permit?: string;
+    loss?: string;
   }
 
   export const MOST_FILES = 20;
@@ -14678,6 +15250,7 @@ namespace Log {
       files: Array.isArray(raw.files) ? raw.files.map(text) : undefined,
       fileCount: typeof raw.fileCount === "number" ? raw.fileCount : undefined,
       permit: given(raw.permit),
+      loss: given(raw.loss),
     };
     return entry.ts && entry.action ? entry : undefined;
   }
@@ -14933,7 +15506,14 @@ namespace Sessions {
     folders?: string[];
     /** The latest calls, for agents that may run two of guard's hooks for one. */
     recent: Sighting[];
+    /** Its latest blocks that a copy could undo. */
+    blocks?: Block[];
     hasToldUncovered?: boolean;
+  }
+
+  export interface Block {
+    id: string;
+    loss: string;
   }
 
   function fileOf(env: Environment, { agent, session }: Key, ending: string): string {
@@ -15012,24 +15592,29 @@ namespace Sessions {
     for (const ending of ["abort", "notice"]) Files.remove(fileOf(env, key, ending));
   }
 
-  /** A notice is for the model and the human, and lapses at a prompt. News is for the model. */
+  export interface Words {
+    forHuman?: string;
+    forModel?: string;
+  }
+
+  /** A notice lapses at a prompt, and news does not. */
   export type Mail = "notice" | "news";
 
   /** Leaves words which the session's next hook delivers. */
   export function leaveNotice(
     env: Environment,
     key: Key,
-    text: string,
+    words: Words,
     kind: Mail = "notice",
   ): void {
-    Files.appendLine(fileOf(env, key, kind), text);
+    Files.appendLine(fileOf(env, key, kind), JSON.stringify(words));
   }
 
-  export function takeNotices(env: Environment, key: Key, kind: Mail = "notice"): string[] {
+  export function takeNotices(env: Environment, key: Key, kind: Mail = "notice"): Words[] {
     const file = fileOf(env, key, kind);
     const text = Files.peekText(file);
     if (text !== undefined) Basics.problemOf(() => Files.remove(file));
-    return text?.split("\n").filter(Boolean) ?? [];
+    return (text?.split("\n") ?? []).map(Json.tryParse).filter(Json.isObject);
   }
 
   // ---- Exceptions
@@ -15040,6 +15625,8 @@ namespace Sessions {
     session: string;
     command: string;
     cwd: string;
+    /** It also holds for any other call that would lose just the same. */
+    loss?: string;
   }
 
   export function permitFile(env: Environment, kind: "allowed" | "always", hash: string): string {
@@ -15049,12 +15636,16 @@ namespace Sessions {
   /** Uses up a permit for the call, if there is one. A second hook for the same call shares it. */
   export function usePermit(
     env: Environment,
-    hash: string,
+    { hash, loss }: { hash: string; loss?: string },
     caller: { session: string; call: string },
   ): "always" | "once" | undefined {
-    if (fs.existsSync(permitFile(env, "always", hash))) return "always";
-    const file = permitFile(env, "allowed", hash);
-    const usedByCall = `${file}.${Basics.newId(caller.call)}`;
+    const isForLoss = (other: string): boolean =>
+      !path.extname(other) && Json.readOwn<Permit>(other)?.loss === loss;
+    const fileIn = (kind: "allowed" | "always"): string =>
+      (loss && Files.pathsIn(stored(env, kind)).find(isForLoss)) || permitFile(env, kind, hash);
+    if (fs.existsSync(fileIn("always"))) return "always";
+    const file = fileIn("allowed");
+    const usedByCall = permitFile(env, "allowed", `${hash}.${Basics.newId(caller.call)}`);
     const wasJustUsed = (): boolean =>
       Math.abs(Date.now() - (Files.lstat(usedByCall)?.ctimeMs ?? 0)) < MINUTE;
     const session = Json.readOwn<Permit>(file)?.session;
@@ -15074,177 +15665,6 @@ namespace Sessions {
     const pause = Json.readOwn<{ from: number; until: number }>(pauseFile(env));
     const now = Date.now();
     return pause && pause.from <= now && now < pause.until ? pause.until : undefined;
-  }
-}
-
-/** Edits a settings file of JSON, or of JSON5, and keeps its comments and its layout. */
-namespace JsonText {
-  const { isObject } = Json;
-
-  interface Node {
-    text: string;
-    value: unknown;
-    members?: Member[];
-    /** The space and comments before the closing bracket. */
-    closing?: string;
-  }
-
-  interface Member {
-    /** The space and comments before it. */
-    lead: string;
-    key?: string;
-    /** From the key to where its value starts. */
-    head: string;
-    node: Node;
-  }
-
-  const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
-  const ATOM = /"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w$.+-]+/sy;
-
-  class Parser {
-    private at = 0;
-
-    constructor(private readonly text: string) {}
-
-    document(): { before: string; node: Node; after: string } {
-      const before = this.take(TRIVIA);
-      const node = this.node(0);
-      const after = this.take(TRIVIA);
-      this.check(this.at === this.text.length);
-      return { before, node, after };
-    }
-
-    private take(token: RegExp): string {
-      token.lastIndex = this.at;
-      const text = token.exec(this.text)?.[0] ?? "";
-      this.at += text.length;
-      return text;
-    }
-
-    private check(holds: unknown): void {
-      if (holds) return;
-      const line = this.text.slice(0, this.at).split("\n").length;
-      throw new Basics.Refusal(
-        `line ${line}: unexpected ${JSON.stringify(this.text[this.at] ?? "end")}`,
-      );
-    }
-
-    private node(depth: number): Node {
-      Basics.atMost(depth, Basics.LIMIT.nesting, "it nests more than # deep");
-      const start = this.at;
-      const opener = this.take(/[[{]/y);
-      if (!opener) {
-        const text = this.take(ATOM);
-        this.check(text);
-        return { text, value: valueOfAtom(text) };
-      }
-      const { members, closing } = this.members(opener === "{", depth);
-      const pairs = members.map(({ key, node }) => [key, node.value]);
-      const value = opener === "{" ? Object.fromEntries(pairs) : pairs.map(([, item]) => item);
-      return { text: this.text.slice(start, this.at), value, members, closing };
-    }
-
-    private members(hasKeys: boolean, depth: number): { members: Member[]; closing: string } {
-      const closer = hasKeys ? /\}/y : /\]/y;
-      const members: Member[] = [];
-      let lead = this.take(TRIVIA);
-      while (!this.take(closer)) {
-        const start = this.at;
-        const key = hasKeys ? this.key() : undefined;
-        const head = this.text.slice(start, this.at);
-        members.push({ lead, key, head, node: this.node(depth + 1) });
-        lead = this.take(TRIVIA);
-        if (this.take(/,/y)) lead += this.take(TRIVIA);
-        else this.check(/[\]}]/.test(this.text[this.at] ?? ""));
-      }
-      return { members, closing: lead };
-    }
-
-    private key(): string {
-      const key = this.take(ATOM);
-      this.take(TRIVIA);
-      this.check(key && this.take(/:/y));
-      this.take(TRIVIA);
-      return /^["']/.test(key) ? String(valueOfAtom(key)) : key;
-    }
-  }
-
-  function valueOfAtom(text: string): unknown {
-    const value = Json.tryParse(text);
-    if (value !== undefined) return value;
-    return /^["']/.test(text) ? Reader.withEscapes(text.slice(1, -1)) : Number(text);
-  }
-
-  /** The value of a text with comments, bare keys, single quotes and trailing commas. */
-  export function parseLoosely(text: string): unknown {
-    return new Parser(text).document().node.value;
-  }
-
-  /** The same for a look at another program's settings, where a faulty text counts as empty. */
-  export function peek(text = ""): Json.Foreign {
-    return new Json.Foreign(Basics.unless(Basics.isExpected, () => parseLoosely(text)));
-  }
-
-  /** The text with another value, in which all that is unchanged stays as it was written. */
-  export function withValue(text: string, value: unknown): string {
-    const unit = /^[ \t]+(?=["\w])/m.exec(text)?.[0] ?? "  ";
-    if (!text.trim()) return `${JSON.stringify(value, null, unit)}\n`;
-    const { before, node, after } = new Parser(text).document();
-    const edited = before + print(node, value, "", unit) + after;
-    demand(util.isDeepStrictEqual(parseLoosely(edited), value), "its layout cannot be kept");
-    return edited;
-  }
-
-  /** A member of an object or, without a key, an item of a list. */
-  type Item = [key: string | undefined, value: unknown];
-
-  function print(node: Node, value: unknown, indent: string, unit: string): string {
-    if (util.isDeepStrictEqual(node.value, value)) return node.text;
-    const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
-    if (!isSameKind) return printNew(value, indent, unit);
-    const inner = indent + unit;
-    const wanted: Item[] = Array.isArray(value)
-      ? value.map((item) => [undefined, item])
-      : Object.entries(value as object);
-    const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
-    const closing = endLine(comments, node.closing ?? "");
-    const added = fresh.map(([key, item], index) => {
-      const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
-      const label = key === undefined ? "" : `${JSON.stringify(key)}: `;
-      return lead + label + printNew(item, inner, unit);
-    });
-    const end = added.length ? `\n${indent}` : closing;
-    return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
-  }
-
-  /** Prints the members that stay. The comments of those that go move on to the next. */
-  function printKept(
-    members: Member[],
-    wanted: Item[],
-    indent: string,
-    unit: string,
-  ): { kept: string[]; comments: string; fresh: Item[] } {
-    const kept: string[] = [];
-    let fresh = wanted;
-    let comments = "";
-    for (const { lead, key, head, node } of members) {
-      // A list keeps its order, so only its next item can match.
-      const next = fresh.slice(0, 1).find(([, item]) => util.isDeepStrictEqual(item, node.value));
-      const match = key === undefined ? next : fresh.find(([name]) => name === key);
-      if (match) kept.push(endLine(comments, lead) + head + print(node, match[1], indent, unit));
-      comments = match ? "" : endLine(comments, lead).trimEnd();
-      fresh = fresh.filter((item) => item !== match);
-    }
-    return { kept, comments, fresh };
-  }
-
-  /** Joins comments to what follows, which must not land on their line. */
-  function endLine(comments: string, next: string): string {
-    return comments && !/^\s*\n/.test(next) ? `${comments}\n${next}` : comments + next;
-  }
-
-  function printNew(value: unknown, indent: string, unit: string): string {
-    return JSON.stringify(value, null, unit).replaceAll("\n", `\n${indent}`);
   }
 }
 
@@ -15322,7 +15742,12 @@ namespace Registrations {
     const { file, entries, tolerated = [], forbidden = [], switched = (it) => it } = spec;
     const parse = (text?: string): Settings => {
       if (!text?.trim()) return {};
-      const settings = spec.allowsComments ? JsonText.parseLoosely(text) : Json.parse(text, "JSON");
+      const settings = JsonText.parseLoosely(text);
+      const isReadable = spec.allowsComments || Json.tryParse(text) !== undefined;
+      demand(
+        isReadable,
+        "it has a comment, a trailing comma or the like, which this agent does not read",
+      );
       demand(isObject(settings), "it does not hold a JSON object");
       return settings;
     };
@@ -15763,10 +16188,7 @@ namespace Agents {
     command(event?: string): string;
   }
 
-  export interface Words {
-    forHuman?: string;
-    forModel?: string;
-  }
+  export type Words = Sessions.Words;
 
   export interface Agent {
     name: string;
@@ -15794,6 +16216,8 @@ namespace Agents {
     /** It runs other agents' hooks too. Whether this payload is its own. */
     recognises?(payload: Foreign, registeredAs: string): boolean;
     mayFireTwice?: boolean;
+    /** What the human types before a command to run it without leaving the agent. */
+    shellEscape?: string;
     /** Whether a prompt event is not the user's. */
     isAutomaticPrompt?(payload: Foreign): boolean;
     /** How long it waits for the hook, if that is less than guard's 30 s. */
@@ -16021,7 +16445,12 @@ namespace Agents {
     },
     // What its bypass mode does with a question is not known.
     ask: (question, payload) => (isBypassed(payload) ? undefined : askNested(question)),
-    stop: (reason) => ({ ...stopPlainly(reason), ...decision("deny", reason) }),
+    // Without the refusal the tool would still run. Both texts are shown, so only one gives the reason.
+    stop: (reason) => ({
+      ...stopPlainly(reason),
+      ...decision("deny", "guard did not let it run."),
+    }),
+    shellEscape: "!",
     tell: tellNested,
     listensBeforeCalls: true,
     listensAtPrompts: true,
@@ -17719,7 +18148,7 @@ namespace Replies {
     return { ...printing(json), code: 2, stderr: `${reason}\n` };
   }
 
-  /** The rule and what would be lost, in one line, since Claude Code shows the human only that. */
+  /** The rule and what would be lost, in one line. */
   export function headline({ rule, detail }: Verdict.Finding): string {
     return visible([`[${rule?.name}]`, rule?.description, detail].filter(Boolean).join(" "));
   }
@@ -17745,40 +18174,70 @@ namespace Replies {
     entry: Log.Entry;
     /** For the human alone: a faulty rule file, a log that cannot be written. */
     problems: string[];
-    /** From the watchdog, for both. */
-    notices: string[];
-    /** For the model alone: what went back, or was lost, since its last event. */
-    news: string[];
+    /** The watchdog's warnings, and what went back or was lost since the session's last event. */
+    notices: Agents.Words[];
+  }
+
+  export function together(all: Agents.Words[]): Agents.Words {
+    const joined = (who: keyof Agents.Words): string | undefined =>
+      all.flatMap((words) => words[who] ?? []).join("\n") || undefined;
+    return { forHuman: joined("forHuman"), forModel: joined("forModel") };
   }
 
   /** What the human is told of a call that runs. */
   function remarksOn({ decision, entry }: Answer): string[] {
-    const { action, rule } = decision;
+    const { action, rule, notable } = decision;
     if (action === "warned") return [`guard: ${headline({ action, rule })}`];
-    if (action !== "saved" || rule?.routine) return [];
-    const names = Verdict.savedNames(decision).map((name) => Files.nameIn(entry.project, name));
+    if (action !== "saved" || notable.length === 0) return [];
+    const names = notable.map((name) => Files.nameIn(entry.project, name));
     return [visible(`guard saved ${clip(listed(names), 300)}. To restore: guard undo ${entry.id}`)];
   }
 
   export function toCall(answer: Answer): Reply {
-    const { call, decision, entry, problems, notices } = answer;
+    const { call, decision, problems, notices } = answer;
     if (decision.action === "blocked") return toBlock(answer);
-    const forHuman = [...remarksOn(answer), ...problems, ...notices].join("\n") || undefined;
-    const forModel = [...answer.news, ...notices].join("\n") || undefined;
-    if (decision.action !== "asked") return tell(call, { forHuman, forModel });
+    const remarks = [...remarksOn(answer), ...problems].map((forHuman) => ({ forHuman }));
+    const words = together([...remarks, ...notices]);
+    if (decision.action !== "asked") return tell(call, words);
+    const question = call.agent.ask?.(questionOf(answer), call.payload);
+    return printing({ ...question, systemMessage: words.forHuman });
+  }
+
+  function questionOf(answer: Answer): string {
+    const { decision, entry } = answer;
     const always = `To stop being asked about this call: guard allow ${entry.id} --always.`;
-    const question = `guard: ${headline(decision)}\n${always} ${settingOf(answer)}`;
-    return printing({ ...call.agent.ask?.(question, call.payload), systemMessage: forHuman });
+    const copy = `guard has a whole copy, and \`guard undo ${entry.id}\` brings it back.`;
+    const rest = decision.loss ? copy : `${always} ${settingOf(answer)}`;
+    return `guard: ${headline(decision)}\n${rest}`;
+  }
+
+  function outputCommand(folder: string): string {
+    return visible(`\`guard output ${Basics.quote(folder)}\``);
+  }
+
+  /** It is part of a block's first line, since Claude Code shows the human only that. */
+  function waysPast({ call, decision: { output, touchesGuard }, entry }: Answer): string {
+    const id = touchesGuard ? ` ${entry.id}` : "";
+    const allow = `A person can let it through with \`${call.agent.shellEscape ?? ""}guard allow${id}\``;
+    const forGood = output
+      ? `, or for good, if this is build output, with ${outputCommand(output)}`
+      : "";
+    return entry.permit ? ` ${allow}${forGood}.` : "";
   }
 
   function toBlock(answer: Answer): Reply {
     const { call, decision, entry, problems, notices } = answer;
-    const { agent, via } = call;
-    const once = `The user can let this call through with \`guard allow ${entry.id}\`.`;
-    const footer = `${entry.permit ? once : ""} ${settingOf(answer)}`.trim();
-    const lines = [`GUARD BLOCKED: ${headline(decision)}`, advice(decision), footer];
-    const reason = [...lines, ...problems, ...notices].filter(Boolean).join("\n");
-    if (Verdict.isAbort(decision) && agent.stop) return printing(agent.stop(reason));
+    const { agent, via, payload } = call;
+    const first = `GUARD BLOCKED: ${headline(decision)}${waysPast(answer)}`;
+    if (Verdict.isAbort(decision) && agent.stop) return printing(agent.stop(first));
+    const mayAsk = decision.loss && agent.ask?.("", payload);
+    const again = mayAsk
+      ? "If the user wants just this, repeat the call, and they will be asked."
+      : "";
+    const once = entry.permit ? `The user can also run \`guard allow ${entry.id}\`.` : "";
+    const footer = [again, once, settingOf(answer)].filter(Boolean).join(" ");
+    const lines = [first, advice(decision), footer, ...problems, together(notices).forModel];
+    const reason = lines.filter(Boolean).join("\n");
     const isOwnHook = via.startsWith(`${agent.name} `);
     if (agent.block && isOwnHook) {
       return { ...printing(agent.block(reason)), stderr: `${reason}\n` };
@@ -17802,27 +18261,42 @@ namespace Replies {
 
   /** With `isLatest`, the loss is that of the call which has just ended. */
   export function lossReport(project: string, loss: Losses.Loss, isLatest: boolean): string {
-    const { id, command, paths, uncovered, aged, isDoubtful } = loss;
+    const { id, command, paths, uncovered, aged, isDoubtful, isOverwrite } = loss;
     const quoted = (file: string): string =>
       JSON.stringify(Files.nameIn(project, nameOfPath(file)));
     const shown = (all: string[]): string => clip(listed(all.map(quoted), 10), 1000);
     const what = `${counted(paths.length, "item")} that git cannot restore`;
     const call = isLatest ? "this call" : `the earlier call ${JSON.stringify(clip(command, 80))}`;
+    const how = isOverwrite ? ", by overwriting" : "";
     const sentences = isDoubtful
       ? [
-          `${what} went during or after ${call}: ${shown(paths)}.`,
+          `${what} went${how && `${how},`} during or after ${call}: ${shown(paths)}.`,
           "guard cannot tell whether that call, the user or another session did it.",
         ]
-      : [`${call.replace("t", "T")} destroyed ${what}: ${shown(paths)}.`];
+      : [`${call.replace("t", "T")} destroyed ${what}${how}: ${shown(paths)}.`];
     if (uncovered.length) sentences.push(`guard has no whole copy of ${shown(uncovered)}.`);
     if (aged.length) sentences.push(`guard has only an older copy of ${shown(aged)}.`);
     const rest = uncovered.length || aged.length ? "what guard has" : "it all";
-    const condition = isDoubtful
-      ? "Ask the user whether it was meant. If not,"
-      : "If that was not meant,";
     if (uncovered.length < paths.length)
-      sentences.push(`${condition} \`guard undo ${id}\` brings ${rest} back.`);
+      sentences.push(`If that was not meant, \`guard undo ${id}\` brings ${rest} back.`);
     return visible(sentences.join(" "));
+  }
+
+  /** A report for each of its hearers. `output` is the folder that the lost files share. */
+  export function lossWords(
+    report: string,
+    { isDoubtful }: Losses.Loss,
+    output?: string,
+  ): Required<Agents.Words> {
+    const caution = isDoubtful ? " Ask the user whether it was meant before you undo it." : "";
+    const forGood = (who: string): string =>
+      output
+        ? ` If this is build output, ${who} can end such reports with ${outputCommand(output)}.`
+        : "";
+    return {
+      forHuman: `guard: ${report}${forGood("you")}`,
+      forModel: `guard: ${report}${caution}${forGood("the user")}`,
+    };
   }
 }
 
@@ -17884,7 +18358,7 @@ namespace Judging {
     /** For the human: faulty rules, and the like. */
     readonly problems: string[];
     private failure?: Decision;
-    private ownWork?: (file: string) => boolean;
+    private ownWork?: Stakes.Case["agentsTurnOf"];
 
     constructor(
       readonly scan: Inventory.Scan,
@@ -17932,14 +18406,22 @@ namespace Judging {
       const { scan, limits, session } = this;
       const wouldCover = ({ path: file, stats }: Inventory.Item): boolean =>
         limits.enabled && contains(scan.project, file) && stats.size <= limits.maxFileMB * MB;
+      let known = project?.tree;
+      const read = (): Trees.Tree =>
+        Trees.using(Store.projectFolder(scan.env, scan.project), (it) => it);
+      const tree = (): Trees.Tree => {
+        known ??= Basics.unless(Basics.isSystemError, read) ?? new Trees.Tree("");
+        return known;
+      };
       return {
         scan,
         trace,
         temp: Stakes.withTempPaths(session.temp, scan, named),
         sessionStart: session.startedAt,
         isPaused: Sessions.pausedUntil(scan.env) !== undefined,
-        isAgentsWork: (file) => {
-          this.ownWork ??= this.findOwnWork(project?.tree);
+        tree,
+        agentsTurnOf: (file) => {
+          this.ownWork ??= this.findOwnWork(tree());
           return this.ownWork(file);
         },
         isCovered: (item) =>
@@ -17947,27 +18429,22 @@ namespace Judging {
       };
     }
 
-    /** The agent's own work: a file that this session created, or edited since the last prompt. */
-    private findOwnWork(tree?: Trees.Tree): (file: string) => boolean {
-      const { scan } = this;
+    private findOwnWork(tree: Trees.Tree): Stakes.Case["agentsTurnOf"] {
       const { session } = this.call.key;
-      if (!session) return () => false;
-      const history = historyOf(scan, this.session);
+      if (!session) return () => undefined;
+      const history = historyOf(this.scan, this.session);
       const origins = Losses.ownWork(history, session);
-      const isPrompt = (line: Journal.Line): boolean =>
-        line.kind === "prompt" && line.session === session;
-      const lastPrompt = history.lines.findLastIndex(isPrompt);
-      const known = tree ?? Trees.using(Store.projectFolder(scan.env, scan.project), (it) => it);
+      const lastPrompt = Losses.lastPrompt(history, session);
       const isAsRecorded = (file: string): boolean => {
-        const seen = known.sightOf(file);
+        const seen = tree.sightOf(file);
         return seen.kind === "file"
           ? Trees.isCurrent(file, seen, Files.lstat(file))
           : seen.kind === "folder";
       };
       return (file) => {
         const origin = origins.get(file);
-        if (!origin || !isAsRecorded(file)) return false;
-        return origin.kind === "created" || origin.index > lastPrompt;
+        if (!origin || origin.kind === "replaced" || !isAsRecorded(file)) return undefined;
+        return origin.index > lastPrompt ? "this" : "earlier";
       };
     }
   }
@@ -18061,7 +18538,8 @@ namespace Saving {
     const written = new Set(pathsOf(changes));
     const moved = pathsOf(changes.filter(({ kind }) => kind === "move"));
     const inHome = named.filter((file) => contains(policy.env.home, file));
-    const present = inHome.filter((file) => written.has(file) || Files.lstat(file));
+    // What is not there yet may be about to be made, and is then the agent's own.
+    const present = inHome.filter((file) => written.has(file) || Files.lstat(path.dirname(file)));
     const mayTake = (file: string): boolean =>
       policy.mayTakeWhole(file) &&
       !Repositories.locate(file) &&
@@ -18157,19 +18635,24 @@ namespace Saving {
     reading: Reading | undefined,
     isExact: boolean,
     decision: Decision,
-  ): Pick<Journal.Call, "paths" | "foreseen" | "relied"> {
+  ): Pick<Journal.Call, "paths" | "foreseen" | "authored" | "relied"> {
     const changes = reading?.changes ?? [];
     const files = decision.files.filter((item) => !item.isUnsure).map((item) => item.path);
-    const refs = decision.refs.filter((ref) => !ref.isUnsure);
-    const intended = pathsOf(changes.filter(({ kind }) => kind === "move" || isExact));
-    const pathOf = ({ name, repository: { commonDir } }: Stakes.Ref): string =>
-      name === Stakes.HISTORY ? commonDir : Repositories.refPath(commonDir, name);
     const named = [...pathsOf(changes), ...(reading ? operandsOf(reading) : [])];
+    const all = Basics.unique([...named, ...files, ...decision.foreseen]);
+    const moved = changes.flatMap(({ kind, path: file }) => (kind === "move" ? file : []));
+    const isSpelledOut = ({ kind, text }: Effects.FileEffect): boolean =>
+      (kind === "overwrite" || kind === "append") && Values.show(text, "").trim() !== "";
+    const authored = isExact ? [] : pathsOf(changes.filter(isSpelledOut));
     return {
       paths: isExact
-        ? intended.flatMap(Files.withNewFolders)
-        : Basics.unique([...named, ...files, ...refs.map(pathOf)]).slice(0, MOST_NAMED_PATHS),
-      foreseen: [...files, ...refs.map(pathOf), ...intended],
+        ? pathsOf(changes).flatMap(Files.withNewFolders)
+        : all.slice(0, MOST_NAMED_PATHS),
+      foreseen: [
+        ...decision.foreseen,
+        ...moved.filter(isKnown).map((it) => Files.spelledOnDisk(it)),
+      ],
+      authored: authored.length ? authored : undefined,
       relied: decision.files.flatMap((item) => Trees.copyOf(tree.sightOf(item.path))?.hash ?? []),
     };
   }
@@ -18181,6 +18664,7 @@ namespace Events {
   type Environment = Basics.Environment;
   type Session = Sessions.Session;
   type OpenCall = Sessions.OpenCall;
+  type Words = Required<Agents.Words>;
   type Reply = Replies.Reply;
 
   /** Tells the watchdog. */
@@ -18236,7 +18720,7 @@ namespace Events {
   /** What looking at one project has brought. */
   interface Outcome {
     revision: number;
-    reports: string[];
+    reports: Words[];
   }
 
   /** Runs `work` on a project, and then reports what the session's calls have lost there. */
@@ -18250,19 +18734,24 @@ namespace Events {
     const { patienceMs } = sender.agent;
     const policy = new Coverage.Policy(env, place.root);
     const calls = session.open.filter((call) => call.project === place.root);
+    const ids = calls.map(({ id }) => id);
+    const since = Math.min(...calls.map(({ at = 0 }) => at));
+    const isOwn = ({ call }: Journal.Operation): boolean => ids.includes(call.id);
     const audience: Losses.Audience = {
       session: sender.key.session,
       startedAt: session.startedAt,
-      ids: calls.map(({ id }) => id),
-      since: Math.min(...calls.map(({ at = 0 }) => at)),
+      ids,
+      since,
       request,
-      isProtected: (file) => policy.isProtected(file),
+      rules: policy.rules,
     };
     const access = { ...Files.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
     const look = (project: Checkpoints.Project): Outcome => {
       work(project, new Deadline(patienceMs ?? LIMIT.checkpointMs));
-      const losses = calls.length ? Losses.untold(project, audience) : [];
-      const reports = losses.map((loss) => report(project, sender, session, loss, request));
+      const recent = calls.length ? Journal.read(project.journal, since, ids) : undefined;
+      if (recent) Generated.note(project.tree, recent.operations.filter(isOwn));
+      const losses = recent ? Losses.untold(project, recent, audience) : [];
+      const reports = losses.map((loss) => report(project, policy, sender, session, loss, request));
       return { revision: project.tree.state.revision, reports };
     };
     return unless(isExpected, () => Upkeep.withProject(policy, access, look));
@@ -18271,11 +18760,12 @@ namespace Events {
   /** Logs a loss, once however often it is asked for, and returns the words for it. */
   function report(
     project: Checkpoints.Project,
+    policy: Coverage.Policy,
     sender: Calls.Sender,
     { turn, open }: Session,
     loss: Losses.Loss,
     request?: string,
-  ): string {
+  ): Words {
     const { env, root } = project;
     const { id, command, paths } = loss;
     const isLatest = id === open.findLast((call) => call.endedBy === (request ?? ""))?.id;
@@ -18303,7 +18793,7 @@ namespace Events {
     problemOf(() =>
       project.record({ kind: "report", id, session: sender.key.session, paths, request }),
     );
-    return `guard: ${reason}`;
+    return Replies.lossWords(reason, loss, Generated.folderOf(policy.scan(), paths));
   }
 
   /** The projects in which a session has calls that never ended, or that left a command running. */
@@ -18324,7 +18814,7 @@ namespace Events {
     problemOf(() => feed(env, event, id, { kind: "prompt" }));
     const own = Judging.projectOf(env, cwd, key.session ? session.folder : undefined);
     const [firstLine] = event.text.trimStart().split("\n", 1);
-    const text = Basics.clip(Masks.mask(firstLine), 200);
+    const text = Basics.clip(Masks.mask(firstLine, own), 200);
     const reports = Basics.unique([own, ...unsettledProjects(session)]).flatMap((root) => {
       const outcome = inProject(arrival, event, session, { root }, (project, deadline) =>
         project.turn({ kind: "prompt", id, ...key, text }, deadline),
@@ -18355,19 +18845,14 @@ namespace Events {
   function deliver(
     env: Environment,
     sender: Calls.Sender,
-    reports: string[],
+    reports: Words[],
     listens: boolean,
   ): Reply {
     const { key } = sender;
-    const forHuman = reports.join("\n");
-    if (forHuman && !listens) problemOf(() => Sessions.leaveNotice(env, key, forHuman, "news"));
-    const forModel = listens
-      ? [...Sessions.takeNotices(env, key, "news"), ...reports].join("\n")
-      : "";
-    return Replies.tell(sender, {
-      forHuman: forHuman || undefined,
-      forModel: forModel || undefined,
-    });
+    const news = listens ? Sessions.takeNotices(env, key, "news") : [];
+    const { forHuman, forModel } = Replies.together([...news, ...reports]);
+    if (forModel && !listens) problemOf(() => Sessions.leaveNotice(env, key, { forModel }, "news"));
+    return Replies.tell(sender, { forHuman, forModel: listens ? forModel : undefined });
   }
 
   /**
@@ -18400,19 +18885,21 @@ namespace Events {
       revision: ending?.revision,
     };
     problemOf(() => feed(env, result, session?.turn, happening));
-    const forHuman = [...reports, ...Sessions.takeNotices(env, key)].join("\n");
-    const news = Sessions.takeNotices(env, key, "news");
-    const forModel = [...news, forHuman].filter(Boolean).join("\n");
-    const reply = Replies.tell(result, { forHuman: forHuman || undefined, forModel });
+    const [news, notices] = [
+      Sessions.takeNotices(env, key, "news"),
+      Sessions.takeNotices(env, key),
+    ];
+    const words = Replies.together([...news, ...reports, ...notices]);
+    const reply = Replies.tell(result, words);
     // What this event cannot deliver waits for one that can.
-    if (forModel && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, forModel);
+    if (words.forModel && !reply.stdout && result.agent.tell) Sessions.leaveNotice(env, key, words);
     return reply;
   }
 
   /** A call that only reads has no checkpoint of its own, but a command may be running beside it. */
-  function lossesInBackground(arrival: Arrival, sender: Calls.Sender, session: Session): string[] {
+  function lossesInBackground(arrival: Arrival, sender: Calls.Sender, session: Session): Words[] {
     const open = session.open.filter((call) => call.isBackground);
-    const look = (root: string): string[] =>
+    const look = (root: string): Words[] =>
       inProject(arrival, sender, { ...session, open }, { root }, (project, deadline) =>
         project.checkpoint("after", deadline),
       )?.reports ?? [];
@@ -18522,17 +19009,19 @@ namespace Hook {
       }
       const entry = this.entryFor(decision);
       if (!call.isProbe) this.record(entry);
+      if (!call.isProbe && decision.action === "blocked" && decision.loss)
+        this.noteBlock(decision.loss);
       const problems = [...this.problems, ...(this.judge?.problems ?? [])]
         .slice(0, 3)
         .map(asRemark);
+      const news = decision.action === "blocked" ? [] : this.notices(decision, "news");
       return Replies.toCall({
         env,
         call,
         decision,
         entry,
         problems,
-        notices: this.notices(decision, "notice"),
-        news: decision.action === "blocked" ? [] : this.notices(decision, "news"),
+        notices: [...news, ...this.notices(decision, "notice")],
       });
     }
 
@@ -18593,8 +19082,19 @@ namespace Hook {
       const { agent, payload } = this.call;
       const decision = judge.decide(this.allowance(LIMIT.judgingMs), project);
       if (!Verdict.stops(decision)) return decision;
-      const canAsk = agent.ask?.("", payload) !== undefined;
-      return Verdict.afterStop(decision, this.exceptionFor(decision), canAsk);
+      const isEarlier = ({ id, loss }: Sessions.Block): boolean =>
+        loss === decision.loss && id !== this.id;
+      return Verdict.afterStop(decision, {
+        leave: this.exceptionFor(decision),
+        canAsk: agent.ask?.("", payload) !== undefined,
+        isRepeat: this.session.blocks?.some(isEarlier) ?? false,
+      });
+    }
+
+    private noteBlock(loss: string): void {
+      this.updateSession((session) => {
+        session.blocks = [...(session.blocks ?? []).slice(-20), { id: this.id, loss }];
+      });
     }
 
     /** Why a call may run though it is stopped. The verdict has applied a pause to the rules. */
@@ -18605,7 +19105,9 @@ namespace Hook {
       if (isUnread && !mayChangeGuard && Sessions.pausedUntil(this.env)) return "guard is paused.";
       const permit = this.permitFor(decision);
       const caller = { session: key.session, call: callId || this.id };
-      const extent = permit ? Sessions.usePermit(this.env, permit, caller) : undefined;
+      const extent = permit
+        ? Sessions.usePermit(this.env, { hash: permit, loss: decision.loss }, caller)
+        : undefined;
       return extent && `The user allowed it ${extent}.`;
     }
 
@@ -18691,7 +19193,7 @@ namespace Hook {
         turn: this.session.turn,
         isSubagent: subagent ? true : undefined,
         mayRunOn: this.mayRunOn,
-        command: Basics.clip(Masks.mask(command), 300),
+        command: Basics.clip(Masks.mask(command, project.root), 300),
         ...Saving.expectations(project, this.judge?.reading, isExact, decision),
       };
     }
@@ -18745,7 +19247,7 @@ namespace Hook {
     }
 
     /** The words that wait for the session, if this reply can deliver them. */
-    private notices({ action }: Decision, kind: Sessions.Mail): string[] {
+    private notices({ action }: Decision, kind: Sessions.Mail): Agents.Words[] {
       const { agent, key, isProbe } = this.call;
       const listens = action === "blocked" || (agent.listensBeforeCalls && action !== "asked");
       return listens && !isProbe ? Sessions.takeNotices(this.env, key, kind) : [];
@@ -18769,25 +19271,27 @@ namespace Hook {
     private entryFor(decision: Decision): Log.Entry {
       const { key, cwd, tool, fingerprint, callId, isProbe } = this.call;
       const { action, rule, detail } = decision;
+      const project = this.judge?.scan.project ?? cwd;
       const description = action === "saved" ? undefined : rule?.description;
       const mayBeAllowed = Verdict.stops(decision) && !Verdict.isAbort(decision) && !isProbe;
       return {
         ts: new Date().toISOString(),
         id: this.id,
         ...key,
-        project: this.judge?.scan.project ?? cwd,
+        project,
         cwd,
         tool: Basics.clip(tool, 200),
-        command: Masks.mask(this.loggableSubject),
+        command: Masks.mask(this.loggableSubject, project),
         severity: action === "saved" ? "warning" : (rule?.severity ?? null),
         rule: rule?.name ?? null,
         action,
         turn: this.session.turn,
         hash: fingerprint,
         call: callId || undefined,
-        reason: Masks.mask([description, detail].filter(Boolean).join(" ")) || undefined,
+        reason: Masks.mask([description, detail].filter(Boolean).join(" "), project) || undefined,
         ...Log.filesField(action === "allowed" ? [] : Verdict.savedNames(decision)),
         permit: (mayBeAllowed && this.permitFor(decision)) || undefined,
+        loss: mayBeAllowed ? decision.loss : undefined,
       };
     }
 
@@ -19983,10 +20487,9 @@ namespace HookFeed {
     }
 
     async warn({ hooked }: AgentState, reason: string): Promise<void> {
-      const advice =
-        "The run goes on. If this is not meant, change course, or stop and tell the user.";
-      const warning = Masks.visible(`guard's watchdog warns of ${reason}. ${advice}`);
-      if (hooked) Sessions.leaveNotice(this.host.env, hooked, warning);
+      const forHuman = Masks.visible(`guard's watchdog warns of ${reason}. The run goes on.`);
+      const forModel = `${forHuman} If this is not meant, change course, or stop and tell the user.`;
+      if (hooked) Sessions.leaveNotice(this.host.env, hooked, { forHuman, forModel });
     }
 
     disconnect(): void {
@@ -20844,7 +21347,7 @@ namespace WatchConfig {
     const file = path.resolve(env.cwd, given ?? defaultFile(env));
     const text = Files.readText(file) ?? (given ? undefined : "{}");
     demand(text !== undefined, `${file}: no such file`);
-    const written = Json.parse(text, file);
+    const written = JsonText.parse(text, file);
     demand(Json.isObject(written), `${file} must be an object`);
     const whole = withDefaults(written);
     const filePath = pathFrom(env, file);
@@ -21620,10 +22123,9 @@ namespace Patches {
   }
 
   const LARGEST_FILE_BYTES = 8 * MB;
-  const SHORTEST_SECRET_LINE = 8;
 
-  /** The lines of the project's secret files, so that a copy under another name shows none of them. */
-  function secretLines(policy: Policy, tree: Trees.Tree, history: Journal.History): Set<string> {
+  /** The values in the project's secret files, now and earlier, so that no other file shows one. */
+  function secretValues(policy: Policy, tree: Trees.Tree, history: Journal.History): string[] {
     const versions = [
       ...tree.filesBelow("/").map(({ path: file, seen }) => ({ file, version: seen })),
       ...history.edits.map(({ change }) => ({ file: change.path, version: change.before })),
@@ -21636,15 +22138,16 @@ namespace Patches {
         return copy ? Store.objectFile(policy.env, copy.hash) : file;
       });
     const texts = Basics.unique(sources).map((file) => Files.peekText(file, MB) ?? "");
-    const lines = texts.flatMap((text) => text.split("\n")).map((line) => line.trim());
-    return new Set(lines.filter((line) => line.length >= SHORTEST_SECRET_LINE));
+    // A whole assignment is hidden whatever its value, as in a copy of the file.
+    const assignments = texts.flatMap((text) => text.match(/^\w[^\s=]*=\S{4,}/gm) ?? []);
+    return [...assignments, ...texts.flatMap(Masks.valuesIn)];
   }
 
   /** Shell profiles count too, since people export tokens there. */
   function secretTest({ env, rules }: Policy): (file: string) => boolean {
     const profiles = Rules.shipped().names.profiles.map((name) => `${env.home}/${name}`);
     const real = new Set([...profiles, ...profiles.map(Files.realPath)]);
-    return (file) => real.has(file) || rules.paths("secret").has(file);
+    return (file) => real.has(file) || rules.holdsSecrets(file);
   }
 
   /** Whether these bytes are a secret file's, or would be masked in a patch. */
@@ -21656,10 +22159,8 @@ namespace Patches {
     bytes: Buffer,
   ): boolean {
     if (secretTest(policy)(file) || Repositories.locate(file)) return true;
-    const secrets = secretLines(policy, tree, history);
-    const hasSecretLine = (line: string): boolean => secrets.has(line.trim()) && /[=:]/.test(line);
     const text = bytes.toString("utf8", 0, LARGEST_FILE_BYTES);
-    return text.split("\n").some(hasSecretLine) || Masks.hideCredentials(text) !== text;
+    return withoutSecrets(text, secretValues(policy, tree, history)) !== text;
   }
 
   /** Two folders, a/ and b/, with the versions before and after, for git to compare. */
@@ -21716,12 +22217,8 @@ namespace Patches {
     }
   }
 
-  function withoutSecrets(patch: string, secrets: Set<string>): string {
-    const masked = (line: string): string =>
-      secrets.has(line.slice(1).trim()) ? `${line[0]}***` : line;
-    const text = patch.split("\n").map(masked).join("\n");
-    // Git adds the nearest heading to a hunk's header, and that line may be a secret too.
-    return Masks.hideCredentials(text.replace(/^(@@ .*? @@).*/gm, "$1"));
+  function withoutSecrets(text: string, values: string[]): string {
+    return Masks.hideCredentials(Masks.hideValues(text, values));
   }
 
   export function between(
@@ -21733,9 +22230,10 @@ namespace Patches {
     return Files.withScratch(policy.env, (scratch) => {
       const layout = new Layout(policy, Files.realPath(scratch));
       for (const pair of pairs) layout.add(pair);
-      const secrets = secretLines(policy, tree, history);
+      // Git adds the nearest heading to a hunk's header, and may cut a secret short there.
+      const text = layout.diff().replace(/^(@@ .*? @@).*/gm, "$1");
       return {
-        text: withoutSecrets(layout.diff(), secrets),
+        text: withoutSecrets(text, secretValues(policy, tree, history)),
         counts: parseCounts(layout.diff(["--numstat", "-z"])),
         omitted: layout.omitted,
       };
@@ -25208,7 +25706,49 @@ namespace RuleCommands {
     });
   }
 
-  export const allow: Command = ({ env, words: [id], flags }) => {
+  /**
+   * The asking session's, else this project's, else any. A change to guard itself needs its id, or
+   * an agent's own try at `guard allow` would be what the user lets through.
+   */
+  function latestBlock(env: Basics.Environment): Log.Entry | undefined {
+    const since = new Date(Date.now() - DAY).toISOString();
+    const guarding = Rules.shipped().rules.filter((rule) => rule.protectsGuard);
+    const blocks = Log.latest(env, { action: "blocked", since }, 200).entries.filter(
+      ({ permit, rule }) => permit && !guarding.some(({ name }) => name === rule),
+    );
+    return (
+      blocks.find(({ session }) => session === process.env.CLAUDE_CODE_SESSION_ID) ??
+      blocks.find(({ project }) => Files.contains(project, env.cwd)) ??
+      blocks.at(0)
+    );
+  }
+
+  export const output: Command = ({ env, words }) => {
+    demand(words.length > 0, "usage: guard output PATH...");
+    const project = Stories.projectAt(env, env.cwd);
+    const file = stored(env, "rules.json");
+    const text = Files.readText(file) ?? "";
+    const rules = text.trim() ? JsonText.parse(text, file) : {};
+    // A block names the path from the top of the project, wherever the user stands.
+    const pathOf = (word: string): string =>
+      [env.cwd, project].map((top) => path.resolve(top, word)).find(Files.lstat) ??
+      path.resolve(project, word);
+    const paths = words.map(pathOf).map(Files.withRealFolder);
+    for (const each of paths) {
+      demand(each.startsWith(`${project}/`), `${each} does not lie inside the project ${project}`);
+    }
+    const earlier = Registrations.listAt(rules, "paths.output");
+    const globs = Basics.unique([...earlier, ...paths.map(Globs.escapeGlob)]);
+    const changed = Registrations.withValue(rules, "paths.output", globs);
+    Files.writeWhole(Files.realPath(file), JsonText.withValue(text, changed));
+    print(
+      `Now build output: ${Basics.listed(paths)}. guard still copies it, but neither blocks nor reports its loss.`,
+      `To take that back, edit "paths.output" in ${file}.`,
+    );
+    return 0;
+  };
+
+  export const allow: Command = ({ env, words: [given], flags }) => {
     if (flags.has("list")) {
       const lines = standingPermits(env).map(
         (each) => `${each.id}  in ${each.cwd}: ${each.command}`,
@@ -25216,14 +25756,20 @@ namespace RuleCommands {
       print(...(lines.length ? lines : ["No call is allowed for good."]));
       return 0;
     }
-    demand(id, "usage: guard allow ID [--always]");
-    if (flags.has("revoke")) return revoke(env, id);
-    const entry = Log.findCall(env, id);
-    demand(entry, `no call in the log has the id ${id}`);
-    const { permit: hash = "", session, command, cwd } = entry;
+    if (flags.has("revoke")) return revoke(env, given);
+    const entry = given ? Log.findCall(env, given) : latestBlock(env);
+    demand(
+      entry,
+      given ? `no call in the log has the id ${given}` : "no call was blocked in the last day",
+    );
+    const { id, permit: hash = "", agent, session, command, cwd, loss } = entry;
     demand(/^\w+$/.test(hash), `the call ${id} was not blocked by a rule`);
     const isForGood = flags.has("always");
-    const permit: Sessions.Permit = { id, session, command, cwd };
+    const permit: Sessions.Permit = { id, session, command, cwd, loss };
+    const forModel = Masks.visible(
+      `guard: the user has allowed the call that was blocked: ${command}`,
+    );
+    if (session) Sessions.leaveNotice(env, { agent, session }, { forModel }, "news");
     Files.writeWhole(
       Sessions.permitFile(env, isForGood ? "always" : "allowed", hash),
       JSON.stringify(permit),
@@ -25237,7 +25783,8 @@ namespace RuleCommands {
     return 0;
   };
 
-  function revoke(env: Basics.Environment, id: string): number {
+  function revoke(env: Basics.Environment, id?: string): number {
+    demand(id, "usage: guard allow ID --revoke");
     const permit = standingPermits(env).find((each) => each.id === id);
     demand(permit, `no call is allowed for good under the id ${id}; see guard allow --list`);
     Files.remove(permit.file);
@@ -25269,7 +25816,7 @@ namespace RuleCommands {
 
   /** What a project's file would change, a line for each rule. */
   function describeRules(env: Basics.Environment, text: string): string[] {
-    const file = Json.Foreign.parse(text);
+    const file = JsonText.peek(text);
     const lower = Agents.rulesAt(env, env.home).rules;
     const rules = file.list("rules").map((rule) => {
       const { name, ...fields } = Object(rule.raw);
@@ -25281,6 +25828,7 @@ namespace RuleCommands {
     const verbs: Record<string, string> = {
       protected: "protect",
       regenerable: "TREAT AS BUILD OUTPUT, and not save",
+      output: "TREAT AS GENERATED, and not report",
     };
     return [
       ...rules,
@@ -25793,7 +26341,9 @@ namespace Restoring {
     );
     for (const { agent, session } of new Map(turns.map((turn) => [turn.session, turn])).values()) {
       if (session !== calling)
-        Basics.problemOf(() => Sessions.leaveNotice(project.env, { agent, session }, text, "news"));
+        Basics.problemOf(() =>
+          Sessions.leaveNotice(project.env, { agent, session }, { forModel: text }, "news"),
+        );
     }
   }
 }
@@ -26205,16 +26755,22 @@ namespace UndoCommands {
     changedCommitted: 3,
     removedOutput: 4,
     changedWork: 5,
-    destroyedWork: 6,
+    replacedWork: 6,
+    destroyedWork: 7,
   };
+
+  function gravityOfLoss({ path: file, isReplaced }: Looks.Change, isAlone: boolean): number {
+    if (isReplaced) return GRAVITY.replacedWork;
+    // A stash that went while files changed was popped, not dropped.
+    const isPopped = file.includes(`//${Repositories.STASH}`) && !isAlone;
+    return isPopped ? GRAVITY.changedWork : GRAVITY.destroyedWork;
+  }
 
   function gravityOf(change: Looks.Change, isAlone: boolean): number {
     const { path: file, before, after, isLoss, isOutput, isKept, commit } = change;
     if (Repositories.locate(file)?.part === "index") return GRAVITY.changedIndex;
     if (before.kind === "absent" || !(isLoss || Stories.isNotable(change))) return GRAVITY.nothing;
-    // A stash that went while files changed was popped, not dropped.
-    const isPopped = file.includes(`//${Repositories.STASH}`) && !isAlone;
-    if (isLoss) return isPopped ? GRAVITY.changedWork : GRAVITY.destroyedWork;
+    if (isLoss) return gravityOfLoss(change, isAlone);
     if (before.kind === "ref")
       return after.kind === "absent" ? GRAVITY.changedWork : GRAVITY.nothing;
     if (isOutput) return GRAVITY.removedOutput;
@@ -26805,13 +27361,19 @@ namespace CommandLine {
     },
     allow: {
       run: RuleCommands.allow,
-      usage: "ID",
-      summary: "let one blocked call through; it is still saved first",
+      usage: "[ID]",
+      summary: "let the latest blocked call through, or that one; it is still saved first",
       options: {
         always: "from now on, not only once",
         list: "list the calls that are allowed for good",
         revoke: "take that back",
       },
+    },
+    output: {
+      run: RuleCommands.output,
+      usage: "PATH...",
+      summary: "say that a path in this project is build output",
+      details: "Databases, keys and .env files in it still count as yours.",
     },
     pause: {
       run: RuleCommands.pause,

@@ -48,8 +48,9 @@ test("a loss after an interrupt is reported as a doubt, and undo brings back onl
   place.remove("notes");
   place.write("draft.txt", "KEEP-draft\nand the user's line\n");
   const { human, model } = messagesOf(place.prompt());
-  for (const text of [human, model])
-    assert.match(text, /notes\/ideas\.md.*cannot tell whether.*Ask the user/);
+  for (const text of [human, model]) assert.match(text, /notes\/ideas\.md.*cannot tell whether/);
+  assert.match(model, /Ask the user/);
+  assert.doesNotMatch(human, /Ask the user/);
   assert.equal(offeredId(model), id);
   place.run("rewind");
   assert.equal(place.exists("notes"), false);

@@ -195,7 +195,7 @@ describe("Claude Code's ExitWorktree", () => {
     home.write(FILE, "draft\n");
     sendResult(home, "claude", create);
 
-    assert.match(send(home, "claude", discard).stdout.systemMessage, /saved new\.txt/);
+    assert.equal(send(home, "claude", discard).status, 0);
     const { id, action } = home.log().at(-1);
     assert.equal(action, "saved");
     git(home, "worktree", "remove", "--force", cwd);

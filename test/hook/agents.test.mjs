@@ -154,7 +154,11 @@ test("a run that the watchdog aborts is stopped in each agent's way, until the u
   };
   const refuses = (reply) => assertBlocks(reply, "watchdog");
   for (const [agent, check, prompt] of [
-    ["claude", stops((reason) => claudeDecision("deny", reason)), "UserPromptSubmit"],
+    [
+      "claude",
+      stops(() => claudeDecision("deny", "guard did not let it run.")),
+      "UserPromptSubmit",
+    ],
     ["gemini", stops(() => ({})), "BeforeAgent"],
     ["codex", refuses, "UserPromptSubmit"],
     ["copilot", refuses, "userPromptSubmitted"],

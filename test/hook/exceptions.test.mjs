@@ -34,7 +34,7 @@ describe("guard allow", () => {
     const command = "rm -rf ~/Documents";
     world.run("allow", blockedId(world, command));
     assertPassesSaved(world, command, "../Documents/thesis.md");
-    assert.equal(statusOf(world, command), 2);
+    assert.equal(world.begin(command).action, "asked");
   });
 
   test("holds only for the session that was blocked", () => {
@@ -47,10 +47,9 @@ describe("guard allow", () => {
   test("survives two hooks firing for one call", () => {
     const world = makeProject();
     world.run("allow", blockedId(world, DELETE));
-    const statuses = ["first", "first", "second"].map(
-      (tool_use_id) => world.hook(DELETE, { tool_use_id }).status,
-    );
-    assert.deepEqual(statuses, [0, 0, 2]);
+    for (const tool_use_id of ["first", "first", "second"]) world.hook(DELETE, { tool_use_id });
+    const actions = world.log().map(({ action }) => action);
+    assert.deepEqual(actions, ["blocked", "saved", "saved", "asked"]);
   });
 
   test("lifts a block for too much to save", () => {
@@ -119,7 +118,7 @@ describe("guard allow --always", () => {
     for (const text of [id, DELETE]) assert.ok(listed.includes(text), listed);
     world.run("allow", id, "--revoke");
     assert.ok(!world.run("allow", "--list").includes(DELETE));
-    assert.equal(statusOf(world, DELETE), 2);
+    assert.equal(world.begin(DELETE).action, "asked");
     assert.equal(world.attempt("allow", id, "--revoke").status, 1);
   });
 

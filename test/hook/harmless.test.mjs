@@ -113,10 +113,10 @@ describe("the agent's own work", () => {
     assert.equal(world.read("src/util.js"), "the agent's");
   });
 
-  test("they are the user's after the next prompt", () => {
+  test("they are still the agent's after the next prompt", () => {
     const world = worldWithAgentsEdit();
     world.prompt();
-    assertOutcomes(world, { blocked: DISCARDS });
+    assertOutcomes(world, { saved: DISCARDS });
   });
 
   test("an edit that the user makes between two calls is not the agent's", () => {
@@ -132,7 +132,7 @@ describe("the agent's own work", () => {
     assert.equal(world.begin("git reset --hard").action, "blocked");
   });
 
-  test("a SQLite database that this session created may be emptied, and is saved", () => {
+  test("a SQLite database that only agents have written to may be emptied, and is saved", () => {
     const world = makeProject();
     const header = "SQLite format 3\0";
     world.write("users.db", `${header}the user's`);
@@ -145,6 +145,8 @@ describe("the agent's own work", () => {
     });
     const other = agentIn(world, { session: "other" });
     other.prompt();
+    assert.equal(other.begin(drop).action, "saved");
+    world.write("trial.db", `${header}the agent's, and now the user's`);
     assert.equal(other.begin(drop).action, "asked");
   });
 });

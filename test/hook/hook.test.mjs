@@ -123,10 +123,10 @@ describe("severities", () => {
 describe("when something goes wrong", () => {
   test("an unreadable payload is blocked and logged with the reason", () => {
     const home = makeHome();
-    assertBlocked(home.guard(["hook"], { input: "{nope" }), /line 1, column 2/);
+    assertBlocked(home.guard(["hook"], { input: "{nope" }), /not JSON/);
     const [{ action, rule, reason }] = home.log();
     assert.deepEqual([action, rule], ["blocked", "guard-error"]);
-    assert.match(reason, /line 1, column 2/);
+    assert.match(reason, /not JSON/);
   });
 
   test("shell text that cannot be read passes only if no rule could apply", () => {
@@ -137,11 +137,11 @@ describe("when something goes wrong", () => {
 
   test("a broken rule file leaves the other layers in force, and the human is told", () => {
     const home = makeHome();
-    const file = home.write("../.guard/rules.json", '{"rules": [],}');
+    const file = home.write("../.guard/rules.json", '{"rules": [];}');
     home.write(".guard/rules.json", {
       rules: [{ name: "no-deploy", pattern: "deploy", severity: "critical" }],
     });
-    assert.ok(noticeOf(home.hook("ls")).includes(`${file}: line 1, column 14: a trailing comma`));
+    assert.ok(noticeOf(home.hook("ls")).includes(`${file}: line 1, column 13: unexpected ";"`));
     assertBlocked(home.hook("deploy"), /no-deploy/);
     assertBlocked(home.hook("rm -rf /tmp/test"), /destructive-rm/);
   });

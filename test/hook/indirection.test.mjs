@@ -316,7 +316,7 @@ test("a project under a dot folder has its scripts followed", () => {
   home.write(`${folder}/wipe.py`, "import shutil\nshutil.rmtree('notes')\n");
   home.write(`${folder}/wipe.sh`, "#!/bin/sh\nrm -rf notes\n");
   for (const command of ["./wipe.sh", "python3 wipe.py"])
-    assert.equal(home.hook(command, { cwd: folder }).status, 2);
+    assert.equal(home.hook(command, { cwd: folder, session_id: command }).status, 2);
 });
 
 test("what runs on another host is judged without this machine's disk", () => {

@@ -4,6 +4,7 @@ import { execFileSync } from "node:child_process";
 import { mkdirSync, renameSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
+import { equip } from "../support/checkpoints.mjs";
 import { makeHome } from "../support/home.mjs";
 import {
   assertBlocked,
@@ -124,15 +125,26 @@ describe("the user's rules", () => {
   });
 });
 
+test("comments and trailing commas in rules.json and config.json are read", () => {
+  const home = makeHome();
+  home.write("../.guard/rules.json", '{\n  // mine\n  "paths": { "protected": ["a.txt",], },\n}');
+  home.write("../.guard/config.json", '{ /* less */ "checkpoints": { "exclude": ["b.txt"], }, }');
+  home.write("b.txt", "never copied");
+  assertBlocked(home.hook("echo x > a.txt"), /protected-path/);
+  assert.equal(noticeOf(home.hook("./tool")), "");
+  assert.deepEqual(equip(home).copiesOf("never copied"), []);
+  assert.doesNotMatch(home.guard(["status"]).stdout, /config\.json: /);
+});
+
 describe("a fault in a rule file is named by file, place and cause", () => {
   const rules = (...list) => JSON.stringify({ rules: list });
   for (const [what, text, message] of [
     [
-      "a trailing comma",
-      '{\r\n  "rules": [\r\n    {},\r\n  ]\r\n}',
-      /line 4, column 3: a trailing comma/,
+      "a missing comma",
+      '{\r\n  "rules": [\r\n    {}\r\n  {}]}',
+      /line 4, column 3: unexpected "{"/,
     ],
-    ["a comment", '{\n  // mine\n  "rules": []\n}', /line 2, column 3: .*comments/],
+    ["a word without quotes", '{\n  "rules": none\n}', /line 2, column 12: unexpected "n"/],
     ["a cut-off file", '{"rules": [{"name": "a', /cut off/],
     ["an empty file", "", /empty/],
     ["a list at the top", "[]", /must be an object/],
@@ -353,10 +365,10 @@ describe("guard trust", () => {
     const home = makeHome();
     const trust = () => home.guard(["trust", "--yes"]);
     const missing = trust();
-    home.write(PROJECT, '{"rules": [],}');
+    home.write(PROJECT, '{"rules": [];}');
     const broken = trust();
     assert.match(missing.stderr, /no \.guard\/rules\.json/);
-    assert.match(broken.stderr, /trailing comma/);
+    assert.match(broken.stderr, /unexpected ";"/);
     assert.deepEqual([missing.status, broken.status], [1, 1]);
   });
 });

@@ -219,7 +219,7 @@ test("more than can be saved is blocked, even when it is named", () => {
 test("a folder is saved if this session has created all its irreplaceable files", () => {
   const place = makeWorld();
   equip(place).call(() => {
-    place.write("feature/a.js", "new");
+    place.write("feature/a.js", "a feature");
     place.write("docs/new.md", "new");
     place.write("notes/new.md", "new");
     place.write("data/app.db", "changed in this session, but older");

@@ -170,7 +170,7 @@ describe("guard allow", () => {
       home.hook("", { tool_input: { command: COMMAND, description: "Try again" } }).status,
       0,
     );
-    assertBlocked(home.hook(COMMAND), /destructive-rm/);
+    assert.match(home.hook(COMMAND).stdout, /"ask"/);
     assert.match(home.log()[1].reason, /allowed it once/);
     rmSync(join(home.project, "notes"), { recursive: true });
     home.guard(["undo"]);
@@ -191,14 +191,15 @@ describe("guard allow", () => {
     const folder = join(home.home, ".guard/allowed");
     const then = new Date(Date.now() - 24.1 * 60 * 60_000);
     for (const name of readdirSync(folder)) utimesSync(join(folder, name), then, then);
-    assertBlocked(home.hook(COMMAND), /destructive-rm/);
+    assert.match(home.hook(COMMAND).stdout, /"ask"/);
   });
 
   test("lets exactly one of several parallel calls through", async () => {
     const home = allowed();
     const exits = Array.from({ length: 6 }, () => {
       const hook = home.start(["hook"], { stdio: ["pipe", "ignore", "ignore"] });
-      hook.stdin.end(JSON.stringify(home.payload(COMMAND, { session_id: "" })));
+      const fields = { session_id: "", permission_mode: "bypassPermissions" };
+      hook.stdin.end(JSON.stringify(home.payload(COMMAND, fields)));
       return once(hook, "exit");
     });
     assert.deepEqual(
@@ -211,7 +212,7 @@ describe("guard allow", () => {
     const home = makeHome();
     home.hook("ls");
     for (const [args, message] of [
-      [[], /usage/],
+      [[], /no call was blocked/],
       [["nosuchid"], /no call .* nosuchid/],
       [[home.log()[0].id], /was not blocked/],
     ]) {
