@@ -24,7 +24,7 @@
  *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
  *   Telling       Patches, Stories
  *   Running       Launcher, Threads, Server, Setup, Status
- *   Showing       Overviews, PageScript, Page, Dashboard
+ *   Showing       Tallies, Markup, Rows, Cards, Pages, Frame, Dashboard
  *   Commands      Terminal, SetupCommands, RuleCommands, Moments, Restoring, HistoryCommands,
  *                 UndoCommands, LogCommands, CommandLine
  *
@@ -15200,6 +15200,9 @@ namespace Log {
     turn?: string;
     hash?: string;
     call?: string;
+    subagent?: string;
+    /** What a tool was given, where `command` does not say it. */
+    input?: string;
     reason?: string;
     files?: string[];
     /** How many files there are, where `files` has only the first. */
@@ -15246,6 +15249,8 @@ namespace Log {
       turn: given(raw.turn),
       hash: given(raw.hash),
       call: given(raw.call),
+      subagent: given(raw.subagent),
+      input: given(raw.input),
       reason: given(raw.reason),
       files: Array.isArray(raw.files) ? raw.files.map(text) : undefined,
       fileCount: typeof raw.fileCount === "number" ? raw.fileCount : undefined,
@@ -15270,8 +15275,30 @@ namespace Log {
     /** Actions, parted by commas. */
     action?: string;
     text?: string;
+    /** Calls and turns that count as holding the text, since their journal does. */
+    ids?: string[];
     since?: string;
     until?: string;
+  }
+
+  /** What a call is shown as. A tool that runs no command has its name in front. */
+  export function titleOf({ command, input, project, tool }: Entry): string {
+    const short = project ? Files.nameIn(project, command) : command;
+    if (input) return `${tool} ${project ? input.replaceAll(`=${project}/`, "=") : input}`;
+    const isFileTool = short !== command && !/bash|shell|exec|command/i.test(tool);
+    return isFileTool ? `${tool} ${short}` : command || tool;
+  }
+
+  /** Text as a search compares it. */
+  export function plainly(text: string): string {
+    return text.trim().replace(/\s+/g, " ").toLowerCase();
+  }
+
+  function holdsText(entry: Entry, { text = "", ids = [] }: Filter): boolean {
+    const { command, rule, id, turn = "", tool, action, project, session, reason, files } = entry;
+    const shown = `${action} ${titleOf(entry)} ${rule ?? tool}`;
+    const searched = [shown, command, id, turn, tool, project, session, reason, files].join("\0");
+    return plainly(searched).includes(plainly(text)) || ids.includes(id) || ids.includes(turn);
   }
 
   export function passes(entry: Entry, filter: Filter): boolean {
@@ -15285,26 +15312,18 @@ namespace Log {
     if ((agent && entry.agent !== agent) || (action && !action.split(",").includes(entry.action))) {
       return false;
     }
-    const { command, rule, id, tool, reason, files } = entry;
-    const searched = [
-      command,
-      rule,
-      id,
-      entry.turn,
-      tool,
-      entry.project,
-      entry.session,
-      reason,
-      files,
-    ];
-    return !text || searched.join("\n").toLowerCase().includes(text.toLowerCase());
+    return !text || holdsText(entry, filter);
   }
 
   /** A quick test that rules out most lines before they are parsed. It does not match in a key. */
   function hintFor(filter: Filter): RegExp {
-    const sought = filter.text || filter.session || filter.project || filter.agent;
+    const words = plainly(filter.text ?? "").split(/[ =]/);
+    const [longest] = words.sort((one, other) => other.length - one.length);
+    const sought = longest || filter.session || filter.project || filter.agent;
     const asInJson = (text: string): string => JSON.stringify(text).slice(1, -1);
-    const needles = sought ? [asInJson(sought)] : (filter.action ?? "").split(",");
+    const needles = sought
+      ? [asInJson(sought), ...(filter.ids ?? [])]
+      : (filter.action ?? "").split(",");
     return new RegExp(`(?:${needles.map(Globs.escapeRegex).join("|")})(?!\\w*":)`, "i");
   }
 
@@ -15348,6 +15367,14 @@ namespace Log {
   export function findCall(env: Environment, id: string): Entry | undefined {
     for (const entry of search(env, { text: id })) {
       if (entry?.id === id && entry.action !== "lost") return entry;
+    }
+    return undefined;
+  }
+
+  /** The call with this id, or one of the turn with this id. */
+  export function findCallOrTurn(env: Environment, id: string): Entry | undefined {
+    for (const entry of id ? search(env, { text: id }) : []) {
+      if (entry?.id === id || entry?.turn === id) return entry;
     }
     return undefined;
   }
@@ -15575,6 +15602,19 @@ namespace Sessions {
       Files.pathsIn(stored(env, name)),
     );
     for (const file of files) if (Files.ageOf(file) > 30 * DAY) Files.remove(file);
+  }
+
+  /** `call` is the agent's name for it or, where it has none, guard's. */
+  export function noteFailure(env: Environment, key: Key, call: string): void {
+    Files.appendLine(fileOf(env, key, "failed"), call);
+  }
+
+  export function failures(env: Environment, key: Key): Set<string> {
+    return new Set(
+      Files.peekText(fileOf(env, key, "failed"))
+        ?.split("\n")
+        .filter(Boolean),
+    );
   }
 
   // ---- From the watchdog
@@ -17361,6 +17401,17 @@ namespace Coverage {
         : beside;
     }
 
+    /** Why checkpoints leave the project out, if they do. */
+    get whyNotCovered(): string[] {
+      const { project, limits } = this;
+      const rest = "so guard saves only what a call is seen to destroy";
+      if (!limits.enabled) return [`checkpoints are switched off, ${rest}`];
+      if (this.isExcluded(project)) return [`"checkpoints.exclude" names ${project}, ${rest}`];
+      return this.mayTakeWhole(project)
+        ? []
+        : [`checkpoints do not cover a folder such as ${project}, ${rest} there`];
+    }
+
     /** A worktree's history lies in another folder. */
     private ownRoots(): Root[] {
       const gitDir = Repositories.gitDirAt(this.project);
@@ -17466,6 +17517,8 @@ namespace Tools {
     acts: Act[];
     /** The command or the paths, as they may be shown. */
     subject: string;
+    /** Its arguments in brief, where `subject` does not say what it was asked for. */
+    input?: string;
     /** An exact tool changes only the files that it names. A delegate only starts a subagent. */
     claim: "exact" | "opaque" | "delegate";
   }
@@ -17491,15 +17544,15 @@ namespace Tools {
       case "read":
         return readCall(use);
       case "search":
-        return searchCall(use);
+        return { ...searchCall(use), input: briefOf(use.input) };
       case "aws":
         return awsCall(use);
       case "worktree":
         return worktreeCall(use);
       case "delegate":
-        return { ...OPAQUE, claim: "delegate" };
+        return { ...OPAQUE, claim: "delegate", input: briefOf(use.input) };
       case "inert":
-        return INERT;
+        return { ...INERT, input: briefOf(use.input) };
       case undefined:
         return unknownCall(use);
     }
@@ -17526,6 +17579,24 @@ namespace Tools {
     const all = input.entries().map(([key, { raw }]): [string, unknown] => [key, raw]);
     const isWork = input.has("command", "cmd", "commands", "code", "prompt", "task", ...FILE_KEYS);
     return isWork ? all.filter(([key]) => !fits(COMMENTARY, key)) : all;
+  }
+
+  const UNLOGGED_KEY =
+    /content|body|text$|data|value|prompt|message$|plan|code|secret|token|pass|key$|auth|cookie|header/i;
+
+  /** `name=value` for a call's short arguments. What it writes or sends, and what is secret, is left out. */
+  function briefOf(input: Input): string | undefined {
+    const isShort = (value: unknown): boolean =>
+      [value].flat().every((it) => typeof it !== "object" && String(it).length <= 300);
+    const shown = input
+      .entries()
+      .filter(([key, { raw }]) => !UNLOGGED_KEY.test(key) && isShort(raw));
+    return (
+      shown
+        .slice(0, 8)
+        .map(([key, { raw }]) => `${key}=${raw}`)
+        .join(" ") || undefined
+    );
   }
 
   /** The texts under these keys, each of which may hold one or a list. */
@@ -17805,7 +17876,8 @@ namespace Tools {
     for (const sql of queries) acts.push({ kind: "query", sql });
     if (destroysResource(use, files)) acts.push({ kind: "delete-resource", what: tool });
     const subject = [shell.subject, ...files, ...queries].filter(Boolean).join(" ");
-    return { acts, subject, claim: "opaque" };
+    const isTold = shell.subject !== "" || acts.some(({ kind }) => kind === "change");
+    return { acts, subject, claim: "opaque", input: isTold ? undefined : briefOf(input) };
   }
 
   function fileActs(use: Use, files: string[]): Act[] {
@@ -17868,6 +17940,7 @@ namespace Calls {
     durationMs?: number;
     /** It has left a command running. */
     isBackground?: boolean;
+    hasFailed: boolean;
   }
 
   export type TurnEnd = Sender & { kind: "end"; leaks?: Masks.Leaks; hasBackground: boolean };
@@ -18021,6 +18094,12 @@ namespace Calls {
     return isAsked || isDetached || hasTask || undefined;
   }
 
+  function saysFailure(payload: Payload): boolean {
+    const code = payload.number("tool_response.exit_code", "tool_response.exitCode");
+    const isFailure = payload.text("toolResult.resultType") === "failure";
+    return isFailure || (code ?? 0) !== 0 || payload.has("error", "tool_response.error");
+  }
+
   function usageOf({ payload, subagent }: Sender): Log.Usage {
     const usage = payload.at("usage");
     const facts = { model: usage.text("model"), costUsd: usage.number("cost_usd") };
@@ -18043,6 +18122,7 @@ namespace Calls {
         const facts = {
           durationMs: payload.number("duration_ms"),
           isBackground: goesOn(payload),
+          hasFailed: /failure$/i.test(name) || saysFailure(payload),
         };
         return { ...sender, ...identityOf(sender), kind, outcome: outcomeOf(result), ...facts };
       }
@@ -18212,23 +18292,23 @@ namespace Replies {
   }
 
   function outputCommand(folder: string): string {
-    return visible(`\`guard output ${Basics.quote(folder)}\``);
+    return `\`guard output ${visible(Basics.quote(folder))}\``;
   }
 
-  /** It is part of a block's first line, since Claude Code shows the human only that. */
-  function waysPast({ call, decision: { output, touchesGuard }, entry }: Answer): string {
-    const id = touchesGuard ? ` ${entry.id}` : "";
-    const allow = `A person can let it through with \`${call.agent.shellEscape ?? ""}guard allow${id}\``;
-    const forGood = output
-      ? `, or for good, if this is build output, with ${outputCommand(output)}`
-      : "";
-    return entry.permit ? ` ${allow}${forGood}.` : "";
+  /** Claude Code shows the human only this line's first 170 characters, so the way past comes early. */
+  function firstLine({ call, decision, entry }: Answer): string {
+    const { detail, output, touchesGuard } = decision;
+    const command = `${call.agent.shellEscape ?? ""}guard allow${touchesGuard ? ` ${entry.id}` : ""}`;
+    const allow = entry.permit && `A person can run \`${command}\`.`;
+    const forGood = output && `If this is build output, ${outputCommand(output)} ends such blocks.`;
+    const rest = [allow, detail, entry.permit && forGood].filter(Boolean).join(" ");
+    return `GUARD BLOCKED: ${headline({ ...decision, detail: rest })}`;
   }
 
   function toBlock(answer: Answer): Reply {
     const { call, decision, entry, problems, notices } = answer;
     const { agent, via, payload } = call;
-    const first = `GUARD BLOCKED: ${headline(decision)}${waysPast(answer)}`;
+    const first = firstLine(answer);
     if (Verdict.isAbort(decision) && agent.stop) return printing(agent.stop(first));
     const mayAsk = decision.loss && agent.ask?.("", payload);
     const again = mayAsk
@@ -18874,7 +18954,10 @@ namespace Events {
   function afterCall(arrival: Arrival, result: Calls.Result, session?: Session): Reply {
     const { env } = arrival;
     const { key, callId: call, tool, outcome } = result;
-    const ending = session && callOf(session, result, arrival.id) && endCall(arrival, result);
+    const open = session && callOf(session, result, arrival.id);
+    const ending = open && endCall(arrival, result);
+    const name = call || open?.id;
+    if (result.hasFailed && name) problemOf(() => Sessions.noteFailure(env, key, name));
     const reports =
       ending?.reports ?? (session ? lossesInBackground(arrival, result, session) : []);
     const happening: Log.Happening = {
@@ -19269,7 +19352,7 @@ namespace Hook {
     }
 
     private entryFor(decision: Decision): Log.Entry {
-      const { key, cwd, tool, fingerprint, callId, isProbe } = this.call;
+      const { key, cwd, tool, fingerprint, callId, subagent, input, isProbe } = this.call;
       const { action, rule, detail } = decision;
       const project = this.judge?.scan.project ?? cwd;
       const description = action === "saved" ? undefined : rule?.description;
@@ -19288,6 +19371,8 @@ namespace Hook {
         turn: this.session.turn,
         hash: fingerprint,
         call: callId || undefined,
+        subagent: Basics.clip(subagent, 100) || undefined,
+        input: input && Masks.mask(input, project),
         reason: Masks.mask([description, detail].filter(Boolean).join(" "), project) || undefined,
         ...Log.filesField(action === "allowed" ? [] : Verdict.savedNames(decision)),
         permit: (mayBeAllowed && this.permitFor(decision)) || undefined,
@@ -22114,10 +22199,16 @@ namespace Patches {
   type Policy = Coverage.Policy;
   type Pair = Pick<Looks.Change, "path" | "before" | "after">;
 
-  export interface Patch {
+  export interface FilePatch {
+    name: string;
     text: string;
     /** Lines added and removed, which a binary file has none of. */
-    counts: { name: string; added?: number; removed?: number }[];
+    added?: number;
+    removed?: number;
+  }
+
+  export interface Patch {
+    files: FilePatch[];
     /** The files that are left out, each with the reason. */
     omitted: string[];
   }
@@ -22232,16 +22323,22 @@ namespace Patches {
       for (const pair of pairs) layout.add(pair);
       // Git adds the nearest heading to a hunk's header, and may cut a secret short there.
       const text = layout.diff().replace(/^(@@ .*? @@).*/gm, "$1");
-      return {
-        text: withoutSecrets(text, secretValues(policy, tree, history)),
-        counts: parseCounts(layout.diff(["--numstat", "-z"])),
-        omitted: layout.omitted,
-      };
+      const texts = withoutSecrets(text, secretValues(policy, tree, history)).split(
+        /^(?=diff --git )/m,
+      );
+      const counts = parseCounts(layout.diff(["--numstat", "-z"]));
+      // A file that becomes a link has two parts under one heading.
+      const parts = Basics.groupBy(
+        texts.filter(Boolean),
+        (part) => part.split("\n", 1)[0],
+      ).values();
+      const files = [...parts].map((own, at) => ({ ...counts[at], text: own.join("") }));
+      return { files, omitted: layout.omitted };
     });
   }
 
   /** Each record is `ADDED\tREMOVED\t`, the old name and the new one. */
-  function parseCounts(numstat: string): Patch["counts"] {
+  function parseCounts(numstat: string): Omit<FilePatch, "text">[] {
     const toCount = (text: string): number | undefined => (text === "-" ? undefined : Number(text));
     return [...numstat.matchAll(/([\d-]+)\t([\d-]+)\t\0([^\0]*)\0([^\0]*)\0/g)].map(
       ([, added, removed, old, present]) => ({
@@ -22273,6 +22370,11 @@ namespace Stories {
   export interface FileChange {
     name: string;
     kind: "created" | "changed" | "deleted" | "emptied" | "moved or committed" | "in doubt";
+    /** The two ends of a rename name each other. */
+    to?: string;
+    from?: string;
+    /** A restore has taken this change back. */
+    isRestored?: boolean;
   }
 
   export function kindOf(change: Looks.Change): FileChange["kind"] {
@@ -22303,27 +22405,76 @@ namespace Stories {
   }
 
   /** The files, refs and repositories that these edits changed, what was destroyed first. */
-  export function changesOf(project: string, edits: Journal.Edit[]): FileChange[] {
+  export function changesOf(
+    project: string,
+    history: Journal.History,
+    edits: Journal.Edit[],
+  ): FileChange[] {
+    const standing = new Set(
+      edits.filter((edit) => !isTakenBack(history, edit)).map(({ change }) => change.path),
+    );
     const doubtful = new Set(edits.filter((edit) => !edit.isSure).map(({ change }) => change.path));
     const changes = gravestFirst(Journal.netChanges(edits).filter(isNotable));
     const whole = changes.filter((it) => Repositories.locate(it.path)?.gitDir === it.path);
     const isTold = (change: Looks.Change): boolean =>
       whole.includes(change) ||
       (!isOfFolder(change) && !whole.some((it) => Files.contains(it.path, change.path)));
+    const targets = renamesAmong(changes.filter((it) => !doubtful.has(it.path)));
+    const sources = new Map([...targets].map(([from, to]) => [to, from]));
+    const nameOf = (file?: string): string | undefined => file && Files.nameIn(project, file);
     return changes.filter(isTold).map((change) => {
-      const ref = Repositories.refAt(change.path);
-      const name = ref ? Repositories.describeRef(ref.name) : Files.nameIn(project, change.path);
-      return { name, kind: doubtful.has(change.path) ? "in doubt" : kindOf(change) };
+      const { path: file } = change;
+      const ref = Repositories.refAt(file);
+      return {
+        name: ref ? Repositories.describeRef(ref.name) : Files.nameIn(project, file),
+        kind: doubtful.has(file) ? "in doubt" : kindOf(change),
+        to: nameOf(targets.get(file)),
+        from: nameOf(sources.get(file)),
+        isRestored: standing.has(file) ? undefined : true,
+      };
     });
+  }
+
+  /** For each file that has gone, the new one that has its content. */
+  function renamesAmong(changes: Looks.Change[]): Map<string, string> {
+    const keyOf = (version: Trees.Known): string => Trees.contentKeysOf(version)[0] ?? "";
+    const created = changes.filter(({ before }) => before.kind === "absent");
+    const arrivals = Basics.groupBy(created, ({ after }) => keyOf(after));
+    const gone = changes.filter(({ before, after }) => after.kind === "absent" && keyOf(before));
+    const pairs = gone.map(({ path: file, before }) => [
+      file,
+      arrivals.get(keyOf(before))?.pop()?.path,
+    ]);
+    return new Map(pairs.flatMap(([from, to]) => (from && to ? [[from, to] as const] : [])));
+  }
+
+  /** By a restore of the old version, or by one of its call that has merged later edits. */
+  function isTakenBack(history: Journal.History, edit: Journal.Edit): boolean {
+    const edits = history.editsOf.get(edit.change.path) ?? [];
+    if (!edits.some(Journal.isRestore)) return false;
+    const standing = history.standing(edit.change.path);
+    const undoes = ({ by: [restore] }: Journal.Edit): boolean =>
+      edit.by.some(({ call }) => restore?.undoes?.includes(call.id));
+    return !standing.includes(edit) || standing.some(undoes);
+  }
+
+  /** The files that a call has created stay after an undo, and do not keep it from being undone. */
+  export function undoneOf(changes: FileChange[]): "undone" | "partly undone" | undefined {
+    if (!changes.some((change) => change.isRestored)) return undefined;
+    const isBack = ({ kind, isRestored }: FileChange): unknown => isRestored || kind === "created";
+    return changes.every(isBack) ? "undone" : "partly undone";
   }
 
   /** "deleted a.txt, b.txt; created c.txt" */
   export function summarise(changes: FileChange[], most = 5): string {
     const clause = ([kind, group]: [string, FileChange[]]): string => {
-      const names = group.map(({ name }) => name);
+      const names = group.map(({ name, to }) => (to ? `${name} to ${to}` : name));
       return `${kind} ${Basics.listed(names, most)}`;
     };
-    return [...Basics.groupBy(changes, ({ kind }) => kind)].map(clause).join("; ");
+    const told = changes.filter(({ from }) => !from);
+    return [...Basics.groupBy(told, ({ kind, to }) => (to ? "renamed" : kind))]
+      .map(clause)
+      .join("; ");
   }
 
   interface Read {
@@ -22363,31 +22514,29 @@ namespace Stories {
     }
 
     of(entry: Entry): Journal.Operation | undefined {
-      return entry.action === "lost" ? undefined : this.read(entry).byId.get(entry.id);
+      return this.read(entry).byId.get(entry.id);
     }
   }
 
+  /** A logged call, with all that came of it. */
   export interface Step extends Entry {
     changes: FileChange[];
-    changeCount: number;
-    /** Whether `guard undo` has something to put back. */
-    canUndo: boolean;
-    isUndone: boolean;
-    /** The names of what it lost, as its report gave them. */
+    undone?: ReturnType<typeof undoneOf>;
+    hasFailed: boolean;
+    /** Its report, and the names of all that this gave. */
+    report?: Entry;
     lost: string[];
-    lostReason?: string;
   }
 
   export interface Turn {
-    startedAt: string;
+    id: string;
+    prompt?: string;
     steps: Step[];
     /** How many files its calls changed between them. */
     fileCount: number;
-    /** The id with which `guard rewind` takes back this turn and all after it. */
-    rewindId?: string;
   }
 
-  const MOST_CHANGES = 200;
+  export const MOST_CHANGES = 200;
 
   /** What was destroyed, then what was changed, then what is new. A limit cuts off the last. */
   function gravestFirst(changes: Looks.Change[]): Looks.Change[] {
@@ -22399,78 +22548,147 @@ namespace Stories {
     return byName.sort((one, other) => rank(one) - rank(other));
   }
 
-  function toStep(operations: Operations, entry: Entry, loss?: Entry): Step {
-    const operation = operations.of(entry);
-    const changes = changesOf(entry.project, operation?.edits ?? []);
-    // The log has only the first few names.
-    const lost = loss && (operations.lostBy(entry) ?? loss.files);
-    return {
-      ...entry,
-      changes: changes.slice(0, MOST_CHANGES),
-      changeCount: changes.length,
-      canUndo: changes.some(({ kind }) => kind !== "created"),
-      isUndone: operation?.isUndone ?? false,
-      lost: lost?.map((file) => Files.nameIn(entry.project, file)) ?? [],
-      lostReason: loss?.reason,
+  /** Entries, oldest first, with what each changed. A loss is shown with its call, if that is among them. */
+  export function stepsOf(env: Environment, entries: Entry[]): Step[] {
+    const operations = new Operations(env);
+    const failures = new Map<string, Set<string>>();
+    const calls = new Set(entries.filter(({ action }) => action !== "lost").map(({ id }) => id));
+    const losses = new Map(
+      entries.filter(({ action }) => action === "lost").map((it) => [it.id, it]),
+    );
+    const toStep = (entry: Entry): Step => {
+      const { id, agent, session, project, call = id } = entry;
+      const changes = changesOf(
+        project,
+        operations.historyOf(entry),
+        operations.of(entry)?.edits ?? [],
+      );
+      const failed = Basics.remember(failures, `${agent} ${session}`, () =>
+        Sessions.failures(env, entry),
+      );
+      const loss = losses.get(id);
+      // The log has only the first few names.
+      const lost = (loss && (operations.lostBy(entry) ?? loss.files)) ?? [];
+      const facts = {
+        changes,
+        undone: undoneOf(changes),
+        hasFailed: failed.has(call),
+        report: loss,
+      };
+      return { ...entry, ...facts, lost: lost.map((file) => Files.nameIn(project, file)) };
     };
+    return entries.filter(({ action, id }) => action !== "lost" || !calls.has(id)).map(toStep);
   }
 
   /** An entry that knows no turn, as a finding may not, belongs to that of the entry before it. */
-  function withTurns(entries: Entry[]): Entry[] {
+  function withTurns(steps: Step[]): Step[] {
     let turn: string | undefined;
-    return entries.map((entry) => {
-      turn = entry.turn ?? turn;
-      return { ...entry, turn };
+    return steps.map((step) => {
+      turn = step.turn ?? turn;
+      return { ...step, turn };
     });
   }
 
-  /** One session's entries, oldest first, as its turns. A loss is shown with its call. */
+  function promptsIn(env: Environment, project: string): [turn: string, text: string][] {
+    const blocks = [...Files.blocksBackwards(Journal.fileOf(env, project))];
+    const lines = blocks.flatMap((block) => block.match(/"kind":"prompt".*/g) ?? []);
+    return lines
+      .map((line) => Json.Foreign.parse(`{${line}`))
+      .map((it) => [it.text("id"), it.text("text")]);
+  }
+
+  /** One session's entries, oldest first, as its turns. */
   export function turnsOf(env: Environment, entries: Entry[]): Turn[] {
-    const operations = new Operations(env);
-    const calls = new Set(entries.filter(({ action }) => action !== "lost").map(({ id }) => id));
-    const isLossOfCall = ({ action, id }: Entry): boolean => action === "lost" && calls.has(id);
-    const losses = new Map(entries.filter(isLossOfCall).map((entry) => [entry.id, entry]));
-    const turns = Basics.groupBy(
-      withTurns(entries.filter((entry) => !isLossOfCall(entry))),
-      ({ turn }) => turn,
-    );
-    return [...turns.values()].map((turn) => {
-      const steps = turn.map((entry) => toStep(operations, entry, losses.get(entry.id)));
-      const changes = turn.flatMap((entry) =>
-        changesOf(entry.project, operations.of(entry)?.edits ?? []),
-      );
-      const files = changes.filter(({ kind }) => kind !== "in doubt").map(({ name }) => name);
-      return {
-        startedAt: turn[0].ts,
-        steps,
-        fileCount: new Set(files).size,
-        rewindId: steps.find((step) => step.changeCount > 0)?.id,
-      };
+    const projects = Basics.unique(entries.map(({ project }) => project));
+    const prompts = new Map(projects.flatMap((project) => promptsIn(env, project)));
+    const turns = Basics.groupBy(withTurns(stepsOf(env, entries)), ({ turn }) => turn);
+    return [...turns].map(([id, steps]) => {
+      const changes = steps.flatMap((step) => step.changes);
+      const files = changes.filter(({ kind, from }) => kind !== "in doubt" && !from);
+      const fileCount = new Set(files.map(({ name }) => name)).size;
+      return { id: id ?? steps[0].id, prompt: prompts.get(id ?? ""), steps, fileCount };
     });
   }
 
-  /** What one call changed, as a patch. */
-  export function patchOf(env: Environment, entry: Entry): Patches.Patch | undefined {
-    const operations = new Operations(env);
-    const operation = operations.of(entry);
-    if (!operation) return undefined;
-    const policy = new Coverage.Policy(env, entry.project);
-    return Trees.using(Store.projectFolder(env, entry.project), (tree) =>
-      patchOfEdits(policy, tree, operations.historyOf(entry), operation.edits, MOST_CHANGES),
-    );
+  const MOST_FOUND = 2000;
+
+  /** The calls that changed or saved a file, and the turns whose prompts, that hold a text. */
+  function idsWith(journal: string, project: string, text: string): string[] {
+    const name = text.split(" ").at(-1) ?? "";
+    const hint = Globs.regex(Globs.escapeRegex(JSON.stringify(name).slice(1, -1)));
+    const isHinted = (): boolean => {
+      for (const block of Files.blocksBackwards(journal)) if (hint.test(block)) return true;
+      return false;
+    };
+    if (!isHinted()) return [];
+    const history = Journal.read(journal);
+    const holds = (words: string): boolean => Log.plainly(words).includes(text);
+    const isFound = ({ call, edits }: Journal.Operation): boolean => {
+      const changes = changesOf(project, history, edits);
+      const names = [
+        ...changes.map((it) => `${it.kind} ${it.name}`),
+        ...edits.filter((it) => isNotable(it.change)).map((it) => it.change.path),
+      ];
+      return [...names, ...(call.foreseen ?? [])].some(holds);
+    };
+    const mayBeFound = ({ call, edits }: Journal.Operation): boolean =>
+      [...edits.map(({ change }) => change.path), ...(call.foreseen ?? [])].some((it) =>
+        hint.test(it),
+      );
+    const calls = history.operations.filter(mayBeFound).slice(-MOST_FOUND).filter(isFound);
+    const turns = history.turns.filter((turn) => holds(turn.text)).slice(-MOST_FOUND);
+    return [...calls.map(({ call }) => call.id), ...turns.map(({ id }) => id)];
   }
 
-  export function patchOfEdits(
+  /** A search that also reaches what only the journals hold: each changed file, and the prompts. */
+  export function withJournals(env: Environment, filter: Log.Filter): Log.Filter {
+    const text = Log.plainly(filter.text ?? "");
+    const idsIn = (folder: string): string[] =>
+      idsWith(Journal.fileIn(folder), Projects.read(folder)?.project ?? "", text);
+    return text ? { ...filter, ids: Store.projectFolders(env).flatMap(idsIn) } : filter;
+  }
+
+  function shownChanges(edits: Journal.Edit[]): Looks.Change[] {
+    const isShown = (change: Looks.Change): boolean =>
+      isNotable(change) && !isOfFolder(change) && !Repositories.locate(change.path);
+    return gravestFirst(Journal.netChanges(edits).filter(isShown));
+  }
+
+  export function patchOf(
     policy: Coverage.Policy,
     tree: Trees.Tree,
     history: Journal.History,
     edits: Journal.Edit[],
-    most?: number,
   ): Patches.Patch {
-    const isShown = (change: Looks.Change): boolean =>
-      isNotable(change) && !Repositories.locate(change.path);
-    const changes = gravestFirst(Journal.netChanges(edits).filter(isShown));
-    return Patches.between(policy, tree, history, changes.slice(0, most));
+    return Patches.between(policy, tree, history, shownChanges(edits));
+  }
+
+  export interface Diff {
+    patch: Patches.Patch;
+    /** The names of the files past the limit. */
+    unshown: string[];
+  }
+
+  /** What these calls of one project changed between them, or with `file` in that alone. A rename is no change. */
+  export function diffOf(env: Environment, entries: Entry[], file?: string): Diff {
+    const operations = new Operations(env);
+    const [{ project }] = entries;
+    const history = operations.historyOf(entries[0]);
+    const edits = Basics.unique(entries.flatMap((entry) => operations.of(entry)?.edits ?? []));
+    const all = shownChanges(edits.sort((one, other) => one.index - other.index));
+    const renamed = new Set([...renamesAmong(all)].flat());
+    const nameOf = (change: Looks.Change): string => Files.nameIn(project, change.path);
+    const changes = all.filter(
+      (it) => !renamed.has(it.path) && nameOf(it) === (file ?? nameOf(it)),
+    );
+    const shown = changes.slice(0, MOST_CHANGES);
+    const policy = new Coverage.Policy(env, project);
+    const { files, omitted } = Trees.using(Store.projectFolder(env, project), (tree) =>
+      Patches.between(policy, tree, history, shown),
+    );
+    const order = shown.map(nameOf);
+    files.sort((one, other) => order.indexOf(one.name) - order.indexOf(other.name));
+    return { patch: { files, omitted }, unshown: changes.slice(MOST_CHANGES).map(nameOf) };
   }
 }
 
@@ -23368,6 +23586,8 @@ namespace Status {
     rules: { name: string; layer: Rules.Layer; severity: Rules.Severity }[];
     resident: { pid: number } | null;
     watchdog: Watchdog.Status | null;
+    /** The next call of a guarded agent starts one. */
+    watchdogStarts: boolean;
     store: { bytes: number; capBytes: number; writable: boolean; uncovered: string[] };
     pausedUntil: string | null;
     /** What is worth knowing, and is no fault. */
@@ -23453,8 +23673,8 @@ namespace Status {
     return isRightKind && problemOf(() => fs.accessSync(present, fs.constants.W_OK)) === undefined;
   }
 
-  function storeOf(env: Environment, limits: Store.Limits): Report["store"] {
-    const policy = new Coverage.Policy(env, Stories.projectAt(env, env.cwd), limits);
+  function storeOf(policy: Coverage.Policy): Report["store"] {
+    const { env, limits } = policy;
     const read = (): Trees.Node[] =>
       Trees.using(Store.projectFolder(env, policy.project), (tree) => policy.uncoveredIn(tree));
     const uncovered = Basics.unless(Basics.isSystemError, read) ?? [];
@@ -23501,11 +23721,14 @@ namespace Status {
       Setup.presentAgents(env).map((agent) => agentRow(env, agent, options)),
     );
     const rules = Agents.rulesAt(env, env.cwd);
-    const store = storeOf(env, Settings.read(env).checkpoints);
+    const settings = Settings.read(env);
+    const policy = new Coverage.Policy(env, Stories.projectAt(env, env.cwd), settings.checkpoints);
+    const store = storeOf(policy);
     const configFile = path.resolve(env.cwd, options.configFile ?? WatchConfig.defaultFile(env));
     const watchdog = Watchdog.holderOf(env, configFile) ?? Watchdog.running(env).at(0) ?? null;
     const offline = watchdog?.adapters.filter((adapter) => adapter.problem) ?? [];
     const notes = offline.map(({ type, problem }) => `${type} is offline: ${problem}`);
+    notes.push(...policy.whyNotCovered);
     if (rules.awaitingTrust.length) {
       notes.push(
         `the project's rules await \`guard trust\`: ${Basics.listed(rules.awaitingTrust)}`,
@@ -23537,6 +23760,7 @@ namespace Status {
       rules: rules.rules.map(({ name, layer, severity }) => ({ name, layer, severity })),
       resident: pid ? { pid } : null,
       watchdog,
+      watchdogStarts: settings.resident && agents.some((agent) => agent.guarded),
       store,
       pausedUntil: pausedUntil ? new Date(pausedUntil).toISOString() : null,
       notes,
@@ -23545,40 +23769,26 @@ namespace Status {
   }
 }
 
-/** What the dashboard's page asks for: counts over the log, guard's status, a session, a diff. */
-namespace Overviews {
-  const { HOUR, remember } = Basics;
+/** What the dashboard counts in the log. */
+namespace Tallies {
+  const { remember } = Basics;
   type Environment = Basics.Environment;
   type Entry = Log.Entry;
 
-  /** How often each name occurs. */
-  export type Counts = Record<string, number>;
-
-  const MOST_NAMES = 1000;
+  const MOST_PROJECTS = 1000;
   const MOST_FINDINGS = 8;
-  const CHART_HOURS = 48;
   const SLICE_MS = 20;
   const MOST_TALLIES = 3;
 
-  function count(counts: Map<string, number>, name: string | null): void {
-    if (name && (counts.size < MOST_NAMES || counts.has(name))) {
-      counts.set(name, (counts.get(name) ?? 0) + 1);
-    }
-  }
-
-  /**
-   * Counts what passes a filter. The past is read newest first, in slices, so nothing waits for it.
-   */
-  class Tally {
-    readonly actions = new Map<string, number>();
-    readonly projects = new Map<string, number>();
-    readonly hits = new Map<string, number>();
-    readonly hours = new Map<string, Map<string, number>>();
+  /** Counts what passes a filter. The past is read newest first, in slices, so nothing waits for it. */
+  export class Tally {
+    /** For each action, when it was taken. */
+    readonly times = new Map<string, number[]>();
+    /** For each project, how often each rule has matched. */
+    readonly hits = new Map<string, Map<string, number>>();
     readonly firedAt = new Map<string, string>();
     findings: Entry[] = [];
     isCounting = true;
-    /** It changes with each new entry that passes. */
-    version = Basics.newId();
     private readonly tail: Files.Tail;
     private readonly past: Generator<Entry | undefined>;
 
@@ -23592,8 +23802,8 @@ namespace Overviews {
     }
 
     private countPast(): void {
-      const end = performance.now() + SLICE_MS;
-      while (this.isCounting && performance.now() < end) {
+      const slice = new Basics.Deadline(SLICE_MS);
+      while (this.isCounting && !slice.hasPassed) {
         const next = Basics.unless(Basics.isSystemError, () => this.past.next());
         this.isCounting = next?.done === false;
         if (next?.value) this.add(next.value);
@@ -23603,22 +23813,17 @@ namespace Overviews {
 
     catchUp(): this {
       for (const entry of [...this.tail.lines()].map(Log.parse)) {
-        if (entry && !Log.passes(entry, this.filter)) continue;
-        if (entry) this.add(entry);
-        this.version = Basics.newId();
+        if (entry && Log.passes(entry, this.filter)) this.add(entry);
       }
       return this;
     }
 
     private add(entry: Entry): void {
       const { action, project, rule, ts, tool, agent } = entry;
-      count(this.actions, action);
-      count(this.projects, project);
-      count(this.hits, rule);
-      count(
-        remember(this.hours, ts.slice(0, 13), () => new Map()),
-        action,
-      );
+      remember(this.times, action, () => []).push(Date.parse(ts));
+      const hasRoom = this.hits.size < MOST_PROJECTS;
+      const hits = hasRoom ? remember(this.hits, project, () => new Map()) : this.hits.get(project);
+      if (rule) hits?.set(rule, (hits.get(rule) ?? 0) + 1);
       if (tool !== "watchdog") {
         if (ts > (this.firedAt.get(agent) ?? "")) this.firedAt.set(agent, ts);
         return;
@@ -23634,28 +23839,13 @@ namespace Overviews {
     }
   }
 
-  export interface Overview {
-    /** These four follow the page's filter. */
-    version: string;
-    counting: boolean;
-    actions: Counts;
-    hours: { hour: string; counts: Counts }[];
-    projects: string[];
-    /** All that have made a call, even those that guard has no record of, such as shims. */
-    agents: { name: string; fired: string }[];
-    hits: Counts;
-    findings: Entry[];
-    status: Status.Report;
-  }
-
-  /** Keeps a tally of the whole log, and one for the latest few filters. */
-  export class Source {
+  /** Keeps a tally of the whole log, and one for each of the latest few filters. */
+  export class Keeper {
     private readonly tallies = new Map<string, Tally>();
     private log = { identity: "", size: 0 };
-    private status?: { at: number; report: Promise<Status.Report> };
 
     constructor(private readonly env: Environment) {
-      this.tallyFor({});
+      this.of({});
     }
 
     /** A log that was emptied, rewritten or rotated is counted anew. */
@@ -23678,1070 +23868,660 @@ namespace Overviews {
       }
     }
 
-    private tallyFor(filter: Log.Filter): Tally {
+    of(filter: Log.Filter): Tally {
       this.forgetIfReplaced();
       const key = JSON.stringify(filter);
       const others = [...this.tallies.keys()].filter((other) => other !== key && other !== "{}");
       this.forget(others.slice(0, -MOST_TALLIES));
-      // The user has typed on, so nobody waits for these.
-      this.forget(others.filter((other) => this.tallies.get(other)?.isCounting));
       return remember(this.tallies, key, () => new Tally(this.env, filter)).catchUp();
     }
-
-    private report(whole: Tally): Promise<Status.Report> {
-      if (!this.status || performance.now() - this.status.at > 1000) {
-        const report = Status.gather(this.env, { firedAt: (agent) => whole.firedAt.get(agent) });
-        this.status = { at: performance.now(), report };
-      }
-      return this.status.report;
-    }
-
-    /** The end of a call and an undo write nothing to the log, but they do to the journal. */
-    private journalsOf({ projects }: Tally): string {
-      const sizeOf = (project: string): number =>
-        Files.stat(Journal.fileOf(this.env, project))?.size ?? 0;
-      return [...projects.keys()].map(sizeOf).join();
-    }
-
-    async overview(filter: Log.Filter): Promise<Overview> {
-      const status = await this.report(this.tallyFor({}));
-      const whole = this.tallyFor({});
-      const filtered = this.tallyFor(filter);
-      const firstHour = Math.floor(Date.now() / HOUR) + 1 - CHART_HOURS;
-      const hours = Array.from({ length: CHART_HOURS }, (_, index) => {
-        const hour = new Date((firstHour + index) * HOUR).toISOString();
-        return { hour, counts: Object.fromEntries(filtered.hours.get(hour.slice(0, 13)) ?? []) };
-      });
-      return {
-        version: `${filtered.version} ${filter.session ? this.journalsOf(filtered) : ""}`,
-        counting: filtered.isCounting || whole.isCounting,
-        actions: Object.fromEntries(filtered.actions),
-        hours,
-        projects: [...whole.projects.keys()].sort(),
-        agents: [...whole.firedAt].map(([name, fired]) => ({ name, fired })),
-        hits: Object.fromEntries(whole.hits),
-        findings: whole.findings,
-        status,
-      };
-    }
-  }
-
-  /** One session, whole. */
-  export function turnsOf(env: Environment, key: Sessions.Key): Stories.Turn[] {
-    const entries = [...Log.search(env, key)].filter(Basics.isDefined);
-    return Stories.turnsOf(env, entries.filter(({ session }) => session === key.session).reverse());
   }
 }
 
-/**
- * The dashboard's script. It runs in the browser, to which `script` sends the source of these
- * functions, so they can use nothing from outside this section but types.
- */
-namespace PageScript {
-  type Entry = Log.Entry;
-  type Overview = Overviews.Overview;
-
-  // ---- Drawing. Text reaches the page only as text nodes and attributes, never as markup.
-
-  /** An element as it should be. One with a `key` stays the same element wherever it moves. */
-  interface Shape {
-    name: string;
-    attributes: Record<string, string | undefined>;
-    children: Child[];
-  }
-  type Child = Shape | string | false | null | undefined;
-
-  /** `spec` is a tag and its classes, as in `div.line`. */
-  function shape(
-    spec: string,
-    attributes: Shape["attributes"],
-    ...children: (Child | Child[])[]
-  ): Shape {
-    const [name, ...classes] = spec.split(".");
-    return {
-      name,
-      attributes: { class: classes.join(" ") || undefined, ...attributes },
-      children: children.flat(),
-    };
+/** The one way in which text reaches the dashboard's pages, and the words that they share. */
+namespace Markup {
+  export class Html {
+    constructor(readonly text: string) {}
   }
 
-  function box(spec: string, ...children: (Child | Child[])[]): Shape {
-    return shape(spec, {}, ...children);
+  export type Part = Html | string | number | false | null | undefined | Part[];
+
+  /** Characters that would hide or reorder text are spelled out. Joiners, which words need, stay. */
+  const HIDING = /(?![\n\t])[\p{Cc}\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu;
+
+  function textOf(part: Part): string {
+    if (part instanceof Html) return part.text;
+    if (Array.isArray(part)) return part.map(textOf).join("");
+    if (!part && part !== 0) return "";
+    const shown = String(part).replace(HIDING, encodeURIComponent);
+    return shown.replace(/[&<>"']/g, (char) => `&#${char.charCodeAt(0)};`);
   }
 
-  /**
-   * Characters that would hide or reorder text are spelled out. Joiners, which words need, stay.
-   */
-  function visible(text: string): string {
-    return text.replace(
-      /(?![\n\t])[\p{Cc}\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu,
-      encodeURIComponent,
-    );
+  /** A template in which every part is escaped, unless another such template made it. */
+  export function markup(literals: TemplateStringsArray, ...parts: Part[]): Html {
+    const unindented = literals.map((literal) => literal.replace(/\n */g, " "));
+    return new Html(unindented.map((literal, at) => literal + textOf(parts[at])).join(""));
   }
 
-  /**
-   * Brings an element's children into a shape, touching only what differs. `pinned` is never moved.
-   */
-  function patch(parent: Element, children: Child[], pinned: Element | null): void {
-    const keyOf = (node: Node): string | null =>
-      node instanceof Element ? node.getAttribute("key") : null;
-    const keyed = new Map([...parent.childNodes].map((node) => [keyOf(node), node]));
-    const spare = [...parent.childNodes].filter((node) => keyOf(node) === null);
-    const nodes = children.flatMap((child) => {
-      if (!child) return [];
-      const key = typeof child === "string" ? undefined : child.attributes.key;
-      const old = key === undefined ? spare.shift() : keyed.get(key);
-      keyed.delete(key ?? null);
-      return update(old, child, pinned);
-    });
-    const kept = new Set(nodes);
-    for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
-    const pinnedAt = nodes.findIndex((node) => node.contains(pinned));
-    for (let index = pinnedAt - 1; index >= 0; index--) {
-      if (nodes[index].nextSibling !== nodes[index + 1]) nodes[index + 1].before(nodes[index]);
-    }
-    for (let index = pinnedAt + 1; index < nodes.length; index++) {
-      const present = index === 0 ? parent.firstChild : nodes[index - 1].nextSibling;
-      if (present !== nodes[index]) parent.insertBefore(nodes[index], present);
-    }
+  export function small(...parts: (string | false | null | undefined)[]): Html {
+    return markup`<small>${parts.filter(Boolean).join(" \u00b7 ")}</small>`;
   }
 
-  function update(
-    old: ChildNode | undefined,
-    wanted: Shape | string,
-    pinned: Element | null,
-  ): ChildNode {
-    if (typeof wanted === "string") {
-      return old instanceof Text && old.data === visible(wanted) ? old : new Text(visible(wanted));
-    }
-    const element =
-      old instanceof HTMLElement && old.localName === wanted.name
-        ? old
-        : document.createElement(wanted.name);
-    const { height = "", ...attributes } = wanted.attributes;
-    for (const name of new Set([...element.getAttributeNames(), ...Object.keys(attributes)])) {
-      const value = attributes[name];
-      if (name === "style" || element.getAttribute(name) === (value ?? null)) continue;
-      if (value === undefined) element.removeAttribute(name);
-      else element.setAttribute(name, value);
-    }
-    // The page's policy forbids the style attribute, but not this.
-    if (element.style.height !== height) element.style.height = height;
-    patch(element, wanted.children, pinned);
-    return element;
+  export function tag(tone: string, text: string): Html {
+    return markup`<span class="tag ${tone}">${text}</span>`;
   }
 
-  // ---- Words
-
-  function dotted(...parts: (string | false | null | undefined)[]): string {
-    return parts.filter(Boolean).join(" \u00b7 ");
+  export function line(name: Part, ...rest: Part[]): Html {
+    return markup`<div class="line"><span class="cut">${name}</span>${rest}</div>`;
   }
 
-  function small(...parts: (string | false | null | undefined)[]): Shape {
-    return box("small", dotted(...parts));
+  /** A message, with guard's commands in it set as code. */
+  export function withCode(text: string): Part {
+    const parts = text.split(/`(guard [^`]+)`/);
+    return parts.map((part, at) => (at % 2 ? markup`<code>${part}</code>` : part));
   }
 
-  function plural(count: number, noun: string): string {
-    return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+  /** An element's id, by which the page's script knows it again. */
+  export function idOf(...names: (string | undefined)[]): string {
+    return `at-${Basics.newId(names.join("\n"))}`;
   }
 
-  function dateOf(time: string): string {
-    return new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  export function dateOf(time: string | number): string {
+    return Basics.localTime(time).slice(0, -3);
   }
 
   /** Today's times stand alone, and earlier ones have their day. */
-  function timeOf(time: string): string {
-    const date = new Date(time);
-    const clock = date.toTimeString().slice(0, 8);
-    if (date.toDateString() === new Date().toDateString()) return clock;
-    return `${date.toDateString().slice(4, 10)} ${clock.slice(0, 5)}`;
+  export function timeOf(time: string): string {
+    const local = Basics.localTime(time);
+    const isToday = local.startsWith(Basics.localTime(Date.now()).slice(0, 10));
+    return isToday ? local.slice(11) : local.slice(5, -3);
   }
 
-  function ageOf(time: string | number): string {
+  export function ageOf(time: string | number): string {
     const seconds = Math.max(0, Math.round((Date.now() - new Date(time).getTime()) / 1000));
     if (seconds < 90) return `${seconds} s`;
     return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
   }
 
-  /** As much of a project's path as tells it from the others. */
-  function nameOf(project: string, projects: string[]): string {
-    const names = project.split("/");
-    for (let length = 1; length < names.length; length++) {
-      const ending = `/${names.slice(-length).join("/")}`;
-      if (!projects.some((other) => other !== project && other.endsWith(ending))) {
-        return ending.slice(1) || "/";
-      }
-    }
-    return project || "No project";
-  }
-
   /** Each tone's actions, parted by commas. The style sheet gives each tone its colour. */
-  function tones(): Record<string, string> {
-    return {
-      pass: "allowed,logged",
-      save: "saved",
-      warn: "warned",
-      stop: "blocked,asked",
-      lost: "lost",
-      end: "aborted,restarted,stopped",
-    };
-  }
+  export const TONES: Record<string, string> = {
+    pass: "allowed,logged",
+    save: "saved",
+    warn: "warned",
+    stop: "blocked,asked",
+    lost: "lost",
+    end: "aborted,restarted,stopped",
+  };
 
-  function toneOf({ action, tool }: Pick<Entry, "action"> & Partial<Entry>): string {
+  export function toneOf({ action, tool }: { action: string; tool?: string }): string {
     if (tool === "watchdog" && action === "logged") return "warn";
-    return (
-      Object.entries(tones()).find(([, actions]) => actions.split(",").includes(action))?.[0] ??
-      "stop"
-    );
+    return Object.keys(TONES).find((tone) => TONES[tone].split(",").includes(action)) ?? "stop";
   }
 
-  /** A message, with what it has in backticks set as code. */
-  function withCode(text: string): Child[] {
-    return text
-      .split(/`(guard [^`]+)`/)
-      .map((part, index) => (index % 2 ? box("code", part) : part));
-  }
+  export type Query = Record<string, string | undefined>;
 
-  function tag(tone: string, text: string): Shape {
-    return box(`span.tag.${tone}`, text);
-  }
+  /** What every part of one page may need. */
+  export class View {
+    constructor(
+      readonly env: Basics.Environment,
+      readonly query: Query,
+      /** All that the log names. */
+      readonly projects: string[],
+    ) {}
 
-  function line(name: Child, ...rest: Child[]): Shape {
-    return box("div.line", box("span.cut", name), ...rest);
-  }
-
-  function groupsOf<T>(items: T[], keyOf: (item: T) => string): T[][] {
-    const groups = new Map<string, T[]>();
-    for (const item of items) {
-      if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
-      groups.get(keyOf(item))?.push(item);
+    address(route: string, query: Query): string {
+      const given = Object.entries({ token: this.query.token, ...query });
+      const pairs = given.flatMap(([key, value]) => (value ? [[key, value]] : []));
+      return `${route}?${new URLSearchParams(Object.fromEntries(pairs))}`;
     }
-    return [...groups.values()];
+
+    link(text: string, route: string, query: Query = {}): Html {
+      return markup`<a class="link" href="${this.address(route, query)}">${text}</a>`;
+    }
+
+    /** As much of a project's path as tells it from the others. */
+    nameOf(project: string): string {
+      const names = project.split("/");
+      const endings = names.slice(1).map((_, at) => `/${names.slice(-at - 1).join("/")}`);
+      const isOwn = (ending: string): boolean =>
+        !this.projects.some((other) => other !== project && other.endsWith(ending));
+      return endings.find(isOwn)?.slice(1) || project || "No project";
+    }
   }
+}
 
-  // ---- What the page knows
+/** The dashboard's rows of calls, and its diffs. */
+namespace Rows {
+  const { counted } = Basics;
+  const { dateOf, idOf, markup, small, tag, withCode } = Markup;
+  type Html = Markup.Html;
+  type Part = Markup.Part;
+  type View = Markup.View;
+  type Step = Stories.Step;
 
-  interface State {
-    /** The search, the filters and the session, as the address has them after its `#`. */
-    place: URLSearchParams;
-    overview?: Overview;
-    found?: Log.Page;
-    turns?: Stories.Turn[];
-    patches: Map<string, Patches.Patch | null>;
-    /** The keys of the open rows, and of the sessions that show all their calls. */
-    opened: Set<string>;
-    copied: Set<string>;
-    limit: number;
-  }
-
-  function sessionLink({ agent, session }: Entry, text: string): Child {
-    return (
-      session && shape("a.link", { href: `#${new URLSearchParams({ agent, session })}` }, text)
-    );
-  }
-
-  // ---- A call
-
-  function copyable({ copied }: State, command: string): Shape {
-    const button = shape(
-      "button.link",
-      { "data-copy": command },
-      copied.has(command) ? "Copied" : "Copy",
-    );
-    return shape("p.line.copy", { key: command }, box("code", command), button);
-  }
+  const MOST_CHIPS = 6;
+  /** A file's diff starts folded past the first, and is cut at the second unless it is shown alone. */
+  const OPEN_CHARS = 8000;
+  const MOST_LINES = 2000;
 
   /** A command is offered only for an id that is safe to paste into a shell. */
-  function commandsFor(state: State, id: string, verbs: (string | false)[]): Shape {
-    const offered = /^\w+$/.test(id) ? verbs : [];
-    return box(
-      "div.commands",
-      offered.map((verb) => verb && copyable(state, `guard ${verb} ${id}`)),
-    );
+  export function commands(id: string, verbs: (string | false)[]): Part {
+    const offer = (verb: string | false): Part =>
+      verb &&
+      markup`<p class="line copy"><code>guard ${verb} ${id}</code>
+        <button class="link" data-copy>Copy</button></p>`;
+    return /^\w+$/.test(id) && markup`<div class="commands">${verbs.map(offer)}</div>`;
   }
 
-  function fileList({ action, project, files = [], fileCount = files.length }: Entry): Child {
-    const names = files.map((file) => shortPath(project, file));
-    const labels: Record<string, string> = { saved: "Saved first", lost: "Lost" };
-    const rest = fileCount > files.length ? [`and ${fileCount - files.length} more`] : [];
+  function chip({ name, kind, to, isRestored }: Stories.FileChange, lost: string[]): Html {
+    const isLost = lost.includes(name) && kind !== "in doubt";
+    const did = to ? "renamed" : kind;
+    const word = isRestored ? "restored" : (isLost && "lost") || did;
+    return markup`<span class="file ${word.split(" ").at(-1)}"><em>${word}</em>
+      ${name}${to && ` \u2192 ${to}`}</span>`;
+  }
+
+  function chips({ changes, lost, undone }: Step): { first: Part; rest: Part } {
+    const all = changes.filter(({ from }) => !from).map((change) => chip(change, lost));
+    const more = all.length > MOST_CHIPS && small(`and ${all.length - MOST_CHIPS} more`);
+    const listOf = (...parts: Part[]): Html => markup`<span class="files">${parts}</span>`;
+    return {
+      first:
+        all.length > 0 && listOf(all.slice(0, MOST_CHIPS), more, undone && tag("save", undone)),
+      rest: more && listOf(all.slice(MOST_CHIPS, Stories.MOST_CHANGES)),
+    };
+  }
+
+  /** What the verdict saved or found at stake, or what a report has named. */
+  function fileList({ action, project, files = [], fileCount = files.length }: Step): Part {
+    const names = files.map((file) => Files.nameIn(project, file));
+    if (fileCount > files.length) names.push(`and ${fileCount - files.length} more`);
+    const label = { saved: "Saved first", lost: "Lost" }[action] ?? "At stake";
     return (
       files.length > 0 &&
-      box(
-        "p",
-        small(labels[action] ?? "At stake"),
-        box("code.list", [...names, ...rest].join("\n")),
-      )
+      markup`<p>${small(label)}<code class="list">${names.join("\n")}</code></p>`
     );
   }
 
-  function rowKey({ id, action, ts }: Entry): string {
-    return `${id} ${action} ${ts}`;
+  function tagOf({ action, tool, report }: Step): Html {
+    if (!report) return tag(Markup.toneOf({ action, tool }), action);
+    return report.severity === "warning" ? tag("warn", "in doubt") : tag("lost", "lost");
   }
 
-  /** A path in the project, as it is named from the project's top. */
-  function shortPath(project: string, file: string): string {
-    return project && file.startsWith(`${project}/`) ? file.slice(project.length + 1) : file;
+  export function row(view: View, step: Step): Html {
+    const { id, ts, action, tool, rule, reason, cwd, project, changes, report } = step;
+    const { first, rest } = chips(step);
+    const hasChanged = changes.length > 0;
+    const verbs = [!!step.permit && "allow", hasChanged && "undo", hasChanged && "rewind"];
+    const folder = cwd !== project && `in ${Files.nameIn(project, cwd)}`;
+    return markup`<details id="${idOf(id, action, ts)}">
+      <summary><span class="line call">${small(Markup.timeOf(ts))}${tagOf(step)}
+        <code class="cut">${Log.titleOf(step)}</code>
+        ${step.subagent && tag("end", "subagent")}${step.hasFailed && tag("warn", "failed")}
+        ${small(rule ?? tool)}</span>${first}</summary>
+      <div class="more">${rest}
+        ${reason && action !== "lost" && markup`<p class="why">${withCode(reason)}</p>`}
+        ${report?.reason && markup`<p class="loss">${withCode(report.reason)}</p>`}
+        ${fileList(step)}${commands(id, verbs)}
+        ${hasChanged && markup`<div data-diff>${view.link("Show the diff", "/changes", { id })}</div>`}
+        <p>${small(dateOf(ts), rule, tool, folder)}</p>
+      </div></details>`;
   }
 
-  /** A file tool logs only its path, so the tool's name goes in front. */
-  function titleOf({ command, project, tool }: Entry): string {
-    const short = shortPath(project, command);
-    const isFileTool = short !== command && !/bash|shell|exec|command/i.test(tool);
-    return isFileTool ? `${tool} ${short}` : command || tool;
+  const LINE_KINDS: Record<string, string> = { "+": "added", "-": "removed", "@": "hunk" };
+
+  function fileDiff(view: View, { name, text, added, removed }: Patches.FilePatch): Html {
+    const { id, file } = view.query;
+    const lines = text.slice(Math.max(0, text.search(/^(@@|Binary|old mode)/m))).split(/\r?\n/);
+    const shown = lines.filter(Boolean).slice(0, file ? undefined : MOST_LINES);
+    const lineOf = (it: string): Html => markup`<span class="${LINE_KINDS[it[0]]}">${it}</span>`;
+    const isCut = !file && lines.length > MOST_LINES + 1;
+    const whole = view.link(`Show all ${counted(lines.length - 1, "line")}`, "/changes", {
+      id,
+      file: name,
+    });
+    return markup`<details class="diff" ${(file || text.length <= OPEN_CHARS) && "open"}>
+      <summary class="name">${name} ${small(added === undefined ? "binary" : `+${added} -${removed}`)}</summary>
+      <pre>${shown.map(lineOf)}</pre>${isCut && whole}</details>`;
   }
 
-  interface RowParts {
-    /** What the tag says, where that is not the entry's action. */
-    action?: string;
-    /** Seen at once. */
-    below?: Child;
-    /** Seen only when the row is open. */
-    inside(): Child[];
-  }
-
-  function row(state: State, entry: Entry, more: RowParts): Shape {
-    const { ts, tool, rule, reason, cwd, project } = entry;
-    const { action = entry.action } = more;
-    const key = rowKey(entry);
-    const heading = box(
-      "span.line.call",
-      small(timeOf(ts)),
-      tag(toneOf({ action, tool }), action),
-      box("code.cut", titleOf(entry)),
-      small(rule ?? tool),
-    );
-    const isOpen = state.opened.has(key);
-    const inside =
-      isOpen &&
-      box(
-        "div.more",
-        reason && box("p", withCode(reason)),
-        fileList(entry),
-        more.inside(),
-        box("p", small(dateOf(ts), rule, tool, cwd !== project && `in ${shortPath(project, cwd)}`)),
-      );
-    return shape(
-      "details",
-      { key, open: isOpen ? "" : undefined },
-      shape("summary", { "data-row": key }, heading, more.below),
-      inside,
-    );
-  }
-
-  // ---- The activity
-
-  function activityRow(state: State, entry: Entry): Shape {
-    const { id, action, permit } = entry;
-    const verbs = [Boolean(permit) && "allow", (action === "saved" || action === "lost") && "undo"];
-    return row(state, entry, { inside: () => [commandsFor(state, id, verbs)] });
-  }
-
-  function sessionGroup(state: State, calls: Entry[]): Shape {
-    const [latest] = calls;
-    const key = dotted("session", latest.project, latest.agent, latest.session);
-    const isShown = (call: Entry, index: number): boolean =>
-      index < 3 || toneOf(call) !== "pass" || state.opened.has(rowKey(call));
-    const shown = state.place.size > 0 || state.opened.has(key) ? calls : calls.filter(isShown);
-    const firstFolded = calls.find((call, index) => call !== shown[index]);
-    const strip = box(
-      "span.strip",
-      calls
-        .slice(0, 40)
-        .reverse()
-        .map((call) => box(`i.${toneOf(call)}`)),
-    );
-    const heading = box(
-      "h4.line",
-      box("span.cut.lead", latest.agent),
-      box("span.cut", small(latest.session, dateOf(latest.ts))),
-      strip,
-      sessionLink(latest, "Open session"),
-    );
-    const unfold = {
-      key: "unfold",
-      "data-unfold": key,
-      "data-first": firstFolded && rowKey(firstFolded),
-    };
-    const more =
-      firstFolded &&
-      shape("button.link", unfold, `Show ${calls.length - shown.length} more that passed`);
-    return shape(
-      "div",
-      { key },
-      heading,
-      shown.map((call) => activityRow(state, call)),
-      more,
-    );
-  }
-
-  function projectGroup(state: State, calls: Entry[]): Shape {
-    const [{ project }] = calls;
-    const heading = box(
-      "h3.line",
-      box("span.cut.lead", nameOf(project, state.overview?.projects ?? [])),
-      box("span.cut", small(project)),
-    );
-    const sessions = groupsOf(calls, (call) => dotted(call.agent, call.session));
-    return shape(
-      "article",
-      { key: project },
-      heading,
-      sessions.map((group) => sessionGroup(state, group)),
-    );
-  }
-
-  function emptyHint({ place, overview }: State): string {
-    if (place.size > 0) return "Nothing in the log matches.";
-    const isSetUp = overview?.status.agents.some((agent) => agent.guarded);
-    return isSetUp
-      ? "No activity yet. Start an agent, and its calls appear here."
-      : "No activity yet. Run guard init, then start an agent.";
-  }
-
-  function activity(state: State): Child[] {
-    if (!state.found) return [];
-    const { entries, more, damaged } = state.found;
-    const older =
-      state.limit < 5000
-        ? shape("button.link", { "data-older": "" }, "Show older")
-        : small("Search for older ones, or open their session.");
+  /** Each file folds by itself, so that a long one hides no other. */
+  export function diff(view: View, { patch, unshown }: Stories.Diff): Part {
+    const linkTo = (file: string): Html =>
+      markup`<p>${view.link(file, "/changes", { id: view.query.id, file })}</p>`;
     return [
-      ...groupsOf(entries, (call) => call.project).map((calls) => projectGroup(state, calls)),
-      entries.length === 0 && box("p.empty", emptyHint(state)),
-      more && shape("p.item", { key: "older" }, older),
-      damaged > 0 && box("p.item", small(`Skipped ${plural(damaged, "damaged line")}.`)),
+      patch.files.map((file) => fileDiff(view, file)),
+      patch.omitted.map((note) => markup`<p>${small(note)}</p>`),
+      unshown.length > 0 && [small("More files:"), unshown.map(linkTo)],
     ];
+  }
+}
+
+/** The dashboard's counts, and its cards on the state of guard. */
+namespace Cards {
+  const { HOUR, sum } = Basics;
+  const { ageOf, dateOf, line, markup, small, tag, toneOf, TONES } = Markup;
+  type Html = Markup.Html;
+  type Part = Markup.Part;
+  type View = Markup.View;
+  type Tally = Tallies.Tally;
+
+  /** What `guard status` says in each project on the page. The first is the dashboard's own folder. */
+  export type Reports = [project: string, report: Status.Report][];
+
+  const CHART_HOURS = 48;
+
+  const TILES = [
+    { label: "Calls", note: "with losses and findings" },
+    { label: "Stopped", tone: "stop", note: "blocked, or put to you" },
+    { label: "Saved", tone: "save", note: "before the call ran" },
+    { label: "Lost", tone: "lost", note: "found afterwards" },
+    { label: "Runs ended", tone: "end", note: "by the watchdog" },
+  ];
+
+  /** For each tone, how many entries there are in all, and in each hour of the chart. */
+  function countsOf(
+    { times }: Tally,
+    since: number,
+  ): Map<string, { total: number; hours: number[] }> {
+    const firstHour = Math.floor(Date.now() / HOUR) + 1 - CHART_HOURS;
+    const empty = () => ({ total: 0, hours: Array.from({ length: CHART_HOURS }, () => 0) });
+    const counts = new Map(Object.keys(TONES).map((tone) => [tone, empty()]));
+    for (const [action, all] of times) {
+      const own = Basics.remember(counts, toneOf({ action }), empty);
+      for (const time of all.filter((it) => !(it < since))) {
+        const hour = Math.floor(time / HOUR) - firstHour;
+        own.total++;
+        if (hour >= 0 && hour < CHART_HOURS) own.hours[hour]++;
+      }
+    }
+    return counts;
+  }
+
+  export function summary(view: View, tally: Tally, since: number): Html {
+    const counts = [...countsOf(tally, since)];
+    const tile = ({ label, tone, note }: (typeof TILES)[0]): Html => {
+      const total = sum(counts.map(([own, it]) => (own === (tone ?? own) ? it.total : 0)));
+      const address = view.address("/", { ...view.query, limit: "", action: tone && TONES[tone] });
+      return markup`<a id="count-${tone}" class="${tone ?? "pass"}" href="${address}">
+        <span class="line"><i></i>${label}</span><b>${total.toLocaleString("en")}</b>${small(note)}</a>`;
+    };
+    const stackAt = (hour: number, tones = counts.length): number =>
+      sum(counts.slice(0, tones).map(([, { hours }]) => hours[hour]));
+    const all = Array.from({ length: CHART_HOURS }, (_, hour) => hour);
+    const top = Math.max(1, ...all.map((hour) => stackAt(hour)));
+    const bar = (hour: number, [tone, { hours }]: (typeof counts)[0], at: number): Part =>
+      hours[hour] > 0 &&
+      markup`<rect class="${tone}" x="${hour}" width="0.85" y="${100 - (100 * stackAt(hour, at + 1)) / top}"
+        height="${Math.max(3, (100 * hours[hour]) / top)}"><title>${hours[hour]} ${TONES[tone]}</title></rect>`;
+    return markup`<section id="summary" data-list>
+      <div id="counts" data-list>${TILES.map(tile)}</div>
+      <svg id="chart" viewBox="0 0 ${CHART_HOURS} 100" preserveAspectRatio="none" role="img"
+        aria-label="Calls in each of the last 48 hours">
+        ${all.map((hour) => counts.map((count, at) => bar(hour, count, at)))}</svg>
+      <p id="axis">${["48 hours ago", "24 hours ago", "now"].map((it) => small(it))}</p></section>`;
+  }
+
+  /** What holds everywhere is said once, and what holds in one project is said with its name. */
+  export function problems(view: View, reports: Reports): Html {
+    const noticesOf = ({
+      problems: faults,
+      notes,
+      pausedUntil,
+      store,
+    }: Status.Report): string[][] => {
+      const uncovered = Basics.counted(store.uncovered.length, "path");
+      const warnings = [
+        pausedUntil && `guard is paused until ${dateOf(pausedUntil)}. To end that: guard resume`,
+        store.uncovered.length > 0 && `Checkpoints do not cover ${uncovered}; see guard status.`,
+      ];
+      return [
+        ...faults.map((text) => ["stop", text]),
+        ...warnings.flatMap((text) => (text ? [["warn", text]] : [])),
+        ...notes.map((text) => ["pass", text]),
+      ];
+    };
+    const all = reports.flatMap(([project, it]) =>
+      noticesOf(it).map(([tone, text]) => ({ project, tone, text })),
+    );
+    const notices = [...Basics.groupBy(all, ({ text }) => text).values()].map((same) => {
+      const names = same.map(({ project }) => view.nameOf(project));
+      const where = same.length < reports.length && `In ${Basics.listed(names)}: `;
+      return markup`<p class="notice ${same[0].tone}">${where}${same[0].text}</p>`;
+    });
+    return markup`<div id="problems">${notices}</div>`;
+  }
+
+  function runCard(run: Watchdog.Summary): Html {
+    const { session, call, callSince, tokens, maxTokens, costUsd, isEstimate } = run;
+    const share = maxTokens && `context ${Math.round((100 * tokens) / maxTokens)}% full`;
+    const context = tokens > 0 && (share || Basics.counted(tokens, "token"));
+    const cost = costUsd > 0 && `$${costUsd.toFixed(2)}${isEstimate ? ", estimated" : ""}`;
+    return markup`<div class="item">
+      ${line(session, small(callSince ? `for ${ageOf(callSince)}` : "between calls"))}
+      <p class="cut"><code>${call}</code></p>${small(context, cost)}</div>`;
+  }
+
+  function watchdogCard({ watchdog, watchdogStarts }: Status.Report): Part {
+    const start = watchdogStarts ? "It starts with an agent's next call, or" : "Start it";
+    if (!watchdog) return small(`Not running. ${start} with guard watch.`);
+    const adapters = watchdog.adapters.map(({ type, connected, problem }) => [
+      line(type, connected ? tag("save", "watching") : tag("warn", "offline")),
+      small(problem),
+    ]);
+    const runs = watchdog.sessions.map(runCard);
+    return [adapters, runs.length ? runs : small("No agent is running.")];
+  }
+
+  function findingsCard(view: View, { findings }: Tally): Part {
+    const card = (entry: Log.Entry): Html => {
+      const { rule, action, command, agent, session, project, ts } = entry;
+      const where = small(agent, project && view.nameOf(project), dateOf(ts));
+      return markup`<div class="item">${line(rule, tag(toneOf(entry), action))}${small(command)}
+        ${line(where, session && view.link("Open session", "/session", { agent, session }))}</div>`;
+    };
+    return findings.length
+      ? findings.map(card)
+      : small("No stuck, looping or runaway agent so far.");
+  }
+
+  function agentsCard(view: View, { firedAt }: Tally, reports: Reports): Part {
+    const fired = (name: string): Part =>
+      firedAt.has(name) && small(`${ageOf(`${firedAt.get(name)}`)} ago`);
+    const { agents } = reports[0][1];
+    const known = agents.map(({ name, title }) => {
+      const off = reports.filter(([, it]) =>
+        it.agents.some((row) => row.name === name && !row.guarded),
+      );
+      const where = off.length < reports.length && off.map(([project]) => view.nameOf(project));
+      const state = off.length ? tag("stop", "NOT GUARDED") : tag("save", "guarded");
+      return [
+        line(title, fired(name), state),
+        where && where.length > 0 && small(`in ${Basics.listed(where)}`),
+      ];
+    });
+    const others = [...firedAt.keys()].filter((name) => !agents.some((it) => it.name === name));
+    const rows = [
+      ...known,
+      ...others.map((name) => line(name, fired(name), tag("pass", "in the log"))),
+    ];
+    return rows.length ? rows : small("No agent was found.");
+  }
+
+  /** A project's own rule stands with that project's name, and counts only the hits there. */
+  function rulesCard(view: View, { hits }: Tally, reports: Reports, chosen?: string): Part {
+    const shown = reports.filter(([project]) => project === (chosen ?? project));
+    const all = (shown.length ? shown : reports.slice(0, 1)).flatMap(([project, { rules }]) =>
+      rules.map((rule) => ({ ...rule, project })),
+    );
+    const groups = Basics.groupBy(
+      all,
+      ({ name, layer, severity }) => `${name} ${layer} ${severity}`,
+    );
+    const rows = [...groups.values()].map((same) => {
+      const [{ name, layer, severity }] = same;
+      const isOwn = layer === "project" || layer === "untrusted";
+      const own = Basics.unique(same.map(({ project }) => project));
+      const counted = isOwn || chosen ? own : [...hits.keys()];
+      const count = sum(counted.map((project) => hits.get(project)?.get(name) ?? 0));
+      const where = isOwn && Basics.listed(own.map((project) => view.nameOf(project)));
+      return {
+        count,
+        row: line(name, small(where, layer, severity), markup`<code>${count}</code>`),
+      };
+    });
+    return rows.sort((one, other) => other.count - one.count).map(({ row }) => row);
+  }
+
+  /** With `chosen`, the rules and their hits are those of that project. */
+  export function aside(view: View, whole: Tally, reports: Reports, chosen?: string): Html {
+    const card = (id: string, title: string, body: Part): Html =>
+      markup`<section><h2>${title}</h2><div id="${id}" ${id === "rules" && markup`tabindex="0"`}>${body}</div></section>`;
+    return markup`<aside>
+      ${card("watch", "Watchdog", watchdogCard(reports[0][1]))}
+      ${card("findings", "Findings", findingsCard(view, whole))}
+      ${card("agents", "Agents", agentsCard(view, whole, reports))}
+      ${card("rules", "Rules and hits", rulesCard(view, whole, reports, chosen))}</aside>`;
+  }
+}
+
+/** The dashboard's three pages: all activity, one session, and what one turn or call changed. */
+namespace Pages {
+  const { HOUR, counted, groupBy } = Basics;
+  const { dateOf, idOf, markup, small } = Markup;
+  type Html = Markup.Html;
+  type Part = Markup.Part;
+  type View = Markup.View;
+  type Step = Stories.Step;
+
+  /** The main part of a page, and the projects that it speaks of. */
+  export interface Content {
+    body: Part;
+    projects: string[];
+  }
+
+  const ROWS = { first: 200, more: 500, most: 5000 };
+  /** So many of a session's latest turns are open, and of a longer turn only what matters is shown. */
+  const OPEN_TURNS = 5;
+  const LONG_TURN = 30;
+
+  export function filterOf({ env, query }: View): Log.Filter {
+    const { text, project, agent, action, since } = query;
+    const hours = Number(since);
+    const from = hours > 0 && hours < 1e6 ? new Date(Date.now() - hours * HOUR).toISOString() : "";
+    const fields = Object.entries({ text, project, agent, action, since: from });
+    return Stories.withJournals(env, Object.fromEntries(fields.filter(([, value]) => value)));
+  }
+
+  function matters(step: Step): boolean {
+    return Markup.toneOf(step) !== "pass" || step.changes.length > 0 || step.hasFailed;
+  }
+
+  function heading(
+    level: "h3" | "h4",
+    id: string,
+    lead: string,
+    facts: Part,
+    ...rest: Part[]
+  ): Html {
+    return markup`<${level} id="${id}-head" class="line"><span class="cut lead">${lead}</span>
+      <span class="cut">${facts}</span>${rest}</${level}>`;
+  }
+
+  // ---- All activity
+
+  function select(view: View, name: string, label: string, choices: string[][]): Html {
+    const chosen = view.query[name] ?? "";
+    const isListed = choices.some(([value]) => value === chosen);
+    const option = ([value, text]: string[]): Html =>
+      markup`<option value="${value}" ${value === chosen && "selected"}>${text}</option>`;
+    const options = [...choices, ...(isListed ? [] : [[chosen, chosen]])].map(option);
+    return markup`<select name="${name}" aria-label="${label}">${options}</select>`;
+  }
+
+  const ACTIONS = [
+    ["", "All actions"],
+    ...["Allowed", "Logged", "Warned", "Saved"].map((it) => [it.toLowerCase(), it]),
+    [Markup.TONES.stop, "Stopped"],
+    ...["Asked", "Blocked", "Lost"].map((it) => [it.toLowerCase(), it]),
+    [Markup.TONES.end, "Runs ended"],
+  ];
+  const AGES = [
+    ["", "Any time"],
+    ["1", "Last hour"],
+    ["24", "Last day"],
+    ["168", "Last week"],
+  ];
+
+  export function form(view: View, agents: string[]): Html {
+    const projects = view.projects.map((project) => [project, view.nameOf(project)]);
+    return markup`<form role="search" autocomplete="off" action="/">
+      <input type="hidden" name="token" value="${view.query.token}">
+      <input name="text" type="search" aria-label="Search" value="${view.query.text}"
+        placeholder="Search the whole log (press /)">
+      ${select(view, "project", "Project", [["", "All projects"], ...projects])}
+      ${select(view, "agent", "Agent", [["", "All agents"], ...agents.map((it) => [it, it])])}
+      ${select(view, "action", "Action", ACTIONS)}${select(view, "since", "Time", AGES)}
+      <button>Find</button></form>`;
+  }
+
+  function sessionGroup(view: View, steps: Step[], isFiltered: boolean): Html {
+    const [{ project, agent, session, ts }] = steps;
+    const id = idOf(project, agent, session);
+    const shown = steps.filter((step, at) => isFiltered || !session || at < 3 || matters(step));
+    const marks = steps.slice(0, 40).map((step) => markup`<i class="${Markup.toneOf(step)}"></i>`);
+    const strip = markup`<span class="strip">${marks.reverse()}</span>`;
+    const link = (text: string): Part => session && view.link(text, "/session", { agent, session });
+    const folded = steps.length - shown.length;
+    return markup`<div id="${id}" data-list>
+      ${heading("h4", id, agent, small(session, dateOf(ts)), strip, link("Open session"))}
+      ${shown.map((step) => Rows.row(view, step))}
+      ${folded > 0 && markup`<p id="${id}-more">${link(`Show ${folded} more that passed`)}</p>`}</div>`;
+  }
+
+  export function activity(view: View, filter: Log.Filter, isSetUp: boolean): Content {
+    const limit = Math.min(Number(view.query.limit) || ROWS.first, ROWS.most);
+    const { entries, more, damaged } = Log.latest(view.env, filter, limit);
+    const isFiltered = Object.keys(filter).length > 0;
+    const byProject = groupBy(
+      Stories.stepsOf(view.env, entries.reverse()).reverse(),
+      (it) => it.project,
+    );
+    const groups = [...byProject].map(([project, steps]) => {
+      const sessions = [...groupBy(steps, ({ agent, session }) => `${agent} ${session}`).values()];
+      return markup`<article id="${idOf(project)}" data-list>
+        ${heading("h3", idOf(project), view.nameOf(project), small(project))}
+        ${sessions.map((own) => sessionGroup(view, own, isFiltered))}</article>`;
+    });
+    const next = isSetUp
+      ? "Start an agent, and its calls appear here."
+      : "Run guard init, then start an agent.";
+    const hint = isFiltered ? "Nothing in the log matches." : `No activity yet. ${next}`;
+    const longer = view.address("/", { ...view.query, limit: `${limit + ROWS.more}` });
+    const last = entries.at(0) && idOf(entries[0].id, entries[0].action, entries[0].ts);
+    const older =
+      limit < ROWS.most
+        ? markup`<a class="link" href="${longer}#${last}">Show older</a>`
+        : small("Search for older ones, or open their session.");
+    const skipped = small(`Skipped ${counted(damaged, "damaged line")}.`);
+    const body = [
+      groups.length ? groups : markup`<p id="empty" class="empty">${hint}</p>`,
+      more && markup`<p id="older" class="item">${older}</p>`,
+      damaged > 0 && markup`<p id="damaged" class="item">${skipped}</p>`,
+    ];
+    return { body, projects: [...byProject.keys()] };
   }
 
   // ---- One session
 
-  function changeList({ changes, changeCount, lost, isUndone }: Stories.Step, most: number): Child {
-    const chip = ({ name, kind }: Stories.FileChange): Shape =>
-      box(
-        `span.file.${lost.includes(name) ? "lost" : kind.split(" ")[0]}`,
-        box("em", lost.includes(name) ? "lost" : kind),
-        ` ${name}`,
-      );
-    const isLost = ({ name }: Stories.FileChange): number => Number(lost.includes(name));
-    const shown = changes.toSorted((one, other) => isLost(other) - isLost(one)).slice(0, most);
-    const rest = changeCount > shown.length && small(`and ${changeCount - shown.length} more`);
-    return (
-      changeCount > 0 && box("span.files", shown.map(chip), rest, isUndone && tag("save", "undone"))
-    );
+  function turnsOf({ env }: View, key: Sessions.Key): Stories.Turn[] {
+    const entries = [...Log.search(env, key)].filter(Basics.isDefined);
+    return Stories.turnsOf(env, entries.filter(({ session }) => session === key.session).reverse());
   }
 
-  function diffLine(text: string): Shape {
-    const kinds: Record<string, string> = { "+": "added", "-": "removed", "@": "hunk" };
-    const isHeader = text.startsWith("diff --git ");
-    return box(
-      `span.${isHeader ? "name" : (kinds[text[0]] ?? "context")}`,
-      `${isHeader ? text.replace(/^.* "?[ab]\/|"$/g, "") : text}\n`,
-    );
-  }
-
-  /** A patch with its deleted files first and its new ones last. */
-  function deletedFirst(text: string): string {
-    const rank = (file: string): number => {
-      if (/^deleted file mode /m.test(file)) return 0;
-      return /^new file mode /m.test(file) ? 2 : 1;
-    };
-    const files = text.split(/^(?=diff --git )/m);
-    return files.toSorted((one, other) => rank(one) - rank(other)).join("");
-  }
-
-  function diffOf(patched: Patches.Patch | null | undefined): Child[] {
-    if (!patched) {
-      return [
-        small(
-          patched === undefined ? "Reading the diff." : "guard no longer has this call's files.",
-        ),
-      ];
-    }
-    const text = deletedFirst(patched.text).replace(
-      /^(index |(new|deleted) file mode ).*\n(--- .*\n\+\+\+ .*\n)?/gm,
-      "",
-    );
-    const lines = text.split(/\r?\n/).filter(Boolean);
-    const rest =
-      lines.length > 2000 && small(`${plural(lines.length - 2000, "more line")} are left out.`);
-    return [
-      lines.length > 0 && box("pre.diff", lines.slice(0, 2000).map(diffLine)),
-      rest,
-      ...patched.omitted.map((note) => small(note)),
-    ];
-  }
-
-  function stepRow(state: State, step: Stories.Step): Shape {
-    const { id, permit, canUndo, changeCount, lostReason } = step;
-    const inside = (): Child[] => [
-      lostReason && box("p.loss", withCode(lostReason)),
-      commandsFor(state, id, [
-        Boolean(permit) && "allow",
-        canUndo && "undo",
-        changeCount > 0 && "rewind",
-      ]),
-      ...(changeCount > 0 ? diffOf(state.patches.get(id)) : []),
-    ];
-    const below = changeList(step, state.opened.has(rowKey(step)) ? step.changes.length : 6);
-    return row(state, step, { action: lostReason && "lost", below, inside });
-  }
-
-  function turnGroup(
-    state: State,
-    { startedAt, steps, fileCount, rewindId }: Stories.Turn,
-    index: number,
-  ): Shape {
+  /** A folded turn shows only its heading. */
+  function turnGroup(view: View, turn: Stories.Turn, number: number, shown?: Step[]): Html {
+    const { id, prompt, steps, fileCount } = turn;
+    const key = idOf("turn", id);
+    const losses = steps.filter((step) => step.report).length;
+    const changed = `${counted(fileCount, "file")} changed`;
     const facts = small(
-      dateOf(startedAt),
-      plural(steps.length, "call"),
-      `${plural(fileCount, "file")} changed`,
+      dateOf(steps[0].ts),
+      counted(steps.length, "call"),
+      changed,
+      losses > 0 && `${losses} with a loss`,
     );
-    const heading = box(
-      "h3.line",
-      box("span.cut.lead", `Turn ${index + 1}`),
-      box("span.cut", facts),
-    );
-    const back =
-      rewindId &&
-      box(
-        "div.back",
-        small("To go back to before this turn:"),
-        commandsFor(state, rewindId, ["rewind", "diff"]),
-      );
-    return shape(
-      "article",
-      { key: `turn ${index}` },
-      heading,
-      steps.map((step) => stepRow(state, step)),
-      back,
-    );
+    const isWhole = view.query.id === id;
+    const what =
+      shown?.length === steps.length ? "Open turn" : `Open all ${counted(steps.length, "call")}`;
+    const mayGoBack = shown && steps.some((step) => step.changes.length > 0);
+    const back = markup`<div id="${key}-back" class="back">${small("To go back to before this turn:")}
+      ${Rows.commands(id, ["rewind", "diff"])}</div>`;
+    return markup`<article id="${key}" data-list>
+      ${heading("h3", key, `Turn ${number}`, facts, !isWhole && view.link(what, "/changes", { id }))}
+      ${prompt && markup`<blockquote id="${key}-prompt">${prompt}</blockquote>`}
+      ${shown?.map((step) => Rows.row(view, step))}${mayGoBack && back}</article>`;
   }
 
-  function sessionView(state: State): Child[] {
-    const { place, turns, overview } = state;
-    const projects = new Set(turns?.flatMap(({ steps }) => steps.map((step) => step.project)));
-    const names = [...projects]
-      .filter(Boolean)
-      .map((project) => nameOf(project, overview?.projects ?? []));
-    const agent = place.get("agent") ?? "A session";
-    const known = overview?.status.agents.find(({ name }) => name === agent);
-    const title = box(
-      "h2.title",
-      `${known?.title ?? agent}${names.length ? ` in ${names.join(", ")}` : ""}`,
-    );
-    return [
-      box(
-        "div",
-        shape("a.link", { href: "#" }, "\u2190 All activity"),
-        title,
-        small(`Session ${place.get("session")}`),
-      ),
-      ...(turns ?? []).map((turn, index) => turnGroup(state, turn, index)),
-      turns?.length === 0 && box("p.empty", "The log has nothing of this session."),
-    ];
+  function title(back: Html, text: string, facts: Part): Html {
+    return markup`<div id="title">${back}<h2 class="title">${text}</h2>${facts}</div>`;
   }
 
-  // ---- The counts and the cards
-
-  function totalOf(counts: Overviews.Counts, tone?: string): number {
-    const chosen = Object.entries(counts).filter(
-      ([action]) => !tone || toneOf({ action }) === tone,
-    );
-    return chosen.reduce((total, [, count]) => total + count, 0);
+  function projectsIn(steps: Step[]): string[] {
+    return Basics.unique(steps.map(({ project }) => project)).filter(Boolean);
   }
 
-  function tiles({ actions }: Overview): Shape[] {
-    const kinds = [
-      { label: "Calls", note: "with losses and findings" },
-      { label: "Stopped", tone: "stop", note: "blocked, or put to you" },
-      { label: "Saved", tone: "save", note: "before the call ran" },
-      { label: "Lost", tone: "lost", note: "found afterwards" },
-      { label: "Runs ended", tone: "end", note: "by the watchdog" },
-    ];
-    return kinds.map(({ label, tone, note }) => {
-      const total = box("b", totalOf(actions, tone).toLocaleString());
-      return shape(
-        `button.${tone ?? "pass"}`,
-        { "data-action": tone ? tones()[tone] : "" },
-        box("span.line", box("i"), label),
-        total,
-        small(note),
+  export function oneSession(view: View): Content {
+    const { agent = "", session = "" } = view.query;
+    const turns = turnsOf(view, { agent, session });
+    const projects = projectsIn(turns.flatMap(({ steps }) => steps));
+    const where = projects.length ? ` in ${projects.map((it) => view.nameOf(it)).join(", ")}` : "";
+    const groups = turns.map((turn, at) => {
+      const isShown = (step: Step, index: number): boolean =>
+        turn.steps.length <= LONG_TURN || matters(step) || index >= turn.steps.length - 3;
+      const isOpen = at >= turns.length - OPEN_TURNS;
+      return turnGroup(view, turn, at + 1, isOpen ? turn.steps.filter(isShown) : undefined);
+    });
+    const name = `${Agents.named(agent).title || "A session"}${where}`;
+    const none = markup`<p id="empty" class="empty">The log has nothing of this session.</p>`;
+    const head = title(view.link("\u2190 All activity", "/"), name, small(`Session ${session}`));
+    return { body: [head, groups.length ? groups : none], projects };
+  }
+
+  // ---- What a turn or a call changed
+
+  /** The command itself makes the plan, so that the page cannot promise anything else. */
+  function rewindPlan({ env }: View, id: string, project: string): Promise<string> {
+    const cwd = Files.isFolder(project) ? project : "/";
+    const options = { cwd, env: { ...env.variables, HOME: env.home }, timeout: Basics.MINUTE };
+    return new Promise((resolve) => {
+      const args = [__filename, "rewind", "--dry-run", "--", id];
+      childProcess.execFile(process.execPath, args, options, (_, stdout, stderr) =>
+        resolve(stdout + stderr),
       );
     });
   }
 
-  function chart({ hours }: Overview): Shape[] {
-    const top = Math.max(...hours.map(({ counts }) => totalOf(counts)));
-    return hours.map(({ hour, counts }) => {
-      const bar = (tone: string): Child =>
-        totalOf(counts, tone) > 0 &&
-        shape(`i.${tone}`, { height: `${(100 * totalOf(counts, tone)) / top}%` });
-      const title = dotted(
-        dateOf(hour),
-        ...Object.entries(counts).map(([action, count]) => `${count} ${action}`),
-      );
-      return shape("div", { title }, Object.keys(tones()).map(bar));
-    });
-  }
-
-  function runCard({
-    session: name,
-    call,
-    callSince,
-    tokens,
-    maxTokens,
-    costUsd,
-    isEstimate,
-  }: Watchdog.Summary): Shape {
-    const context =
-      tokens > 0 &&
-      (maxTokens
-        ? `context ${Math.round((100 * tokens) / maxTokens)}% full`
-        : plural(tokens, "token"));
-    const cost = costUsd > 0 && `$${costUsd.toFixed(2)}${isEstimate ? ", estimated" : ""}`;
-    return box(
-      "div.item",
-      line(name, small(callSince ? `for ${ageOf(callSince)}` : "between calls")),
-      box("p.cut", box("code", call)),
-      small(context, cost),
-    );
-  }
-
-  function watchCard({ status: { watchdog, agents } }: Overview): Child[] {
-    if (!watchdog) {
-      const startsItself = agents.some((agent) => agent.guarded);
-      return [
-        small(
-          startsItself
-            ? "Not running. It starts with an agent's next call, or with guard watch."
-            : "Not running. Start it with guard watch.",
+  export async function changes(view: View): Promise<Content> {
+    const { id = "", file, inline } = view.query;
+    const { agent = "", session = "" } = Log.findCallOrTurn(view.env, id) ?? {};
+    const turns = agent ? turnsOf(view, { agent, session }) : [];
+    const at = turns.findIndex((it) => it.id === id || it.steps.some((step) => step.id === id));
+    const gone = markup`<p id="diff" class="empty">The log has no call or turn with this id.</p>`;
+    if (at < 0) return { body: gone, projects: [] };
+    const turn = turns[at];
+    const steps = turn.steps.filter((step) => turn.id === id || step.id === id);
+    const projects = projectsIn(steps);
+    const diffs = projects.map((project) =>
+      Rows.diff(
+        view,
+        Stories.diffOf(
+          view.env,
+          steps.filter((it) => it.project === project),
+          file,
         ),
-      ];
-    }
-    const adapters = watchdog.adapters.map(({ type, connected, problem }) =>
-      box(
-        "div",
-        line(type, connected ? tag("save", "watching") : tag("warn", "offline")),
-        small(problem),
       ),
     );
-    return [
-      ...adapters,
-      ...watchdog.sessions.map(runCard),
-      watchdog.sessions.length === 0 && small("No agent is running."),
+    const diff = markup`<div id="diff">${diffs}</div>`;
+    if (inline) return { body: diff, projects: [] };
+    const hasChanged = steps.some((step) => step.changes.length > 0);
+    const plan = hasChanged && /^\w+$/.test(id) && (await rewindPlan(view, id, projects[0]));
+    const back = view.link("\u2190 The session", "/session", { agent, session });
+    const body = [
+      title(back, turn.id === id ? "One turn" : "One call", small(`Session ${session}`)),
+      turnGroup(view, turn, at + 1, steps),
+      plan &&
+        markup`<article id="plan"><h3>What guard rewind ${id} would take and leave</h3><pre>${plan}</pre></article>`,
+      hasChanged && markup`<article id="changes"><h3>What changed</h3>${diff}</article>`,
     ];
-  }
-
-  function findingsCard({ findings, projects }: Overview): Child[] {
-    const card = (entry: Entry): Shape => {
-      const { rule, action, command, agent, project, ts } = entry;
-      const where = box(
-        "p.line",
-        box("span.cut", small(agent, project && nameOf(project, projects), dateOf(ts))),
-        sessionLink(entry, "Open session"),
-      );
-      return shape(
-        "div.item",
-        { key: rowKey(entry) },
-        line(rule, tag(toneOf(entry), action)),
-        small(command),
-        where,
-      );
-    };
-    return findings.length
-      ? findings.map(card)
-      : [small("No stuck, looping or runaway agent so far.")];
-  }
-
-  function agentsCard({ status, agents }: Overview): Child[] {
-    const fired = (name: string): Child => {
-      const time = agents.find((agent) => agent.name === name)?.fired;
-      return time && small(`${ageOf(time)} ago`);
-    };
-    const known = status.agents.map(({ name, title, guarded }) =>
-      line(title, fired(name), guarded ? tag("save", "guarded") : tag("stop", "NOT GUARDED")),
-    );
-    const others = agents.filter(({ name }) => !status.agents.some((agent) => agent.name === name));
-    const rows = [
-      ...known,
-      ...others.map(({ name }) => line(name, fired(name), tag("pass", "in the log"))),
-    ];
-    return rows.length ? rows : [small("No agent was found.")];
-  }
-
-  function rulesCard({ status, hits }: Overview): Shape[] {
-    const counts = new Map(Object.entries(hits));
-    const rules = status.rules.toSorted(
-      (one, other) => (counts.get(other.name) ?? 0) - (counts.get(one.name) ?? 0),
-    );
-    return rules.map(({ name, layer, severity }) =>
-      line(name, small(layer, severity), box("code", `${counts.get(name) ?? 0}`)),
-    );
-  }
-
-  function problemsCard({ status: { problems, notes, pausedUntil, store } }: Overview): Child[] {
-    return [
-      ...problems.map((problem) => box("p.notice.stop", problem)),
-      pausedUntil &&
-        box(
-          "p.notice.warn",
-          `guard is paused until ${dateOf(pausedUntil)}. To end that: guard resume`,
-        ),
-      ...notes.map((note) => box("p.notice.pass", note)),
-      store.uncovered.length > 0 &&
-        box(
-          "p.notice.warn",
-          `Checkpoints do not cover ${plural(store.uncovered.length, "path")}; see guard status.`,
-        ),
-    ];
-  }
-
-  function options(
-    all: string,
-    chosen: string | null,
-    choices: [value: string, label: string][],
-  ): Shape[] {
-    const missing: typeof choices =
-      chosen && !choices.some(([value]) => value === chosen) ? [[chosen, chosen]] : [];
-    return [["", all], ...choices, ...missing].map(([value, label]) =>
-      shape("option", { key: value, value }, label),
-    );
-  }
-
-  // ---- The page
-
-  class App {
-    private readonly state: State = {
-      place: new URLSearchParams(),
-      patches: new Map(),
-      opened: new Set(),
-      copied: new Set(),
-      limit: 200,
-    };
-    private readonly form = document.forms[0];
-    /** The place as the server takes it, with its age turned into a time. */
-    private filter: Record<string, string> = {};
-    private version = "";
-    private typing?: ReturnType<typeof setTimeout>;
-    private isTyping = false;
-
-    start(): void {
-      addEventListener("popstate", () => this.arrive());
-      addEventListener("click", (event) => this.click(event));
-      addEventListener("keydown", (event) => this.focusSearch(event));
-      this.form.addEventListener("submit", (event) => event.preventDefault());
-      this.form.addEventListener("input", ({ target }) => {
-        const isText = target instanceof HTMLInputElement;
-        clearTimeout(this.typing);
-        this.typing = setTimeout(() => this.go(isText), isText ? 150 : 0);
-      });
-      this.arrive();
-      this.poll();
-    }
-
-    private get isInSession(): boolean {
-      return this.state.place.has("session");
-    }
-
-    private control(name: string): HTMLInputElement {
-      return this.form.elements.namedItem(name) as HTMLInputElement;
-    }
-
-    private focusSearch(event: KeyboardEvent): void {
-      if (event.key !== "/" || event.target === this.control("text")) return;
-      event.preventDefault();
-      this.control("text").select();
-    }
-
-    /** Puts the form into the address. A search that is being typed is one step of the history. */
-    private go(isText: boolean): void {
-      const fields = [...new FormData(this.form)].map(([name, value]) => [name, String(value)]);
-      const address = `#${new URLSearchParams(fields.filter(([, value]) => value))}`;
-      if (isText && this.isTyping) history.replaceState(null, "", address);
-      else history.pushState(null, "", address);
-      this.arrive();
-      this.isTyping = isText;
-    }
-
-    /** Shows what the address says. */
-    private arrive(): void {
-      const { state } = this;
-      const wasInSession = this.isInSession;
-      state.place = new URLSearchParams(location.hash.slice(1));
-      state.limit = 200;
-      state.turns = undefined;
-      state.opened.clear();
-      state.patches.clear();
-      const hours = Number(state.place.get("since"));
-      const since =
-        hours > 0 && hours < 1e6 ? new Date(Date.now() - hours * 3_600_000).toISOString() : "";
-      this.filter = { ...Object.fromEntries(state.place), since };
-      this.version = "";
-      this.isTyping = false;
-      document.body.classList.toggle("in-session", this.isInSession);
-      if (this.isInSession !== wasInSession) state.found = undefined;
-      this.draw();
-      for (const name of ["text", "project", "agent", "action", "since"]) {
-        const value = state.place.get(name) ?? "";
-        if (this.control(name).value !== value) this.control(name).value = value;
-      }
-      this.refresh();
-    }
-
-    private click(event: MouseEvent): void {
-      const target =
-        event.target instanceof Element
-          ? event.target.closest<HTMLElement>("button, summary")
-          : null;
-      const { copy, row: key, unfold, first, action, older } = target?.dataset ?? {};
-      if (copy) this.copy(copy);
-      if (unfold) this.unfold(unfold, first);
-      if (older !== undefined) this.showOlder();
-      if (key) {
-        event.preventDefault();
-        this.toggle(key);
-      }
-      if (action === undefined) return;
-      this.control("action").value = action;
-      this.go(false);
-    }
-
-    private async copy(command: string): Promise<void> {
-      await navigator.clipboard.writeText(command);
-      this.state.copied = new Set([command]);
-      this.draw();
-    }
-
-    private focusRow(key?: string): void {
-      document
-        .querySelector<HTMLElement>(`summary[data-row="${CSS.escape(key ?? "")}"]`)
-        ?.focus({ preventScroll: true });
-    }
-
-    private unfold(key: string, firstRow?: string): void {
-      this.state.opened.add(key);
-      this.draw();
-      this.focusRow(firstRow);
-    }
-
-    private async showOlder(): Promise<void> {
-      this.state.limit += 500;
-      this.version = "";
-      await this.refresh();
-      if (document.activeElement === document.body) {
-        [...document.querySelectorAll("summary")].at(-1)?.focus();
-      }
-    }
-
-    private toggle(key: string): void {
-      const { opened } = this.state;
-      if (!opened.delete(key)) opened.add(key);
-      this.draw();
-      if (this.isInSession) this.refresh();
-    }
-
-    /** Reads the diff of each open call that has changed something. */
-    private async fetchPatches(): Promise<void> {
-      const { turns = [], opened, patches } = this.state;
-      for (const step of turns.flatMap(({ steps }) => steps)) {
-        const { id, changeCount } = step;
-        if (changeCount > 0 && opened.has(rowKey(step)) && !patches.has(id)) {
-          patches.set(id, await this.ask<Patches.Patch | null>("/diff", { id }, 30_000));
-        }
-      }
-    }
-
-    private async ask<T>(
-      route: string,
-      query: Record<string, string>,
-      patienceMs: number,
-    ): Promise<T> {
-      const response = await fetch(`${route}${location.search}&${new URLSearchParams(query)}`, {
-        signal: AbortSignal.timeout(patienceMs),
-      });
-      if (!response.ok) {
-        throw new Error(response.status === 403 ? "refused" : await response.text());
-      }
-      return response.json();
-    }
-
-    private async poll(): Promise<void> {
-      await this.refresh();
-      setTimeout(() => this.poll(), 400);
-    }
-
-    private async refresh(): Promise<void> {
-      const { filter, state } = this;
-      try {
-        const overview = await this.ask<Overview>("/overview", { ...filter, action: "" }, 3000);
-        if (filter !== this.filter) return;
-        state.overview = overview;
-        const { turns } = state;
-        const patchCount = state.patches.size;
-        if (overview.version !== this.version) await this.fetchRows(overview.version);
-        await this.fetchPatches();
-        this.say(overview.counting ? tag("warn", "Counting") : tag("save", "Live"));
-        // A session may have thousands of rows, so it is drawn only when it has changed.
-        const isSameSession = turns && turns === state.turns && patchCount === state.patches.size;
-        if (isSameSession) this.drawCards(overview);
-        else this.draw();
-      } catch (error) {
-        this.version = "";
-        this.say(box("span.notice.stop", this.explain(error as Error)));
-      }
-    }
-
-    private explain({ name, message }: Error): string {
-      if (message === "refused") {
-        return "Disconnected: the dashboard was restarted. Open the new address that it printed.";
-      }
-      if (name === "TimeoutError") return "Not answering: what you see may be out of date.";
-      return name === "TypeError"
-        ? "Disconnected. If you have restarted guard dashboard, open the new address that it printed."
-        : message;
-    }
-
-    private async fetchRows(version: string): Promise<void> {
-      const { filter, state } = this;
-      const query = { ...filter, limit: `${state.limit}` };
-      const turns = this.isInSession
-        ? await this.ask<Stories.Turn[]>("/session", query, 30_000)
-        : undefined;
-      const found = turns ? undefined : await this.ask<Log.Page>("/activity", query, 30_000);
-      if (filter !== this.filter) return;
-      // An open row stays, though newer calls have pushed it off the page.
-      const keys = new Set(found?.entries.map(rowKey));
-      const isPushedOff = (entry: Entry): boolean =>
-        state.opened.has(rowKey(entry)) && !keys.has(rowKey(entry));
-      if (found?.more) found.entries.push(...(state.found?.entries.filter(isPushedOff) ?? []));
-      state.turns = turns;
-      state.found = found;
-      this.version = version;
-    }
-
-    private say(status: Shape): void {
-      this.fill("live", [status]);
-    }
-
-    private fill(id: string, children: Child[], pinned: Element | null = null): void {
-      patch(document.getElementById(id) as HTMLElement, children, pinned);
-    }
-
-    /** The row that the reader is at: the one with the focus, or else an open one in sight. */
-    private pinnedRow(): Element | null {
-      const isInSight = (element: Element): boolean => {
-        const { top, bottom } = element.getBoundingClientRect();
-        return bottom > 0 && top < innerHeight;
-      };
-      const rows = [
-        document.activeElement?.closest("details[open]"),
-        ...document.querySelectorAll("details[open]"),
-      ];
-      return rows.find((each) => each && isInSight(each)) ?? null;
-    }
-
-    private draw(): void {
-      const { state } = this;
-      const pinned = this.pinnedRow();
-      const top = pinned?.getBoundingClientRect().top ?? 0;
-      this.fill(
-        "timeline",
-        this.isInSession ? sessionView(state) : activity(state),
-        pinned ?? document.activeElement,
-      );
-      this.drawFilters();
-      if (state.overview) this.drawCards(state.overview);
-      const shift = pinned?.isConnected ? pinned.getBoundingClientRect().top - top : 0;
-      // The page must be long enough to scroll by as much as was put above the row.
-      if (shift || !pinned) {
-        document.body.style.minHeight = pinned ? `${scrollY + shift + innerHeight}px` : "";
-      }
-      if (shift) scrollBy(0, shift);
-    }
-
-    private drawFilters(): void {
-      const { place, overview: { projects = [], agents = [] } = {} } = this.state;
-      this.fill(
-        "project",
-        options(
-          "All projects",
-          place.get("project"),
-          projects.map((project) => [project, nameOf(project, projects)]),
-        ),
-      );
-      this.fill(
-        "agent",
-        options(
-          "All agents",
-          place.get("agent"),
-          agents.map(({ name }) => [name, name]),
-        ),
-      );
-    }
-
-    private drawCards(overview: Overview): void {
-      this.fill("problems", problemsCard(overview));
-      this.fill("counts", tiles(overview));
-      this.fill("chart", chart(overview));
-      this.fill("watch", watchCard(overview));
-      this.fill("findings", findingsCard(overview));
-      this.fill("agents", agentsCard(overview));
-      this.fill("rules", rulesCard(overview));
-    }
-  }
-
-  export function script(): string {
-    const drawing = [shape, box, visible, patch, update];
-    const words = [
-      dotted,
-      small,
-      plural,
-      dateOf,
-      timeOf,
-      ageOf,
-      nameOf,
-      tones,
-      toneOf,
-      withCode,
-      tag,
-      line,
-      groupsOf,
-    ];
-    const calls = [sessionLink, copyable, commandsFor, fileList, rowKey, shortPath, titleOf, row];
-    const views = [
-      activityRow,
-      sessionGroup,
-      projectGroup,
-      emptyHint,
-      activity,
-      changeList,
-      diffLine,
-      deletedFirst,
-      diffOf,
-      stepRow,
-      turnGroup,
-      sessionView,
-    ];
-    const cards = [
-      totalOf,
-      tiles,
-      chart,
-      runCard,
-      watchCard,
-      findingsCard,
-      agentsCard,
-      rulesCard,
-      problemsCard,
-      options,
-    ];
-    return [...drawing, ...words, ...calls, ...views, ...cards, App, "new App().start();"].join(
-      "\n",
-    );
+    return { body, projects };
   }
 }
 
-/** The dashboard's HTML and CSS. */
-namespace Page {
+/** The dashboard's look, its few lines of script, and the frame around each page. */
+namespace Frame {
+  const { markup } = Markup;
+
   export const STYLE = `
 :root {
   color-scheme: light dark;
@@ -24781,6 +24561,7 @@ namespace Page {
 }
 .save,
 .created,
+.restored,
 .added {
   --tone: var(--save);
 }
@@ -24800,7 +24581,8 @@ namespace Page {
   --tone: var(--lost);
 }
 .end,
-.moved {
+.renamed,
+.committed {
   --tone: var(--end);
 }
 
@@ -24834,10 +24616,15 @@ aside,
   gap: 16px;
 }
 header {
+  position: sticky;
+  top: 0;
+  z-index: 1;
   display: flex;
   flex-wrap: wrap;
   align-items: center;
   gap: 10px;
+  padding: 6px 0;
+  background: var(--page);
 }
 h1,
 b,
@@ -24873,7 +24660,7 @@ small {
   font-weight: 400;
   font-variant-numeric: tabular-nums;
 }
-svg {
+header svg {
   flex: none;
   width: 26px;
   fill: var(--link);
@@ -24934,16 +24721,17 @@ article,
   margin-top: 12px;
   padding-top: 6px;
 }
-details {
+details[id] {
+  scroll-margin-top: 60px;
   margin: 0 -8px;
   padding: 0 8px;
   border-radius: 8px;
 }
-details:hover,
-[open] {
+details[id]:hover,
+[id][open] {
   background: var(--page);
 }
-[open] {
+[id][open] {
   margin-block: 4px;
 }
 
@@ -25029,27 +24817,25 @@ h3 .cut:not(.lead) {
   grid-template-columns: repeat(5, 1fr);
   gap: 12px;
 }
+#counts a {
+  color: inherit;
+  text-decoration: none;
+}
 #counts i {
   width: 9px;
   height: 9px;
 }
 #chart {
-  display: flex;
-  gap: min(4px, 0.5vw);
+  display: block;
+  width: 100%;
   height: 88px;
   margin-top: 16px;
   border-bottom: 1px solid var(--line);
 }
-#chart div {
-  flex: 1;
-  display: flex;
-  flex-direction: column-reverse;
-  gap: 1px;
+#chart rect {
+  fill: var(--tone);
 }
-#chart i {
-  min-height: 3px;
-}
-.axis {
+#axis {
   display: flex;
   justify-content: space-between;
 }
@@ -25080,8 +24866,10 @@ h3 .cut:not(.lead) {
   gap: 8px;
   padding: 4px 0 10px;
 }
-.more,
-[open] .cut {
+.why,
+.list,
+pre,
+[open] .call .cut {
   white-space: pre-wrap;
 }
 .list {
@@ -25103,11 +24891,14 @@ h3 .cut:not(.lead) {
 }
 
 /* One session */
-.in-session #summary,
-.in-session form,
 #problems:empty,
 .commands:empty {
   display: none;
+}
+blockquote {
+  margin: 2px 0 6px;
+  padding-left: 10px;
+  border-left: 3px solid var(--link);
 }
 .title {
   margin: 10px 0 4px;
@@ -25129,21 +24920,22 @@ h3 .cut:not(.lead) {
   font-weight: 600;
 }
 .diff {
-  max-height: 420px;
-  overflow: auto;
+  margin-top: 6px;
   border: 1px solid var(--line);
   border-radius: 8px;
   background: var(--card);
-  white-space: pre-wrap;
 }
-.diff span {
+[data-diff] {
+  max-height: 420px;
+  overflow: auto;
+}
+.diff pre span {
   display: block;
   padding: 0 12px;
 }
 .diff .name {
   padding: 4px 12px;
-  border-bottom: 1px solid var(--line);
-  font-weight: 600;
+  font: 600 12.5px / 1.6 "JetBrains Mono", ui-monospace, Menlo, monospace;
 }
 .diff .hunk {
   color: var(--dim);
@@ -25183,82 +24975,155 @@ h3 .cut:not(.lead) {
 }
 `;
 
-  export function html(): string {
-    return `<!doctype html>
-<html lang="en">
-  <head>
-    <meta charset="utf-8">
-    <meta name="viewport" content="width=device-width, initial-scale=1">
-    <title>guard</title>
-    <style>${STYLE}</style>
-  </head>
-  <body>
-    <header>
-      <svg viewBox="0 0 24 24" aria-hidden="true">
-        <path d="M12 0 2 4v8q0 8 10 12 10-4 10-12V4zm5 7 2 2-8 8-5-5 2-2 3 3z"/>
-      </svg>
-      <h1>guard</h1>
-      <span class="cut"><small>What your agents did</small></span>
-      <p id="live" role="status"></p>
-    </header>
-    <div id="problems"></div>
-    <section id="summary">
-      <div id="counts"></div>
-      <div id="chart" role="img" aria-label="Calls in each of the last 48 hours"></div>
-      <p class="axis">
-        <small>48 hours ago</small>
-        <small>24 hours ago</small>
-        <small>now</small>
-      </p>
-    </section>
-    <main>
-      <section>
-        <form role="search" autocomplete="off">
-          <input name="text" type="search" aria-label="Search"
-            placeholder="Search the whole log (press /)">
-          <select id="project" name="project" aria-label="Project"></select>
-          <select id="agent" name="agent" aria-label="Agent"></select>
-          <select name="action" aria-label="Action">
-            <option value="">All actions</option>
-            <option value="allowed">Allowed</option>
-            <option value="logged">Logged</option>
-            <option value="warned">Warned</option>
-            <option value="saved">Saved</option>
-            <option value="blocked,asked">Stopped</option>
-            <option value="asked">Asked</option>
-            <option value="blocked">Blocked</option>
-            <option value="lost">Lost</option>
-            <option value="aborted,restarted,stopped">Runs ended</option>
-          </select>
-          <select name="since" aria-label="Time">
-            <option value="">Any time</option>
-            <option value="1">Last hour</option>
-            <option value="24">Last day</option>
-            <option value="168">Last week</option>
-          </select>
-        </form>
-        <div id="timeline"></div>
-      </section>
-      <aside>
-        <section><h2>Watchdog</h2><div id="watch"></div></section>
-        <section><h2>Findings</h2><div id="findings"></div></section>
-        <section><h2>Agents</h2><div id="agents"></div></section>
-        <section><h2>Rules and hits</h2><div id="rules" tabindex="0"></div></section>
-      </aside>
-    </main>
-    <script>${PageScript.script()}</script>
-  </body>
-</html>`;
+  /** It runs in the browser, and so may use nothing from outside itself. */
+  function inBrowser(): void {
+    const main = document.getElementById("timeline") as HTMLElement;
+    const live = document.getElementById("live") as HTMLElement;
+    const all = (selector: string): HTMLElement[] => [
+      ...document.querySelectorAll<HTMLElement>(selector),
+    ];
+    // Each part as the server sent it, before the reader opened or copied anything.
+    const sent = new Map(all("[id]").map((part) => [part.id, part.outerHTML]));
+
+    async function fetchPage(address: string): Promise<Document> {
+      const response = await fetch(address, {
+        signal: AbortSignal.timeout(address.includes("&inline") ? 60_000 : 5000),
+      });
+      if (!response.ok) throw new Error(response.status === 403 ? "restarted" : "failed");
+      return new DOMParser().parseFromString(await response.text(), "text/html");
+    }
+
+    /** Nothing changes its place in a list, and a row that the reader has opened stays. */
+    function updateList(list: Element, fresh: Element): void {
+      const children = [...fresh.children];
+      const isGone = (old: Element): boolean =>
+        !children.some(({ id }) => id === old.id) &&
+        !old.matches("[open], :has([open]), :focus-within");
+      for (const old of [...list.children].filter(isGone)) old.remove();
+      children.reduce<Element | null>((previous, child) => place(list, previous, child), null);
+    }
+
+    function update(part: Element, fresh: Element): void {
+      if (fresh.hasAttribute("data-list")) updateList(part, fresh);
+      else if (sent.get(fresh.id) !== fresh.outerHTML) {
+        sent.set(fresh.id, fresh.outerHTML);
+        const hadFocus = part.matches(":focus-within");
+        fresh.toggleAttribute("open", part.hasAttribute("open"));
+        part.replaceWith(fresh);
+        if (hadFocus)
+          fresh.querySelector<HTMLElement>("summary, a")?.focus({ preventScroll: true });
+      }
+    }
+
+    function place(list: Element, previous: Element | null, fresh: Element): Element | null {
+      const old = document.getElementById(fresh.id);
+      if (old) update(old, fresh);
+      else {
+        for (const part of [fresh, ...fresh.querySelectorAll("[id]")])
+          sent.set(part.id, part.outerHTML);
+        list.insertBefore(fresh, previous ? previous.nextSibling : list.firstChild);
+      }
+      return document.getElementById(fresh.id);
+    }
+
+    async function poll(): Promise<void> {
+      try {
+        const page = await fetchPage(
+          `${location.pathname}${location.search}&seen=${main.dataset.stamp}`,
+        );
+        main.dataset.stamp = page.getElementById("timeline")?.dataset.stamp ?? main.dataset.stamp;
+        // At the top of the page, the browser would let new rows push an open one down.
+        const topOfOpen = (): number =>
+          all("details[id][open]")[0]?.getBoundingClientRect().top ?? 0;
+        const top = topOfOpen();
+        for (const fresh of page.querySelectorAll("#problems, #summary, #timeline, aside [id]")) {
+          update(document.getElementById(fresh.id) as Element, fresh);
+        }
+        scrollBy(0, topOfOpen() - top);
+        live.replaceChildren(...(page.getElementById("live")?.children ?? []));
+      } catch (error) {
+        const isRestarted = String(error).endsWith("restarted");
+        const textContent = isRestarted ? "Disconnected. Open the new address" : "Disconnected";
+        live.replaceChildren(
+          Object.assign(document.createElement("span"), { className: "tag stop", textContent }),
+        );
+      }
+      setTimeout(poll, 500);
+    }
+
+    /** An open row gets its diff, and is open again after a reload or Back. */
+    async function onToggle({ target }: Event): Promise<void> {
+      history.replaceState(
+        all("details[id][open]").map(({ id }) => id),
+        "",
+      );
+      const link = (target as Element).querySelector<HTMLAnchorElement>(
+        "[open] [data-diff] > a:only-child",
+      );
+      const page = link && (await fetchPage(`${link.href}&inline=1`).catch(() => undefined));
+      if (page) link.replaceWith(...(page.getElementById("diff")?.children ?? []));
+    }
+
+    async function onClick({ target }: Event): Promise<void> {
+      if (!(target instanceof HTMLElement) || !target.hasAttribute("data-copy")) return;
+      await navigator.clipboard.writeText(target.previousElementSibling?.textContent ?? "");
+      for (const button of all("[data-copy]"))
+        button.textContent = button === target ? "Copied" : "Copy";
+    }
+
+    function onKey(event: KeyboardEvent): void {
+      const search = document.querySelector<HTMLInputElement>("[type=search]");
+      if (event.key !== "/" || !search || event.target === search) return;
+      event.preventDefault();
+      search.select();
+    }
+
+    addEventListener("toggle", onToggle, true);
+    addEventListener("click", onClick);
+    addEventListener("keydown", onKey);
+    for (const choice of all("select"))
+      choice.addEventListener("change", () => document.forms[0].submit());
+    for (const id of history.state ?? []) document.getElementById(id)?.setAttribute("open", "");
+    setTimeout(poll, 300);
+  }
+
+  export const SCRIPT = `(${inBrowser})();`;
+
+  export interface Parts {
+    isCounting: boolean;
+    problems: Markup.Part;
+    summary: Markup.Part;
+    form: Markup.Part;
+    /** Absent if the browser has it already. */
+    timeline?: { stamp: string; body: Markup.Part };
+    aside: Markup.Part;
+  }
+
+  export function around({ isCounting, problems, summary, form, timeline, aside }: Parts): string {
+    const state = isCounting ? Markup.tag("warn", "Counting") : Markup.tag("save", "Live");
+    const main =
+      timeline &&
+      markup`<div id="timeline" data-list data-stamp="${timeline.stamp}">${timeline.body}</div>`;
+    return markup`<!doctype html><html lang="en"><head><meta charset="utf-8">
+      <meta name="viewport" content="width=device-width, initial-scale=1">
+      <title>guard</title><style>${new Markup.Html(STYLE)}</style></head><body>
+      <header><svg viewBox="0 0 24 24" aria-hidden="true">
+        <path d="M12 0 2 4v8q0 8 10 12 10-4 10-12V4zm5 7 2 2-8 8-5-5 2-2 3 3z"/></svg>
+        <h1>guard</h1><span class="cut"><small>What your agents did</small></span>
+        <p id="live" role="status">${state}</p></header>
+      ${problems}${summary}<main><section>${form}${main}</section>${aside}</main>
+      <script>${new Markup.Html(SCRIPT)}</script></body></html>`.text;
   }
 }
 
-/** The dashboard's server. It listens on loopback, wants its token, and changes nothing. */
+/** The dashboard's server. It listens on loopback, wants its token, and changes no project. */
 namespace Dashboard {
   const { sha256 } = Basics;
   type Environment = Basics.Environment;
-  type Query = Record<string, string | undefined>;
+  type Query = Markup.Query;
 
-  const MOST_ROWS = 5000;
+  /** How long what `guard status` says of a project is kept. */
+  const REPORT_MS = 1500;
 
   interface Answer {
     status: number;
@@ -25270,38 +25135,84 @@ namespace Dashboard {
     return { status, type: "text/plain", body };
   }
 
-  function filterOf({ text, project, agent, session, action, since, until }: Query): Log.Filter {
-    const fields = Object.entries({ text, project, agent, session, action, since, until });
-    return Object.fromEntries(fields.filter(([, value]) => value));
-  }
+  class Site {
+    private readonly tallies: Tallies.Keeper;
+    private readonly reports = new Basics.Cache<{ at: number; report: Promise<Status.Report> }>(
+      1000,
+    );
+    /** The projects on each page that a browser is following. */
+    private readonly shown = new Basics.Cache<string[]>(100);
 
-  async function answer(
-    env: Environment,
-    source: Overviews.Source,
-    route: string,
-    query: Query,
-  ): Promise<Answer> {
-    const json = (value: unknown): Answer => ({
-      status: 200,
-      type: "application/json",
-      body: JSON.stringify(value ?? null),
-    });
-    const { agent = "", session = "", id = "", limit } = query;
-    switch (route) {
-      case "/":
-        return { status: 200, type: "text/html", body: Page.html() };
-      case "/overview":
-        return json(await source.overview(filterOf(query)));
-      case "/activity":
-        return json(Log.latest(env, filterOf(query), Math.min(Number(limit) || 200, MOST_ROWS)));
-      case "/session":
-        return json(Overviews.turnsOf(env, { agent, session }));
-      case "/diff": {
-        const entry = id ? Log.findCall(env, id) : undefined;
-        return json(entry && Stories.patchOf(env, entry));
-      }
-      default:
-        return plain(404, "Not found.");
+    constructor(private readonly env: Environment) {
+      this.tallies = new Tallies.Keeper(env);
+    }
+
+    private reportOn(cwd: string): Promise<Status.Report> {
+      const known = this.reports.get(cwd);
+      if (known && performance.now() - known.at < REPORT_MS) return known.report;
+      const report = Status.gather({ ...this.env, cwd }, { firedAt: () => undefined });
+      this.reports.set(cwd, { at: performance.now(), report });
+      return report;
+    }
+
+    /** The folder in which the dashboard began counts only if it is a project, or there is no other. */
+    private reportsOn(projects: string[]): Promise<Cards.Reports> {
+      const { env } = this;
+      const own = Stories.projectAt(env, env.cwd);
+      const present = projects.filter(Files.isFolder);
+      const isOwnShown = present.length === 0 || new Coverage.Policy(env, own).mayTakeWhole(own);
+      const folders = Basics.unique([...(isOwnShown ? [own] : []), ...present]);
+      return Promise.all(folders.map(async (folder) => [folder, await this.reportOn(folder)]));
+    }
+
+    /** It changes whenever a page's rows may have. The end of a call and an undo leave no line in the log. */
+    private stampOf(route: string, { since }: Query): string {
+      const { env } = this;
+      const journals = Store.projectFolders(env).map(Journal.fileIn);
+      const files = [Log.activityFile(env), Log.feedFile(env), ...journals];
+      const moment = since ? Math.floor(Date.now() / 2000) : new Date().toDateString();
+      const sources =
+        route === "/changes" ? [] : files.map((file) => Files.stampOf(Files.stat(file)));
+      return Basics.newId([...sources, moment].join());
+    }
+
+    private async contentOf(
+      route: string,
+      view: Markup.View,
+      filter: Log.Filter,
+    ): Promise<Pages.Content> {
+      if (route === "/session") return Pages.oneSession(view);
+      if (route === "/changes") return Pages.changes(view);
+      const { agents } = await this.reportOn(Stories.projectAt(this.env, this.env.cwd));
+      return Pages.activity(
+        view,
+        filter,
+        agents.some((agent) => agent.guarded),
+      );
+    }
+
+    /** `seen` is the stamp of the rows that the browser has. */
+    async answer(route: string, { seen, ...query }: Query): Promise<Answer> {
+      if (!["/", "/session", "/changes"].includes(route)) return plain(404, "Not found.");
+      const whole = this.tallies.of({});
+      const view = new Markup.View(this.env, query, [...whole.hits.keys()].sort());
+      const filter = route === "/" ? Pages.filterOf(view) : {};
+      const stamp = this.stampOf(route, query);
+      const content = stamp === seen ? undefined : await this.contentOf(route, view, filter);
+      const key = view.address(route, query);
+      if (content) this.shown.set(key, content.projects);
+      const projects = this.shown.get(key) ?? [];
+      const reports = await this.reportsOn(projects);
+      const tally = this.tallies.of({ ...filter, action: undefined, since: undefined });
+      const body = Frame.around({
+        isCounting: whole.isCounting || tally.isCounting,
+        problems: Cards.problems(view, reports),
+        summary: route === "/" && Cards.summary(view, tally, Date.parse(filter.since ?? "")),
+        form: route === "/" && Pages.form(view, [...whole.firedAt.keys()]),
+        timeline: content && { stamp, body: content.body },
+        aside: Cards.aside(view, whole, reports, route === "/" ? query.project : projects[0]),
+      });
+      return { status: 200, type: "text/html", body };
     }
   }
 
@@ -25325,11 +25236,11 @@ namespace Dashboard {
       `'sha256-${Buffer.from(sha256(text), "hex").toString("base64")}'`;
     const policy = [
       "default-src 'none'",
-      `script-src ${allow(PageScript.script())}`,
-      `style-src ${allow(Page.STYLE)}`,
+      `script-src ${allow(Frame.SCRIPT)}`,
+      `style-src ${allow(Frame.STYLE)}`,
       "connect-src 'self'",
       "base-uri 'none'",
-      "form-action 'none'",
+      "form-action 'self'",
       "frame-ancestors 'none'",
     ];
     return {
@@ -25343,7 +25254,7 @@ namespace Dashboard {
   /** Resolves with the page's address. */
   export async function serve(env: Environment, port: number): Promise<string> {
     const token = crypto.randomBytes(24).toString("base64url");
-    const source = new Overviews.Source(env);
+    const site = new Site(env);
     const headers = privacyHeaders();
     const server = load.http().createServer(async (request, response) => {
       const [route, search] = (request.url ?? "").split(/\?(.*)/s);
@@ -25351,7 +25262,7 @@ namespace Dashboard {
       const failure = (error: unknown): Answer =>
         plain(500, `guard could not answer: ${Basics.causeOf(error)}`);
       const { status, type, body } =
-        refusal(request, query, token) ?? (await answer(env, source, route, query).catch(failure));
+        refusal(request, query, token) ?? (await site.answer(route, query).catch(failure));
       response
         .writeHead(status, { ...headers, "content-type": `${type}; charset=utf-8` })
         .end(body);
@@ -25505,9 +25416,9 @@ namespace SetupCommands {
     return `${Number((bytes / MB).toFixed(1))} MB`;
   }
 
-  function describeWatchdog({ watchdog }: Status.Report, startsItself: boolean): string {
+  function describeWatchdog({ watchdog, watchdogStarts }: Status.Report): string {
     if (watchdog) return `running (pid ${watchdog.pid})`;
-    return startsItself
+    return watchdogStarts
       ? "starts with an agent's next call"
       : "not running; start it with: guard watch";
   }
@@ -25518,7 +25429,6 @@ namespace SetupCommands {
   ): [label: string, text: string][] {
     const { agents, rules, resident, store, pausedUntil } = facts;
     const settings = Settings.read(env);
-    const startsItself = settings.resident && agents.some((agent) => agent.guarded);
     const layers = [...Basics.groupBy(rules, ({ layer }) => layer)].map(
       ([layer, own]) => `${own.length} ${layer}`,
     );
@@ -25531,7 +25441,7 @@ namespace SetupCommands {
     rows.push(["Rules", layers.join(", ")]);
     rows.push(["Checkpoints", settings.checkpoints.enabled ? size : `switched off; ${size}`]);
     rows.push(["Resident", resident ? `running (pid ${resident.pid})` : idle]);
-    rows.push(["Watchdog", describeWatchdog(facts, startsItself)]);
+    rows.push(["Watchdog", describeWatchdog(facts)]);
     if (pausedUntil) {
       rows.push(["PAUSED", `until ${localTime(pausedUntil)}; end it with: guard resume`]);
     }
@@ -26381,9 +26291,10 @@ namespace HistoryCommands {
 
   const isoTime = (at: number): string => new Date(at).toISOString();
 
-  function callsOf(root: string, operations: Journal.Operation[]): ListedCall[] {
-    const calls = operations.map(({ call, at, edits, isUndone }): ListedCall => {
-      const changes = Stories.changesOf(root, edits);
+  function callsOf(root: string, history: History, operations: Journal.Operation[]): ListedCall[] {
+    const calls = operations.map(({ call, at, edits }): ListedCall => {
+      const changes = Stories.changesOf(root, history, edits);
+      const isUndone = Stories.undoneOf(changes) === "undone";
       const saved = changes.length
         ? []
         : (call.foreseen ?? []).map((it) => Replies.nameOfPath(Files.nameIn(root, it)));
@@ -26393,7 +26304,8 @@ namespace HistoryCommands {
   }
 
   /** Newest first. */
-  function turnsOf(root: string, { turns, operations, lines }: History): ListedTurn[] {
+  function turnsOf(root: string, history: History): ListedTurn[] {
+    const { turns, operations, lines } = history;
     const ofTurns = turns.map(({ id, at, index, session, text, operations: own }) => {
       const agent = own[0]?.call.agent;
       return {
@@ -26404,7 +26316,7 @@ namespace HistoryCommands {
         agent,
         session,
         text,
-        calls: callsOf(root, own),
+        calls: callsOf(root, history, own),
       } as const;
     });
     const ofRestores = operations
@@ -26416,7 +26328,7 @@ namespace HistoryCommands {
           id: it.call.id,
           at: isoTime(it.at),
           text: "",
-          calls: callsOf(root, [it]),
+          calls: callsOf(root, history, [it]),
         } as const;
       });
     const ofMarks = lines.flatMap((line, index) =>
@@ -26536,13 +26448,17 @@ namespace HistoryCommands {
     return 0;
   };
 
-  export function printPatch({ text, counts, omitted }: Patches.Patch, isStat: boolean): void {
-    const countOf = ({ added, removed }: Patches.Patch["counts"][0]): string =>
-      added === undefined ? "binary" : `+${added} -${removed}`;
+  /** Tabs and the ends of lines stay, so that a patch is still one. */
+  function printText(text: string): void {
+    process.stdout.write(text.replace(/[^\t\n\r]+|\r(?!\n)/g, Masks.visible));
+  }
+
+  export function printPatch({ files, omitted }: Patches.Patch, isStat: boolean): void {
     for (const line of omitted) print(isStat ? line : `# ${line}`);
-    if (isStat) for (const count of counts) print(`${count.name} | ${countOf(count)}`);
-    // Tabs and the ends of lines stay, so that it is still a patch.
-    else process.stdout.write(text.replace(/[^\t\n\r]+|\r(?!\n)/g, Masks.visible));
+    for (const { name, text, added, removed } of files) {
+      if (isStat) print(`${name} | ${added === undefined ? "binary" : `+${added} -${removed}`}`);
+      else printText(text);
+    }
   }
 
   /** An agent may run this command, so it gives no more of a secret than a patch does. */
@@ -26565,8 +26481,7 @@ namespace HistoryCommands {
       !isSecret,
       `${file} may hold secrets, so it is not shown; guard undo ID FILE restores it`,
     );
-    if (process.stdout.isTTY)
-      printPatch({ text: bytes.toString(), counts: [], omitted: [] }, false);
+    if (process.stdout.isTTY) printText(bytes.toString());
     else process.stdout.write(bytes);
   }
 
@@ -26584,10 +26499,9 @@ namespace HistoryCommands {
       const isChosen = ({ change }: Journal.Edit): boolean =>
         chosen.length === 0 || chosen.some((it) => Files.contains(it, change.path));
       const edits = deed.edits.filter(isChosen);
-      const changes = Stories.changesOf(project.root, edits);
+      const changes = Stories.changesOf(project.root, history, edits);
       if (flags.has("json")) for (const change of changes) print(JSON.stringify(change));
-      else
-        printPatch(Stories.patchOfEdits(policy, project.tree, history, edits), flags.has("stat"));
+      else printPatch(Stories.patchOf(policy, project.tree, history, edits), flags.has("stat"));
       return changes.length > 0;
     };
     const roots = values.before === undefined ? projects : projects.slice(0, 1);
@@ -27068,11 +26982,12 @@ namespace LogCommands {
   /** As wide as an entry's date and time. */
   const INDENT = " ".repeat(20);
 
-  function formatEntry({ ts, id, action, agent, project, tool, command, rule }: Entry): string {
+  function formatEntry(entry: Entry): string {
+    const { ts, id, action, agent, project, tool, command, input, rule } = entry;
     const label = visible(action).padEnd(9);
     const isColoured = process.stdout.isTTY && !process.env.NO_COLOR;
     const painted = isColoured ? `\x1b[${COLOURS[action] ?? 31}m${label}\x1b[0m` : label;
-    const what = `${agent} ${path.basename(project)} ${tool}: ${command}${rule ? `  [${rule}]` : ""}`;
+    const what = `${agent} ${path.basename(project)} ${tool}: ${input ?? command}${rule ? `  [${rule}]` : ""}`;
     return `${localTime(ts)} ${visible(id)} ${painted} ${visible(what)}\n`;
   }
 
@@ -27112,11 +27027,11 @@ namespace LogCommands {
     }
 
     private tellChanges(entry: Entry, operations: Stories.Operations): void {
-      const operation = operations.of(entry);
-      const changed =
-        operation && Stories.summarise(Stories.changesOf(entry.project, operation.edits));
-      if (!changed) return;
-      print(`${INDENT}${changed}${operation.isUndone ? " (undone)" : ""}`);
+      const edits = entry.action === "lost" ? [] : (operations.of(entry)?.edits ?? []);
+      const changes = Stories.changesOf(entry.project, operations.historyOf(entry), edits);
+      if (changes.length === 0) return;
+      const undone = Stories.undoneOf(changes);
+      print(`${INDENT}${Stories.summarise(changes)}${undone ? ` (${undone})` : ""}`);
       if (!this.hasOfferedRewind) {
         print(`${INDENT}to go back to before this call: guard rewind ${entry.id}`);
       }
@@ -27128,7 +27043,7 @@ namespace LogCommands {
   export const log: Command = async ({ env, words, flags, values }) => {
     const { project = "", limit = "50", agent, session, action, text = words.join(" ") } = values;
     const folder = /^\.|\//.test(project) ? Files.realPath(project) : project;
-    const filter = {
+    const filter = Stories.withJournals(env, {
       agent,
       session,
       action,
@@ -27136,7 +27051,7 @@ namespace LogCommands {
       project: folder,
       since: parseTime("since", values.since),
       until: parseTime("until", values.until),
-    };
+    });
     demand(/^\d+$/.test(limit), "--limit must be a whole number");
     const narrator = new Narrator(env);
     const show = (entry: Entry): void =>

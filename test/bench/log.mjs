@@ -70,6 +70,7 @@ try {
   const shows = (text) => eventually(() => page.getByText(text).count(), text, 120_000);
   const search = async (text, expected) => {
     await page.getByLabel("Search").fill(text);
+    await Promise.all([page.waitForEvent("load"), page.getByLabel("Search").press("Enter")]);
     await shows(expected);
   };
   await page.goto(url.href);

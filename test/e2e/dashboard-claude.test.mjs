@@ -39,7 +39,7 @@ test("two turns of Claude Code are shown as they ran, and the copied commands ta
   const rewind = await copyFrom(turnOf(page, 1).locator(".back"), "rewind");
   const [firstTurn, secondTurn, ...others] = succeed(home, "log").split(/^-- /m).slice(1);
   assert.deepEqual(others, []);
-  assert.match(firstTurn, RegExp(`Read: .*Write: .*changed src/util.js.*${rewind.join(" ")}`, "s"));
+  assert.match(firstTurn, RegExp(`turn ${rewind[1]}.*Read: .*Write: .*changed src/util.js`, "s"));
   assert.match(
     secondTurn,
     RegExp(`blocked .*deleted draft.txt.* lost .*${undo.join(" ")}.*created report.txt`, "s"),

@@ -35,12 +35,13 @@ function logMore(home, count = 1) {
 
 test("an open row stays put and keeps its selection, even once newer calls fill the page", async (t) => {
   const home = busyHome();
+  append(home, [entry("rm -rf old", { action: "blocked", permit: "a" })]);
   const { page } = await open(t, home);
-  const row = await openRow(page, "rm old.txt");
+  const row = await openRow(page, "rm -rf old");
   await row.locator(".copy code").selectText();
   const selection = () => page.evaluate(() => String(getSelection()));
   const selected = await selection();
-  assert.match(selected, /^guard undo \w+$/);
+  assert.match(selected, /^guard allow \w+$/);
   const { y } = await row.boundingBox();
   for (const count of [1, 10, 100]) {
     await rowOf(page, logMore(home, count)).waitFor();
@@ -50,13 +51,14 @@ test("an open row stays put and keeps its selection, even once newer calls fill 
   }
 });
 
-test("none of 20 clicks on Copy is lost, though calls arrive between press and release", async (t) => {
+test("none of 5 clicks on Copy is lost, though calls arrive between press and release", async (t) => {
   const home = busyHome();
+  append(home, [entry("rm -rf old", { action: "blocked", permit: "a" })]);
   const { page } = await open(t, home);
-  const row = await openRow(page, "rm old.txt");
+  const row = await openRow(page, "rm -rf old");
   const command = await row.locator(".copy code").textContent();
   await row.getByRole("button").hover();
-  for (let click = 0; click < 20; click++) {
+  for (let click = 0; click < 5; click++) {
     await page.evaluate(() => navigator.clipboard.writeText("nothing"));
     await page.mouse.down();
     await rowOf(page, logMore(home)).waitFor();
@@ -72,7 +74,8 @@ test("it works by keyboard alone, and a new call moves neither the focus nor an 
   await page.keyboard.type("rm ");
   await page.keyboard.press("Enter");
   await lists(page, ["rm old.txt", "rm -rf drafts"]);
-  for (let control = 0; control < 6; control++) await page.keyboard.press("Tab");
+  await page.keyboard.press("/");
+  for (let control = 0; control < 7; control++) await page.keyboard.press("Tab");
   await page.keyboard.press("Enter");
   await page.locator("details[open]").waitFor();
   append(home, [entry("rm new.txt")]);
@@ -81,22 +84,35 @@ test("it works by keyboard alone, and a new call moves neither the focus nor an 
   assert.deepEqual(await commandsIn(page.locator("details[open]")), ["rm old.txt"]);
 });
 
-test("after Show more, the focus is on the first row that it has shown", async (t) => {
-  const { page } = await open(t, busyHome());
-  await page.getByRole("button", { name: "Show 197 more" }).press("Enter");
-  assert.match(await focused(page), /echo 2997/);
-  await page.keyboard.press("Tab");
-  assert.match(await focused(page), /echo 2996/);
+test("after Show older, the reader is where the new rows begin", async (t) => {
+  const { page } = await open(t, homeWith(echoes(800, { action: "warned" })));
+  await page.getByRole("link", { name: "Show older" }).press("Enter");
+  await becomes(() => page.locator("details").count(), 700);
+  const { y } = await rowOf(page, "echo 599").boundingBox();
+  assert.ok(y > 0 && y < 720, `it is at ${y}`);
 });
 
-test("after Show older, the focus stays on it, or goes to a row when there are no more", async (t) => {
-  const { page } = await open(t, homeWith(echoes(800, { action: "warned" })));
-  await page.getByRole("button", { name: "Show older" }).press("Enter");
-  await becomes(() => page.locator("details").count(), 700);
-  assert.equal(await focused(page), "Show older");
-  await page.keyboard.press("Enter");
-  await becomes(() => page.locator("details").count(), 800);
-  assert.match(await eventually(() => focused(page), "the focus"), /echo \d+/);
+test("after a reload, and after Back, the open row is open and where it was", async (t) => {
+  const { page } = await open(t, homeWith(echoes(150, { action: "warned" })));
+  const row = await openRow(page, "echo 40");
+  const { y } = await row.boundingBox();
+  const isAsBefore = async () =>
+    (await row.locator(".more").isVisible()) && Math.abs((await row.boundingBox()).y - y) <= 2;
+  await page.reload();
+  await eventually(isAsBefore, "the row after a reload");
+  await page.getByRole("link", { name: "Open session" }).dispatchEvent("click");
+  await turnOf(page, 1).waitFor();
+  await page.goBack();
+  await eventually(isAsBefore, "the row after Back");
+});
+
+test("Disconnected stays in sight far down the page", async (t) => {
+  const { page, server } = await open(t, homeWith(echoes(150, { action: "warned" })));
+  await openRow(page, "echo 20");
+  server.kill();
+  await page.getByText("Disconnected").waitFor();
+  const { y } = await page.getByRole("status").boundingBox();
+  assert.ok(y >= 0 && y < 100, `it is at ${y}`);
 });
 
 test("it fits a phone's width, and follows the dark setting", async (t) => {

@@ -4,6 +4,7 @@ import { test } from "node:test";
 import { entry, homeWith, playTwoTurns } from "../support/activity.mjs";
 import {
   becomes,
+  commandsIn,
   copyFrom,
   lists,
   openRow,
@@ -11,7 +12,7 @@ import {
   turnOf,
   useBrowser,
 } from "../support/browser.mjs";
-import { agentIn, makeProject } from "../support/checkpoints.mjs";
+import { agentIn, makeProject, offeredId } from "../support/checkpoints.mjs";
 
 const open = useBrowser();
 
@@ -26,8 +27,9 @@ async function openSession(t, place) {
 
 async function diffOf(page, command) {
   const row = await openRow(page, command);
-  await row.locator(".diff").waitFor();
-  return (await row.locator(".diff").textContent()).trimEnd().split("\n");
+  await row.locator(".diff").first().waitFor();
+  const texts = await row.locator(".diff .name, .diff pre span").allTextContents();
+  return texts.map((text) => text.replace(/ \+\d+ -\d+$/, ""));
 }
 
 test("it shows the turns, all their calls in order, and the files that each changed", async (t) => {
@@ -54,7 +56,7 @@ test("it shows the turns, all their calls in order, and the files that each chan
   ]);
   assert.match(
     await turnOf(page, 2).getByRole("heading").textContent(),
-    /3 calls . 4 files changed$/,
+    /3 calls . 4 files changed . 1 with a loss/,
   );
 });
 
@@ -92,7 +94,7 @@ test("the content of a secret file never reaches the browser, even under another
   const page = await openSession(t, place);
   for (const command of Object.keys(calls)) {
     const [response] = await Promise.all([
-      page.waitForResponse(/\/diff\?/),
+      page.waitForResponse(/inline=1/),
       openRow(page, command),
     ]);
     assert.doesNotMatch(await response.text(), /KEEP-env|KEEP-bashrc|db\.example/, command);
@@ -117,18 +119,23 @@ test("the undo that a loss offers brings its files back, and the page then says 
     assert.equal(place.tree()[name], beforeSecond[name]);
   assert.equal(place.exists("draft.txt"), false);
   await row.getByText("undone", { exact: true }).waitFor();
+  assert.deepEqual(await filesOf(row), [
+    "restored .env",
+    "restored notes/ideas.md",
+    "created NOTES.md",
+  ]);
 });
 
 test("the rewind that a turn offers gives the project as it was before that turn", async (t) => {
   const place = makeProject();
   const { beforeFirst, beforeSecond } = playTwoTurns(place);
   const page = await openSession(t, place);
-  const preview = place.run(...(await copyFrom(turnOf(page, 2), "diff")));
+  const preview = place.run(...(await copyFrom(turnOf(page, 2).locator(".back"), "diff")));
   assert.match(preview, /-KEEP-draft.*-KEEP-ideas/s);
   assert.doesNotMatch(preview, /util/);
-  place.run(...(await copyFrom(turnOf(page, 2), "rewind")));
+  place.run(...(await copyFrom(turnOf(page, 2).locator(".back"), "rewind")));
   assert.deepEqual(place.tree(), beforeSecond);
-  place.run(...(await copyFrom(turnOf(page, 1), "rewind")));
+  place.run(...(await copyFrom(turnOf(page, 1).locator(".back"), "rewind")));
   assert.deepEqual(place.tree(), beforeFirst);
 });
 
@@ -145,7 +152,7 @@ test("a turn that changed nothing offers no way back, and the user's edits are n
 });
 
 for (const [what, change, shown] of [
-  ["an edit", (place) => place.write("draft.txt", "new\n"), "changed draft.txt"],
+  ["an edit", (place) => place.write("draft.txt", "KEEP-draft, edited\n"), "changed draft.txt"],
   ["a loss", (place) => place.remove("draft.txt"), "lost draft.txt"],
 ]) {
   test(`a row that is opened while its call runs stays open, and then shows ${what}`, async (t) => {
@@ -172,7 +179,7 @@ test("every one of 30 lost files is marked, and comes before 250 new ones", asyn
   });
   const page = await openSession(t, place);
   await page.getByText("and 274 more").waitFor();
-  assert.match(await turnOf(page, 1).getByRole("heading").textContent(), /280 files changed$/);
+  assert.match(await turnOf(page, 1).getByRole("heading").textContent(), /280 files changed/);
   assert.equal((await diffOf(page, "./tool"))[2], "-mine: work/0");
   assert.equal(await page.locator(".file.lost").count(), 30);
 });
@@ -184,7 +191,89 @@ test("once the copies are forgotten, the calls and the loss are still shown, wit
   const page = await openSession(t, place);
   const row = await openRow(page, "./tidy");
   assert.match(await row.innerText(), /lost.*notes\/ideas\.md/s);
-  assert.equal(await page.locator(".copy, .diff").count(), 0);
+  assert.equal(await page.locator(".copy:visible, .diff").count(), 0);
+});
+
+test("a call of which one file is back is only partly undone, and none once that is taken back", async (t) => {
+  const place = makeProject();
+  const { loss } = playTwoTurns(place);
+  const back = offeredId(place.run("undo", loss, ".env"));
+  const row = rowOf(await openSession(t, place), "./tidy");
+  await row.getByText("partly undone").waitFor();
+  assert.deepEqual((await filesOf(row)).slice(0, 2), ["restored .env", "lost notes/ideas.md"]);
+  place.run("undo", back);
+  await row.getByText("undone").waitFor({ state: "detached" });
+});
+
+test("a rename is shown as one, and a change in doubt as such", async (t) => {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.move("draft.txt", "final.txt"), "./rename");
+  place.begin("./refused");
+  place.remove("notes");
+  place.prompt();
+  const page = await openSession(t, place);
+  assert.deepEqual(await filesOf(rowOf(page, "./rename")), ["renamed draft.txt \u2192 final.txt"]);
+  assert.deepEqual(await filesOf(rowOf(page, "./refused")), ["in doubt notes/ideas.md"]);
+  assert.equal(await rowOf(page, "./refused").locator(".call .tag").innerText(), "in doubt");
+});
+
+test("a turn has its prompt, and rows say what a tool was given, who ran it and whether it failed", async (t) => {
+  const place = makeProject();
+  place.prompt("Find the <b>bug</b>\nand fix it");
+  const use = (tool_name, tool_input, more) => place.begin({ tool_name, tool_input, ...more });
+  use("Glob", { pattern: "**/*.js" }, { agent_id: "helper" });
+  use("Grep", { pattern: "TODO", path: place.path("src") });
+  use("WebFetch", { url: "https://example.com/a", prompt: "long words" });
+  use("mcp__tracker__get_issue", { number: 7, api_token: "walnut" });
+  place.begin("npm test").end({}, "PostToolUseFailure", { error: "Exit code 1" });
+  const page = await openSession(t, place);
+  assert.equal(await turnOf(page, 1).locator("blockquote").innerText(), "Find the <b>bug</b>");
+  await lists(page, [
+    "Glob pattern=**/*.js",
+    "Grep pattern=TODO path=src",
+    "WebFetch url=https://example.com/a",
+    "mcp__tracker__get_issue number=7",
+    "npm test",
+  ]);
+  const marked = (word) =>
+    commandsIn(page.locator("details", { has: page.getByText(word, { exact: true }) }));
+  assert.deepEqual(
+    [await marked("subagent"), await marked("failed")],
+    [["Glob pattern=**/*.js"], ["npm test"]],
+  );
+});
+
+test("a long session folds its early turns, each of which opens", async (t) => {
+  const numbers = [1, 2, 3, 4, 5, 6, 7];
+  const page = await openSession(
+    t,
+    homeWith(numbers.map((it) => entry(`step ${it}`, { turn: `t${it}` }))),
+  );
+  await lists(
+    page,
+    numbers.slice(2).map((it) => `step ${it}`),
+  );
+  await turnOf(page, 1).getByRole("link").click();
+  await lists(page, ["step 1"]);
+});
+
+test("a turn's page has every file behind a long lock file, and says what a rewind would take and leave", async (t) => {
+  const place = makeProject();
+  place.prompt();
+  const lock = Array.from({ length: 3000 }, (_, index) => `line ${index}\n`).join("");
+  place.call(() => place.write("a.lock", lock), "./install");
+  place.call(() => place.write("z.js", "the last file\n"), "./write");
+  place.call(() => place.write("mine.js", "the agent's\n"), "./write again");
+  place.write("mine.js", "the user's now\n");
+  const page = await openSession(t, place);
+  await page.getByRole("link", { name: "Open turn" }).click();
+  await page.locator("#diff").getByText("+the last file").waitFor();
+  assert.match(await page.locator("#plan").innerText(), /would remove z\.js.*left mine\.js alone/s);
+  assert.ok(place.exists("z.js"));
+  await page.locator("#diff summary", { hasText: "a.lock" }).click();
+  await page.getByRole("link", { name: /Show all \d+ lines/ }).click();
+  await page.getByText("+line 2999").waitFor();
 });
 
 test("a finding that knows no turn is shown in its place among the calls", async (t) => {
@@ -201,7 +290,7 @@ test("a finding that knows no turn is shown in its place among the calls", async
 
 test("an address of a session that the log lacks says so, and leads back", async (t) => {
   const { page, url } = await open(t, homeWith([entry("ls")]));
-  await page.goto(`${url}#agent=claude&session=gone`);
+  await page.goto(`${url.origin}/session${url.search}&agent=claude&session=gone`);
   await page.getByText("The log has nothing of this session.").waitFor();
   await page.getByRole("link", { name: "All activity" }).click();
   await lists(page, ["ls"]);

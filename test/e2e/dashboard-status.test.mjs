@@ -86,6 +86,35 @@ test("when the installed rules.json is broken, the page says what guard status s
   assert.match(await cardOf(page, "Agents").innerText(), /NOT GUARDED/);
 });
 
+test("it is true for each project that it lists, not only for the one that it began in", async (t) => {
+  const home = guardedHome();
+  const cwd = `${home.home}/blog`;
+  home.write("../blog/.claude/settings.json", { disableAllHooks: true });
+  home.write("../blog/.guard/rules.json", {
+    rules: [{ ...RULE, name: "no-ship", pattern: "ship" }],
+  });
+  home.write("../.guard/config.json", { checkpoints: { exclude: [cwd] } });
+  home.hook("ship", { cwd, session_id: "blog" });
+  home.hook("ship");
+  const { page } = await open(t, home);
+  const problems = await page.locator("#problems").innerText();
+  assert.match(problems, /In blog: Claude Code: hooks are switched off/);
+  assert.match(problems, /In blog: "checkpoints.exclude" names/);
+  assert.match(await cardOf(page, "Agents").innerText(), /NOT GUARDED\s+in blog/);
+  assert.match(
+    await cardOf(page, "Rules").innerText(),
+    /no-ship\s+blog\W+untrusted\W+critical\s+1\b/,
+  );
+});
+
+test("it says that the watchdog will start only where it will", async (t) => {
+  const home = guardedHome();
+  const { page } = await open(t, home);
+  await cardOf(page, "Watchdog").getByText("It starts with an agent's next call").waitFor();
+  home.write("../.guard/config.json", { resident: false });
+  await cardOf(page, "Watchdog").getByText("Start it with guard watch").waitFor();
+});
+
 test("a pause is shown while it lasts", async (t) => {
   const home = guardedHome();
   const { page } = await open(t, home);
@@ -130,7 +159,7 @@ test("it shows the running watchdog, an agent's live state, and a finding", asyn
   );
   await cardOf(page, "Findings").getByText("aborted").waitFor();
   assert.match(await cardOf(page, "Findings").innerText(), /stuck-tool.*sleep 9999/s);
-  await page.getByRole("button", { name: /^Runs ended 1 / }).waitFor();
+  await page.getByRole("link", { name: /^Runs ended 1 / }).waitFor();
   watchdog.kill();
   await page.getByText("Not running").waitFor();
 });
@@ -153,7 +182,7 @@ test("a suspended server is not Live, and is again once it goes on", async (t) =
   const home = makeHome();
   const { page, server } = await open(t, home);
   server.kill("SIGSTOP");
-  await page.getByText("Not answering").waitFor();
+  await page.getByText("Disconnected").waitFor();
   assert.doesNotMatch(await page.getByRole("status").innerText(), /Live/);
   home.hook("echo meanwhile");
   server.kill("SIGCONT");
@@ -166,10 +195,10 @@ test("a tab whose server was restarted is told to open the new address", async (
   const { page, server, url } = await open(t, home);
   server.kill();
   await once(server, "exit");
-  await page.getByText(/^Disconnected\. If you have restarted.*open the new address/).waitFor();
+  await page.getByText("Disconnected").waitFor();
   const second = await startDashboard(home, ["--port", url.port]);
   t.after(() => second.server.kill());
-  await page.getByText(/was restarted\. Open the new address/).waitFor();
+  await page.getByText("Open the new address").waitFor();
 
   assert.equal((await page.reload()).status(), 403);
   assert.match(await page.locator("body").innerText(), /^Open the address that .* printed\.$/);

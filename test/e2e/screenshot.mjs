@@ -85,7 +85,7 @@ async function photograph(home, folder) {
       await page.getByRole("link", { name: "Open session" }).first().click();
       await page.getByText("Turn 2").waitFor();
       const row = await openRow(page, SCAFFOLD);
-      for (const part of [".loss", ".diff"]) await row.locator(part).waitFor();
+      for (const part of [".loss", ".diff"]) await row.locator(part).first().waitFor();
       await page.mouse.move(0, 0);
       await shoot("session");
     }

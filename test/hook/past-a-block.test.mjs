@@ -8,7 +8,7 @@ const actionsOf = (agent, ...commands) => commands.map((command) => agent.begin(
 
 test("a block's first line tells the human what would go, and the way past", () => {
   const [first, ...rest] = makeProject().begin("rm -rf notes").reply.stderr.split("\n");
-  assert.match(first, /"notes\/ideas\.md".*`!guard allow`/);
+  assert.match(first.slice(0, 170), /`!guard allow`.*"notes\/ideas\.md"/);
   assert.doesNotMatch(first, /the user/i);
   assert.match(rest.join("\n"), /repeat the call/);
 });

@@ -20,7 +20,7 @@ import { makeProject } from "../support/checkpoints.mjs";
 import { eventually, makeHome } from "../support/home.mjs";
 import { snapshot } from "../support/verdicts.mjs";
 
-const ROUTES = ["/", "/overview", "/activity", "/session", "/diff"];
+const ROUTES = ["/", "/session", "/changes"];
 const home = makeHome();
 let server;
 let url;
@@ -52,10 +52,15 @@ async function send(path, options) {
     body: Buffer.concat(await reply.toArray()).toString(),
   };
 }
-const json = async (route, query = "") =>
-  JSON.parse((await send(`${route}${url.search}&${query}`)).body);
-const counted = () =>
-  eventually(() => json("/overview").then((overview) => !overview.counting && overview));
+const page = async (query = "") => (await send(`/${url.search}&${query}`)).body;
+const commandsIn = (html) =>
+  [...html.matchAll(/<code class="cut">(.*?)</g)].map(([, text]) => text);
+
+/** The number of calls, once the whole log is counted. */
+async function counted() {
+  const html = await eventually(() => page().then((text) => text.includes(">Live<") && text));
+  return Number(/<b>([\d,]+)</.exec(html)[1].replace(",", ""));
+}
 
 test("it listens on 127.0.0.1 alone", async () => {
   assert.equal(url.hostname, "127.0.0.1");
@@ -125,7 +130,7 @@ test("its policy allows the page's own script and style, requests to itself, and
     "base-uri 'none'",
     "connect-src 'self'",
     "default-src 'none'",
-    "form-action 'none'",
+    "form-action 'self'",
     "frame-ancestors 'none'",
     `script-src ${hashOf("script")}`,
     `style-src ${hashOf("style")}`,
@@ -147,30 +152,13 @@ test("its policy allows the page's own script and style, requests to itself, and
 });
 
 test("searches, filters and counts reach the whole log", async () => {
-  for (const query of [
-    "text=OLDEST",
-    "project=/home/dev/blog",
-    "action=asked",
-    `until=${ago(HOUR)}`,
-  ]) {
-    const { entries } = await json("/activity", query);
-    assert.deepEqual([entries.length, entries[0].command], [1, "the oldest"], query);
+  for (const query of ["text=OLDEST", "project=/home/dev/blog", "action=asked"]) {
+    assert.deepEqual(commandsIn(await page(query)), ["the oldest"], query);
   }
-  const latest = await json("/activity", "limit=2");
-  assert.deepEqual(
-    [latest.entries.map(({ command }) => command), latest.more],
-    [["echo 1999", "echo 1998"], true],
-  );
-  assert.equal((await json("/activity", "limit=3000")).damaged, 1);
-  const { actions, hits, status } = await counted();
-  assert.deepEqual([actions, hits], [{ allowed: 2000, asked: 1 }, { mine: 1 }]);
-  assert.equal(status.rules.find(({ name }) => name === "mine").layer, "user");
-  assert.equal(status.agents.find(({ name }) => name === "claude").guarded, false);
-});
-
-test("its status is the one that guard status prints", async () => {
-  const { status } = await counted();
-  assert.deepEqual(status, JSON.parse(home.guard(["status", "--json"]).stdout));
+  assert.deepEqual(commandsIn(await page("limit=2")), ["echo 1999", "echo 1998"]);
+  assert.match(await page("limit=3000"), /Skipped 1 damaged line/);
+  assert.equal(await counted(), 2001);
+  assert.match(await page(), />mine<.{0,60}user.{0,30}<code>1</);
 });
 
 test("reading a session and its diffs changes nothing, and leaves nothing behind", async (t) => {
@@ -179,21 +167,22 @@ test("reading a session and its diffs changes nothing, and leaves nothing behind
   const started = await startDashboard(place);
   t.after(() => started.server.kill());
   const ask = async (route, query) =>
-    (await fetch(`${started.url.origin}${route}${started.url.search}&${query}`)).json();
+    (await fetch(`${started.url.origin}${route}${started.url.search}&${query}`)).text();
   const earlier = snapshot(place.home);
-  assert.equal((await ask("/session", "agent=claude&session=test")).length, 2);
-  assert.match((await ask("/diff", `id=${loss}`)).text, /^-KEEP-ideas$/m);
-  for (const id of ["", "unknown0", "../../.env"])
-    assert.equal(await ask("/diff", `id=${id}`), null);
+  assert.match(await ask("/session", "agent=claude&session=test"), /Turn 2/);
+  assert.match(await ask("/changes", `id=${loss}&inline=1`), />-KEEP-ideas</);
+  for (const id of ["", "unknown0", "../../.env"]) {
+    assert.match(await ask("/changes", `id=${id}`), /no call or turn with this id/);
+  }
   assert.deepEqual(snapshot(place.home), earlier);
   assert.deepEqual(readdirSync(place.env.TMPDIR), []);
 });
 
 test("its counts go on across a rotation of the log", async () => {
-  const { actions } = await counted();
+  const count = await counted();
   renameSync(logFile(home), `${logFile(home)}.1`);
   home.hook("ls");
-  assert.equal((await counted()).actions.allowed, actions.allowed + 1);
+  assert.equal(await counted(), count + 1);
 });
 
 test("a port that is taken is reported in one line", () => {

@@ -48,7 +48,7 @@ export function useBrowser() {
 export const isLive = (page) => page.getByRole("status").getByText("Live").waitFor();
 
 export const rowOf = (page, text) =>
-  page.locator("details", { has: page.locator("summary code", { hasText: text }) });
+  page.locator("details[id]", { has: page.locator("summary code", { hasText: text }) });
 
 export const cardOf = (page, name) =>
   page.locator("section", { has: page.getByRole("heading", { name }) });
@@ -67,9 +67,20 @@ export async function becomes(get, expected) {
 /** Waits until the rows are those of these commands, in this order. */
 export const lists = (scope, expected) => becomes(() => commandsIn(scope), expected);
 
+export async function search(page, text) {
+  await page.getByLabel("Search").fill(text);
+  await Promise.all([page.waitForEvent("load"), page.getByLabel("Search").press("Enter")]);
+}
+
+/** Chooses a filter, which loads the page anew. */
+export async function choose(page, label, option) {
+  const select = page.getByLabel(label, { exact: true });
+  await Promise.all([page.waitForEvent("load"), select.selectOption(option)]);
+}
+
 export async function openRow(page, text) {
   const row = rowOf(page, text);
-  await row.locator("summary").click();
+  await row.locator("summary").first().click();
   await row.locator(".more").waitFor();
   return row;
 }

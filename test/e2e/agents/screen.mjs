@@ -35,6 +35,7 @@ export function openScreen(t, home, words, variables) {
     });
   const shows = (pattern) => until(() => pattern.exec(text()), pattern);
   return {
+    text,
     until,
     shows,
     /** Presses a key, by tmux's name for it. */
