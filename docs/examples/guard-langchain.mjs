@@ -4,13 +4,19 @@ import { homedir } from "node:os";
 import { isGraphBubbleUp } from "@langchain/langgraph";
 import { createMiddleware, ToolMessage } from "langchain";
 
+/** By session: what guard said of calls that left no message to add it to. */
+const untold = new Map();
+
+const sessionOf = ({ state, runtime }) =>
+  String(runtime.configurable?.thread_id ?? state.messages[0]?.id);
+
 /**
  * Asks about a tool call, and resolves to the reason if guard refuses or cannot be run. Or reports an event, and
  * resolves to what guard has to tell the model: a loss, or a warning of the watchdog's.
  */
-const hook = ({ state, runtime }, event, fields) =>
+const hook = (request, event, fields) =>
   new Promise((resolve) => {
-    const session_id = String(runtime.configurable?.thread_id ?? state.messages[0]?.id);
+    const session_id = sessionOf(request);
     const done = (error, _, said) =>
       resolve(
         event.length ? said.trim() : error && (said.trim() || `GUARD BLOCKED: ${error.message}`),
@@ -26,14 +32,30 @@ const hook = ({ state, runtime }, event, fields) =>
       .end(JSON.stringify({ session_id, cwd: process.cwd(), ...fields }));
   });
 
-/** Reports a result, and adds to it what guard has to tell the model. */
+function append(message, text) {
+  const { content } = message;
+  message.content = Array.isArray(content)
+    ? [...content, { type: "text", text }]
+    : `${content}\n\n${text}`;
+}
+
+/** Reports a result or an error, and adds to it what guard has to tell the model. */
 async function report(request, result) {
-  const { content } = result;
-  const fields = { tool_use_id: request.toolCall.id, tool_response: content };
+  const fields = { tool_use_id: request.toolCall.id, tool_response: result?.content };
   const text = await hook(request, ["PostToolUse"], fields);
-  if (text && typeof content === "string") result.content = `${content}\n\n${text}`;
-  if (text && Array.isArray(content)) content.push({ type: "text", text });
+  const session = sessionOf(request);
+  if (text && ToolMessage.isInstance(result)) append(result, text);
+  else if (text) untold.set(session, [...(untold.get(session) ?? []), text]);
   return result;
+}
+
+/** Adds what the model has not been told to the latest tool result. */
+function catchUp(request) {
+  const latest = request.messages.findLast(ToolMessage.isInstance);
+  if (!latest) return request;
+  for (const text of untold.get(sessionOf(request)) ?? []) append(latest, text);
+  untold.delete(sessionOf(request));
+  return request;
 }
 
 export const guard = createMiddleware({
@@ -46,7 +68,7 @@ export const guard = createMiddleware({
     });
   },
   async wrapModelCall(request, handler) {
-    const reply = await handler(request);
+    const reply = await handler(catchUp(request));
     const model = reply.response_metadata?.model_name ?? reply.response_metadata?.model;
     await hook(request, ["Usage"], { usage: { ...reply.usage_metadata, model } });
     return reply;
@@ -64,10 +86,10 @@ export const guard = createMiddleware({
     try {
       return await report(request, await handler(request));
     } catch (error) {
-      const result = await report(request, failure(String(error)));
+      if (isGraphBubbleUp(error) || request.runtime.signal?.aborted)
+        throw await report(request, error);
       // Under any wrapToolCall a tool's own error would end the run. Without one, the model gets to read it.
-      if (isGraphBubbleUp(error) || request.runtime.signal?.aborted) throw error;
-      return result;
+      return report(request, failure(String(error)));
     }
   },
 });

@@ -6,10 +6,15 @@ from langchain.agents.middleware import AgentMiddleware
 from langchain.messages import ToolMessage
 from langgraph.config import get_config
 
+untold = {}  # by session: what guard said of calls that left no message to add it to
+
+
+def session(state):
+    return get_config()["configurable"].get("thread_id") or state["messages"][0].id
+
 
 def send(state, *event, **fields):
-    session = get_config()["configurable"].get("thread_id") or state["messages"][0].id
-    return hook("langchain", session, *event, **fields)
+    return hook("langchain", session(state), *event, **fields)
 
 
 def refusal(request):
@@ -21,13 +26,30 @@ def refusal(request):
     return reason and ToolMessage(reason, tool_call_id=call["id"], name=call["name"], status="error")
 
 
+def append(message, notice):
+    content = message.content
+    message.content = f"{content}\n\n{notice}" if isinstance(content, str) else [*content, notice]
+
+
 def report(request, result):
-    """Reports a result, and adds to it what guard has to tell the model."""
+    """Reports a result or an error, and adds to it what guard has to tell the model."""
     output = getattr(result, "content", result)
     notice = send(request.state, "PostToolUse", tool_use_id=request.tool_call["id"], tool_response=output)
     if notice and isinstance(result, ToolMessage):
-        result.content = f"{output}\n\n{notice}" if isinstance(output, str) else [*output, notice]
+        append(result, notice)
+    elif notice:
+        untold.setdefault(session(request.state), []).append(notice)
+        if isinstance(result, Exception):  # it may end the run. This is add_note, which Python 3.10 lacks.
+            vars(result).setdefault("__notes__", []).append(notice)
     return result
+
+
+def catch_up(request):
+    """Adds what the model has not been told to the latest tool result, if the run got past the error."""
+    if results := [message for message in request.messages if isinstance(message, ToolMessage)]:
+        for notice in untold.pop(session(request.state), []):
+            append(results[-1], notice)
+    return request
 
 
 class Guard(AgentMiddleware):
@@ -41,6 +63,12 @@ class Guard(AgentMiddleware):
         reply = state["messages"][-1]
         usage = getattr(reply, "usage_metadata", None) or {}
         send(state, "Usage", usage={**usage, "model": reply.response_metadata.get("model_name")})
+
+    def wrap_model_call(self, request, handler):
+        return handler(catch_up(request))
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(catch_up(request))
 
     def wrap_tool_call(self, request, handler):
         if refused := refusal(request):

@@ -119,12 +119,31 @@ test("the LangGraph adapter", async (t) => {
   });
 });
 
+const checkPause = (t, { loseAndUndo }) =>
+  t.test("the model is told what a tool destroyed before it paused for a human", () =>
+    loseAndUndo("lose and pause", "reply", { resume: true }),
+  );
+
+async function checkPython(t, rig) {
+  await checkPause(t, rig);
+  await t.test(
+    "the model is told of a loss when other middleware catches the tool's error",
+    async () => {
+      assert.match(
+        await rig.loseAndUndo("lose and fail", "reply", { catch: true }),
+        /the tool broke/,
+      );
+    },
+  );
+}
+
 const agent = "langchain";
 test("the LangChain JS shim", (t) =>
-  checkShim(t, { agent, command: [process.execPath, "agent.mjs"] }));
+  checkShim(t, { agent, command: [process.execPath, "agent.mjs"], more: checkPause }));
 for (const mode of ["langchain", "langchain-async"]) {
   const command = [PYTHON, "agent.py", mode];
-  test(`the Python shim, as ${mode}`, (t) => checkShim(t, { agent, command, toolError: "error" }));
+  test(`the Python shim, as ${mode}`, (t) =>
+    checkShim(t, { agent, command, toolError: "printed", more: checkPython }));
 }
 
 // Here because only the box has a port 18789 and a /var/log that a test may touch.

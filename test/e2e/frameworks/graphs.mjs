@@ -4,7 +4,7 @@ import { randomUUID } from "node:crypto";
 import { appendFileSync, rmSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { BaseChatModel } from "@langchain/core/language_models/chat_models";
-import { MessagesAnnotation, StateGraph } from "@langchain/langgraph";
+import { interrupt, MessagesAnnotation, StateGraph } from "@langchain/langgraph";
 import { AIMessage, createAgent, tool } from "langchain";
 import { z } from "zod";
 
@@ -44,15 +44,16 @@ const define = (name, run) =>
 const tools = [
   define("shell", ({ command }) => {
     appendFileSync("../ran", `${command}\n`);
-    if (command === "fail") throw new Error("the tool broke");
-    if (command === "lose") rmSync("draft.txt");
+    if (command.startsWith("lose")) rmSync("draft.txt", { force: true });
+    if (command.endsWith("fail")) throw new Error("the tool broke");
+    if (command.endsWith("pause")) interrupt("go on?");
     return command === "page" ? `${randomUUID()} and more` : "ok";
   }),
   define("hang", (_, { signal }) => sleep(600_000, "ok", { signal })),
 ];
 
-export const makeAgent = (middleware) =>
-  createAgent({ model: new ScriptedModel({}), tools, middleware });
+export const makeAgent = (middleware, checkpointer) =>
+  createAgent({ model: new ScriptedModel({}), tools, middleware, checkpointer });
 
 export const agent = makeAgent([]).graph;
 export const parent = new StateGraph(MessagesAnnotation)

@@ -29,10 +29,10 @@ function startAgent(t, home, [program, ...args]) {
   createInterface({ input: child.stdout }).on("line", (line) => {
     if (line.startsWith("OUTCOME ")) outcomes.push(JSON.parse(line.slice(8)));
   });
-  return async (turns) => {
+  return async (turns, options) => {
     const ran = join(home.project, "../ran");
-    rmSync(ran, { force: true });
-    child.stdin.write(`${JSON.stringify(turns)}\n`);
+    for (const file of [ran, join(home.project, "../asked")]) rmSync(file, { force: true });
+    child.stdin.write(`${JSON.stringify({ turns, ...options })}\n`);
     await eventually(() => outcomes.length || child.exitCode !== null, "the run to end", 120_000);
     assert.ok(outcomes.length, `the agent died: ${Buffer.concat(said)}`);
     return { ...outcomes.pop(), ran: linesOf(ran) };
@@ -41,19 +41,31 @@ function startAgent(t, home, [program, ...args]) {
 
 /**
  * `command` starts agent.mjs or agent.py. `toolError` is the part of the outcome in which the framework itself puts a
- * tool's error, and `ending` matches the error with which an aborted run ends.
+ * tool's error, and `ending` matches the error with which an aborted run ends. `more` adds the framework's own tests.
  */
 export async function checkShim(
   t,
-  { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/ },
+  { agent, command, toolError = "reply", ending = /^GUARD BLOCKED: \[watchdog\]/, more },
 ) {
   const home = makeProject();
   home.write("draft.txt", "the only copy");
   assert.equal(home.guard(["init"]).status, 0);
   t.after(() => endProcesses(home));
   const run = startAgent(t, home, command);
-  const watching = (test, rules, more) =>
-    startWatch(test, { adapter: { type: "hooks" }, rules, ...more }, { home });
+  const watching = (test, rules, settings) =>
+    startWatch(test, { adapter: { type: "hooks" }, rules, ...settings }, { home });
+  const events = () =>
+    linesOf(join(home.home, ".guard/events.jsonl")).map((line) => JSON.parse(line));
+  /** Runs a command that deletes the draft, and undoes that by the report in one `part` of the outcome. */
+  const loseAndUndo = async (deed, part, options) => {
+    home.write("draft.txt", "the only copy");
+    const outcome = await run(script(deed), options);
+    const [, id] =
+      /draft\.txt.*guard undo (\w+)/.exec(outcome[part]) ?? assert.fail(JSON.stringify(outcome));
+    assert.equal(home.guard(["undo", id]).status, 0);
+    assert.equal(home.read("draft.txt"), "the only copy");
+    return outcome[part];
+  };
 
   await t.test(
     "a destructive call is vetoed, the model reads why, and every call is logged",
@@ -74,12 +86,12 @@ export async function checkShim(
   await t.test(
     "the prompt, each result, the usage and the end reach the watchdog under one session",
     async () => {
-      const events = () =>
-        linesOf(join(home.home, ".guard/events.jsonl")).map((line) => JSON.parse(line));
       const count = (kind) => events().filter((event) => event.kind === kind).length;
       await eventually(() => count("usage") === 4, "the usage of four replies");
       assert.deepEqual([count("prompt"), count("end")], [1, 1]);
       assert.ok(count("result") >= 2);
+      const { usage } = events().find(({ kind }) => kind === "usage");
+      assert.match(JSON.stringify(usage), /^(?=.*\b1000\b)(?=.*\b100\b)(?=.*gpt-4o)/);
       assert.equal(new Set([...events(), ...home.log()].map((line) => line.session)).size, 1);
     },
   );
@@ -95,13 +107,14 @@ export async function checkShim(
     assert.deepEqual([error, ran.length, findingsOf(home)], [undefined, 25, before]);
   });
 
+  await t.test("the model is told what a tool has destroyed, and guard undo brings it back", () =>
+    loseAndUndo("lose", "reply"),
+  );
+
   await t.test(
-    "the model is told what a tool has destroyed, and guard undo brings it back",
+    "a tool that destroys and then fails comes back with its error and the report",
     async () => {
-      const { reply } = await run(script("lose"));
-      const [, id] = /draft\.txt.*guard undo (\w+)/.exec(reply) ?? assert.fail(reply);
-      assert.equal(home.guard(["undo", id]).status, 0);
-      assert.equal(home.read("draft.txt"), "the only copy");
+      assert.match(await loseAndUndo("lose and fail", toolError), /the tool broke/);
     },
   );
 
@@ -132,6 +145,8 @@ export async function checkShim(
   await t.test("a tool's own error still comes through", async () => {
     assert.match((await run(script("fail")))[toolError], /the tool broke/);
   });
+
+  await more?.(t, { home, run, watching, events, loseAndUndo });
 
   await t.test("no tool runs when the hook is gone, or crashes", async () => {
     const hook = join(home.home, ".guard/bin/hook");
