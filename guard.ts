@@ -20,8 +20,8 @@
  *                 Verdict
  *   Answering     Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
  *                 Calls, Replies, Judging, Saving, Events, Hook
- *   Watching      Tasks, WebSockets, Prices, Adapters, OpenClaw, HookFeed, LogFile, HttpSource,
- *                 WatchRules, WatchConfig, Systemd, Actions, Watchdog
+ *   Watching      Tasks, WebSockets, Prices, Runs, Messages, OpenClaw, HookFeed, LogFile,
+ *                 HttpSource, WatchRules, WatchConfig, Systemd, Actions, Watchdog
  *   Telling       Patches, Stories
  *   Running       Launcher, Threads, Server, Setup, Status
  *   Showing       Tallies, Markup, Rows, Cards, Pages, Frame, Dashboard
@@ -393,6 +393,13 @@ namespace Files {
   export function isHidden(file: string): boolean {
     const looked = unless(isForbidden, () => [unless(isAbsent, () => fs.lstatSync(native(file)))]);
     return looked === undefined;
+  }
+
+  /** Whether guard may not find a path, or may not list it. */
+  export function isInaccessible(file: string): boolean {
+    const list = (): void =>
+      isFolder(file) ? fs.opendirSync(native(file)).closeSync() : undefined;
+    return isHidden(file) || unless(isForbidden, () => [unless(isAbsent, list)]) === undefined;
   }
 
   export function isFolder(file: string): boolean {
@@ -1294,6 +1301,14 @@ namespace Store {
     }
   }
 
+  export const READ_ONLY = "~/.guard cannot be written here, most likely because of a sandbox.";
+
+  /** Whether a write to guard's own folder was refused, as opposed to failing for want of room. */
+  export function isReadOnly(env: Environment, error: unknown): boolean {
+    const isRefusal = Basics.hasCode("EROFS", "EACCES", "EPERM")(error);
+    return isRefusal && Basics.causeOf(error).includes(Basics.stored(env));
+  }
+
   /** Calls wait behind a sweep, so it gives way to a project that stays locked for this long. */
   const SWEEP_WAIT_MS = 300;
   const SWEEP_TRIES = 100;
@@ -1768,7 +1783,7 @@ namespace Trees {
     roots: Root[];
     /** The open calls, and where else checkpoints look for their sake. */
     calls: { id: string; session: string; at: number; roots: Root[]; isExact?: boolean }[];
-    /** It counts the looks that found a change, so that the watchdog can tell progress. */
+    /** It is the same whenever the files and refs are, so that the watchdog can tell progress. */
     revision: number;
     /** The settings under which folders were listed and files left out. */
     policyKey: string;
@@ -3290,7 +3305,7 @@ namespace Checkpoints {
       if (changes.length > 0) {
         this.policy.assess(changes, tree, earlierRefs);
         this.record({ kind: "look", id: Basics.newId(), changes });
-        if (changes.some(isProgress)) tree.setState({ revision: revision + 1 });
+        tree.setState({ revision: changes.filter(isProgress).reduce(withChange, revision) });
       }
       this.writer.count(Basics.sum(changes.map(bytesLeftBehind)));
       this.writeTree();
@@ -3306,6 +3321,15 @@ namespace Checkpoints {
 
   function isProgress({ path: file, after, isOutput }: Change): boolean {
     return after.kind === "ref" || (!isOutput && !locate(file));
+  }
+
+  /** A change and its reverse cancel out. */
+  function withChange(revision: number, { path: file, before, after }: Change): number {
+    const hashOf = (side: Trees.Known): number => {
+      const content = side.kind === "file" ? [side.mode, Trees.contentKeysOf(side)[0]] : side;
+      return Number.parseInt(Basics.sha256(JSON.stringify([file, content])).slice(0, 8), 16);
+    };
+    return revision ^ hashOf(before) ^ hashOf(after);
   }
 
   /** One look, and the copies that go with it. */
@@ -5495,6 +5519,7 @@ namespace Rules {
     system: strings,
     secret: strings,
     sensitive: strings,
+    logins: strings,
     editors: strings,
     guard: strings,
   };
@@ -7958,6 +7983,8 @@ namespace Effects {
     readonly longFiles = new Map<Value, string>();
     /** The secret files that were read, by the value that stands for their content. */
     readonly secretsRead = new Map<Value, Value | undefined>();
+    /** Where the call may leave its shell. */
+    endFolders: Value[] = [];
     hasSourcedSecrets = false;
     stderr: Value = "";
     deletedRefs = 0;
@@ -11784,8 +11811,13 @@ namespace Tracer {
     return Walker.runText({ ...shell, dialect: language === "zsh" ? "zsh" : "bash" }, state, text);
   }
 
-  /** Lists the steps of a call. */
-  export function traceCall(setting: Effects.Setting, folder: string, acts: Act[]): Effects.Trace {
+  /** Lists the steps of a call that starts in `folder`, or perhaps in one of `others`. */
+  export function traceCall(
+    setting: Effects.Setting,
+    folder: string,
+    acts: Act[],
+    others: Value[] = [],
+  ): Effects.Trace {
     const trace = new Effects.Trace(setting, runProgram);
     const { home, temp, variables } = setting.env;
     const state = Variables.initial({
@@ -11799,7 +11831,14 @@ namespace Tracer {
       $: ["4194305"],
     });
     const context: Effects.Context = { trace, dialect: "bash", origin: {} };
-    const flows = acts.map((act) => Walker.inEachShell(context, state, (it) => perform(it, act)));
+    const starts = [state, ...others.map((it) => Variables.withVariable(state, SLOT.folder, [it]))];
+    const flows = starts.flatMap((start) =>
+      acts.map((act) => Walker.inEachShell(context, start, (it) => perform(it, act))),
+    );
+    const ends = trace.texts.length ? flows.map(Walker.stateAfter) : [];
+    trace.endFolders = ends
+      .flatMap((it) => it?.variables.get(SLOT.folder) ?? [])
+      .flatMap((it) => it ?? []);
     const shown = Values.blur(trace.stderr, ...flows.flatMap((flow) => flow.outputs));
     const files = Values.has(shown, "secret") ? Basics.unique(trace.secretsRead.values()) : [];
     if (Values.has(shown, "token")) files.push(undefined);
@@ -14793,6 +14832,8 @@ namespace Verdict {
     refs: Stakes.Ref[];
     /** The rule under which the call must not run unless `files` and `refs` are saved. */
     savingRule?: Rule;
+    /** It needs a copy only for what a file tool or an editor writes, and nothing precious is among that. */
+    onlyEdits?: boolean;
     /** A rule that protects guard itself stops it, whichever rule is named. */
     touchesGuard?: boolean;
     /** The names of what it openly destroys, so that no report need follow. */
@@ -15083,6 +15124,16 @@ namespace Verdict {
     return destroysWhole && rule.severity !== "info" && mayStop(call, rule);
   }
 
+  function isEdit(
+    { scan, trace }: Case,
+    { rule, effects }: Matcher.Match,
+    { stakes }: Judged,
+  ): boolean {
+    const isByEditor = trace.texts.length === 0 || effects.every(({ kind }) => kind === "edit");
+    const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
+    return rule.routine === true && isByEditor && !gather(stakes).files.some(isPrecious);
+  }
+
   /** An everyday overwrite is saved without a word, so what it destroys is still news afterwards. */
   function wordsOn(worth: Worth, all: Judged[]): Pick<Decision, "foreseen" | "notable"> {
     const open = all.filter((it) => !it.rule.routine || stops(it)).flatMap((it) => it.stakes);
@@ -15121,6 +15172,7 @@ namespace Verdict {
       ...wordsOn(worth, all),
       ...waysPast(call, all.filter(stops)),
       savingRule: all.find((judged) => mustBeSaved(call, judged))?.rule,
+      onlyEdits: all.every((it, at) => !mustBeSaved(call, it) || isEdit(call, matches[at], it)),
       touchesGuard: all.some((judged) => stops(judged) && judged.rule.protectsGuard),
     };
 
@@ -15148,15 +15200,16 @@ namespace Verdict {
     return { ...decision, action, detail: leave, savingRule: undefined };
   }
 
+  const IF_UNSAVED =
+    "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
+
   /** What a call comes to whose stake could not be saved. `saved` always means that a copy exists. */
-  export function unsaved(decision: Decision, detail: string): Decision {
+  export function unsaved(decision: Decision, detail: string, instead = IF_UNSAVED): Decision {
     const { action, savingRule } = decision;
     if (action === "blocked") return { ...decision, loss: undefined };
     if (!savingRule && action !== "saved") return decision;
     if (!savingRule)
       return { ...decision, action: "allowed", detail: "It could not be saved first." };
-    const instead =
-      "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
     return { ...decision, action: "blocked", rule: savingRule, detail, instead, loss: undefined };
   }
 
@@ -15531,11 +15584,19 @@ namespace Sessions {
     open: OpenCall[];
     /** The latest folders outside its project in which it has worked. */
     folders?: string[];
+    /** Those that the user has given it, and how much of its transcript has been read for them. */
+    added?: { folders: string[]; bytes: number };
+    /** Where its terminal may stand, if the agent does not say. Null is a folder that guard cannot work out. */
+    terminal?: (string | null)[];
+    /** Those in which it has had a checkpoint. */
+    projects?: string[];
     /** The latest calls, for agents that may run two of guard's hooks for one. */
     recent: Sighting[];
     /** Its latest blocks that a copy could undo. */
     blocks?: Block[];
     hasToldUncovered?: boolean;
+    /** The resident process may not read where this turn works. */
+    isDeclined?: boolean;
   }
 
   export interface Block {
@@ -16256,6 +16317,12 @@ namespace Agents {
     /** It runs other agents' hooks too. Whether this payload is its own. */
     recognises?(payload: Foreign, registeredAs: string): boolean;
     mayFireTwice?: boolean;
+    /** How the user lets its sandbox write to guard's folder, where hooks run inside that. */
+    sandboxStep?: string;
+    /** Its terminal stays in the folder that the last command left it in, and no payload says which. */
+    keepsFolder?: boolean;
+    /** The other folders that the user has given it, as a stretch of its transcript names them. */
+    addedFolders?(transcript: string): string[];
     /** What the human types before a command to run it without leaving the agent. */
     shellEscape?: string;
     /** Whether a prompt event is not the user's. */
@@ -16393,6 +16460,10 @@ namespace Agents {
     return (text) => setting.test(JSON.stringify(JsonText.peek(text).raw) ?? text);
   }
 
+  const GEMINI_SANDBOX_STEP =
+    "On a Mac, start the agent with `--include-directories ~/.guard`. " +
+    "For a container, set SANDBOX_MOUNTS=$HOME/.guard:$HOME/.guard:rw.";
+
   const DISABLES_ALL_HOOKS = saying(/"disableAllHooks"\s*:\s*true/);
 
   // ---- The records
@@ -16491,6 +16562,16 @@ namespace Agents {
       ...decision("deny", "guard did not let it run."),
     }),
     shellEscape: "!",
+    addedFolders(transcript) {
+      const lists = transcript.match(
+        /(?<=[{,]"additionalWorkingDirectories":)\[(?:"(?:\\.|[^"\\])*",?)*\]/g,
+      );
+      return (lists ?? []).flatMap((list) =>
+        Json.Foreign.parse(list)
+          .list()
+          .map((it) => it.text()),
+      );
+    },
     tell: tellNested,
     listensBeforeCalls: true,
     listensAtPrompts: true,
@@ -16541,6 +16622,7 @@ namespace Agents {
       delegate: "invoke_agent",
       inert: "glob|list_directory|google_web_search|web_fetch|write_todos|ask_user",
     },
+    sandboxStep: GEMINI_SANDBOX_STEP,
     usesBash: true,
     stop: stopPlainly,
     tell: tellNested,
@@ -16757,6 +16839,7 @@ namespace Agents {
       inert: "file_search|list_dir|semantic_search|get_errors|manage_todo_list|fetch_webpage",
     },
     unhooked: "runSubagent",
+    keepsFolder: true,
     recognises(payload, registeredAs) {
       const isInCopilotsFile =
         registeredAs === "copilot" && payload.has("tool_use_id", "transcript_path");
@@ -17009,6 +17092,7 @@ namespace Agents {
       inert: "glob|list_directory|todo_write|web_fetch|ask_user_question",
     },
     usesBash: true,
+    sandboxStep: GEMINI_SANDBOX_STEP,
     isAutomaticPrompt: (payload) => !payload.text("submitted_prompt") && !payload.text("prompt"),
     ask: askNested,
     tell: tellNested,
@@ -17175,6 +17259,7 @@ namespace Agents {
       shell: "Shell",
       write: "Write",
       delete: "Delete",
+      patch: "ApplyPatch",
       read: "Read",
       search: "Grep",
       delegate: "Task",
@@ -17317,6 +17402,29 @@ namespace Coverage {
     });
   }
 
+  const LEAST_REPOSITORIES = 3;
+  const collections = new Cache<Files.Memo<boolean>>(16);
+
+  /** Whether most of a folder's own folders are repositories, or hold some, as in `~/code`. */
+  function isCollection(folder: string): boolean {
+    const foldersIn = (above: string): string[] =>
+      (Files.children(above) ?? [])
+        .slice(0, 200)
+        .flatMap(({ name, type }) =>
+          type === "folder" && name[0] !== "." ? Files.join(above, name) : [],
+        );
+    const isRepository = (top: string): boolean => Files.lstat(`${top}/.git`) !== undefined;
+    const countIn = (top: string): number =>
+      isRepository(top) ? 1 : foldersIn(top).filter(isRepository).length;
+    return remember(collections, folder, () => new Files.Memo()).get([Files.stat(folder)], () => {
+      const counts = isRepository(folder) ? [] : foldersIn(folder).map(countIn);
+      return (
+        Basics.sum(counts) >= LEAST_REPOSITORIES &&
+        counts.filter(Boolean).length > counts.length / 2
+      );
+    });
+  }
+
   export class Policy implements Checkpoints.Policy {
     readonly key: string;
     private readonly excluded: Globs.PathSet;
@@ -17363,6 +17471,10 @@ namespace Coverage {
       );
     }
 
+    get isProject(): boolean {
+      return this.mayTakeWhole(this.project) && !isCollection(this.project);
+    }
+
     /** Whether a path may be taken though no call has named it. */
     mayGuess(file: string): boolean {
       const { env, rules } = this;
@@ -17389,16 +17501,14 @@ namespace Coverage {
 
     roots(): Root[] {
       if (!this.limits.enabled) return [];
-      const { env, project } = this;
+      const { env } = this;
       const profiles = Rules.shipped().names.profiles.map((name) => `${env.home}/${name}`);
       // A profile may be a link, which can be replaced as well as written through.
       const alone = unique(
         profiles.flatMap((file) => [Files.withRealFolder(file), Files.realPath(file)]),
       );
       const beside = alone.map((file): Root => ({ path: file, kind: "alone" }));
-      return this.mayTakeWhole(project)
-        ? [...this.ownRoots(), ...beside, ...this.dataFolders()]
-        : beside;
+      return this.isProject ? [...this.ownRoots(), ...beside, ...this.dataFolders()] : beside;
     }
 
     /** Why checkpoints leave the project out, if they do. */
@@ -17407,9 +17517,9 @@ namespace Coverage {
       const rest = "so guard saves only what a call is seen to destroy";
       if (!limits.enabled) return [`checkpoints are switched off, ${rest}`];
       if (this.isExcluded(project)) return [`"checkpoints.exclude" names ${project}, ${rest}`];
-      return this.mayTakeWhole(project)
-        ? []
-        : [`checkpoints do not cover a folder such as ${project}, ${rest} there`];
+      if (this.isProject) return [];
+      const instead = "only the repositories and folders in it that a call works in or names";
+      return [`${project} is no project, so checkpoints do not cover it: ${instead}`];
     }
 
     /** A worktree's history lies in another folder. */
@@ -17467,7 +17577,9 @@ namespace Coverage {
 
     mayCopy(file: string, kind: Root["kind"]): boolean {
       const isOthersSecret = kind === "guessed" && this.rules.paths("secret").has(file);
-      return this.limits.enabled && !isOthersSecret && !this.isExcluded(file);
+      const isLogin =
+        kind !== "project" && kind !== "alone" && this.rules.paths("logins").has(file);
+      return this.limits.enabled && !isOthersSecret && !isLogin && !this.isExcluded(file);
     }
 
     rank(files: string[], deadline: Basics.Deadline): Map<string, Trees.Priority> {
@@ -17554,7 +17666,9 @@ namespace Tools {
       case "inert":
         return { ...INERT, input: briefOf(use.input) };
       case undefined:
-        return unknownCall(use);
+        return patchTextOf(use.input).startsWith("*** Begin Patch")
+          ? patchCall(use)
+          : unknownCall(use);
     }
   }
 
@@ -17768,8 +17882,12 @@ namespace Tools {
     };
   }
 
+  function patchTextOf(input: Input): string {
+    return input.text("command", "input", "patch", "patchText").trimStart();
+  }
+
   function patchCall({ env, input }: Use): Described {
-    const text = input.text("command", "input", "patch", "patchText");
+    const text = patchTextOf(input);
     const files = Programs.patchedFiles(text);
     if (files.length === 0) return OPAQUE;
     const acts = files.flatMap(({ kind, name }) =>
@@ -18413,6 +18531,8 @@ namespace Judging {
     return Journal.read(Journal.fileOf(env, project), startedAt);
   }
 
+  const MOST_TOUCHED = 50;
+
   /** A call as guard reads it. */
   export class Reading {
     readonly changes: Effects.FileEffect[];
@@ -18423,6 +18543,15 @@ namespace Judging {
       readonly matches: Matcher.Match[],
     ) {
       this.changes = trace.steps.flatMap((step) => step.effects.filter(Effects.isFileEffect));
+    }
+
+    /** The paths that it changes, the folders that it runs in, and the paths that it names. */
+    get touched(): string[] {
+      const folders = this.trace.steps.filter((step) => !step.onlyReads).map((step) => step.folder);
+      const known = [...this.changes.map((change) => change.path), ...folders].filter(
+        Values.isKnown,
+      );
+      return Basics.unique([...known, ...this.named]).slice(0, MOST_TOUCHED);
     }
 
     /** The paths that its working steps name. */
@@ -18455,12 +18584,29 @@ namespace Judging {
       const setting = { env: scan.env, project: scan.project, rules: scan.rules, disk: scan };
       this.failure = this.timed(milliseconds, () => {
         if (call.fault) throw call.fault;
-        const trace = Tracer.traceCall(setting, call.cwd, call.acts);
+        const trace = Tracer.traceCall(setting, call.cwd, call.acts, this.terminalFolders);
         const { matches, problems } = Matcher.matchAll(trace);
         this.problems.push(...problems);
         this.reading = new Reading(trace, matches);
         return undefined;
       });
+    }
+
+    /** The terminal may also have been closed, so the call is read in the payload's folder too. */
+    private get terminalFolders(): Values.Value[] {
+      const isCommand = this.call.acts.some(({ kind }) => kind === "shell");
+      const folders = (isCommand && this.session.terminal) || [];
+      return folders
+        .filter((it) => it === null || Files.isFolder(it))
+        .map((it) => it ?? Values.UNKNOWN);
+    }
+
+    /** The first repository that the call touches, if the folder that it began in is no project. */
+    repositoryInstead(): string | undefined {
+      const { env, project, rules } = this.scan;
+      if (new Coverage.Policy(env, project, this.limits, rules).isProject) return undefined;
+      const isOwn = (root?: string): boolean => root !== undefined && !contains(root, env.home);
+      return this.reading?.touched.map(Files.gitRoot).find(isOwn);
     }
 
     /** `project` has just had its checkpoint. Without it, the limits tell what one would cover. */
@@ -18602,9 +18748,9 @@ namespace Saving {
     const folders = isExact
       ? pathsOf(reading.changes).map(path.dirname)
       : reading.trace.steps.map((step) => knownStart(step.folder));
-    const outside = Basics.unique(folders).filter(
-      (it) => !contains(policy.project, it) && Files.isFolder(it),
-    );
+    const isCovered = (folder: string): boolean =>
+      contains(policy.project, folder) && policy.isProject;
+    const outside = Basics.unique(folders).filter((it) => !isCovered(it) && Files.isFolder(it));
     const isWorkplace = (folder: string): boolean => {
       const isSettings = folder.startsWith(`${policy.env.home}/.`);
       return !isSettings && !Effects.isTemp(policy, folder) && policy.mayGuess(folder);
@@ -18773,11 +18919,36 @@ namespace Events {
     startedAt: number;
     /** The launcher's name for the request, which is the same if it has to ask twice. */
     id?: string;
+    isResident?: boolean;
+  }
+
+  /** The resident process leaves this event to the hook's own. */
+  export class Declined extends Error {}
+
+  /**
+   * A Mac lets a process read only what the app that started it may. So the resident process
+   * declines what it may not read, and with that the rest of the turn.
+   */
+  export function declineIfBlind(
+    { env, isResident }: Arrival,
+    { key, cwd }: Calls.Sender,
+    session: Session | undefined,
+    paths: string[] = [],
+  ): void {
+    if (!isResident) return;
+    const isBlind = [cwd, ...paths].some(Files.isInaccessible);
+    if (isBlind) {
+      Sessions.update(env, key, cwd, (it) => {
+        it.isDeclined = true;
+      });
+    }
+    if (isBlind || session?.isDeclined) throw new Declined();
   }
 
   export function answer(arrival: Arrival, event: Calls.Event): Reply {
     const { env } = arrival;
     const session = Sessions.read(env, event.key);
+    declineIfBlind(arrival, event, event.kind === "prompt" ? undefined : session);
     switch (event.kind) {
       case "prompt":
         return beginTurn(arrival, event);
@@ -18889,6 +19060,7 @@ namespace Events {
     const session = Sessions.update(env, key, cwd, (it) => {
       it.turn = id;
       it.promptedAt = Date.now();
+      it.isDeclined = undefined;
     });
     Sessions.clearAbort(env, key);
     problemOf(() => feed(env, event, id, { kind: "prompt" }));
@@ -19026,7 +19198,7 @@ namespace Events {
 
 /** The path of one tool call, the same for `guard hook` and the resident process. */
 namespace Hook {
-  const { LIMIT, isExpected, problemOf } = Basics;
+  const { LIMIT, isExpected } = Basics;
   type Environment = Basics.Environment;
   type Decision = Verdict.Decision;
   type Reply = Replies.Reply;
@@ -19049,6 +19221,7 @@ namespace Hook {
   const LEAST_STAGE_MS = 200;
   /** After this long the launcher may have given up on the resident process, and asked again. */
   const RETRY_MS = 900;
+  const MOST_TERMINAL_FOLDERS = 4;
 
   export function handle(request: Request): Reply {
     const { env, agent, input } = request;
@@ -19068,6 +19241,7 @@ namespace Hook {
     private id: string;
     private session: Sessions.Session;
     private judge?: Judging.Judge;
+    private added?: Sessions.Session["added"];
     private readonly problems: string[] = [];
     /** Another of guard's hooks has already seen this call. */
     private isTwin = false;
@@ -19088,12 +19262,12 @@ namespace Hook {
       try {
         decision = call.isProbe ? new Judging.Checker(env).check(call).decision : this.enforce();
       } catch (error) {
+        if (error instanceof Events.Declined) throw error;
         decision = Verdict.failure(error);
       }
       const entry = this.entryFor(decision);
       if (!call.isProbe) this.record(entry);
-      if (!call.isProbe && decision.action === "blocked" && decision.loss)
-        this.noteBlock(decision.loss);
+      if (!call.isProbe) this.remember(decision);
       const problems = [...this.problems, ...(this.judge?.problems ?? [])]
         .slice(0, 3)
         .map(asRemark);
@@ -19111,18 +19285,15 @@ namespace Hook {
     private enforce(): Decision {
       const { env, call } = this;
       this.joinSession();
-      const { checkpoints, problem } = Settings.read(env);
-      if (problem) this.problems.push(problem);
-      const scan = Judging.scanFor(env, call.cwd, this.session);
-      const judge = new Judging.Judge(scan, call, this.session, checkpoints);
-      this.judge = judge;
-      judge.read(this.allowance(LIMIT.judgingMs));
+      const onlyReads = !call.fault && call.acts.every(Proof.onlyReads);
+      const judge = this.read(onlyReads);
+      const touched = onlyReads ? [] : (judge.reading?.touched ?? []);
+      Events.declineIfBlind(this.request, call, this.session, touched);
 
       const abortReason = Sessions.abortReason(env, call.key);
       if (abortReason && !Sessions.pausedUntil(env)) {
         return Verdict.refusal("watchdog", `The watchdog ended this run: ${abortReason}`);
       }
-      const onlyReads = !call.fault && call.acts.every(Proof.onlyReads);
       // A subagent runs only during its own calls, each of which has its checkpoint.
       const onlyDelegates =
         call.claim === "delegate" && !Globs.fits(call.agent.unhooked ?? "", call.tool);
@@ -19133,6 +19304,21 @@ namespace Hook {
       const isMistakable = !call.callId && decision.action !== "blocked";
       if (isMistakable) this.noteOpen();
       return decision;
+    }
+
+    /** Where the session stands in no project, the repository that a call works in is its project. */
+    private read(onlyReads: boolean): Judging.Judge {
+      const { env, call, session } = this;
+      const { checkpoints, problem } = Settings.read(env);
+      if (problem) this.problems.push(problem);
+      const readIn = (scan: Inventory.Scan): Judging.Judge => {
+        this.judge = new Judging.Judge(scan, call, session, checkpoints);
+        this.judge.read(this.allowance(LIMIT.judgingMs));
+        return this.judge;
+      };
+      const judge = readIn(Judging.scanFor(env, call.cwd, session));
+      const repository = onlyReads ? undefined : judge.repositoryInstead();
+      return repository ? readIn(Judging.scanFor(env, repository, session)) : judge;
     }
 
     /** How long the next stage may take. */
@@ -19174,10 +19360,23 @@ namespace Hook {
       });
     }
 
-    private noteBlock(loss: string): void {
-      this.updateSession((session) => {
-        session.blocks = [...(session.blocks ?? []).slice(-20), { id: this.id, loss }];
-      });
+    /** What the session's later verdicts must know of this call. */
+    private remember({ action, loss }: Decision): void {
+      const { agent, cwd } = this.call;
+      const ends =
+        agent.keepsFolder && action !== "blocked" && this.judge?.reading?.trace.endFolders;
+      if (action === "blocked" && loss) {
+        this.updateSession((session) => {
+          session.blocks = [...(session.blocks ?? []).slice(-20), { id: this.id, loss }];
+        });
+      } else if (ends && ends.length > 0) {
+        const folders = ends.map((it) => (Values.isKnown(it) ? it : null));
+        this.updateSession((session) => {
+          session.terminal = Basics.unique(folders)
+            .filter((it) => it !== cwd)
+            .slice(-MOST_TERMINAL_FOLDERS);
+        });
+      }
     }
 
     /** Why a call may run though it is stopped. The verdict has applied a pause to the rules. */
@@ -19218,7 +19417,9 @@ namespace Hook {
         });
       } catch (error) {
         if (!isExpected(error)) throw error;
-        return this.withoutCheckpoint(judge, Basics.causeOf(error));
+        return Store.isReadOnly(this.env, error)
+          ? this.inSandbox(judge)
+          : this.withoutCheckpoint(judge, Basics.causeOf(error));
       }
     }
 
@@ -19235,6 +19436,22 @@ namespace Hook {
       return Verdict.unsaved(decision, `guard could not save the files first: ${cause}`);
     }
 
+    /** This lasts, and an agent that could edit nothing would be of no use. */
+    private inSandbox(judge: Judging.Judge): Decision {
+      const decision = this.decide(judge);
+      const savingRule = decision.onlyEdits ? undefined : decision.savingRule;
+      const detail = `guard could not save the files first: ${Store.READ_ONLY}`;
+      return Verdict.unsaved(
+        { ...decision, savingRule },
+        detail,
+        `ask the user. ${this.sandboxStep}`,
+      );
+    }
+
+    private get sandboxStep(): string {
+      return this.call.agent.sandboxStep ?? "The sandbox must be allowed to write to ~/.guard.";
+    }
+
     /** Opens the call in the journal, with a copy of all that it puts at stake. */
     private save(
       project: Checkpoints.Project,
@@ -19245,7 +19462,9 @@ namespace Hook {
       const reading = this.judge?.reading;
       const earlier = this.session.folders ?? [];
       const folders = reading ? Saving.withFolders(earlier, policy, reading, !!named) : earlier;
-      const roots = named ?? Saving.rootsOf(project, policy, decision, reading, folders);
+      const added = named ? [] : this.addedFolders().filter((it) => policy.mayGuess(it));
+      const roots =
+        named ?? Saving.rootsOf(project, policy, decision, reading, [...folders, ...added]);
       const unseen = [...(named ? [] : roots), ...Saving.outdated(project, decision)];
       if (unseen.length) project.lookAt(unseen, this.deadline());
       const missing = Saving.save(project, decision, this.deadline());
@@ -19259,6 +19478,21 @@ namespace Hook {
       this.noteOpen(project.root, folders);
       if (!named) this.tellUncovered(project, policy);
       return result;
+    }
+
+    private addedFolders(): string[] {
+      const { agent, payload } = this.call;
+      const { folders = [], bytes = 0 } = this.session.added ?? {};
+      const transcript = payload.text("transcript_path");
+      const size = Files.stat(transcript)?.size ?? 0;
+      if (!agent.addedFolders || size <= bytes) return folders;
+      const read = (): Buffer =>
+        Files.bytesFrom(transcript, Math.max(bytes, size - LIMIT.payloadBytes));
+      const text = Basics.unless(Basics.isSystemError, read)?.toString() ?? "";
+      const found = agent.addedFolders(text).filter(Files.isFolder).map(Files.realPath);
+      const unended = Buffer.byteLength(text.slice(text.lastIndexOf("\n") + 1));
+      this.added = { folders: Basics.unique([...folders, ...found]), bytes: size - unended };
+      return this.added.folders;
     }
 
     private journalCall(
@@ -19303,6 +19537,8 @@ namespace Hook {
         session.open = Sessions.withCall(session, open);
         if (!key.session || !project || !scan) return;
         session.folders = folders;
+        session.added = this.added ?? session.added;
+        session.projects = Basics.unique([project, ...(session.projects ?? [])]).slice(0, 20);
         session.temp = Stakes.withTempPaths(session.temp, scan, reading?.named ?? []);
       });
     }
@@ -19312,7 +19548,9 @@ namespace Hook {
       { root, tree, hasLeftOut }: Checkpoints.Project,
       policy: Coverage.Policy,
     ): void {
-      if (this.session.hasToldUncovered || !hasLeftOut) return;
+      if (this.session.hasToldUncovered) return;
+      if (!policy.isProject && policy.limits.enabled) this.tellOnce(`${policy.whyNotCovered}.`);
+      if (!hasLeftOut) return;
       const lasting = policy
         .uncoveredIn(tree)
         .filter((node) => (Trees.isFile(node) ? node.seen.isLeftOut : node.gap !== "unlisted"));
@@ -19386,12 +19624,24 @@ namespace Hook {
       const { id, isRetry, startedAt } = this.request;
       const mayBeLogged = id !== undefined && (isRetry || Date.now() - startedAt > RETRY_MS);
       const isDelegating = call.claim === "delegate";
-      const problem = problemOf(() => {
+      try {
         if (this.isTwin || (mayBeLogged && Log.hasRecently(env, "id", entry.id))) return;
         Log.append(env, entry);
         Events.feed(env, call, entry.turn, { kind: "call", entry, isDelegating });
-      });
-      if (problem) this.problems.unshift(`the log cannot be written: ${problem}`);
+      } catch (error) {
+        if (!isExpected(error)) throw error;
+        if (Store.isReadOnly(env, error)) this.tellOfSandbox();
+        else this.problems.unshift(`the log cannot be written: ${Basics.causeOf(error)}`);
+      }
+    }
+
+    /** The session's own file cannot say that the human was told, so one in the temp folder does. */
+    private tellOfSandbox(): void {
+      const { env, call } = this;
+      const marker = `${env.temp}/guard-told-${Basics.newId(JSON.stringify([env.home, call.key]))}`;
+      const isFirst = Basics.unless(Basics.isSystemError, () => Files.claim(marker)) ?? true;
+      const rest = "guard still stops harmful calls, but keeps no copies and no log.";
+      if (isFirst) this.problems.unshift(`${Store.READ_ONLY} ${rest} ${this.sandboxStep}`);
     }
   }
 
@@ -19774,24 +20024,71 @@ namespace Prices {
   }
 }
 
-/** What an adapter is: it turns one source into states, and the watch rules see nothing else. */
-namespace Adapters {
-  const { Foreign } = Json;
-  type Foreign = Json.Foreign;
+/** The watchdog's one model of a run, and the adapters that report runs. */
+namespace Runs {
+  export interface Call {
+    id: string;
+    name: string;
+    at: number;
+    arguments: Record<string, unknown>;
+    /** It tells calls apart where `arguments` holds only some of them. */
+    fingerprint?: string;
+    /** One that waits for the human, or that the run has gone on from, is idle. */
+    state: "running" | "idle" | "blocked" | "finished";
+    /** A hash of its result, and one of the project's files after it. */
+    outcome?: string;
+    revision?: number;
+    /** Its result says that a command goes on in the background. */
+    isStillRunning?: boolean;
+    isDelegating?: boolean;
+    /** The hook has judged it by the rules before it ran. */
+    isJudged?: boolean;
+  }
 
-  /** docs/adapters.md explains each field that an adapter of the user's may use. */
+  /** What an agent does between two of its user's messages. The lists hold only its end. */
+  export interface Run {
+    sessionKey?: string;
+    id: string;
+    isRunning: boolean;
+    startedAt: number;
+    lastAt: number;
+    cwd?: string;
+    calls: Call[];
+    /** Those of earlier runs that the source still shows. */
+    earlierCalls: Call[];
+    /** When the model replied without a call, and when it started subagents. */
+    repliedAt: number[];
+    delegatedAt: number[];
+    blockedCalls: number;
+    /** The size of its context, and the most that this may hold. */
+    tokens: number;
+    maxTokens?: number;
+    /** Undefined while no price is known. */
+    costUsd?: number;
+    /** A model whose price had to be estimated. */
+    estimatedFor?: string;
+    leaks: Masks.Leaks;
+    /** The names under which the hook logs it, where it does. */
+    logged?: Sessions.Key & { turn?: string };
+    /** A run with the same version as before is not examined again. */
+    version: number;
+  }
+
   export interface Adapter<Config = unknown> {
     connect(config: Config, host: Host): Promise<void>;
-    poll(): Promise<AgentState | AgentState[]>;
-    abort(state: AgentState, reason: string): Promise<void>;
+    poll(): Promise<Run[]>;
+    abort(run: Run, reason: string): Promise<void>;
     /** Tells the agent, where there is a way to. */
-    warn?(state: AgentState, reason: string): Promise<void>;
+    warn?(run: Run, reason: string): Promise<void>;
+    /** An abort takes effect only at the run's next call, and so cannot end one that hangs. */
+    readonly abortsBetweenCalls?: boolean;
     disconnect(): void;
   }
 
   export interface Host {
     env: Basics.Environment;
     configFile: string;
+    configFault?: string;
     prices: Prices.Table;
     /** How many of a run's latest calls the rules need. */
     keepCalls: number;
@@ -19803,6 +20100,77 @@ namespace Adapters {
     notify(entry: Log.Entry): void;
   }
 
+  const MOST_DELEGATIONS = 1000;
+  let versions = 0;
+
+  /** Changes a run, so that it is examined again. */
+  export function revise(run: Run, changes: Partial<Run> = {}): Run {
+    versions++;
+    return Object.assign(run, changes, { version: versions });
+  }
+
+  export function begin(sessionKey: string | undefined, id: string, startedAt: number): Run {
+    const lists = { calls: [], earlierCalls: [], repliedAt: [], delegatedAt: [] };
+    const counts = { blockedCalls: 0, tokens: 0, leaks: {}, version: 0 };
+    return revise({
+      sessionKey,
+      id,
+      isRunning: true,
+      startedAt,
+      lastAt: startedAt,
+      ...lists,
+      ...counts,
+    });
+  }
+
+  function append<T>(list: T[], item: T, keep: number): void {
+    list.push(item);
+    if (list.length > keep + 10) list.splice(0, list.length - keep);
+  }
+
+  /** The run keeps only as many calls as the rules need. */
+  export function addCall(run: Run, call: Call, keep: number): void {
+    const isDelegate = ({ tools }: Agents.Agent): boolean =>
+      Globs.fits(tools.delegate ?? "-", call.name);
+    append(run.calls, call, keep);
+    if (call.isDelegating ?? Agents.ALL.some(isDelegate))
+      append(run.delegatedAt, call.at, MOST_DELEGATIONS);
+    if (call.state === "blocked") run.blockedCalls++;
+    revise(run, { lastAt: call.at });
+  }
+
+  /** The run has gone on from the calls that began more than `parallelMs` before this one. */
+  export function goOnFrom(run: Run, call: Call, parallelMs = 0): void {
+    // Code Mode's `wait` returns while the call that it waits for goes on.
+    const isLeft = ({ state, at }: Call): boolean =>
+      state === "running" && at < call.at - parallelMs && call.name !== "wait";
+    for (const other of run.calls.filter(isLeft)) other.state = "idle";
+    revise(run);
+  }
+
+  export function addLeaks(run: Run, { credentials, personal }: Masks.Leaks): void {
+    run.leaks.credentials ??= credentials;
+    run.leaks.personal ??= personal;
+  }
+
+  /** What any message may say of the context and of its own cost. */
+  export function addUsage(run: Run, at: number, tokens?: number, costUsd?: number): void {
+    if (costUsd) run.costUsd = (run.costUsd ?? 0) + costUsd;
+    revise(run, { lastAt: at, tokens: tokens || run.tokens });
+  }
+
+  /** A reply without calls counts too: a run can retry its model for ever. */
+  export function addReply(run: Run, at: number, keep: number): void {
+    append(run.repliedAt, at, keep);
+  }
+}
+
+/** The public form of a run, as chat messages, and its conversion at an adapter's edge. */
+namespace Messages {
+  type Foreign = Json.Foreign;
+  type Run = Runs.Run;
+
+  /** docs/watchdog.md explains each field. */
   export interface AgentState {
     messages: AgentMessage[];
     isRunning: boolean;
@@ -19811,35 +20179,10 @@ namespace Adapters {
     cwd?: string;
     startedAt?: number;
     maxTokens?: number;
-    /** Of this run, where `messages` may be only its end. */
     costUsd?: number;
-    /** A model whose price had to be estimated. */
-    estimatedFor?: string;
-    /** When this run started its latest subagents, where `messages` may not reach back. */
-    delegatedAt?: number[];
-    /** How many calls of this run guard has blocked. */
-    blockedCalls?: number;
-    /** Found in text that `messages` does not hold. */
-    leaks?: Masks.Leaks;
-    /** The names under which the hook logs this session. */
-    hooked?: Sessions.Key;
-    /** A state with the same revision as before is not examined again. */
-    revision?: number;
   }
 
-  export interface ToolCall {
-    id: string;
-    name: string;
-    arguments: Record<string, unknown>;
-    /** It covers arguments that are left out. */
-    hash?: string;
-    /** It runs no more, or not yet, though no toolResult says so. */
-    isAnswered?: boolean;
-    /** A hash of its result and of the project's state, in place of a toolResult. */
-    outcome?: string;
-    isBlocked?: boolean;
-    isDelegating?: boolean;
-  }
+  export type ToolCall = Pick<Runs.Call, "id" | "name" | "arguments">;
 
   const ROLES = ["user", "assistant", "toolResult", "system"] as const;
   const OTHER_ROLES: Record<string, string> = {
@@ -19917,31 +20260,109 @@ namespace Adapters {
       toolCallId: toName(get(raw, "toolCallId")),
       stopReason: toName(get(raw, "stopReason")),
       usage: { totalTokens: number("totalTokens"), costUsd: number("costUsd") },
+      stillRunning: raw.isTrue("stillRunning"),
     };
   }
 
-  let revisions = 0;
+  /** Adds messages to one run. */
+  export class Converter {
+    /** Until a result names its call, a call runs only while it is the last that was said. */
+    private hasIds = false;
+    private latestCalls: Runs.Call[] = [];
 
-  /** Changes a state, so that it is examined again. */
-  export function revise(state: AgentState, changes: Partial<AgentState> = {}): AgentState {
-    revisions++;
-    return Object.assign(state, changes, { revision: revisions });
+    constructor(
+      readonly run: Run,
+      private readonly keep = Number.POSITIVE_INFINITY,
+    ) {}
+
+    add(message: AgentMessage): void {
+      const { role, timestamp, toolCalls = [], toolCallId, stopReason, usage } = message;
+      const { run, keep } = this;
+      if (role === "toolResult" && toolCallId) this.addResult(toolCallId, message);
+      else if (role !== "system" && !this.hasIds) this.setLatest("idle");
+      if (toolCalls.length > 0) this.addCalls(message);
+      else if (role === "assistant" && stopReason !== "toolUse")
+        Runs.addReply(run, timestamp, keep);
+      if (role === "assistant") Runs.addLeaks(run, Masks.findLeaks(message.content));
+      Runs.addUsage(run, timestamp, usage?.totalTokens, usage?.costUsd);
+    }
+
+    private setLatest(state: Runs.Call["state"]): void {
+      for (const call of this.latestCalls) call.state = state;
+    }
+
+    private addCalls({ toolCalls = [], timestamp: at, stopReason }: AgentMessage): void {
+      const state = this.hasIds || stopReason === "toolUse" ? "running" : "idle";
+      this.latestCalls = toolCalls.map(({ id, name, arguments: given }) => ({
+        id,
+        name,
+        arguments: given,
+        at,
+        state,
+      }));
+      for (const call of this.latestCalls) Runs.addCall(this.run, call, this.keep);
+    }
+
+    private addResult(id: string, { content, stillRunning: isStillRunning }: AgentMessage): void {
+      if (!this.hasIds) this.setLatest("running");
+      this.hasIds = true;
+      const call = this.run.calls.findLast((it) => it.id === id);
+      if (!call) return;
+      Object.assign(call, { state: "finished", outcome: Calls.outcomeOf(content), isStillRunning });
+      Runs.goOnFrom(this.run, call);
+    }
   }
 
-  export function newRun(sessionKey: string, runId: string, startedAt: number): AgentState {
-    return revise({ messages: [], isRunning: true, sessionKey, runId, startedAt });
+  function read(messages: AgentMessage[], run: Run): Run {
+    const converter = new Converter(run);
+    for (const message of messages) converter.add(message);
+    return run;
   }
 
-  /** Appends to a state, and keeps only as many messages as the rules need. */
-  export function addMessage(state: AgentState, message: AgentMessage, keep: number): void {
-    state.messages.push(message);
-    if (state.messages.length > keep + 10) state.messages.splice(0, state.messages.length - keep);
-    const cost = message.usage?.costUsd;
-    revise(state, cost ? { costUsd: (state.costUsd ?? 0) + cost } : {});
+  /** The run is what follows the user's last message. */
+  export function toRun(state: AgentState): Run {
+    demand(Array.isArray(state?.messages), "poll() must return states with `messages`");
+    const { sessionKey, isRunning, cwd, maxTokens } = state;
+    const messages = state.messages.flatMap(
+      (it) => toMessage(new Json.Foreign(it), Date.now()) ?? [],
+    );
+    const start = Math.max(
+      0,
+      messages.findLastIndex(({ role }) => role === "user"),
+    );
+    const startedAt = state.startedAt ?? messages[start]?.timestamp ?? Date.now();
+    const begin = (): Run => Runs.begin(sessionKey, `${state.runId ?? startedAt}`, startedAt);
+    const run = read(messages.slice(start), begin());
+    const earlier = messages.slice(0, start).filter(({ toolCalls }) => toolCalls?.length);
+    const facts = { isRunning, cwd, maxTokens, costUsd: state.costUsd ?? run.costUsd };
+    return Runs.revise(run, { ...facts, earlierCalls: read(earlier, begin()).calls });
   }
 
-  export function argumentsOf(call: ToolCall): Foreign {
-    return new Foreign(call.arguments);
+  /** An adapter in the public form, which docs/watchdog.md explains. */
+  export interface Adapter<Config = unknown> {
+    connect(config: Config, host: Runs.Host): Promise<void>;
+    poll(): Promise<AgentState | AgentState[]>;
+    abort(state: AgentState, reason: string): Promise<void>;
+    warn?(state: AgentState, reason: string): Promise<void>;
+    disconnect(): void;
+  }
+
+  /** Each action gets back the state that its run was made from. */
+  export function converting<Config>(inner: Adapter<Config>): Runs.Adapter<Config> {
+    const states = new WeakMap<Run, AgentState>();
+    const stateOf = (run: Run): AgentState => states.get(run) as AgentState;
+    const convert = (state: AgentState): Run => {
+      const run = toRun(state);
+      states.set(run, state);
+      return run;
+    };
+    return {
+      connect: (config, host) => inner.connect(config, host),
+      poll: async () => [await inner.poll()].flat().map(convert),
+      abort: (run, reason) => inner.abort(stateOf(run), reason),
+      warn: async (run, reason) => inner.warn?.(stateOf(run), reason),
+      disconnect: () => inner.disconnect(),
+    };
   }
 }
 
@@ -19949,10 +20370,10 @@ namespace Adapters {
 namespace OpenClaw {
   const { VERSION, causeOf, remember } = Basics;
   const { Foreign } = Json;
-  const { addMessage, newRun, revise } = Adapters;
+  const { revise } = Runs;
   type Environment = Basics.Environment;
   type Foreign = Json.Foreign;
-  type AgentState = Adapters.AgentState;
+  type Run = Runs.Run;
 
   export interface Config {
     url?: string;
@@ -20059,7 +20480,7 @@ namespace OpenClaw {
   }
 
   interface Session {
-    state: AgentState;
+    run: Run;
     /** The ids of the rows of history that have been read. */
     seen: Set<string>;
     /** From live events: calls made inside a wrapper, which history shows late. */
@@ -20082,7 +20503,7 @@ namespace OpenClaw {
   }
 
   function idOf(row: Foreign): string {
-    return Adapters.toName(row.at("__openclaw.id")) ?? JSON.stringify(row.raw);
+    return Messages.toName(row.at("__openclaw.id")) ?? JSON.stringify(row.raw);
   }
 
   function timeOf(row: Foreign): number {
@@ -20096,14 +20517,14 @@ namespace OpenClaw {
     );
   }
 
-  export class Adapter implements Adapters.Adapter<Config> {
-    private host!: Adapters.Host;
+  export class Adapter implements Runs.Adapter<Config> {
+    private host!: Runs.Host;
     private gateway!: Gateway;
     /** The one session to watch, if not all. */
     private only = "";
     private readonly sessions = new Map<string, Session>();
 
-    async connect(config: Config, host: Adapters.Host): Promise<void> {
+    async connect(config: Config, host: Runs.Host): Promise<void> {
       const local = localGateway(host.env);
       const url = config.url || local.url;
       const isLoopback = /^(127(\.\d+){3}|localhost|\[::1\])$/.test(new URL(url).hostname);
@@ -20143,7 +20564,7 @@ namespace OpenClaw {
 
     private session(key: string): Session {
       return remember(this.sessions, key, () => ({
-        state: newRun(key, "", 0),
+        run: Runs.begin(key, "", 0),
         seen: new Set(),
         started: [],
       }));
@@ -20157,7 +20578,7 @@ namespace OpenClaw {
       if (key && (!this.only || this.sessions.has(key))) {
         const session = this.session(key);
         const isReply = frame.text("event") === "chat" && payload.has("message");
-        if (isReply) session.reply = Adapters.toText(payload.at("message.content"));
+        if (isReply) session.reply = Messages.toText(payload.at("message.content"));
         const isInner =
           stream === "tool" && phase === "start" && payload.has("data.parentToolCallId");
         if (isInner) session.started.push(payload);
@@ -20174,24 +20595,20 @@ namespace OpenClaw {
     }
 
     /** A session that cannot be read fails the poll only if no other can, and is tried again. */
-    async poll(): Promise<AgentState[]> {
+    async poll(): Promise<Run[]> {
       for (const key of await this.activeKeys()) this.session(key);
       const keys = [...this.sessions.keys()];
       const results = await Promise.allSettled(keys.map((key) => this.read(key)));
       const failure = results.find((result) => result.status === "rejected");
       if (failure && this.gateway.isLost) throw failure.reason;
-      const states = results.flatMap((result) =>
-        result.status === "fulfilled" ? result.value : [],
-      );
-      const running = new Set(
-        states.filter((state) => state.isRunning).map((state) => state.sessionKey),
-      );
+      const runs = results.flatMap((result) => (result.status === "fulfilled" ? result.value : []));
+      const running = new Set(runs.filter((run) => run.isRunning).map((run) => run.sessionKey));
       for (const key of this.only ? [] : keys) if (!running.has(key)) this.sessions.delete(key);
-      if (failure && states.length === 0) throw failure.reason;
-      return states;
+      if (failure && runs.length === 0) throw failure.reason;
+      return runs;
     }
 
-    private async read(key: string): Promise<AgentState> {
+    private async read(key: string): Promise<Run> {
       const { gateway } = this;
       const session = this.session(key);
       if (session.subscribedOn !== gateway) {
@@ -20202,17 +20619,19 @@ namespace OpenClaw {
       const inner = session.started.splice(0);
       const history = await this.historyOf(key, session);
       const startedAt = startOf(history);
-      const state = this.currentRun(key, session, history);
+      const run = this.currentRun(key, session, history);
       const rows = history.list("messages");
       for (const row of rows.filter((each) => !session.seen.has(idOf(each)))) {
-        const isOfRun = row.text("__openclaw.runId") === state.runId || timeOf(row) >= startedAt;
-        if (isOfRun) this.add(state, await this.whole(key, row), timeOf(row));
+        const isOfRun = row.text("__openclaw.runId") === run.id || timeOf(row) >= startedAt;
+        if (isOfRun) this.add(run, await this.whole(key, row), timeOf(row));
       }
       for (const event of inner.filter((each) => Number(each.at("ts").raw) >= startedAt)) {
-        this.add(state, rowOfStart(event.at("data")), Number(event.at("ts").raw));
+        this.add(run, rowOfStart(event.at("data")), Number(event.at("ts").raw));
       }
       session.seen = new Set(rows.map(idOf));
-      return { ...state, leaks: Masks.findLeaks(session.reply ?? "") };
+      const leaks = Masks.findLeaks(session.reply ?? "");
+      if (leaks.credentials ?? leaks.personal) revise(run, { leaks, lastAt: Date.now() });
+      return run;
     }
 
     /** The latest rows, or many more if those do not reach back to what has been read. */
@@ -20224,17 +20643,15 @@ namespace OpenClaw {
       return hasGap ? this.gateway.request("chat.history", { sessionKey, limit: 1000 }) : history;
     }
 
-    private currentRun(key: string, session: Session, history: Foreign): AgentState {
+    private currentRun(key: string, session: Session, history: Foreign): Run {
       const startedAt = startOf(history);
       const inFlight = history.text("inFlightRun.runId");
       const runId =
         inFlight || history.list("messages").at(-1)?.text("__openclaw.runId") || String(startedAt);
-      const isNew = inFlight
-        ? runId !== session.state.runId
-        : startedAt > (session.state.startedAt ?? 0) + 1000;
-      if (isNew) session.state = newRun(key, runId, startedAt);
+      const isNew = inFlight ? runId !== session.run.id : startedAt > session.run.startedAt + 1000;
+      if (isNew) session.run = Runs.begin(key, runId, startedAt);
       const isRunning = history.isTrue("sessionInfo.hasActiveRun");
-      return revise(session.state, {
+      return revise(session.run, {
         isRunning,
         maxTokens: history.number("sessionInfo.contextTokens"),
       });
@@ -20248,31 +20665,25 @@ namespace OpenClaw {
       return full?.has("message") ? full.at("message") : row;
     }
 
-    private add(state: AgentState, row: Foreign, timestamp: number): void {
-      const keep = 3 * this.host.keepCalls;
+    private add(run: Run, row: Foreign, at: number): void {
+      const { keepCalls } = this.host;
       const role = row.text("role");
-      const toolCalls = takeCalls(state, row.list("content"));
-      if (role ? role !== "toolResult" : toolCalls.length > 0) {
-        const said = {
-          content: Adapters.toText(row.at("content")),
-          stopReason: row.text("stopReason") || undefined,
-        };
-        const usage = this.usageOf(state, row);
-        addMessage(
-          state,
-          { role: role === "user" ? "system" : "assistant", ...said, timestamp, toolCalls, usage },
-          keep,
-        );
+      const isAsking = row.text("stopReason") === "toolUse";
+      const calls = newCalls(run, row.list("content"));
+      for (const call of calls)
+        Runs.addCall(run, { ...call, at, state: isAsking ? "running" : "idle" }, keepCalls);
+      if (role && role !== "toolResult" && role !== "user") {
+        if (calls.length === 0 && !isAsking) Runs.addReply(run, at, keepCalls);
+        Runs.addLeaks(run, Masks.findLeaks(Messages.toText(row.at("content"))));
       }
-      const results = [row, ...row.list("content")].filter(
-        (part) => part.text("role", "type") === "toolResult",
-      );
-      for (const result of results) addMessage(state, toResult(row, result, timestamp), keep);
+      const isResult = (part: Foreign): boolean => part.text("role", "type") === "toolResult";
+      for (const result of [row, ...row.list("content")].filter(isResult))
+        addResult(run, row, result);
+      Runs.addUsage(run, at, row.number("usage.totalTokens"), this.costOf(run, row));
     }
 
     /** The gateway reports no cost for a model whose price it does not know. */
-    private usageOf(state: AgentState, row: Foreign): Adapters.AgentMessage["usage"] {
-      const totalTokens = row.number("usage.totalTokens");
+    private costOf(run: Run, row: Foreign): number {
       const count = (kind: string): number => row.number(`usage.${kind}`) ?? 0;
       const tokens = {
         input: count("input"),
@@ -20285,14 +20696,14 @@ namespace OpenClaw {
         { ...tokens, model, costUsd: count("cost.total") || undefined },
         this.host.prices,
       );
-      if (isEstimate && usd > 0) state.estimatedFor = model || "this model";
-      return { totalTokens, costUsd: usd };
+      if (isEstimate && usd > 0) run.estimatedFor = model || "this model";
+      return usd;
     }
 
     /**
      * `chat.abort` would leave channel and cron runs going, and a background command outlives both.
      */
-    async abort({ sessionKey: key, runId, startedAt = 0 }: AgentState): Promise<void> {
+    async abort({ sessionKey: key, id: runId, startedAt }: Run): Promise<void> {
       const hasEnded = async (): Promise<boolean> => {
         const history = await this.gateway.request("chat.history", { sessionKey: key, limit: 1 });
         return (
@@ -20322,57 +20733,55 @@ namespace OpenClaw {
   /**
    * A row's new calls. A wrapper (`tool_call`, or Code Mode's `exec`) gives way to those it makes.
    */
-  function takeCalls(state: AgentState, parts: Foreign[]): Adapters.ToolCall[] {
-    const known = new Set(
-      state.messages.flatMap((message) => message.toolCalls ?? []).map((call) => call.id),
-    );
+  function newCalls(run: Run, parts: Foreign[]): Messages.ToolCall[] {
+    const known = new Set(run.calls.map((call) => call.id));
     const wrappers = new Set(parts.map((part) => part.text("parentToolCallId")));
-    for (const message of state.messages) {
-      message.toolCalls = message.toolCalls?.filter((call) => !wrappers.has(call.id));
-    }
+    run.calls = run.calls.filter((call) => !wrappers.has(call.id));
     const calls = parts
       .filter((part) => part.text("type") === "toolCall")
-      .map((part) => Adapters.toCall(part, Basics.newId()));
+      .map((part) => Messages.toCall(part, Basics.newId()));
     // Code Mode fills in `yieldMs` from the clock.
-    const withoutClock = (call: Adapters.ToolCall): Adapters.ToolCall => {
+    const withoutClock = (call: Messages.ToolCall): Messages.ToolCall => {
       const { yieldMs: _, ...others } = call.arguments;
       return { ...call, arguments: others };
     };
     return calls.filter((call) => !known.has(call.id)).map(withoutClock);
   }
 
-  function toResult(row: Foreign, result: Foreign, timestamp: number): Adapters.AgentMessage {
-    const text = Adapters.toText(result.at("content"));
+  function addResult(run: Run, row: Foreign, result: Foreign): void {
+    const text = Messages.toText(result.at("content"));
     // Code Mode hands a slow cell back to the model. That result answers nothing.
     const isHandedBack = row.text("toolName") === "exec" && text.startsWith('{"status":"waiting"');
-    return {
-      role: "toolResult",
-      content: Calls.outcomeOf(text),
-      timestamp,
-      toolCallId: isHandedBack ? "none" : Adapters.toName(result.at("toolCallId")),
-      stillRunning: /Command still running \(session|Process still running/.test(text),
-    };
+    const call = run.calls.findLast(({ id }) => id === Messages.toName(result.at("toolCallId")));
+    if (!call || isHandedBack) return;
+    const isStillRunning = /Command still running \(session|Process still running/.test(text);
+    Object.assign(call, { state: "finished", outcome: Calls.outcomeOf(text), isStillRunning });
+    Runs.goOnFrom(run, call);
   }
 }
 
 /** The adapter for hooked agents. It follows the hook's feed, and each agent's record of usage. */
 namespace HookFeed {
   const { MB, MINUTE, HOUR, remember, sum } = Basics;
-  const { addMessage, revise } = Adapters;
-  type AgentState = Adapters.AgentState;
+  const { revise } = Runs;
+  type Run = Runs.Run;
   type Line<Kind> = Extract<Log.FeedLine, { kind: Kind }>;
 
   /** The id of the one run of a session whose agent reports no prompts. */
-  export const NO_TURN = "first";
+  const NO_TURN = "first";
 
   /** Many an agent says nothing when it is interrupted or killed. */
   const SILENT_RUN_MS = 30 * MINUTE;
   const LONGEST_CALL_MS = 6 * HOUR;
   const KEEP_ENDED_MS = 10 * MINUTE;
+  /** Parallel calls reach the hook one by one, within about this long. */
+  const PARALLEL_MS = 5000;
+
+  const STATE_AFTER: Record<string, Runs.Call["state"]> = { blocked: "blocked", asked: "idle" };
 
   /** One agent session, and its current run. */
   class Session {
-    state: AgentState;
+    run: Run;
     seenAt = 0;
     private isAborted = false;
     private transcript = "";
@@ -20381,82 +20790,89 @@ namespace HookFeed {
     private readonly costs = new Basics.Cache<number>(100);
 
     constructor(
-      private readonly host: Adapters.Host,
+      private readonly host: Runs.Host,
       first: Log.FeedLine,
     ) {
-      this.state = Session.runFrom(first);
+      this.run = Session.runFrom(first);
+      const forHuman = Masks.visible(`guard's watchdog runs on its defaults: ${host.configFault}`);
+      if (host.configFault)
+        Basics.problemOf(() => Sessions.leaveNotice(host.env, first, { forHuman }, "news"));
     }
 
-    private static runFrom({ agent, session, turn, ts }: Log.FeedLine): AgentState {
-      const run = Adapters.newRun(`${agent}:${session}`, turn ?? NO_TURN, Date.parse(ts));
-      return { ...run, hooked: { agent, session } };
+    private static runFrom({ agent, session, turn, ts }: Log.FeedLine): Run {
+      const run = Runs.begin(`${agent}:${session}`, turn ?? NO_TURN, Date.parse(ts));
+      return revise(run, { logged: { agent, session, turn } });
     }
 
     take(line: Log.FeedLine): void {
-      const { cwd, maxTokens, runId } = this.state;
-      if (line.turn !== undefined && line.turn !== runId) {
-        this.state = { ...Session.runFrom(line), cwd, maxTokens };
+      const { cwd, maxTokens, id } = this.run;
+      if (line.turn !== undefined && line.turn !== id) {
+        this.run = revise(Session.runFrom(line), { cwd });
         this.isAborted = false;
       }
       this.seenAt = Date.parse(line.ts);
       this.transcript = line.transcript ?? this.transcript;
-      revise(this.state, { maxTokens: line.window ?? maxTokens });
+      revise(this.run, { maxTokens: line.window ?? maxTokens });
       if (line.kind === "call") this.addCall(line);
       if (line.kind === "result" || line.kind === "approval") this.answer(line);
       if (line.kind === "usage") this.addUsage(line.usage, this.seenAt);
-      if (line.kind === "end") this.state.isRunning = false;
+      if (line.kind === "end") this.run.isRunning = false;
     }
 
     markAborted(): void {
       this.isAborted = true;
-      revise(this.state, { isRunning: false });
+      revise(this.run, { isRunning: false });
     }
 
     private addCall({ entry, isDelegating }: Line<"call">): void {
-      const { state } = this;
-      const { id, call, tool: name, command, hash, action, cwd } = entry;
+      const { run } = this;
+      const { id, tool: name, command, hash: fingerprint, action, cwd } = entry;
       if (entry.rule === "watchdog") this.markAborted();
       if (this.isAborted) return;
-      if (isDelegating) {
-        state.delegatedAt = [...(state.delegatedAt?.slice(-1000) ?? []), this.seenAt];
-      }
-      const isBlocked = action === "blocked";
-      const facts = { hash, isBlocked, isDelegating, isAnswered: isBlocked || action === "asked" };
-      const toolCalls = [{ id: call ?? id, name, arguments: { command }, ...facts }];
+      // Where nobody answers, the question that a repeated block becomes is a refusal too.
+      const state =
+        action === "asked" && entry.loss ? "blocked" : (STATE_AFTER[action] ?? "running");
+      const facts = { fingerprint, state, isDelegating, isJudged: true };
+      const call = {
+        id: entry.call ?? id,
+        name,
+        at: this.seenAt,
+        arguments: { command },
+        ...facts,
+      };
       const { keepCalls, keepIfNovel } = this.host;
-      const repeats = state.messages
-        .slice(-keepIfNovel)
-        .some((each) => each.toolCalls?.[0].hash === hash);
-      revise(state, {
-        cwd,
-        isRunning: true,
-        blockedCalls: (state.blockedCalls ?? 0) + Number(isBlocked),
-      });
-      addMessage(
-        state,
-        { role: "assistant", content: "", timestamp: this.seenAt, toolCalls },
-        repeats ? keepCalls : keepIfNovel,
+      const isRepeat = run.calls.slice(-keepIfNovel).some((it) => it.fingerprint === fingerprint);
+      Runs.addCall(
+        revise(run, { cwd, isRunning: true }),
+        call,
+        isRepeat || this.isGoingRound ? keepCalls : keepIfNovel,
       );
+      if (state !== "running") Runs.goOnFrom(run, call, PARALLEL_MS);
     }
 
-    private get calls(): Adapters.ToolCall[] {
-      return this.state.messages.flatMap((message) => message.toolCalls ?? []);
+    private get isGoingRound(): boolean {
+      const revisions = this.run.calls
+        .slice(-this.host.keepIfNovel)
+        .flatMap((it) => it.revision ?? []);
+      return revisions.slice(0, -1).includes(revisions.at(-1) as number);
     }
 
     /** An agent that gives its calls no id is matched by the tool. */
     private answer(line: Line<"result" | "approval">): void {
-      const isMeant = ({ id, name }: Adapters.ToolCall): boolean =>
+      const isMeant = ({ id, name }: Runs.Call): boolean =>
         line.call ? id === line.call : !line.tool || name === line.tool;
-      const call = this.calls.findLast(
-        (each) => each.outcome === undefined && !each.isBlocked && isMeant(each),
-      );
+      const isOpen = ({ state, id }: Runs.Call): boolean =>
+        state !== "finished" && (state !== "blocked" || id === line.call);
+      const call = this.run.calls.findLast((each) => isOpen(each) && isMeant(each));
       if (!call) return;
-      call.isAnswered = true;
-      if (line.kind === "result") call.outcome = `${line.outcome} ${line.revision}`;
+      if (line.kind === "approval") call.state = call.state === "running" ? "idle" : call.state;
+      else
+        Object.assign(call, { state: "finished", outcome: line.outcome, revision: line.revision });
+      Runs.goOnFrom(this.run, call, PARALLEL_MS);
     }
 
     readUsage(): void {
-      const { agent, session } = this.state.hooked ?? { agent: "", session: "" };
+      const { agent, session } = this.run.logged ?? { agent: "", session: "" };
       const { usage } = Agents.named(agent);
       const files = usage?.files(this.host.env, session, this.transcript) ?? [];
       for (const file of files.filter((each) => each.endsWith(".jsonl"))) {
@@ -20472,30 +20888,25 @@ namespace HookFeed {
     }
 
     private addUsage(usage: Log.Usage, timestamp: number): void {
-      const { state, costs } = this;
+      const { run, costs } = this;
       const { input, output, cacheRead, cacheWrite, id, model, isAside } = usage;
       const totalTokens = sum([input, output, cacheRead, cacheWrite]);
-      if (!isAside) state.maxTokens = usage.window ?? state.maxTokens ?? Prices.windowOf(model);
-      if ((totalTokens === 0 && !usage.costUsd) || timestamp < (state.startedAt ?? 0)) return;
+      if (!isAside) run.maxTokens = usage.window ?? run.maxTokens ?? Prices.windowOf(model);
+      if ((totalTokens === 0 && !usage.costUsd) || timestamp < run.startedAt) return;
       const { usd, isEstimate } = Prices.costOf(usage, this.host.prices);
-      revise(state, { costUsd: (state.costUsd ?? 0) + usd - (costs.get(id ?? "") ?? 0) });
+      revise(run, { costUsd: (run.costUsd ?? 0) + usd - (costs.get(id ?? "") ?? 0) });
       if (id) costs.set(id, usd);
-      if (isEstimate) state.estimatedFor = model || "this model";
-      if (isAside) return;
-      const others = state.messages.filter((message) => !message.usage);
-      state.messages = [
-        ...others,
-        { role: "system", content: "", timestamp, usage: { totalTokens } },
-      ];
+      if (isEstimate) run.estimatedFor = model || "this model";
+      if (!isAside) Runs.addUsage(run, timestamp, totalTokens);
     }
 
     /** Ends a run that has gone silent, and says whether the session is still worth keeping. */
     age(now: number): boolean {
       const silentMs = now - this.seenAt;
-      if (!this.state.isRunning) return silentMs < KEEP_ENDED_MS;
+      if (!this.run.isRunning) return silentMs < KEEP_ENDED_MS;
       if (silentMs < SILENT_RUN_MS) return true;
-      const isInCall = this.calls.at(-1)?.isAnswered === false;
-      if (!isInCall || silentMs > LONGEST_CALL_MS) revise(this.state, { isRunning: false });
+      const isInCall = this.run.calls.at(-1)?.state === "running";
+      if (!isInCall || silentMs > LONGEST_CALL_MS) revise(this.run, { isRunning: false });
       return true;
     }
 
@@ -20504,15 +20915,16 @@ namespace HookFeed {
     }
   }
 
-  export class Adapter implements Adapters.Adapter {
-    private host!: Adapters.Host;
+  export class Adapter implements Runs.Adapter {
+    readonly abortsBetweenCalls = true;
+    private host!: Runs.Host;
     private tail?: Files.Tail;
     private watcher?: fs.FSWatcher;
     private readonly began = Date.now();
     private readonly sessions = new Map<string, Session>();
     private readAllAt = 0;
 
-    async connect(_: unknown, host: Adapters.Host): Promise<void> {
+    async connect(_: unknown, host: Runs.Host): Promise<void> {
       const file = Log.feedFile(host.env);
       this.host = host;
       this.tail = new Files.Tail(file, MB);
@@ -20524,7 +20936,7 @@ namespace HookFeed {
       this.watcher?.on("error", () => undefined);
     }
 
-    async poll(): Promise<AgentState[]> {
+    async poll(): Promise<Run[]> {
       const now = Date.now();
       const active = new Set<Session | undefined>();
       for (const text of this.tail?.lines() ?? []) active.add(this.take(Json.tryParse(text), now));
@@ -20537,7 +20949,7 @@ namespace HookFeed {
         session.close();
         this.sessions.delete(key);
       }
-      return [...this.sessions.values()].map((session) => session.state);
+      return [...this.sessions.values()].map((session) => session.run);
     }
 
     private take(raw: unknown, now: number): Session | undefined {
@@ -20556,25 +20968,25 @@ namespace HookFeed {
       );
       session.take(line);
       if (line.kind === "end" && line.leaks && session.seenAt >= this.began) {
-        session.state.leaks = line.leaks;
+        revise(session.run, { leaks: line.leaks, lastAt: session.seenAt });
       }
       return session;
     }
 
-    async abort({ sessionKey = "", hooked, isRunning }: AgentState, reason: string): Promise<void> {
-      if (!hooked || !isRunning) return;
+    async abort({ sessionKey = "", logged, isRunning }: Run, reason: string): Promise<void> {
+      if (!logged || !isRunning) return;
       Sessions.abort(
         this.host.env,
-        hooked,
+        logged,
         `${reason} (The limit is set in ${this.host.configFile}.)`,
       );
       this.sessions.get(sessionKey)?.markAborted();
     }
 
-    async warn({ hooked }: AgentState, reason: string): Promise<void> {
+    async warn({ logged }: Run, reason: string): Promise<void> {
       const forHuman = Masks.visible(`guard's watchdog warns of ${reason}. The run goes on.`);
       const forModel = `${forHuman} If this is not meant, change course, or stop and tell the user.`;
-      if (hooked) Sessions.leaveNotice(this.host.env, hooked, { forHuman, forModel });
+      if (logged) Sessions.leaveNotice(this.host.env, logged, { forHuman, forModel });
     }
 
     disconnect(): void {
@@ -20590,8 +21002,7 @@ namespace HookFeed {
 namespace LogFile {
   const { MB } = Basics;
   const { Foreign } = Json;
-  const { revise } = Adapters;
-  type AgentState = Adapters.AgentState;
+  type Run = Runs.Run;
 
   /** What a line means when it matches the pattern of this name. Named groups fill in the rest. */
   const LINE_KINDS = {
@@ -20614,48 +21025,47 @@ namespace LogFile {
     abortCommand?: string[];
   }
 
-  export class Adapter implements Adapters.Adapter<Config> {
+  export class Adapter implements Runs.Adapter<Config> {
     private config!: Config;
     private keep = 0;
     private tail?: Files.Tail;
     /** Stands for the time of the lines that were there at the start and carry none. */
     private oldTime?: number;
-    private state: AgentState = { messages: [], isRunning: false };
+    private converter?: Messages.Converter;
     /** Tells apart runs that began in the same instant. */
     private serial = 0;
 
-    async connect(config: Config, host: Adapters.Host): Promise<void> {
+    async connect(config: Config, host: Runs.Host): Promise<void> {
       this.config = config;
-      this.keep = 2 * host.keepCalls;
-      this.state.sessionKey = config.path;
+      this.keep = host.keepCalls;
       this.tail = new Files.Tail(config.path, MB);
       this.oldTime = Files.stat(config.path)?.mtimeMs;
     }
 
     /** Runs that ended since the last poll come first, so that each is examined. */
-    async poll(): Promise<AgentState[]> {
-      const ended: AgentState[] = [];
+    async poll(): Promise<Run[]> {
+      const ended: Run[] = [];
       for (const line of this.tail?.lines() ?? []) {
-        const message = Adapters.toMessage(this.parse(line), this.oldTime ?? Date.now());
+        const message = Messages.toMessage(this.parse(line), this.oldTime ?? Date.now());
         if (message) this.take(message, ended);
       }
       this.oldTime = undefined;
-      return [...ended, this.state];
+      return this.converter ? [...ended, this.converter.run] : [];
     }
 
-    private take(message: Adapters.AgentMessage, ended: AgentState[]): void {
+    private take(message: Messages.AgentMessage, ended: Run[]): void {
       const { role, timestamp, toolCalls, stopReason } = message;
-      const { startedAt, isRunning } = this.state;
       const hasCalls = Boolean(toolCalls?.length);
-      if (role === "user" || !startedAt || (!isRunning && hasCalls)) {
-        if (!this.oldTime && ended.length < 1000) {
-          ended.push(revise(this.state, { isRunning: false }));
-        }
-        this.serial = timestamp === startedAt ? this.serial + 1 : 0;
-        this.state = Adapters.newRun(this.config.path, `${timestamp} ${this.serial}`, timestamp);
+      if (role === "user" || !this.converter || (!this.converter.run.isRunning && hasCalls)) {
+        const last = this.converter?.run;
+        if (last && !this.oldTime && ended.length < 1000)
+          ended.push(Runs.revise(last, { isRunning: false }));
+        this.serial = timestamp === last?.startedAt ? this.serial + 1 : 0;
+        const run = Runs.begin(this.config.path, `${timestamp} ${this.serial}`, timestamp);
+        this.converter = new Messages.Converter(run, this.keep);
       }
-      Adapters.addMessage(this.state, message, this.keep);
-      if (!hasCalls && stopReason && stopReason !== "toolUse") this.state.isRunning = false;
+      this.converter.add(message);
+      if (!hasCalls && stopReason && stopReason !== "toolUse") this.converter.run.isRunning = false;
     }
 
     private parse(line: string): Json.Foreign {
@@ -20673,12 +21083,11 @@ namespace LogFile {
       return new Foreign(undefined);
     }
 
-    async abort(): Promise<void> {
-      const { state } = this;
+    async abort(run: Run): Promise<void> {
       const { pidFile, abortCommand } = this.config;
       if (abortCommand) await Tasks.execute(abortCommand);
       else await endProcess(pidFile);
-      revise(state, { isRunning: false });
+      Runs.revise(run, { isRunning: false });
     }
 
     disconnect(): void {
@@ -20704,7 +21113,7 @@ namespace LogFile {
 /** The adapter for an endpoint that answers with JSON. */
 namespace HttpSource {
   const { LIMIT } = Basics;
-  type AgentState = Adapters.AgentState;
+  type AgentState = Messages.AgentState;
   type Foreign = Json.Foreign;
 
   export interface Config {
@@ -20716,12 +21125,12 @@ namespace HttpSource {
     timeoutSec: number;
   }
 
-  export class Adapter implements Adapters.Adapter<Config> {
+  export class Adapter implements Messages.Adapter<Config> {
     private config!: Config;
     /** For messages that carry no time. Those of the first poll are history. */
     private firstSeen?: Map<string, number>;
     private readonly beforeStart = Date.now() - process.uptime() * 1000;
-    private readonly get: Adapters.Getter = (from, field) =>
+    private readonly get: Messages.Getter = (from, field) =>
       from.at(this.config.fields?.[field] || field);
 
     async connect(config: Config): Promise<void> {
@@ -20770,12 +21179,12 @@ namespace HttpSource {
         Array.isArray(given.raw),
         `the reply has no list at "${config.fields?.messages ?? "messages"}"`,
       );
-      const sessionKey = Adapters.toName(get(raw, "sessionKey")) ?? `${position}`;
+      const sessionKey = Messages.toName(get(raw, "sessionKey")) ?? `${position}`;
       const messages = given.list().flatMap((each, index) => {
         const key = Basics.sha256(JSON.stringify([sessionKey, index, each.raw]));
         const seenAt = this.firstSeen ? (this.firstSeen.get(key) ?? Date.now()) : this.beforeStart;
         seen.set(key, seenAt);
-        const message = Adapters.toMessage(each, seenAt, get);
+        const message = Messages.toMessage(each, seenAt, get);
         // Other formats have no stop reason, or another word for this one.
         return config.fields && message?.toolCalls?.length
           ? { ...message, stopReason: "toolUse" }
@@ -20785,8 +21194,8 @@ namespace HttpSource {
         messages,
         sessionKey,
         isRunning: Globs.fits(config.runningValues, String(get(raw, "isRunning").raw)),
-        runId: Adapters.toName(get(raw, "runId")),
-        startedAt: Adapters.toTime(get(raw, "startedAt")),
+        runId: Messages.toName(get(raw, "runId")),
+        startedAt: Messages.toTime(get(raw, "startedAt")),
         maxTokens: get(raw, "maxTokens").number(),
         costUsd: get(raw, "costUsd").number(),
       };
@@ -20804,25 +21213,16 @@ namespace HttpSource {
 
 /** The watch rules. Each looks at one run, and changes nothing. */
 namespace WatchRules {
-  const { MINUTE, LIMIT, sum } = Basics;
+  const { MINUTE, LIMIT } = Basics;
   const { integer, oneOf, optional, positive, withDefault } = Json;
-  const { argumentsOf } = Adapters;
-  type AgentState = Adapters.AgentState;
-  type Message = Adapters.AgentMessage;
-
-  export type TimedCall = Adapters.ToolCall & { timestamp: number };
+  type Call = Runs.Call;
 
   /** All that a rule may look at. */
   export interface View {
     env: Basics.Environment;
-    state: AgentState;
-    /** Those of the current run, which is what follows the user's last message. */
-    messages: Message[];
-    calls: TimedCall[];
+    run: Runs.Run;
     /** The calls that are new since the last look. */
-    fresh: TimedCall[];
-    startedAt: number;
-    costUsd: number;
+    fresh: Call[];
     todayUsd: number;
     now: number;
     /** How long the machine has been awake since a time. */
@@ -20835,21 +21235,21 @@ namespace WatchRules {
     dueAt?: number;
     /** Whatever the rule's action, this can only be reported. */
     onlyLog?: boolean;
+    /** Only ending a call in the middle would help. */
+    isMidCall?: boolean;
     /** The id of the one call that it is about. */
     call?: string;
   }
 
-  export function callsIn(messages: Message[]): TimedCall[] {
-    return messages.flatMap(({ toolCalls, timestamp }) =>
-      (toolCalls ?? []).map((call) => ({ ...call, timestamp })),
-    );
+  function argumentsOf(call: Call): Json.Foreign {
+    return new Json.Foreign(call.arguments);
   }
 
-  function commandOf(call: TimedCall): string {
+  function commandOf(call: Call): string {
     return argumentsOf(call).text("command", "cmd");
   }
 
-  export function describeCall({ env }: View, call: TimedCall): string {
+  export function describeCall({ env }: View, call: Call): string {
     const subject =
       argumentsOf(call).text("file_path", "path", "filePath", "command", "cmd") ||
       JSON.stringify(call.arguments ?? {});
@@ -20857,15 +21257,11 @@ namespace WatchRules {
     return `${call.name} ${Masks.withoutSecretWrites(subject, secrets)}`;
   }
 
-  export function tokensOf({ messages }: View): number {
-    return messages.findLast((message) => message.usage?.totalTokens)?.usage?.totalTokens ?? 0;
-  }
-
   function findingIf(holds: unknown, message: string): Finding[] {
     return holds ? [{ message }] : [];
   }
 
-  function isPolling(call: TimedCall): boolean {
+  function isPolling(call: Call): boolean {
     const names = [call.name, `${call.name}:${argumentsOf(call).text("action")}`];
     if (names.some((name) => Rules.isListed("waitingTools", name))) return true;
     const commands = Globs.regex(
@@ -20876,83 +21272,54 @@ namespace WatchRules {
 
   // ---- stuck-tool
 
-  /** Parallel calls reach the hook one by one, within about this long. */
-  const PARALLEL_MS = 5000;
-
-  /** Unanswered calls that the run has not gone on from, less those that wait for someone. */
-  export function pendingCalls({ messages, calls, state }: View): TimedCall[] {
-    const results = messages.filter(
-      (message) => message.role === "toolResult" && message.toolCallId,
-    );
-    const answered = new Set(results.map((message) => message.toolCallId));
-    const last = messages.findLast((message) => message.role !== "system");
-    const latest = last?.stopReason === "toolUse" ? (last.toolCalls ?? []) : [];
-    const hasIds = answered.size > 0 || state.hooked !== undefined;
-    const isOpen = ({ id, isAnswered }: TimedCall): boolean =>
-      hasIds ? !isAnswered && !answered.has(id) : latest.some((call) => call.id === id);
-    // Code Mode's `wait` returns while the call that it waits for goes on.
-    const done = calls.findLast((call) => !isOpen(call) && call.name !== "wait");
-    const since = (done?.timestamp ?? 0) - (state.hooked ? PARALLEL_MS : 0);
-    const waitsForOthers = (call: TimedCall): boolean =>
+  /** The calls that are running, less those that wait for a subagent. */
+  export function pendingCalls({ calls }: Runs.Run): Call[] {
+    const waitsForOthers = (call: Call): boolean =>
       call.isDelegating || Rules.isListed("delegatingTools", call.name);
-    return calls.filter((call) => isOpen(call) && call.timestamp >= since && !waitsForOthers(call));
+    return calls.filter((call) => call.state === "running" && !waitsForOthers(call));
   }
 
   /** The call after which the run has only polled a command that goes on in the background. */
-  function awaitedCall({ calls, messages }: View): TimedCall[] {
-    const going = new Set(
-      messages.filter((message) => message.stillRunning).map((message) => message.toolCallId),
-    );
-    const beginsWork = (call: TimedCall): boolean =>
-      !isPolling(call) || (commandOf(call) !== "" && going.has(call.id));
+  function awaitedCall({ calls }: Runs.Run): Call[] {
+    const beginsWork = (call: Call): boolean =>
+      !isPolling(call) || (commandOf(call) !== "" && call.isStillRunning === true);
     const [start, ...polls] = calls.slice(Math.max(0, calls.findLastIndex(beginsWork)));
     if (polls.length === 0) return [];
-    const ids = new Set(
-      [start, ...polls.filter((call) => !commandOf(call))].map((call) => call.id),
-    );
-    const latest = messages.findLast((message) => ids.has(message.toolCallId ?? ""));
-    return latest?.stillRunning ? [start] : [];
+    const asking = [start, ...polls.filter((call) => !commandOf(call))];
+    return asking.findLast(({ state }) => state === "finished")?.isStillRunning ? [start] : [];
   }
 
   function findStuckCall(view: View, { timeoutMin }: { timeoutMin: number }): Finding[] {
-    const [call] = [...pendingCalls(view), ...awaitedCall(view)].sort(
-      (one, other) => one.timestamp - other.timestamp,
-    );
+    const calls = [...pendingCalls(view.run), ...awaitedCall(view.run)];
+    const [call] = calls.sort((one, other) => one.at - other.at);
     if (!call) return [];
-    const waitedMs = view.awakeSince(call.timestamp);
+    const waitedMs = view.awakeSince(call.at);
     const minutes = Number(Math.max(waitedMs / MINUTE, timeoutMin).toFixed(2));
     const message = `no result after ${minutes} min: ${describeCall(view, call)}`;
-    // A hook cannot end a call that hangs.
-    return [
-      {
-        message,
-        dueAt: view.now + timeoutMin * MINUTE - waitedMs,
-        onlyLog: view.state.hooked !== undefined,
-      },
-    ];
+    return [{ message, dueAt: view.now + timeoutMin * MINUTE - waitedMs, isMidCall: true }];
   }
 
   // ---- loop
 
   export const LONGEST_CYCLE = 50;
 
-  /** The calls with their outcomes. Once a run reports results, a call counts when it has one. */
-  function finishedCalls({ calls, messages }: View, most: number): TimedCall[] {
-    const results = messages.filter(
-      (message) => message.role === "toolResult" && message.toolCallId,
-    );
-    const contents = new Map(results.map((message) => [message.toolCallId, message.content ?? ""]));
-    const hasResult = (call: TimedCall): boolean =>
-      call.outcome !== undefined || contents.has(call.id);
-    const end = calls.some(hasResult)
-      ? calls.findLastIndex((call) => hasResult(call) || call.isBlocked) + 1
-      : calls.length;
-    const outcomeOf = (call: TimedCall): string =>
-      call.outcome ?? Calls.outcomeOf(String(contents.get(call.id) ?? ""));
-    return calls
-      .slice(0, end)
-      .slice(-most)
-      .map((call) => ({ ...call, outcome: outcomeOf(call) }));
+  /** Once a run reports results, a call counts when it has one, or when it did not run and another followed. */
+  function endedCalls({ calls }: Runs.Run): Call[] {
+    const hasEnded = ({ state }: Call, at: number): boolean =>
+      state === "idle" ? at < calls.length - 1 : state !== "running";
+    const hasResults = calls.some(({ state }) => state === "finished");
+    return hasResults ? calls.slice(0, calls.findLastIndex(hasEnded) + 1) : calls;
+  }
+
+  /** What each call amounts to. One that changed the project is known by the state that it left. */
+  function keysOf(calls: Call[]): string[] {
+    let revision: number | undefined;
+    return calls.map((call) => {
+      const hasChanged = revision !== undefined && (call.revision ?? revision) !== revision;
+      revision = call.revision ?? revision;
+      const input = call.fingerprint ?? JSON.stringify(Tools.essentialsOf(argumentsOf(call)));
+      return hasChanged ? `${revision}` : `${call.name} ${input} ${call.outcome} ${call.revision}`;
+    });
   }
 
   /**
@@ -20964,12 +21331,9 @@ namespace WatchRules {
     { threshold, match }: { threshold: number; match: "arguments" | "tool" },
   ): Finding[] {
     const longest = match === "tool" ? 1 : LONGEST_CYCLE;
-    const recent = finishedCalls(view, longest * threshold).reverse();
-    const inputOf = (call: TimedCall): string =>
-      call.hash ?? JSON.stringify(Tools.essentialsOf(argumentsOf(call)));
-    const keyOf = (call: TimedCall): string =>
-      match === "tool" ? call.name : `${call.name} ${inputOf(call)} ${call.outcome}`;
-    const keys = recent.map(keyOf);
+    const calls = endedCalls(view.run).slice(-1 - longest * threshold);
+    const keys = (match === "tool" ? calls.map(({ name }) => name) : keysOf(calls)).reverse();
+    const recent = calls.reverse();
     for (let size = 1; size * threshold <= keys.length; size++) {
       const rounds = keys.slice(0, size * threshold);
       const isCycle = rounds.every((key, index) => key === keys[index % size]);
@@ -20989,9 +21353,9 @@ namespace WatchRules {
   /**
    * The command has already run, so guard cannot tell what it deleted, and only logs such a rule.
    */
-  function findByRules(view: View, call: TimedCall): Finding[] {
-    const { env, state } = view;
-    const cwd = state.cwd ?? "/unknown/project";
+  function findByRules(view: View, call: Call): Finding[] {
+    const { env, run } = view;
+    const cwd = run.cwd ?? "/unknown/project";
     const scan = new Inventory.Scan(env, Agents.rulesAt(env, env.home), cwd);
     const { acts } = Tools.describe({
       env,
@@ -21023,8 +21387,9 @@ namespace WatchRules {
   }
 
   function findForbidden(view: View, { patterns }: { patterns?: string[] }): Finding[] {
-    if (view.fresh.length === 0 || (view.state.hooked && !patterns)) return [];
-    const check = (call: TimedCall): Finding[] => {
+    const calls = view.fresh.filter((call) => patterns || !call.isJudged);
+    if (calls.length === 0) return [];
+    const check = (call: Call): Finding[] => {
       if (!patterns) return Basics.unless(Basics.isExpected, () => findByRules(view, call)) ?? [];
       const pattern = patterns.find((source) =>
         Globs.regex(source).test(JSON.stringify(call.arguments)),
@@ -21033,14 +21398,14 @@ namespace WatchRules {
         ? [{ message: `/${pattern}/ matches: ${describeCall(view, call)}`, call: call.id }]
         : [];
     };
-    return Basics.within(LIMIT.judgingMs, "the forbidden rule", () => view.fresh.flatMap(check));
+    return Basics.within(LIMIT.judgingMs, "the forbidden rule", () => calls.flatMap(check));
   }
 
   // ---- Limits
 
   function findFullContext(view: View, settings: { pct: number; maxTokens?: number }): Finding[] {
-    const maxTokens = settings.maxTokens ?? view.state.maxTokens ?? 200_000;
-    const tokens = tokensOf(view);
+    const maxTokens = settings.maxTokens ?? view.run.maxTokens ?? 200_000;
+    const { tokens } = view.run;
     return findingIf(
       tokens >= (maxTokens * settings.pct) / 100,
       `the context holds ${tokens} of ${maxTokens} tokens`,
@@ -21051,8 +21416,8 @@ namespace WatchRules {
     view: View,
     { maxUsd, per }: { maxUsd: number; per: "run" | "day" },
   ): Finding[] {
-    const { costUsd, estimatedFor } = view.state;
-    const spent = per === "day" ? view.todayUsd : view.costUsd;
+    const { costUsd, estimatedFor, tokens } = view.run;
+    const spent = per === "day" ? view.todayUsd : (costUsd ?? 0);
     const when = per === "day" ? "today" : "in this run";
     const caveat = estimatedFor ? ` (estimated: no price is known for ${estimatedFor})` : "";
     if (spent > maxUsd) {
@@ -21060,19 +21425,16 @@ namespace WatchRules {
         { message: `$${spent.toFixed(2)} spent ${when}, over the limit of $${maxUsd}${caveat}` },
       ];
     }
-    const isUnpriced = tokensOf(view) > 0 && view.costUsd === 0 && costUsd !== 0;
+    const isUnpriced = tokens > 0 && costUsd === undefined;
     const message = "no price is known for this agent, so the cost limit cannot hold";
     return isUnpriced ? [{ message, onlyLog: true }] : [];
   }
 
-  function findLongRun(
-    { now, startedAt, awakeSince }: View,
-    { maxMin }: { maxMin: number },
-  ): Finding[] {
+  function findLongRun({ now, run, awakeSince }: View, { maxMin }: { maxMin: number }): Finding[] {
     return [
       {
         message: `the run has lasted more than ${maxMin} min`,
-        dueAt: now + maxMin * MINUTE - awakeSince(startedAt),
+        dueAt: now + maxMin * MINUTE - awakeSince(run.startedAt),
       },
     ];
   }
@@ -21082,33 +21444,34 @@ namespace WatchRules {
     windowMin: number;
   }
 
-  /** Replies count too: a run can retry its model without ever calling a tool. */
-  function findRush({ messages, now }: View, { maxCalls, windowMin }: Rate): Finding[] {
-    const recent = messages.filter(
-      ({ role, timestamp }) => role === "assistant" && timestamp > now - windowMin * MINUTE,
-    );
-    const weightOf = ({ toolCalls, stopReason }: Message): number =>
-      toolCalls?.length || (stopReason === "toolUse" ? 0 : 1);
-    const count = sum(recent.map(weightOf));
+  function findTooMany(
+    times: number[],
+    what: string,
+    now: number,
+    { maxCalls, windowMin }: Rate,
+  ): Finding[] {
+    const count = times.filter((time) => time > now - windowMin * MINUTE).length;
     return findingIf(
       count > maxCalls,
-      `${count} calls in ${windowMin} min, over the limit of ${maxCalls}`,
+      `${count} ${what} in ${windowMin} min, over the limit of ${maxCalls}`,
     );
   }
 
-  function findStorm({ state, calls, now }: View, { maxCalls, windowMin }: Rate): Finding[] {
-    const isDelegating = ({ name }: TimedCall): boolean =>
-      Agents.ALL.some(({ tools }) => tools.delegate && Globs.fits(tools.delegate, name));
-    const starts = state.delegatedAt ?? calls.filter(isDelegating).map((call) => call.timestamp);
-    const count = starts.filter((time) => time > now - windowMin * MINUTE).length;
-    return findingIf(
-      count > maxCalls,
-      `${count} subagents started in ${windowMin} min, over the limit of ${maxCalls}`,
+  function findHighRate({ run, now }: View, settings: Rate): Finding[] {
+    return findTooMany(
+      [...run.calls.map(({ at }) => at), ...run.repliedAt],
+      "calls",
+      now,
+      settings,
     );
+  }
+
+  function findStorm({ run, now }: View, settings: Rate): Finding[] {
+    return findTooMany(run.delegatedAt, "subagents started", now, settings);
   }
 
   function findBlocks(
-    { state: { blockedCalls = 0 } }: View,
+    { run: { blockedCalls } }: View,
     { maxCalls }: { maxCalls: number },
   ): Finding[] {
     return findingIf(
@@ -21117,11 +21480,8 @@ namespace WatchRules {
     );
   }
 
-  function findLeak({ messages, state }: View, settings: { personal: boolean }): Finding[] {
-    const said = messages.filter(({ role }) => role === "assistant").map(({ content }) => content);
-    const found = Masks.findLeaks(said.join("\n"));
-    const credentials = found.credentials ?? state.leaks?.credentials;
-    const personal = found.personal ?? state.leaks?.personal;
+  function findLeak({ run }: View, settings: { personal: boolean }): Finding[] {
+    const { credentials, personal } = run.leaks;
     if (credentials) return [{ message: `the agent's reply holds a credential (${credentials})` }];
     return findingIf(
       settings.personal && personal,
@@ -21233,7 +21593,7 @@ namespace WatchRules {
     "rate-limit": watchRule({
       settings: rate(120, 1),
       callsNeeded: ({ maxCalls }) => maxCalls,
-      check: findRush,
+      check: findHighRate,
     }),
     "output-guard": watchRule({
       settings: { personal: withDefault(Json.boolean, false) },
@@ -21287,12 +21647,14 @@ namespace WatchConfig {
     intervalSec: number;
     /** Its entry, with the defaults filled in. */
     settings: Record<string, unknown>;
-    make(): Promise<Adapters.Adapter>;
+    make(): Promise<Runs.Adapter>;
   }
 
   export interface Config {
     file: string;
     isDefault: boolean;
+    /** Why the defaults stand in for what the file says. */
+    fault?: string;
     sources: Source[];
     rules: WatchRules.Rule[];
     prices: Prices.Table;
@@ -21318,14 +21680,14 @@ namespace WatchConfig {
 
   function builtIn<Shape extends Json.Shape>(
     shape: Shape,
-    Kind: new () => Adapters.Adapter<NoInfer<Json.ParsedShape<Shape>>>,
+    make: () => Runs.Adapter<NoInfer<Json.ParsedShape<Shape>>>,
     defaultIntervalSec: number,
   ): Json.Schema<Source> {
     const common = { type: string, intervalSec: withDefault(positive, defaultIntervalSec) };
     return (value, where) => {
       const settings = object({ ...common, ...shape })(value, where);
       const { type, intervalSec } = settings as Json.ParsedShape<typeof common>;
-      return { type, intervalSec, settings, make: async () => new Kind() };
+      return { type, intervalSec, settings, make: async () => make() };
     };
   }
 
@@ -21358,10 +21720,10 @@ namespace WatchConfig {
       timeoutSec: withDefault(positive, 10),
     };
     const kinds = new Map([
-      ["openclaw", builtIn(openclaw, OpenClaw.Adapter, 30)],
-      ["hooks", builtIn({}, HookFeed.Adapter, 5)],
-      ["logfile", builtIn(logfile, LogFile.Adapter, 0.5)],
-      ["http", builtIn(endpoint, HttpSource.Adapter, 5)],
+      ["openclaw", builtIn(openclaw, () => new OpenClaw.Adapter(), 30)],
+      ["hooks", builtIn({}, () => new HookFeed.Adapter(), 5)],
+      ["logfile", builtIn(logfile, () => new LogFile.Adapter(), 0.5)],
+      ["http", builtIn(endpoint, () => Messages.converting(new HttpSource.Adapter()), 5)],
     ]);
     return (value, where) => {
       demand(Json.isObject(value), `${where} must be an object`);
@@ -21384,7 +21746,7 @@ namespace WatchConfig {
   }
 
   /** The default export of a module: an object, or a class. */
-  async function importAdapter(module: string): Promise<Adapters.Adapter> {
+  async function importAdapter(module: string): Promise<Runs.Adapter> {
     const loaded = await import(load.url().pathToFileURL(module).href).catch((error) => {
       throw new Basics.Refusal(`${module}: ${Basics.causeOf(error)}`);
     });
@@ -21394,7 +21756,7 @@ namespace WatchConfig {
       (method) => typeof adapter?.[method] !== "function",
     );
     demand(!missing, `${module}: its default export has no ${missing}()`);
-    return adapter;
+    return Messages.converting(adapter);
   }
 
   const price: Json.Schema<number[]> = (value, where) => {
@@ -21432,6 +21794,21 @@ namespace WatchConfig {
     const file = path.resolve(env.cwd, given ?? defaultFile(env));
     const text = Files.readText(file) ?? (given ? undefined : "{}");
     demand(text !== undefined, `${file}: no such file`);
+    return parse(env, file, text);
+  }
+
+  /** For the watchdog that nobody has started by hand, and whose end nobody would see. */
+  export async function readOrDefault(env: Environment): Promise<Config> {
+    try {
+      const config = read(env);
+      await Promise.all(config.sources.map((each) => each.make()));
+      return config;
+    } catch (error) {
+      return { ...parse(env, defaultFile(env), "{}"), fault: Basics.causeOf(error) };
+    }
+  }
+
+  function parse(env: Environment, file: string, text: string): Config {
     const written = JsonText.parse(text, file);
     demand(Json.isObject(written), `${file} must be an object`);
     const whole = withDefaults(written);
@@ -21564,9 +21941,9 @@ namespace Actions {
     key: string;
     rule: Pick<WatchRules.Rule, "type" | "settings">;
     action: Action;
-    state: Adapters.AgentState;
+    run: Runs.Run;
     adapterType: string;
-    adapter: Adapters.Adapter;
+    adapter: Runs.Adapter;
     /** Whether a failed action is still worth another try. */
     isCurrent(): boolean;
   }
@@ -21654,23 +22031,23 @@ namespace Actions {
 
     /** Returns the word under which it is logged. */
     private async perform(violation: Violation, message: string): Promise<string> {
-      const { adapter, state, action, rule } = violation;
+      const { adapter, run, action, rule } = violation;
       const reason = `${rule.type}: ${message}`;
-      if (action === "log" || (!state.isRunning && (action === "warn" || action === "abort"))) {
+      if (action === "log" || (!run.isRunning && (action === "warn" || action === "abort"))) {
         return "logged";
       }
       if (action === "warn") {
-        await adapter.warn?.(state, reason);
+        await adapter.warn?.(run, reason);
         return "warned";
       }
       if (action === "abort" || (action === "restart" && this.mustNotRestart())) {
-        await Tasks.timeLimited(adapter.abort(state, reason), MINUTE, "the abort");
+        await Tasks.timeLimited(adapter.abort(run, reason), MINUTE, "the abort");
         return "aborted";
       }
       if (action === "stop") this.stoppedAt = Date.now();
       else this.restartedAt.push(Date.now());
       // The abort comes first: a stopping agent waits for its run, and a restarted one resumes it.
-      const aborting = Tasks.timeLimited(adapter.abort(state, reason), 12_000, "the abort");
+      const aborting = Tasks.timeLimited(adapter.abort(run, reason), 12_000, "the abort");
       await aborting.catch((error) =>
         this.say(`the abort before the ${action} failed: ${causeOf(error)}`),
       );
@@ -21685,21 +22062,20 @@ namespace Actions {
       return true;
     }
 
-    private record({ adapterType, state, rule }: Violation, command: string, action: string): void {
+    private record({ adapterType, run, rule }: Violation, command: string, action: string): void {
       const { env } = this;
-      const { sessionKey = "", cwd = "", hooked, runId } = state;
+      const { sessionKey = "", cwd = "", logged } = run;
       const entry: Log.Entry = {
         ts: new Date().toISOString(),
         id: Basics.newId(),
-        ...(hooked ?? { agent: adapterType, session: sessionKey }),
-        project: cwd && Judging.projectOf(env, cwd, hooked && Sessions.read(env, hooked)?.folder),
+        ...(logged ?? { agent: adapterType, session: sessionKey }),
+        project: cwd && Judging.projectOf(env, cwd, logged && Sessions.read(env, logged)?.folder),
         cwd,
         tool: "watchdog",
         command,
         severity: action === "logged" || action === "warned" ? "warning" : "critical",
         rule: rule.type,
         action,
-        turn: hooked && runId !== HookFeed.NO_TURN ? runId : undefined,
       };
       this.say(`${action} ${sessionKey}: [${rule.type}] ${command}`);
       if (Basics.problemOf(() => Log.append(env, entry))) {
@@ -21715,7 +22091,7 @@ namespace Watchdog {
   const { MINUTE, DAY, causeOf, problemOf } = Basics;
   const { HEARTBEAT_MS } = Processes;
   type Environment = Basics.Environment;
-  type AgentState = Adapters.AgentState;
+  type Run = Runs.Run;
   type View = WatchRules.View;
 
   /** A running session, for `guard status` and the dashboard. */
@@ -21749,6 +22125,11 @@ namespace Watchdog {
   /** The watchdog that follows a config file now. */
   export function holderOf(env: Environment, configFile: string): Status | undefined {
     return Processes.read<Status>(statusFile(env, configFile));
+  }
+
+  /** Takes back this process's word that it follows a config file. */
+  export function withdraw(env: Environment, configFile: string): void {
+    if (holderOf(env, configFile)?.pid === process.pid) Files.remove(statusFile(env, configFile));
   }
 
   export function running(env: Environment): Status[] {
@@ -21810,14 +22191,14 @@ namespace Watchdog {
 
   /** What the watchdog remembers of one session. */
   class Watched {
-    run = "";
+    runKey = "";
     seenCalls = new Set<string>();
     /** The findings and faults of this run that have been dealt with. */
     handled = new Set<string>();
     /** Actions run in turn, so that the strictest comes first. */
     queue = Promise.resolve();
     summary?: Summary;
-    revision?: number;
+    version?: number;
     dueAt = Number.POSITIVE_INFINITY;
 
     isNews(key: string): boolean {
@@ -21846,14 +22227,14 @@ namespace Watchdog {
     problem?: string;
     readonly sessions = new Map<string, Watched>();
     private readonly rules: WatchRules.Rule[];
-    private states: AgentState[] = [];
+    private runs: Run[] = [];
     private failures = 0;
     private wake = (): void => undefined;
 
     constructor(
       private readonly shared: Shared,
       readonly source: WatchConfig.Source,
-      readonly adapter: Adapters.Adapter,
+      readonly adapter: Runs.Adapter,
     ) {
       this.rules = WatchConfig.rulesFor(shared.config, source);
     }
@@ -21884,7 +22265,7 @@ namespace Watchdog {
       }
     }
 
-    private makeHost(): Adapters.Host {
+    private makeHost(): Runs.Host {
       const { env, config, actor } = this.shared;
       const keepIfNovel =
         2 + Math.max(WatchRules.LONGEST_CYCLE, ...this.rules.map((rule) => rule.callsNeeded));
@@ -21895,6 +22276,7 @@ namespace Watchdog {
       return {
         env,
         configFile: config.file,
+        configFault: config.fault,
         prices: config.prices,
         keepCalls,
         keepIfNovel,
@@ -21903,7 +22285,7 @@ namespace Watchdog {
       };
     }
 
-    private async poll(host: Adapters.Host): Promise<void> {
+    private async poll(host: Runs.Host): Promise<void> {
       if (!this.connected) {
         await Tasks.timeLimited(
           this.adapter.connect(this.source.settings, host),
@@ -21911,12 +22293,7 @@ namespace Watchdog {
           "connecting",
         );
       }
-      const states = [await Tasks.timeLimited(this.adapter.poll(), MINUTE, "polling")].flat();
-      demand(
-        states.every((state) => Array.isArray(state?.messages)),
-        "poll() must return states with `messages`",
-      );
-      this.states = states;
+      this.runs = await Tasks.timeLimited(this.adapter.poll(), MINUTE, "polling");
     }
 
     disconnect(): void {
@@ -21946,7 +22323,7 @@ namespace Watchdog {
      */
     private lookAtAll(): number {
       const present = new Set(
-        this.states.map((state, index) => this.lookIfDue(state, state.sessionKey ?? `${index}`)),
+        this.runs.map((run, index) => this.lookIfDue(run, run.sessionKey ?? `${index}`)),
       );
       for (const [key, watched] of [...this.sessions].filter(([, each]) => !present.has(each))) {
         watched.summary = undefined;
@@ -21955,12 +22332,12 @@ namespace Watchdog {
       return Math.min(...[...present].map((watched) => watched.dueAt));
     }
 
-    private lookIfDue(state: AgentState, key: string): Watched {
+    private lookIfDue(run: Run, key: string): Watched {
       const watched = Basics.remember(this.sessions, key, () => new Watched());
-      const isUnchanged = state.revision !== undefined && state.revision === watched.revision;
+      const isUnchanged = run.version === watched.version;
       if (isUnchanged && !this.problem && watched.dueAt > Date.now()) return watched;
       try {
-        this.look(state, key, watched);
+        this.look(run, key, watched);
       } catch (error) {
         if (watched.isNews(causeOf(error))) {
           this.shared.actor.say(`${this.source.type}: ${causeOf(error)}`);
@@ -21969,66 +22346,46 @@ namespace Watchdog {
       return watched;
     }
 
-    private viewOf(state: AgentState, watched: Watched): View {
-      const { env, clock, began } = this.shared;
-      const now = clock.now();
-      const lastPrompt = state.messages.findLastIndex(({ role }) => role === "user");
-      const messages = state.messages.slice(Math.max(0, lastPrompt));
-      const allCalls = WatchRules.callsIn(state.messages);
-      const fresh = allCalls.filter(
-        (call) => !watched.seenCalls.has(call.id) && (watched.run || call.timestamp >= began),
+    private viewOf(run: Run, watched: Watched): View {
+      const { env, clock, began, spending } = this.shared;
+      const calls = [...run.earlierCalls, ...run.calls];
+      const fresh = calls.filter(
+        ({ id, at }) => !watched.seenCalls.has(id) && (watched.runKey || at >= began),
       );
-      const costUsd =
-        state.costUsd ?? Basics.sum(messages.map((message) => message.usage?.costUsd ?? 0));
-      const startedAt = state.startedAt ?? messages[0]?.timestamp ?? now;
-      watched.seenCalls = new Set(allCalls.map((call) => call.id));
-      const calls = WatchRules.callsIn(messages);
-      return {
-        env,
-        state,
-        messages,
-        calls,
-        fresh,
-        startedAt,
-        costUsd,
-        todayUsd: costUsd,
-        now,
-        awakeSince: (time) => clock.awakeSince(time),
-      };
+      watched.seenCalls = new Set(calls.map((call) => call.id));
+      const awakeSince = (time: number): number => clock.awakeSince(time);
+      return { env, run, fresh, todayUsd: spending.usd, now: clock.now(), awakeSince };
     }
 
-    private look(state: AgentState, sessionKey: string, watched: Watched): void {
-      const { began, spending } = this.shared;
-      const view = this.viewOf(state, watched);
-      const run = `${this.source.type} ${sessionKey} ${state.runId ?? view.startedAt}`;
+    private look(run: Run, sessionKey: string, watched: Watched): void {
+      const runKey = `${this.source.type} ${sessionKey} ${run.id}`;
       // A run that had ended before the watchdog began is left alone.
-      const hasLeaks = Boolean(state.leaks?.credentials ?? state.leaks?.personal);
-      const isRecent = Number(view.messages.at(-1)?.timestamp) >= began || hasLeaks;
-      spending.note(run, state.isRunning || isRecent ? view.costUsd : 0);
-      view.todayUsd = spending.usd;
-      if (run !== watched.run) watched.handled.clear();
-      watched.run = run;
-      watched.revision = state.revision;
-      watched.dueAt = Number.POSITIVE_INFINITY;
+      const isRecent = run.isRunning || run.lastAt >= this.shared.began;
+      this.shared.spending.note(runKey, (isRecent && run.costUsd) || 0);
+      const view = this.viewOf(run, watched);
+      if (runKey !== watched.runKey) watched.handled.clear();
+      Object.assign(watched, { runKey, version: run.version, dueAt: Number.POSITIVE_INFINITY });
       this.summarise(view, watched);
       const rules = this.rules.filter(
-        (rule) => state.isRunning || (rule.afterwards && (isRecent || view.fresh.length > 0)),
+        (rule) => run.isRunning || (rule.afterwards && (isRecent || view.fresh.length > 0)),
       );
       for (const found of this.findings(view, rules)) {
         if (found.dueAt !== undefined && found.dueAt > view.now) {
           watched.dueAt = Math.min(watched.dueAt, found.dueAt);
-        } else this.enqueue(found, state, watched);
+        } else this.enqueue(found, run, watched);
       }
     }
 
     /** The strictest first. */
     private findings(view: View, rules: WatchRules.Rule[]): Found[] {
+      const canAct = ({ onlyLog, isMidCall }: WatchRules.Finding): boolean =>
+        !onlyLog && !(isMidCall && this.adapter.abortsBetweenCalls);
       const found = rules.flatMap((rule) =>
         rule
           .check(view)
-          .map((each): Found => ({ ...each, rule, action: each.onlyLog ? "log" : rule.action })),
+          .map((each): Found => ({ ...each, rule, action: canAct(each) ? rule.action : "log" })),
       );
-      if (this.problem && view.state.isRunning) {
+      if (this.problem && view.run.isRunning) {
         found.push({
           message: `it stopped answering mid-run: ${this.problem}`,
           action: "log",
@@ -22052,19 +22409,19 @@ namespace Watchdog {
     }
 
     /** A rule acts once in a run. What it can only log, it logs for each call. */
-    private enqueue(found: Found, state: AgentState, watched: Watched): void {
-      const { run } = watched;
+    private enqueue(found: Found, run: Run, watched: Watched): void {
+      const { runKey } = watched;
       const { rule, action, call } = found;
       // Two configs may give the same rule, one of them for this adapter alone.
       const settings = { ...rule.settings, adapter: undefined };
-      const key = JSON.stringify([run, rule.type, settings, action, action === "log" && call]);
+      const key = JSON.stringify([runKey, rule.type, settings, action, action === "log" && call]);
       if (!watched.isNews(key) || this.isLeftToUsersConfig) return;
       const isCurrent = (): boolean =>
-        watched.run === run && (action !== "abort" || watched.summary?.isRunning === true);
+        watched.runKey === runKey && (action !== "abort" || watched.summary?.isRunning === true);
       const violation = {
         ...found,
         key,
-        state: { ...state },
+        run,
         adapterType: this.source.type,
         adapter: this.adapter,
         isCurrent,
@@ -22073,19 +22430,26 @@ namespace Watchdog {
     }
 
     private summarise(view: View, watched: Watched): void {
-      const { sessionKey: session, isRunning, maxTokens, estimatedFor } = view.state;
-      const call = WatchRules.pendingCalls(view).at(0);
+      const {
+        sessionKey: session,
+        isRunning,
+        startedAt,
+        tokens,
+        maxTokens,
+        costUsd = 0,
+      } = view.run;
+      const call = WatchRules.pendingCalls(view.run).at(0);
       const summary: Summary = {
         adapter: this.source.type,
         session,
         isRunning,
-        startedAt: view.startedAt,
+        startedAt,
         call: call && Basics.clip(Masks.mask(WatchRules.describeCall(view, call)), 200),
-        callSince: call?.timestamp,
-        tokens: WatchRules.tokensOf(view),
+        callSince: call?.at,
+        tokens,
         maxTokens,
-        costUsd: view.costUsd,
-        isEstimate: estimatedFor !== undefined,
+        costUsd,
+        isEstimate: view.run.estimatedFor !== undefined,
       };
       if (!util.isDeepStrictEqual(summary, watched.summary)) this.shared.publishSoon();
       watched.summary = summary;
@@ -22160,7 +22524,7 @@ namespace Watchdog {
 
     private end(): void {
       for (const follower of this.followers) follower.disconnect();
-      if (holderOf(this.env, this.config.file)?.pid === process.pid) Files.remove(this.file);
+      withdraw(this.env, this.config.file);
     }
 
     private publishSoon(): void {
@@ -22813,14 +23177,20 @@ if [ -n "$BASH_VERSION" ] && ask_resident "$@" 2>/dev/null; then
 fi
 exec 3>&-
 
-# After an upgrade of Node, the first on the PATH that is new enough and is no project's.
+is_good_node() {
+  case $("$node" -v 2>/dev/null </dev/null) in v[2-9][0-9].* | v[1-9][0-9][0-9].*) return ;; esac
+  return 1
+}
+
+# After an upgrade of Node, the first that starts, is new enough and is no project's.
 find_node() {
   set -f
   IFS=:
-  for folder in $PATH; do
+  folders=$PATH:/opt/homebrew/bin
+  for folder in $folders; do
     case $folder in [!/]* | '' | */node_modules/*) continue ;; esac
     node=$folder/node
-    case $("$node" -v 2>/dev/null </dev/null) in v[2-9][0-9].* | v[1-9][0-9][0-9].*) return ;; esac
+    is_good_node && return
   done
   return 1
 }
@@ -22832,13 +23202,18 @@ run_hook() {
     "$node" "$guard" hook "$@"
 }
 
-if [ -x "$node" ] || find_node; then
+answer() {
   if [ -n "$has_payload" ]; then printf %s "$payload" 2>/dev/null | run_hook "$@"; else run_hook "$@"; fi
   code=$?
   case $code in 0 | 2) exit $code ;; esac
   cause="guard ended with status $code"
-else
-  cause="guard's Node has gone, and the PATH has no Node 20 or later"
+}
+
+# A Node that does not start has read nothing of the payload.
+[ -x "$node" ] && answer "$@"
+if ! is_good_node; then
+  cause="guard's Node has gone or does not start, and the PATH has no Node 20 or later"
+  find_node && answer "$@"
 fi
 
 # Any failure before a tool call blocks it. No other event is held up.
@@ -22968,8 +23343,10 @@ namespace Threads {
     const { parentPort } = load.threads();
     Rules.shipped();
     parentPort?.on("message", ([fields, startedAt]: [string[], number]) => {
-      const reply = Hook.handle(Launcher.parseRequest(home, fields, startedAt));
-      parentPort.postMessage(Launcher.encodeReply(reply));
+      const request = { ...Launcher.parseRequest(home, fields, startedAt), isResident: true };
+      const isDeclined = (error: unknown): boolean => error instanceof Events.Declined;
+      const reply = Basics.unless(isDeclined, () => Hook.handle(request));
+      parentPort.postMessage(reply && Launcher.encodeReply(reply));
     });
     parentPort?.postMessage(undefined);
   }
@@ -23045,13 +23422,32 @@ namespace Server {
    * Ends the resident process, even a frozen one. A process that has only inherited its id is
    * spared.
    */
-  export function end(env: Environment): void {
+  export function end(env: Environment, first: NodeJS.Signals = "SIGTERM"): void {
     const pid = Json.readOwn<Status>(statusFile(env))?.pid;
     for (const file of [Launcher.addressFile(env), statusFile(env)]) Files.remove(file);
     if (!pid || !Basics.isAlive(pid)) return;
     const { stdout } = childProcess.spawnSync("ps", ["-ww", "-o", "args=", "-p", `${pid}`]);
     if (!String(stdout).trim().endsWith("guard.js serve")) return;
-    for (const signal of ["SIGTERM", "SIGCONT"]) problemOf(() => process.kill(pid, signal));
+    for (const signal of [first, "SIGCONT"]) problemOf(() => process.kill(pid, signal));
+  }
+
+  const LAST_CHANCE_MS = 300;
+
+  /**
+   * For when it has left the launcher waiting. A lock cannot be taken from a frozen process, which
+   * would go on writing once it woke. A kill at any moment loses nothing.
+   */
+  export function killIfInTheWay(env: Environment): void {
+    const pid = running(env)?.pid;
+    const files = [Store.folder(env, "locks"), stored(env, "sessions")].flatMap(Files.pathsIn);
+    const held = (): string[] =>
+      files
+        .flatMap((file) => Files.linkTarget(file) ?? [])
+        .filter((it) => it.startsWith(`${pid} `));
+    const earlier = held();
+    if (earlier.length === 0) return;
+    Basics.pause(LAST_CHANCE_MS);
+    if (held().some((holder) => earlier.includes(holder))) end(env, "SIGKILL");
   }
 
   /** The files whose change makes this process one of another version. */
@@ -23082,9 +23478,9 @@ namespace Server {
       this.configStamp = stamp;
       if (isCovered || this.worker || performance.now() - this.endedAt < MINUTE) return;
       this.worker = Threads.start("watchdog");
-      // `guard status` names what is wrong with the config.
       this.worker.on("error", () => undefined);
       this.worker.on("exit", () => {
+        Watchdog.withdraw(this.env, file);
         this.worker = undefined;
         this.endedAt = performance.now();
       });
@@ -23624,7 +24020,11 @@ namespace Status {
       !suffices(Files.peekText(file));
     const missing = registrations.find(isMissing);
     if (missing) {
-      return `guard's hook is missing or altered in ${missing.file}. Fix: guard init ${agent.name}`;
+      const isForNewer = !agent.registrations({ ...install, version: undefined }).some(isMissing);
+      const cause = isForNewer
+        ? `version ${install.version} is not the one that guard registered for, and knows other events than`
+        : "guard's hook is missing or altered in";
+      return `${cause} ${missing.file}${isForNewer ? " names" : ""}. Fix: guard init ${agent.name}`;
     }
     const culprit = switchedOffIn(
       agent,
@@ -23697,13 +24097,16 @@ namespace Status {
         `the store ${Store.folder(env)} cannot be written. Fix: make it a folder that you own`,
       );
     }
+    return [...problems, ...(await gitProblems(env))];
+  }
+
+  export async function gitProblems(env: Environment): Promise<string[]> {
     const git = await Setup.versionOf(env, "git");
-    const isUsable = git !== undefined && !Agents.isOlder(git, OLDEST_GIT);
-    if (!isUsable) {
-      const cause = git ? `git ${git} is too old` : "git is missing";
-      problems.push(`${cause}. Fix: install git ${OLDEST_GIT} or later`);
-    }
-    return problems;
+    if (git !== undefined && !Agents.isOlder(git, OLDEST_GIT)) return [];
+    const cause = git ? `git ${git} is too old` : "git is missing or does not run";
+    const onMac = process.platform === "darwin" ? ", as xcode-select --install does" : "";
+    const effect = "so guard takes no file for committed, and cannot undo what is done in git";
+    return [`${cause}, ${effect}. Fix: install git ${OLDEST_GIT} or later${onMac}`];
   }
 
   /** What an adapter cannot do of what a config that the user wrote asks of it. */
@@ -23729,6 +24132,8 @@ namespace Status {
     const offline = watchdog?.adapters.filter((adapter) => adapter.problem) ?? [];
     const notes = offline.map(({ type, problem }) => `${type} is offline: ${problem}`);
     notes.push(...policy.whyNotCovered);
+    const forbidden = store.uncovered.filter(Files.isInaccessible);
+    if (forbidden.length) notes.push(`guard may not read ${Basics.listed(forbidden)}`);
     if (rules.awaitingTrust.length) {
       notes.push(
         `the project's rules await \`guard trust\`: ${Basics.listed(rules.awaitingTrust)}`,
@@ -23737,6 +24142,8 @@ namespace Status {
     const configProblem = problemOf(() =>
       notes.push(...shortfalls(WatchConfig.read(env, options.configFile))),
     );
+    if (configProblem && !options.configFile)
+      notes.push("while config.json is faulty, the watchdog runs on its defaults");
     const faulty = [...rules.problems, configProblem ?? []]
       .flat()
       .map((problem) => `${problem}. Fix: edit that file`);
@@ -25160,7 +25567,7 @@ namespace Dashboard {
       const { env } = this;
       const own = Stories.projectAt(env, env.cwd);
       const present = projects.filter(Files.isFolder);
-      const isOwnShown = present.length === 0 || new Coverage.Policy(env, own).mayTakeWhole(own);
+      const isOwnShown = present.length === 0 || new Coverage.Policy(env, own).isProject;
       const folders = Basics.unique([...(isOwnShown ? [own] : []), ...present]);
       return Promise.all(folders.map(async (folder) => [folder, await this.reportOn(folder)]));
     }
@@ -25397,6 +25804,7 @@ namespace SetupCommands {
       'and one process of its own runs while agents work. To limit either, set "checkpoints" or',
       `"resident" in ${WatchConfig.defaultFile(env)}.`,
     );
+    for (const problem of await Status.gitProblems(env)) print("", `PROBLEM: ${problem}`);
     return done.length === agents.length && isBlocked ? 0 : 1;
   };
 
@@ -25451,7 +25859,8 @@ namespace SetupCommands {
     );
     const keys = "maxFileMB, maxProjectMB, maxFiles and exclude";
     const limits = `see ${keys} under "checkpoints" in ${WatchConfig.defaultFile(env)}`;
-    return [...rows, ["Uncovered", Basics.listed(names, 10)], ["", limits]];
+    rows.push(["Uncovered", Basics.listed(names, 10)]);
+    return store.uncovered.every(Files.isInaccessible) ? rows : [...rows, ["", limits]];
   }
 
   /** A config as it will be used, less its secrets. */
@@ -25523,6 +25932,7 @@ namespace RuleCommands {
     const startedAt = Date.now() - 1000 * (process.uptime() + (Number(GUARD_WAITED) || 0));
     const input = await readPayload();
     const isProbe = typeof input === "string" && input.startsWith(Setup.PROBE_START);
+    if (Number(GUARD_WAITED) >= 1) Basics.problemOf(() => Server.killIfInTheWay(env));
     if (id && !isProbe) Basics.problemOf(() => Server.startIfWanted(env));
     const { code, stdout, stderr } = Hook.handle({
       env,
@@ -25804,6 +26214,18 @@ namespace Moments {
     return root;
   }
 
+  /** A project, and the others in which the sessions that began there have worked. */
+  export function withRelated(env: Environment, root: string): string[] {
+    const sessions = Sessions.all(env).filter(
+      ({ folder }) => Stories.projectAt(env, folder) === root,
+    );
+    const projects = Basics.unique([root, ...sessions.flatMap((it) => it.projects ?? [])]);
+    const known = projects.filter(
+      (it) => hasHistory(env, it) && (it === root || Files.isFolder(it)),
+    );
+    return known.length ? known : [root];
+  }
+
   export function hasHistory(env: Environment, root: string): boolean {
     return fs.existsSync(Journal.fileOf(env, root));
   }
@@ -25857,7 +26279,7 @@ namespace Moments {
     id?: string;
     time?: number;
     paths: string[];
-    /** The first is the one in which the id was found. */
+    /** The first is the one in which the id was found. With no word, any of them may be meant. */
     projects: string[];
   }
 
@@ -25878,6 +26300,7 @@ namespace Moments {
     const pathsOf = (names: string[]): string[] => names.map((name) => resolvePath(env, name));
     const projects = projectsWithId(env, root, first);
     if (projects.length) return { id: first, paths: pathsOf(rest), projects };
+    if (words.length === 0) return { paths: [], projects: withRelated(env, root) };
     const paths = pathsOf(words);
     const texts = paths.slice(0, 1).map((file) => `"path":${JSON.stringify(file).slice(0, -1)}`);
     const ofPath = projectsMentioning(env, root, texts, 1).slice(0, 1);
@@ -25896,6 +26319,7 @@ namespace Moments {
     index: number;
     at: number;
     session?: string;
+    turn?: string;
     operations: Journal.Operation[];
     edits: Edit[];
   }
@@ -25909,7 +26333,8 @@ namespace Moments {
     const isAgents = operations[0]?.call.claim !== "restore";
     const session = isAgents ? operations[0]?.session : undefined;
     const inOrder = edits.sort((one, other) => one.index - other.index);
-    return { title, index: start.index, at: start.at, session, operations, edits: inOrder };
+    const turn = operations[0]?.call.turn;
+    return { title, index: start.index, at: start.at, session, turn, operations, edits: inOrder };
   }
 
   export function deedOfCall(operation: Journal.Operation): Deed {
@@ -26429,19 +26854,18 @@ namespace HistoryCommands {
   }
 
   export const list: Command = ({ env, words, flags }) => {
-    const {
-      id,
-      time,
-      paths,
-      projects: [root],
-    } = Moments.targetOf(env, words);
+    const { id, time, paths, projects } = Moments.targetOf(env, words);
     demand(id === undefined && time === undefined, "usage: guard undo --list [PATH]");
+    const [root] = projects;
     const read = <T>(work: (opened: Moments.Opened) => T[]): T[] =>
-      Moments.hasHistory(env, root) ? Moments.open(env, root, work) : [];
+      projects
+        .filter((it) => Moments.hasHistory(env, it))
+        .flatMap((it) => Moments.open(env, it, work));
     const versions = paths.length
       ? read(({ project, history }) => versionsOf(project, history, paths))
       : undefined;
     const turns = versions ? [] : read(({ history }) => turnsOf(root, history));
+    if (projects.length > 1) turns.sort((one, other) => other.at.localeCompare(one.at));
     if (flags.has("json")) for (const item of versions ?? turns) print(JSON.stringify(item));
     else if (versions) printVersions(versions, words);
     else printTurns(root, turns);
@@ -26632,6 +27056,12 @@ namespace UndoCommands {
     return target;
   }
 
+  /** Of what several projects offer, that of the latest turn, the latest first. */
+  function ofLatestTurn<T extends { deed: Moments.Deed }>(offers: T[]): T[] {
+    const latestFirst = offers.toSorted((one, other) => other.deed.at - one.deed.at);
+    return latestFirst.filter(({ deed }) => deed.turn === latestFirst[0].deed.turn);
+  }
+
   // ---- undo
 
   /** Of what is in doubt, an undo takes back what is named, has gone or, if it is chosen, was destroyed. */
@@ -26695,7 +27125,7 @@ namespace UndoCommands {
    * The call that a plain `guard undo` means: in the last turn that has one, the latest that
    * destroyed something irreplaceable, else the latest that changed something.
    */
-  function gravestCall(opened: Opened): Moments.Deed | undefined {
+  function gravestCall(opened: Opened): { deed: Moments.Deed; gravity: number } | undefined {
     const asking = Moments.askingSession(opened.history);
     const turns = opened.history.turns.filter(({ session }) => session === (asking ?? session));
     const lastLine = (turn: Journal.Turn): number => turn.operations.at(-1)?.index ?? turn.index;
@@ -26717,9 +27147,19 @@ namespace UndoCommands {
         .reverse()
         .sort((one, other) => other.gravity - one.gravity);
       const found = gravestFirst.find(({ order }) => hasWork(Restoring.check(opened, order, "")));
-      if (found) return found.deed;
+      if (found) return found;
     }
     return undefined;
+  }
+
+  /** The one in which a plain `guard undo` acts. */
+  function gravestProject({ env }: Invocation, projects: string[]): string {
+    const offerOf = (root: string) => {
+      const found = Moments.open(env, root, gravestCall);
+      return found ? { ...found, root } : [];
+    };
+    const offers = ofLatestTurn(projects.length > 1 ? projects.flatMap(offerOf) : []);
+    return offers.sort((one, other) => other.gravity - one.gravity).at(0)?.root ?? projects[0];
   }
 
   function hasWork(plan: Restore.Checked): boolean {
@@ -26796,7 +27236,7 @@ namespace UndoCommands {
         );
         return order;
       }
-      const deed = id ? Moments.find(env, opened.history, id) : gravestCall(opened);
+      const deed = id ? Moments.find(env, opened.history, id) : gravestCall(opened)?.deed;
       demand(deed || id, `nothing to undo in ${opened.project.root}; see guard undo --list`);
       if (title === undefined && deed) print(`Undoing: ${deed.title}`);
       title ??= deed?.title;
@@ -26805,7 +27245,8 @@ namespace UndoCommands {
       return undoOf(opened, deed, paths, id !== undefined);
     };
     const command = ["guard undo", ...words].join(" ");
-    const { plans, code } = restore(invocation, projects, command, flags.has("dry-run"), choose);
+    const roots = words.length ? projects : [gravestProject(invocation, projects)];
+    const { plans, code } = restore(invocation, roots, command, flags.has("dry-run"), choose);
     if (plans.length === 0) print(`guard saw no change by this call. ${NOT_COVERED}`);
     return code;
   };
@@ -26823,8 +27264,7 @@ namespace UndoCommands {
   function spanOf(invocation: Invocation): Span {
     const { env, values } = invocation;
     const { id, time, paths, projects } = targetOf(invocation);
-    const [root] = projects;
-    const { deed, session } = Moments.open(env, root, ({ history }) => {
+    const offerOf = ({ project, history }: Opened) => {
       const named = id === undefined ? undefined : Moments.find(env, history, id);
       const given =
         values.session === undefined
@@ -26834,9 +27274,16 @@ namespace UndoCommands {
       const turn = Moments.latestTurn(history, own);
       const start =
         time === undefined ? turn && Moments.deedOfTurn(turn) : Moments.deedAt(history, time);
-      return { deed: named ?? start, session: own };
-    });
-    demand(deed, `nothing to rewind in ${root}`);
+      const found = named ?? start;
+      return found ? { deed: found, session: own, root: project.root } : [];
+    };
+    const isBare = invocation.words.length === 0 && values.session === undefined;
+    const offers = projects
+      .slice(0, isBare ? undefined : 1)
+      .flatMap((it) => Moments.open(env, it, offerOf));
+    const earliest = ofLatestTurn(offers).at(-1);
+    demand(earliest, `nothing to rewind in ${projects[0]}`);
+    const { deed, session, root } = earliest;
     const texts = session ? [`"session":${JSON.stringify(session)}`] : [];
     const others = Moments.projectsMentioning(env, root, texts, deed.at).filter(Files.lstat);
     return { deed, session, paths, projects: Basics.unique([root, ...others]) };
@@ -27138,7 +27585,7 @@ namespace CommandLine {
     demand(!load.threads().isMainThread, 'unknown command "thread"; see guard help');
     Threads.shrinkWhenQuiet();
     if (role === "hook") Threads.answerRequests(env.home);
-    else await new Watchdog.Runner(env, WatchConfig.read(env), true).run();
+    else await new Watchdog.Runner(env, await WatchConfig.readOrDefault(env), true).run();
     return FOR_EVER;
   };
 
@@ -27383,6 +27830,8 @@ namespace CommandLine {
   }
 
   async function run([name = "help", ...args]: string[]): Promise<number> {
+    const advice = "Install it, and your agent, inside WSL";
+    demand(process.platform !== "win32", `it does not run on native Windows. ${advice}`);
     const isHelp = ["help", "-h", "--help"].includes(name);
     if (isHelp && args.length) return run([args[0], "--help"]);
     if (isHelp) printHelp();
@@ -27408,7 +27857,10 @@ namespace CommandLine {
     try {
       exit(await run(args));
     } catch (error) {
-      complain(Basics.causeOf(error));
+      const isSandboxed = Store.isReadOnly(ownEnvironment(), error);
+      const step =
+        "Run this command outside it: in a terminal of your own, or in Claude Code after a `!`";
+      complain(isSandboxed ? `${Store.READ_ONLY} ${step}.` : Basics.causeOf(error));
       exit(1);
     }
   }

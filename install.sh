@@ -23,6 +23,9 @@ fail() {
 has() { command -v "$1" >/dev/null 2>&1; }
 
 check_machine() {
+  case $(uname -s 2>/dev/null) in
+  MINGW* | MSYS* | CYGWIN* | Windows*) fail "it does not run on native Windows. Install it, and your agent, inside WSL." ;;
+  esac
   [ -d "${HOME:-}" ] || fail "HOME does not name a folder."
   advice="Install Node.js $OLDEST_NODE or later, then run this again."
   has node || fail "there is no node on the PATH. $advice"

@@ -6,12 +6,17 @@
 //   busy         { file, times }: another program rewrites this file while guard reads it, so many times
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
 //   stall        { operation, at, lasts }: the same, but it takes five seconds by the monotonic clock; git then times out
+//   forbidden    a folder that this process may not read, as a Mac forbids ~/Documents to some apps
+//   readOnly     a folder on a read-only disk, as ~/.guard is in a sandbox
+//   platform     what Node is said to run on
 //   noProc       there is no /proc, as on a Mac
 const childProcess = require("node:child_process");
 const fs = require("node:fs");
 const { dirname } = require("node:path");
 
-const { killAt, clockShift, freeBytes, busy, fail, stall, noProc } = JSON.parse(process.env.FAULTS);
+const faults = JSON.parse(process.env.FAULTS);
+const { killAt, clockShift, freeBytes, busy, fail, stall, forbidden, readOnly, platform, noProc } =
+  faults;
 const real = { ...fs };
 const CHANGES = `mkdir copyFile chmod fchmod link symlink rename write writeFile appendFile
   rm rmdir unlink`.split(/\s+/);
@@ -44,6 +49,36 @@ if (killAt) {
     });
   }
 }
+
+function refuse(names, code, isRefused) {
+  for (const syscall of names) {
+    wrap(syscall, (call, ...args) => {
+      const path = (syscall === "symlink" ? args[1] : args[0]).toString();
+      if (!isRefused(path, syscall, args)) return call();
+      throw Object.assign(new Error(`${code}: ${syscall} '${path}'`), { code, syscall, path });
+    });
+  }
+}
+
+if (forbidden) {
+  const isStat = (name) => name.endsWith("stat");
+  refuse(
+    ["readdir", "opendir", "open", "readFile", "copyFile", "lstat", "stat"],
+    "EPERM",
+    (path, name) => path.startsWith(isStat(name) ? `${forbidden}/` : forbidden),
+  );
+}
+
+if (readOnly) {
+  const isWrite = (name, [, flags = "r"]) => name !== "open" || flags !== "r";
+  refuse(
+    [...CHANGES, "open"],
+    "EROFS",
+    (path, name, args) => path.startsWith(readOnly) && isWrite(name, args),
+  );
+}
+
+if (platform) Object.defineProperty(process, "platform", { value: platform });
 
 if (clockShift) {
   const { now } = Date;

@@ -134,11 +134,7 @@ describe("the http adapter", { concurrency: 4 }, () => {
     ["a reply of 40 MB", flood, /the reply is larger than 32 MB/],
     ["an error status", status(503), /the server answered 503/],
     ["a redirect", status(302, { location: "/elsewhere" }), /redirect/],
-    [
-      "a page that is not JSON",
-      (response) => response.end("<html>"),
-      /the reply: line 1, column 1: unexpected "<"/,
-    ],
+    ["a page that is not JSON", (response) => response.end("<html>"), /the reply: it is not JSON/],
     ["JSON of the wrong shape", json({ history: [] }), /the reply has no list at "messages"/],
   ]) {
     test(`${fault} is named, and guard recovers`, async (t) => {

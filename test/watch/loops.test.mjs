@@ -45,6 +45,16 @@ test("for a hooked agent", async (t) => {
     await claude.step("npm test", { output: "it failed" });
     await claude.step("cat src/app.js", { output: "the code" });
   });
+  await story(
+    "going back and forth between two versions of a file is a loop, however each edit is spelt",
+    LOOP,
+    async (claude, index) => {
+      const effect = () => home.write("src/util.js", `export const util = ${index % 2};\n`);
+      await claude.step(`./edit ${word(index)}`, { effect });
+      await claude.step("npm test", { output: "it failed" });
+    },
+    { rounds: 12 },
+  );
   await story("the same failure is a loop", LOOP, async (claude) => {
     await claude.run("npm test");
     await claude.failure("Exit code 1\nit failed");

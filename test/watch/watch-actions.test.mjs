@@ -451,7 +451,7 @@ describe("config", () => {
     [{ service: "agent*" }, '"service" must be the name of one systemd unit'],
     [{ service: "--all" }, '"service" must be the name of one systemd unit'],
     [{ prices: { model: [1] } }, 'prices."model" must be a list of 2 to 4 numbers'],
-    ['{\n  "rules": [],\n}', "line 3, column 1: a trailing comma"],
+    ['{\n  "rules": [];\n}', 'line 2, column 14: unexpected ";"'],
   ]) {
     test(`${JSON.stringify(change)} is refused with: ${expected}`, () => {
       const file = home.write(

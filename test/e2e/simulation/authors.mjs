@@ -203,10 +203,14 @@ export function playAuthors(random, story) {
   place.git("fsck", "--connectivity-only", "--no-dangling");
 
   const hasMeddled = edits.some(({ name, author }) => name.startsWith("#") && author !== "A");
+  const hasSince = (when) =>
+    edits.some((edit) => edit.step === when && !onTop(edits, edit.name).includes(edit));
   for (const { name } of hasMeddled ? [] : edits) {
     const own = onTop(edits, name);
     const isClear = own.length > 0 && !own.some((edit) => edit.isContested) && !isFolder(name);
-    if (isClear) assert.equal(after[name], own[0].before, `${name} did not go back`);
+    // A stash stays where it holds the earlier content of a file that cannot go back.
+    const isHeld = name.startsWith("#stash") && own.some((edit) => hasSince(edit.step));
+    if (isClear && !isHeld) assert.equal(after[name], own[0].before, `${name} did not go back`);
   }
   discard(place);
 }
