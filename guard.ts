@@ -9,13 +9,12 @@
  * This file is all of guard's code; rules.json holds its rules and lists. Each section is a
  * namespace with one job, and uses only those above it.
  *
- *   Ground        Basics, Files, Json
+ *   Ground        Basics, Files, Json, Globs
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
- *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep
- *   Settings      JsonText, Globs, Rules, Settings, Masks
- *   Reading       Values, Reader, Variables, Expansion, Arguments, Proof, Verbs, Effects,
- *                 Walker, Builtins, Programs, Secrets, Git, Wrappers, Find, InlineCode, Scripts,
- *                 OtherShells, Tracer
+ *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep, Values, Reader, Proof
+ *   Settings      JsonText, Rules, Settings, Masks
+ *   Reading       Variables, Expansion, Arguments, Verbs, Effects, Walker, Builtins, Programs,
+ *                 Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
  *   Deciding      Matcher, Commits, Inventory, Generated, Losses, Migration, Processes, Stakes,
  *                 Verdict
  *   Answering     Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
@@ -37,8 +36,8 @@
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
- * Then read Proof, which alone lets a call go without a checkpoint, Verdict, which is the table of
- * outcomes, and Hook, which is the path of one call.
+ * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
+ * which is the table of outcomes, and Hook, which is the path of one call.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -1048,6 +1047,199 @@ namespace Json {
       const pairs = isObject(raw) ? Object.entries(raw) : [];
       return pairs.map(([key, value]) => [key, new Foreign(value)]);
     }
+  }
+}
+
+/** Globs and regular expressions. Shell words, rule words and path classes share one compiler. */
+namespace Globs {
+  const { Cache, remember, unless } = Basics;
+
+  const POSIX_CLASSES = new Map([
+    ["alnum", "A-Za-z0-9"],
+    ["alpha", "A-Za-z"],
+    ["blank", " \\t"],
+    ["cntrl", "\\x00-\\x1f\\x7f"],
+    ["digit", "0-9"],
+    ["graph", "!-~"],
+    ["lower", "a-z"],
+    ["print", " -~"],
+    ["punct", "!-/:-@\\[-`{-~"],
+    ["space", "\\s"],
+    ["upper", "A-Z"],
+    ["word", "\\w"],
+    ["xdigit", "0-9A-Fa-f"],
+  ]);
+  const NOTHING = /(?!)/;
+  const regexes = new Cache<RegExp | string>(20_000);
+  const wordTests = new Cache<(text: string) => boolean>(20_000);
+
+  export function anyOf(...choices: RegExp[]): RegExp {
+    return new RegExp(choices.map((choice) => choice.source).join("|"));
+  }
+
+  export function escapeRegex(text: string): string {
+    return text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  }
+
+  export function escapeGlob(text: string): string {
+    return text.replace(/[\\*?[]/g, "\\$&");
+  }
+
+  function withClasses(text: string): string {
+    return text.replace(/\[:(\w+):\]/g, (all, name) => POSIX_CLASSES.get(name) ?? all);
+  }
+
+  /** A regular expression, compiled once. `where` names it if it is faulty. */
+  export function regex(source: string, flags = "i", where = "a pattern"): RegExp {
+    const compiled = remember(regexes, `${flags}/${source}`, () => compileOrSayWhy(source, flags));
+    if (typeof compiled !== "string") return compiled;
+    throw new Basics.Refusal(`${where} is not a regular expression:${compiled}`);
+  }
+
+  function compileOrSayWhy(source: string, flags: string): RegExp | string {
+    try {
+      return new RegExp(source, flags);
+    } catch (error) {
+      if (!Json.isSyntaxError(error)) throw error;
+      return Basics.causeOf(error).split(":").pop() ?? "";
+    }
+  }
+
+  /** As in `grep -E`: `^` and `$` hold at each line, and `\<` and `\>` are the edges of a word. */
+  export function pattern(source: string, where?: string, flags = "m"): RegExp {
+    const asEdge = (all: string, char: string): string => ("<>".includes(char) ? "\\b" : all);
+    return regex(withClasses(source).replace(/\\(.)/g, asEdge), flags, where);
+  }
+
+  const GLOB_TOKEN = /\\.|\*+|\[[!^]?(?:\[:\w+:\]|[^\]]){1,200}\]|./gs;
+
+  function tokenSource(token: string): string {
+    if (token === "?") return ".";
+    if (token.length === 1) return escapeRegex(token);
+    if (token.startsWith("\\")) return escapeRegex(token.slice(1));
+    return withClasses(token.replace(/^\[!/, "[^"));
+  }
+
+  /**
+   * A glob of `*`, `?` and `[...]` as a test of a whole text. Each star but the last takes its
+   * shortest match and keeps it, so that no glob can backtrack for ever.
+   */
+  export function compile(glob: string, flags = ""): RegExp {
+    const betweenStars = [""];
+    for (const [token] of glob.matchAll(GLOB_TOKEN)) {
+      if (token.startsWith("*")) betweenStars.push("");
+      else betweenStars[betweenStars.length - 1] += tokenSource(token);
+    }
+    const [first, ...rest] = betweenStars;
+    const starred = rest.map((text, index) =>
+      index < rest.length - 1 ? `(?=(.*?${text}))(?:\\${index + 1})` : `.*${text}`,
+    );
+    const source = `^${first}${starred.join("")}$`;
+    return unless(Json.isSyntaxError, () => new RegExp(source, `s${flags}`)) ?? NOTHING;
+  }
+
+  /** Whether a text is among the `a|b*|c` of a rule's word. Only the star is special there. */
+  export function fits(word: string, text: string): boolean {
+    return (wordTests.get(word) ?? remember(wordTests, word, () => wordTest(word)))(text);
+  }
+
+  function wordTest(word: string): (text: string) => boolean {
+    const choices = word.split("|");
+    const plain = new Set(choices);
+    const starred = choices
+      .filter((choice) => choice.includes("*"))
+      .map((choice) => compile(choice.split("*").map(escapeGlob).join("*")));
+    if (starred.length === 0) return (text) => plain.has(text);
+    return (text) => plain.has(text) || starred.some((glob) => glob.test(text));
+  }
+
+  /** One name of a path glob: plain text, a glob, or `**` for any number of names. */
+  type Segment = string | RegExp;
+
+  /**
+   * Path globs, without regard to case, since the disk may have none. One that starts with `/` or
+   * `~/` is anchored there, and any other matches at any depth. `!glob` is an exception.
+   */
+  export class PathSet {
+    private readonly included: PathGlob[];
+    private readonly excepted: PathGlob[];
+    /** Any of the hints. It rules out most paths at little cost. */
+    private readonly anyHint: RegExp;
+
+    constructor(globs: string[], home: string) {
+      const isException = (glob: string): boolean => glob.startsWith("!");
+      const parse = (glob: string): PathGlob => ({
+        segments: segmentsOf(glob, home),
+        hint: hintOf(glob),
+      });
+      this.included = globs.filter((glob) => !isException(glob)).map(parse);
+      this.excepted = globs.filter(isException).map((glob) => parse(glob.slice(1)));
+      this.anyHint = new RegExp(
+        this.included.map(({ hint }) => escapeRegex(hint)).join("|") || "(?!)",
+      );
+    }
+
+    get isEmpty(): boolean {
+      return this.included.length === 0;
+    }
+
+    /** Names at or above `below` take no part in a match at any depth. */
+    has(file: string, below = "/"): boolean {
+      const text = `/${file.toLowerCase()}/`;
+      if (!this.anyHint.test(text)) return false;
+      const rest = Files.contains(below, file)
+        ? `/${file.slice(below.length).toLowerCase()}/`
+        : text;
+      const matches = ({ segments, hint }: PathGlob): boolean => {
+        const isAnywhere = segments[0] === "**";
+        if (!(isAnywhere ? rest : text).includes(hint)) return false;
+        return matchesFrom(segments, 0, namesOf(isAnywhere ? rest : file), 0);
+      };
+      return this.included.some(matches) && !this.excepted.some(matches);
+    }
+  }
+
+  /** `hint` is plain text that any match must hold. */
+  interface PathGlob {
+    segments: Segment[];
+    hint: string;
+  }
+
+  /** The longest plain text in one name of a glob, with the slashes that it begins or ends at. */
+  function hintOf(glob: string): string {
+    const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
+    const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
+    return pieces.reduce(
+      (longest, piece) => (piece.length > longest.length ? piece : longest),
+      "/",
+    );
+  }
+
+  /** macOS keeps /tmp, /var and /etc under /private. */
+  function namesOf(file: string): string[] {
+    const lower = file.toLowerCase().replace(/^\/private(?=\/(?:tmp|var|etc)(?:\/|$))/, "");
+    return lower.split("/").filter(Boolean);
+  }
+
+  function segmentsOf(glob: string, home: string): Segment[] {
+    const isAnchored = /^(\/|~\/|~$)/.test(glob);
+    const whole = isAnchored ? glob.replace(/^~/, () => escapeGlob(home)) : `**/${glob}`;
+    const isPlain = (name: string): boolean => name === "**" || !/[\\*?[]/.test(name);
+    return namesOf(whole).map((name) => (isPlain(name) ? name : compile(name)));
+  }
+
+  function matchesFrom(glob: Segment[], index: number, names: string[], at: number): boolean {
+    const segment = glob[index];
+    if (segment === undefined) return at === names.length;
+    if (segment === "**") {
+      for (let next = at; next <= names.length; next++) {
+        if (matchesFrom(glob, index + 1, names, next)) return true;
+      }
+      return false;
+    }
+    if (at >= names.length) return false;
+    const isMatch = typeof segment === "string" ? segment === names[at] : segment.test(names[at]);
+    return isMatch && matchesFrom(glob, index + 1, names, at + 1);
   }
 }
 
@@ -3847,21 +4039,32 @@ namespace Ties {
     for (const file of members) draft.steps.get(file)?.needs.push(...members);
   }
 
+  /** A disk that gives no time of birth may give a deleted file's inode to the next new one. */
+  function identitiesOf(file: string, version: Trees.FileVersion): string[] {
+    const identity = Trees.identityOf(version);
+    const name = Files.folded(path.basename(file));
+    return version.born > 0 ? [identity] : [`${identity}@${version.mtime}`, `${identity}/${name}`];
+  }
+
   /** Finds the path that a version was moved from, among those that the plan takes back. */
-  export function originFinder(draft: Draft): (version: Trees.Known) => string | undefined {
+  export function originFinder(
+    draft: Draft,
+  ): (file: string, version: Trees.Known) => string | undefined {
     const origins = new Map<string, string>();
     for (const [file, [{ change }]] of draft.editsOf) {
       const { before } = change;
       const present = draft.sightOf(file);
       if (before.kind !== "file" || isSame(before, present)) continue;
-      origins.set(Trees.identityOf(before), file);
+      for (const key of identitiesOf(file, before)) origins.set(key, file);
       // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
       const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
       for (const key of mayBeRewritten ? Trees.contentKeysOf(before) : []) origins.set(key, file);
     }
-    return (version) => {
+    return (file, version) => {
       const keys =
-        version.kind === "file" ? [Trees.identityOf(version), ...Trees.contentKeysOf(version)] : [];
+        version.kind === "file"
+          ? [...identitiesOf(file, version), ...Trees.contentKeysOf(version)]
+          : [];
       return keys.map((key) => origins.get(key)).find(Basics.isDefined);
     };
   }
@@ -3875,7 +4078,7 @@ namespace Ties {
     const moves: Moves = new Map();
     for (const step of [...draft.steps.values()]) {
       const { path: file, present, version } = step;
-      const origin = originOf(present);
+      const origin = originOf(file, present);
       const isOld = version.kind === "absent" && Trees.isOlderThan(present, draft.request.began);
       if (origin !== undefined && origin !== file) moves.set(step, origin);
       else if (isOld && !draft.isNamed(file)) draft.leave(file, "moved in");
@@ -4173,7 +4376,7 @@ namespace Planner {
       const isInOldRepository = place !== undefined && !fresh.has(place.gitDir);
       const isOfWhole =
         isInOldRepository && (place.part === "index" || draft.asFiles.has(place.gitDir));
-      return isInTheWay || isOfOldDatabase || isOfWhole || originOf(after) !== undefined;
+      return isInTheWay || isOfOldDatabase || isOfWhole || originOf(file, after) !== undefined;
     };
   }
 
@@ -5061,978 +5264,6 @@ namespace Upkeep {
   }
 }
 
-/** Edits a settings file of JSON, or of JSON5, and keeps its comments and its layout. */
-namespace JsonText {
-  const { isObject } = Json;
-
-  interface Node {
-    text: string;
-    value: unknown;
-    members?: Member[];
-    /** The space and comments before the closing bracket. */
-    closing?: string;
-  }
-
-  interface Member {
-    /** The space and comments before it. */
-    lead: string;
-    key?: string;
-    /** From the key to where its value starts. */
-    head: string;
-    node: Node;
-  }
-
-  const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
-  const ATOM = /"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w$.+-]+/sy;
-
-  class Parser {
-    private at = 0;
-
-    constructor(private readonly text: string) {}
-
-    document(): { before: string; node: Node; after: string } {
-      const before = this.take(TRIVIA);
-      const node = this.node(0);
-      const after = this.take(TRIVIA);
-      this.check(this.at === this.text.length);
-      return { before, node, after };
-    }
-
-    private take(token: RegExp): string {
-      token.lastIndex = this.at;
-      const text = token.exec(this.text)?.[0] ?? "";
-      this.at += text.length;
-      return text;
-    }
-
-    private check(holds: unknown): void {
-      if (holds) return;
-      const lines = this.text.slice(0, this.at).split("\n");
-      const place = `line ${lines.length}, column ${lines[lines.length - 1].length + 1}`;
-      const isOpenString = /^"[^"]*$/.test(this.text.slice(this.at));
-      const char = isOpenString ? undefined : this.text[this.at];
-      const cause = char === "\ufffd" ? "not UTF-8 text" : `unexpected ${JSON.stringify(char)}`;
-      throw new Basics.Refusal(char ? `${place}: ${cause}` : "the JSON is cut off");
-    }
-
-    private node(depth: number): Node {
-      Basics.atMost(depth, Basics.LIMIT.nesting, "it nests more than # deep");
-      const start = this.at;
-      const opener = this.take(/[[{]/y);
-      if (!opener) {
-        const text = this.take(ATOM);
-        const value = valueOfAtom(text);
-        if (value === undefined) this.at = start;
-        this.check(value !== undefined);
-        return { text, value };
-      }
-      const { members, closing } = this.members(opener === "{", depth);
-      const pairs = members.map(({ key, node }) => [key, node.value]);
-      const value = opener === "{" ? Object.fromEntries(pairs) : pairs.map(([, item]) => item);
-      return { text: this.text.slice(start, this.at), value, members, closing };
-    }
-
-    private members(hasKeys: boolean, depth: number): { members: Member[]; closing: string } {
-      const closer = hasKeys ? /\}/y : /\]/y;
-      const members: Member[] = [];
-      let lead = this.take(TRIVIA);
-      while (!this.take(closer)) {
-        const start = this.at;
-        const key = hasKeys ? this.key() : undefined;
-        const head = this.text.slice(start, this.at);
-        members.push({ lead, key, head, node: this.node(depth + 1) });
-        lead = this.take(TRIVIA);
-        if (this.take(/,/y)) lead += this.take(TRIVIA);
-        else this.check(/[\]}]/.test(this.text[this.at] ?? ""));
-      }
-      return { members, closing: lead };
-    }
-
-    private key(): string {
-      const key = this.take(ATOM);
-      this.take(TRIVIA);
-      this.check(key && this.take(/:/y));
-      this.take(TRIVIA);
-      return /^["']/.test(key) ? String(valueOfAtom(key)) : key;
-    }
-  }
-
-  function valueOfAtom(text: string): unknown {
-    const value = Json.tryParse(text);
-    if (value !== undefined || text === "") return value;
-    if (!text.startsWith("'")) return Number.isFinite(Number(text)) ? Number(text) : undefined;
-    const requoted = text
-      .slice(1, -1)
-      .replace(/\\.|"/g, (it) => ({ "\\'": "'", '"': '\\"' })[it] ?? it);
-    return Json.tryParse(`"${requoted}"`);
-  }
-
-  /** The value of a text with comments, bare keys, single quotes and trailing commas. */
-  export function parseLoosely(text: string): unknown {
-    return new Parser(text).document().node.value;
-  }
-
-  /** The same for one of guard's own files, which is named if it is faulty. */
-  export function parse(text: string, file: string): unknown {
-    let value = Json.tryParse(text);
-    demand(text.trim(), `${file}: it is empty`);
-    const problem = Basics.problemOf(() => {
-      value ??= parseLoosely(text);
-    });
-    demand(!problem, `${file}: ${problem}`);
-    return value;
-  }
-
-  /** The same for a look at another program's settings, where a faulty text counts as empty. */
-  export function peek(text = ""): Json.Foreign {
-    return new Json.Foreign(Basics.unless(Basics.isExpected, () => parseLoosely(text)));
-  }
-
-  /** The text with another value, in which all that is unchanged stays as it was written. */
-  export function withValue(text: string, value: unknown): string {
-    const unit = /^[ \t]+(?=["\w])/m.exec(text)?.[0] ?? "  ";
-    if (!text.trim()) return `${JSON.stringify(value, null, unit)}\n`;
-    const { before, node, after } = new Parser(text).document();
-    const edited = before + print(node, value, "", unit) + after;
-    demand(util.isDeepStrictEqual(parseLoosely(edited), value), "its layout cannot be kept");
-    return edited;
-  }
-
-  /** A member of an object or, without a key, an item of a list. */
-  type Item = [key: string | undefined, value: unknown];
-
-  function print(node: Node, value: unknown, indent: string, unit: string): string {
-    if (util.isDeepStrictEqual(node.value, value)) return node.text;
-    const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
-    if (!isSameKind) return printNew(value, indent, unit);
-    const inner = indent + unit;
-    const wanted: Item[] = Array.isArray(value)
-      ? value.map((item) => [undefined, item])
-      : Object.entries(value as object);
-    const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
-    const closing = endLine(comments, node.closing ?? "");
-    const added = fresh.map(([key, item], index) => {
-      const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
-      const label = key === undefined ? "" : `${JSON.stringify(key)}: `;
-      return lead + label + printNew(item, inner, unit);
-    });
-    const end = added.length ? `\n${indent}` : closing;
-    return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
-  }
-
-  /** Prints the members that stay. The comments of those that go move on to the next. */
-  function printKept(
-    members: Member[],
-    wanted: Item[],
-    indent: string,
-    unit: string,
-  ): { kept: string[]; comments: string; fresh: Item[] } {
-    const kept: string[] = [];
-    let fresh = wanted;
-    let comments = "";
-    for (const { lead, key, head, node } of members) {
-      // A list keeps its order, so only its next item can match.
-      const next = fresh.slice(0, 1).find(([, item]) => util.isDeepStrictEqual(item, node.value));
-      const match = key === undefined ? next : fresh.find(([name]) => name === key);
-      if (match) kept.push(endLine(comments, lead) + head + print(node, match[1], indent, unit));
-      comments = match ? "" : endLine(comments, lead).trimEnd();
-      fresh = fresh.filter((item) => item !== match);
-    }
-    return { kept, comments, fresh };
-  }
-
-  /** Joins comments to what follows, which must not land on their line. */
-  function endLine(comments: string, next: string): string {
-    return comments && !/^\s*\n/.test(next) ? `${comments}\n${next}` : comments + next;
-  }
-
-  function printNew(value: unknown, indent: string, unit: string): string {
-    return JSON.stringify(value, null, unit).replaceAll("\n", `\n${indent}`);
-  }
-}
-
-/** Globs and regular expressions. Shell words, rule words and path classes share one compiler. */
-namespace Globs {
-  const { Cache, remember, unless } = Basics;
-
-  const POSIX_CLASSES = new Map([
-    ["alnum", "A-Za-z0-9"],
-    ["alpha", "A-Za-z"],
-    ["blank", " \\t"],
-    ["cntrl", "\\x00-\\x1f\\x7f"],
-    ["digit", "0-9"],
-    ["graph", "!-~"],
-    ["lower", "a-z"],
-    ["print", " -~"],
-    ["punct", "!-/:-@\\[-`{-~"],
-    ["space", "\\s"],
-    ["upper", "A-Z"],
-    ["word", "\\w"],
-    ["xdigit", "0-9A-Fa-f"],
-  ]);
-  const NOTHING = /(?!)/;
-  const regexes = new Cache<RegExp | string>(20_000);
-  const wordTests = new Cache<(text: string) => boolean>(20_000);
-
-  export function anyOf(...choices: RegExp[]): RegExp {
-    return new RegExp(choices.map((choice) => choice.source).join("|"));
-  }
-
-  export function escapeRegex(text: string): string {
-    return text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  }
-
-  export function escapeGlob(text: string): string {
-    return text.replace(/[\\*?[]/g, "\\$&");
-  }
-
-  function withClasses(text: string): string {
-    return text.replace(/\[:(\w+):\]/g, (all, name) => POSIX_CLASSES.get(name) ?? all);
-  }
-
-  /** A regular expression, compiled once. `where` names it if it is faulty. */
-  export function regex(source: string, flags = "i", where = "a pattern"): RegExp {
-    const compiled = remember(regexes, `${flags}/${source}`, () => compileOrSayWhy(source, flags));
-    if (typeof compiled !== "string") return compiled;
-    throw new Basics.Refusal(`${where} is not a regular expression:${compiled}`);
-  }
-
-  function compileOrSayWhy(source: string, flags: string): RegExp | string {
-    try {
-      return new RegExp(source, flags);
-    } catch (error) {
-      if (!Json.isSyntaxError(error)) throw error;
-      return Basics.causeOf(error).split(":").pop() ?? "";
-    }
-  }
-
-  /** As in `grep -E`: `^` and `$` hold at each line, and `\<` and `\>` are the edges of a word. */
-  export function pattern(source: string, where?: string, flags = "m"): RegExp {
-    const asEdge = (all: string, char: string): string => ("<>".includes(char) ? "\\b" : all);
-    return regex(withClasses(source).replace(/\\(.)/g, asEdge), flags, where);
-  }
-
-  const GLOB_TOKEN = /\\.|\*+|\[[!^]?(?:\[:\w+:\]|[^\]]){1,200}\]|./gs;
-
-  function tokenSource(token: string): string {
-    if (token === "?") return ".";
-    if (token.length === 1) return escapeRegex(token);
-    if (token.startsWith("\\")) return escapeRegex(token.slice(1));
-    return withClasses(token.replace(/^\[!/, "[^"));
-  }
-
-  /**
-   * A glob of `*`, `?` and `[...]` as a test of a whole text. Each star but the last takes its
-   * shortest match and keeps it, so that no glob can backtrack for ever.
-   */
-  export function compile(glob: string, flags = ""): RegExp {
-    const betweenStars = [""];
-    for (const [token] of glob.matchAll(GLOB_TOKEN)) {
-      if (token.startsWith("*")) betweenStars.push("");
-      else betweenStars[betweenStars.length - 1] += tokenSource(token);
-    }
-    const [first, ...rest] = betweenStars;
-    const starred = rest.map((text, index) =>
-      index < rest.length - 1 ? `(?=(.*?${text}))(?:\\${index + 1})` : `.*${text}`,
-    );
-    const source = `^${first}${starred.join("")}$`;
-    return unless(Json.isSyntaxError, () => new RegExp(source, `s${flags}`)) ?? NOTHING;
-  }
-
-  /** Whether a text is among the `a|b*|c` of a rule's word. Only the star is special there. */
-  export function fits(word: string, text: string): boolean {
-    return (wordTests.get(word) ?? remember(wordTests, word, () => wordTest(word)))(text);
-  }
-
-  function wordTest(word: string): (text: string) => boolean {
-    const choices = word.split("|");
-    const plain = new Set(choices);
-    const starred = choices
-      .filter((choice) => choice.includes("*"))
-      .map((choice) => compile(choice.split("*").map(escapeGlob).join("*")));
-    if (starred.length === 0) return (text) => plain.has(text);
-    return (text) => plain.has(text) || starred.some((glob) => glob.test(text));
-  }
-
-  /** One name of a path glob: plain text, a glob, or `**` for any number of names. */
-  type Segment = string | RegExp;
-
-  /**
-   * Path globs, without regard to case, since the disk may have none. One that starts with `/` or
-   * `~/` is anchored there, and any other matches at any depth. `!glob` is an exception.
-   */
-  export class PathSet {
-    private readonly included: PathGlob[];
-    private readonly excepted: PathGlob[];
-    /** Any of the hints. It rules out most paths at little cost. */
-    private readonly anyHint: RegExp;
-
-    constructor(globs: string[], home: string) {
-      const isException = (glob: string): boolean => glob.startsWith("!");
-      const parse = (glob: string): PathGlob => ({
-        segments: segmentsOf(glob, home),
-        hint: hintOf(glob),
-      });
-      this.included = globs.filter((glob) => !isException(glob)).map(parse);
-      this.excepted = globs.filter(isException).map((glob) => parse(glob.slice(1)));
-      this.anyHint = new RegExp(
-        this.included.map(({ hint }) => escapeRegex(hint)).join("|") || "(?!)",
-      );
-    }
-
-    get isEmpty(): boolean {
-      return this.included.length === 0;
-    }
-
-    /** Names at or above `below` take no part in a match at any depth. */
-    has(file: string, below = "/"): boolean {
-      const text = `/${file.toLowerCase()}/`;
-      if (!this.anyHint.test(text)) return false;
-      const rest = Files.contains(below, file)
-        ? `/${file.slice(below.length).toLowerCase()}/`
-        : text;
-      const matches = ({ segments, hint }: PathGlob): boolean => {
-        const isAnywhere = segments[0] === "**";
-        if (!(isAnywhere ? rest : text).includes(hint)) return false;
-        return matchesFrom(segments, 0, namesOf(isAnywhere ? rest : file), 0);
-      };
-      return this.included.some(matches) && !this.excepted.some(matches);
-    }
-  }
-
-  /** `hint` is plain text that any match must hold. */
-  interface PathGlob {
-    segments: Segment[];
-    hint: string;
-  }
-
-  /** The longest plain text in one name of a glob, with the slashes that it begins or ends at. */
-  function hintOf(glob: string): string {
-    const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
-    const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
-    return pieces.reduce(
-      (longest, piece) => (piece.length > longest.length ? piece : longest),
-      "/",
-    );
-  }
-
-  /** macOS keeps /tmp, /var and /etc under /private. */
-  function namesOf(file: string): string[] {
-    const lower = file.toLowerCase().replace(/^\/private(?=\/(?:tmp|var|etc)(?:\/|$))/, "");
-    return lower.split("/").filter(Boolean);
-  }
-
-  function segmentsOf(glob: string, home: string): Segment[] {
-    const isAnchored = /^(\/|~\/|~$)/.test(glob);
-    const whole = isAnchored ? glob.replace(/^~/, () => escapeGlob(home)) : `**/${glob}`;
-    const isPlain = (name: string): boolean => name === "**" || !/[\\*?[]/.test(name);
-    return namesOf(whole).map((name) => (isPlain(name) ? name : compile(name)));
-  }
-
-  function matchesFrom(glob: Segment[], index: number, names: string[], at: number): boolean {
-    const segment = glob[index];
-    if (segment === undefined) return at === names.length;
-    if (segment === "**") {
-      for (let next = at; next <= names.length; next++) {
-        if (matchesFrom(glob, index + 1, names, next)) return true;
-      }
-      return false;
-    }
-    if (at >= names.length) return false;
-    const isMatch = typeof segment === "string" ? segment === names[at] : segment.test(names[at]);
-    return isMatch && matchesFrom(glob, index + 1, names, at + 1);
-  }
-}
-
-/** The rules in force in a folder: shipped, the user's, and the project's as far as trusted. */
-namespace Rules {
-  const { LIMIT, Cache, atMost, clip, problemOf, remember, stored } = Basics;
-  const { listOf, object, oneOf, optional, string, strings, tableOf, withDefault } = Json;
-  type Environment = Basics.Environment;
-
-  const SEVERITIES = ["off", "info", "warning", "ask", "critical"] as const;
-  export type Severity = (typeof SEVERITIES)[number];
-
-  export function rank(severity: Severity): number {
-    return SEVERITIES.indexOf(severity);
-  }
-
-  /** What a step can do to a path. A wipe is a delete in bulk; a patch changes a file in part. */
-  export const FILE_CHANGES = [
-    "wipe",
-    "delete",
-    "overwrite",
-    "edit",
-    "patch",
-    "append",
-    "move",
-    "touch",
-    "permit",
-  ] as const;
-
-  const OTHER_EFFECTS = [
-    "remote-delete",
-    "query",
-    "code",
-    "print-secret",
-    "stage-secret",
-    "copy-secret",
-    "send-secret",
-    "run-download",
-    "fork-bomb",
-    "push-over-main",
-    "delete-refs",
-    "delete-resource",
-    "unfollowed",
-  ] as const;
-
-  /** The ways of finding what a match puts at stake. Stakes has a function for each. */
-  const STAKE_KINDS = [
-    "files",
-    "moved",
-    "protected",
-    "edits",
-    "path-edits",
-    "untracked",
-    "branches",
-    "stashes",
-    "checkouts",
-    "database",
-    "server",
-    "secret",
-    "tracked-copy",
-    "existing",
-    "guard-process",
-  ] as const;
-  export type StakeKind = (typeof STAKE_KINDS)[number];
-
-  const PATH_CLASSES = {
-    unmistakable: strings,
-    regenerable: strings,
-    precious: strings,
-    installed: strings,
-    tempRoot: strings,
-    appData: strings,
-    data: strings,
-    vital: strings,
-    device: strings,
-    system: strings,
-    secret: strings,
-    sensitive: strings,
-    logins: strings,
-    editors: strings,
-    guard: strings,
-  };
-  type ShippedClass = keyof typeof PATH_CLASSES;
-
-  /** Classes that come from the agents' records, and from the user. */
-  const COMPUTED_CLASSES = ["agentSettings", "projectSettings", "protected", "output"] as const;
-  export type PathClass = ShippedClass | (typeof COMPUTED_CLASSES)[number];
-
-  /** What a user may write. docs/rules.md explains each field. */
-  const USER_FIELDS = {
-    name: string,
-    pattern: optional(string),
-    severity: optional(oneOf(SEVERITIES)),
-    description: optional(string),
-    instead: optional(string),
-    run: optional(Json.words),
-    without: optional(string),
-    values: optional(string),
-    text: optional(string),
-    unless: optional(string),
-    context: optional(string),
-  };
-  const userRule = object(USER_FIELDS);
-
-  const shippedRule = object({
-    ...USER_FIELDS,
-    severity: oneOf(SEVERITIES),
-    /** The kinds of effect that it is about, and the class of their paths. */
-    does: optional(listOf(oneOf([...FILE_CHANGES, ...OTHER_EFFECTS]))),
-    writes: optional(
-      oneOf([...(Object.keys(PATH_CLASSES) as ShippedClass[]), ...COMPUTED_CLASSES]),
-    ),
-    /** The programs whose destroying verbs fall under it. The first such rule takes a program. */
-    verbsOf: optional(string),
-    /** It holds on other hosts too. */
-    anywhere: optional(Json.boolean),
-    loses: optional(oneOf(STAKE_KINDS)),
-    /** An everyday overwrite, which is saved without a word. */
-    routine: optional(Json.boolean),
-    /** It keeps guard itself running, and so holds during a pause. */
-    protectsGuard: optional(Json.boolean),
-    /** Examples, which the tests run. */
-    match: strings,
-    miss: strings,
-  });
-
-  /** "guard" marks a refusal of guard's own, such as a limit. */
-  export type Layer = "shipped" | "user" | "project" | "untrusted" | "guard";
-
-  export interface Rule extends Partial<Json.Parsed<typeof shippedRule>> {
-    name: string;
-    severity: Severity;
-    layer: Layer;
-    /** The file in which the user can change it. */
-    file?: string;
-    /** Its `run` is the user's, so guard assumes nothing about that program's flags. */
-    hasOwnShape?: boolean;
-  }
-
-  /** How one program reads its flags. Each field is a rule word, as in `-a|--b*`. */
-  const flagTable = object({
-    values: optional(string),
-    switches: optional(string),
-    chdir: optional(string),
-    /** Long options, where the program accepts any unambiguous start of one. */
-    abbreviates: optional(strings),
-  });
-  export type FlagTable = Partial<Json.Parsed<typeof flagTable>>;
-
-  const shippedFile = object({
-    rules: listOf(shippedRule),
-    paths: object(PATH_CLASSES),
-    names: object({
-      harmlessFlags: strings,
-      secretVariables: strings,
-      authFlags: strings,
-      readers: strings,
-      localPrograms: strings,
-      plainWrappers: strings,
-      revealers: strings,
-      sqlClients: strings,
-      waitingTools: strings,
-      delegatingTools: strings,
-      pollingCommands: strings,
-      profiles: strings,
-    }),
-    /** docs/rules.md explains each. */
-    verbs: object({
-      destroying: string,
-      doubtful: string,
-      harmless: string,
-      mentioning: string,
-      data: string,
-      trivial: string,
-      localServers: string,
-      live: string,
-      confirming: string,
-    }),
-    /** Programs that only read as long as they get no flag but these. */
-    readerFlags: tableOf(string),
-    flags: tableOf(flagTable),
-    masks: object({ credentials: strings, positions: strings, personal: strings }),
-    /** Dollars for a million tokens. `long` holds for a prompt of more than `longFrom` tokens. */
-    models: tableOf(
-      object({
-        price: listOf(Json.number),
-        long: optional(listOf(Json.number)),
-        longFrom: optional(Json.positive),
-        window: optional(Json.positive),
-      }),
-    ),
-  });
-
-  let shippedData: Json.Parsed<typeof shippedFile> | undefined;
-
-  /** The rules.json beside guard.js, checked on first use. */
-  export function shipped(): Json.Parsed<typeof shippedFile> {
-    const file = path.join(__dirname, "rules.json");
-    shippedData ??= shippedFile(Json.parse(Files.readText(file) ?? "", file), file);
-    return shippedData;
-  }
-
-  const nameWords = new Map<string, string>();
-
-  /** Whether a text is in one of the shipped lists of names. */
-  export function isListed(list: keyof ReturnType<typeof shipped>["names"], text: string): boolean {
-    const word = remember(nameWords, list, () => shipped().names[list].join("|"));
-    return Globs.fits(word, text);
-  }
-
-  const ruleFile = object({
-    rules: withDefault(Json.anyList, []),
-    paths: withDefault(
-      object({
-        protected: withDefault(strings, []),
-        output: withDefault(strings, []),
-        regenerable: withDefault(strings, []),
-      }),
-      {},
-    ),
-  });
-
-  /** One file of rules, as read. */
-  interface Source {
-    file: string;
-    layer: "user" | "project" | "untrusted";
-    text?: string;
-    problem?: string;
-  }
-
-  /** The rules and path classes in force. A faulty file or rule is named, and left out. */
-  export class RuleSet {
-    readonly problems: string[] = [];
-    /** What an untrusted project file would do once it is trusted. */
-    readonly awaitingTrust: string[] = [];
-    /** The globs that the user's and the project's files add, each after its class. */
-    readonly ownPaths: string[] = [];
-    private readonly byName = new Map<string, Rule>();
-    private readonly globs: Record<PathClass, string[]>;
-    private readonly classes = new Map<PathClass, Globs.PathSet>();
-
-    constructor(
-      private readonly home: string,
-      sources: Source[],
-      agentPaths: AgentPaths,
-    ) {
-      const { rules, paths } = shipped();
-      this.globs = { ...paths, ...agentPaths, protected: [], output: [] };
-      for (const rule of rules) this.byName.set(rule.name, { ...rule, layer: "shipped" });
-      for (const source of sources) {
-        const problem = source.problem ?? problemOf(() => this.addLayer(source));
-        if (problem) this.problems.push(problem);
-      }
-    }
-
-    /** Those that are not switched off. */
-    get rules(): Rule[] {
-      return [...this.byName.values()].filter((rule) => rule.severity !== "off");
-    }
-
-    paths(name: PathClass): Globs.PathSet {
-      return remember(this.classes, name, () => new Globs.PathSet(this.globs[name], this.home));
-    }
-
-    /** A sensitive file often holds none, so an agent may read it, but guard shows none of it. */
-    holdsSecrets(file: string): boolean {
-      return this.paths("secret").has(file) || this.paths("sensitive").has(file);
-    }
-
-    private addLayer(source: Source): void {
-      const { file, text } = source;
-      if (text === undefined) return;
-      const { rules, paths } = ruleFile(JsonText.parse(text, file), file);
-      atMost(rules.length, LIMIT.rules, `${file}: it has more than # rules`);
-      this.addPaths("protected", paths.protected, source);
-      for (const key of ["output", "regenerable"] as const) {
-        const name = key === "output" ? key : "unmistakable";
-        if (source.layer !== "untrusted") this.addPaths(name, paths[key], source);
-        else if (paths[key].length) this.awaitingTrust.push(`paths.${key}`);
-      }
-      for (const [index, entry] of rules.entries()) {
-        const where = `${file}: rules[${index}]`;
-        const problem = problemOf(() => this.addRule(userRule(entry, where), source, where));
-        if (problem) this.problems.push(problem);
-      }
-    }
-
-    /**
-     * As in .gitignore, a folder stands for all that it holds, and a leading slash in a project's
-     * file for the project. An untrusted file gets no exceptions, which could loosen a glob.
-     */
-    private addPaths(name: PathClass, globs: string[], { file, layer }: Source): void {
-      const project = Globs.escapeGlob(path.resolve(file, "../.."));
-      const usable = globs.filter((glob) => layer !== "untrusted" || isTame(glob));
-      const anchored = usable.flatMap((glob) => {
-        const fromProject = layer !== "user" && /^\.?\//.test(glob);
-        return fromProject
-          ? [glob, project + glob.replace(/^\./, "")]
-          : [glob.replace(/^\.\//, "")];
-      });
-      this.ownPaths.push(...anchored.map((glob) => `${name} ${glob}`));
-      this.globs[name] = [...this.globs[name], ...anchored.map((glob) => `${glob}/**`)];
-    }
-
-    private addRule(given: UserRule, source: Source, where: string): void {
-      const lower = this.byName.get(given.name);
-      const severity = given.severity ?? lower?.severity;
-      demand(severity, `${where}: "severity" is missing`);
-      const canMatch = lower || given.pattern || given.run || severity === "off";
-      demand(
-        canMatch,
-        `${where}: "pattern" is missing, and no lower layer has a rule of this name`,
-      );
-      const rule: Rule = { ...given, severity, layer: source.layer, file: source.file };
-      if (source.layer === "untrusted") {
-        this.tighten(rule, lower, where);
-        return;
-      }
-      for (const key of ["pattern", "text", "unless", "context"] as const) {
-        Globs.pattern(given[key] ?? "", `${where}: "${key}"`);
-      }
-      if (given.run) rule.hasOwnShape = true;
-      const kept = given.pattern ? { description: lower?.description } : lower;
-      this.byName.set(rule.name, { ...kept, ...rule });
-    }
-
-    /** An untrusted file may raise a severity, or add a pattern beside the other rules. */
-    private tighten(rule: Rule, lower: Rule | undefined, where: string): void {
-      const { name, pattern, severity, layer, file, description = "" } = rule;
-      if (pattern) {
-        atMost(pattern.length, 1000, `${where}: until trusted, a pattern may have # characters`);
-        Globs.pattern(pattern, `${where}: "pattern"`);
-        const words = { name: brief(name, 60), description: brief(description, 120) };
-        this.byName.set(`untrusted ${where}`, { ...words, pattern, severity, layer, file });
-      } else if (lower && rank(severity) > rank(lower.severity)) {
-        this.byName.set(name, { ...lower, severity, file });
-      } else {
-        this.awaitingTrust.push(brief(name, 60));
-      }
-    }
-  }
-
-  type UserRule = Json.Parsed<typeof userRule>;
-
-  /** Untrusted words reach the model, so they are kept short. */
-  function brief(text: string, length: number): string {
-    return clip(text.slice(0, 200).replace(/\s+/g, " "), length);
-  }
-
-  /** Whether a glob can neither loosen another nor be slow to match. */
-  function isTame(glob: string): boolean {
-    return !glob.startsWith("!") && glob.length < 200 && glob.split("**").length < 4;
-  }
-
-  /** The settings files that hold guard's hook, and those of a project that can switch it off. */
-  export interface AgentPaths {
-    agentSettings: string[];
-    projectSettings: string[];
-  }
-
-  const ruleSets = new Cache<RuleSet>(8);
-
-  /** The files are read on each call, so that an edit applies at once. */
-  export function inForce(env: Environment, cwd: string, agentPaths: AgentPaths): RuleSet {
-    const sources = [stored(env, "rules.json"), ...projectFiles(env, cwd)].map((file) =>
-      readSource(env, file),
-    );
-    const key = JSON.stringify([env.home, sources, agentPaths]);
-    return remember(ruleSets, key, () => new RuleSet(env.home, sources, agentPaths));
-  }
-
-  function readSource(env: Environment, file: string): Source {
-    const source: Source = { file, layer: "user" };
-    source.problem = problemOf(() => {
-      source.text = Files.readText(file);
-    });
-    if (file === stored(env, "rules.json")) return source;
-    return { ...source, layer: isTrusted(env, file, source.text) ? "project" : "untrusted" };
-  }
-
-  /** The nearest project file, last. One that is not trusted cannot hide a trusted one above it. */
-  export function projectFiles(env: Environment, cwd: string): string[] {
-    const fileIn = (folder: string): string => path.join(folder, ".guard/rules.json");
-    const hasFile = (folder: string): boolean =>
-      folder !== env.home && Files.lstat(fileIn(folder)) !== undefined;
-    const nearest = Files.findUp(cwd, hasFile);
-    if (!nearest) return [];
-    const trusted = Files.findUp(nearest, (folder) =>
-      isTrusted(env, fileIn(folder), Files.peekText(fileIn(folder))),
-    );
-    return Basics.unique([trusted ?? nearest, nearest]).map(fileIn);
-  }
-
-  /** Trust is a file named by the hash of the path and the bytes, so an edit or a move ends it. */
-  export function trustFile(env: Environment, file: string, text: string): string {
-    return stored(env, `trusted/${Basics.sha256(`${file}\n${text}`)}`);
-  }
-
-  function isTrusted(env: Environment, file: string, text?: string): boolean {
-    if (text === undefined) return false;
-    const places = [file, inMainWorktree(file) ?? file];
-    return places.some((place) => fs.existsSync(trustFile(env, place, text)));
-  }
-
-  /** The same file in the main working tree, if that repository lists this tree as its own. */
-  function inMainWorktree(file: string): string | undefined {
-    const root = Files.gitRoot(file);
-    const pointer = root && /^gitdir: (.*)/.exec(Files.peekText(`${root}/.git`) ?? "")?.[1];
-    if (!root || !pointer) return undefined;
-    const gitDir = Files.realPath(path.resolve(root, pointer));
-    const backLink = Files.peekText(`${gitDir}/gitdir`)?.trim() ?? "";
-    const main = /^(.*)\/\.git\/worktrees\/[^/]+$/.exec(gitDir)?.[1];
-    const isListedThere = Files.realPath(path.resolve(gitDir, backLink)) === `${root}/.git`;
-    return main && isListedThere ? main + file.slice(root.length) : undefined;
-  }
-
-  /** The faults that a project's file would have if it were trusted. */
-  export function faultsIfTrusted(env: Environment, file: string, text: string): string[] {
-    const user = readSource(env, stored(env, "rules.json"));
-    const sources: Source[] = [user, { file, text, layer: "project" }];
-    const { problems } = new RuleSet(env.home, sources, { agentSettings: [], projectSettings: [] });
-    return problems.filter((problem) => problem.startsWith(file));
-  }
-}
-
-/** The part of config.json that the hook reads. WatchConfig reads the rest. */
-namespace Settings {
-  const { boolean, object, positive, strings, withDefault } = Json;
-
-  export const FIELDS = {
-    resident: withDefault(boolean, true),
-    checkpoints: withDefault(
-      object({
-        enabled: withDefault(boolean, true),
-        maxFileMB: withDefault(positive, 100),
-        maxProjectMB: withDefault(positive, 1024),
-        maxFiles: withDefault(positive, 50_000),
-        maxStoreMB: withDefault(positive, 2048),
-        days: withDefault(positive, 14),
-        exclude: withDefault(strings, []),
-      }),
-      {},
-    ),
-  };
-
-  export type Values = Json.ParsedShape<typeof FIELDS> & { problem?: string };
-
-  /** A faulty file gives the defaults, and its `problem`. */
-  export function read(env: Basics.Environment): Values {
-    const file = Basics.stored(env, "config.json");
-    let values = object(FIELDS)({}, file);
-    const problem = Basics.problemOf(() => {
-      const config = new Json.Foreign(JsonText.parse(Files.readText(file) ?? "{}", file));
-      const own = Object.keys(FIELDS).map((key) => [key, config.at(key).raw]);
-      values = object(FIELDS)(Object.fromEntries(own), file);
-    });
-    return { ...values, problem };
-  }
-}
-
-/** Keeps secrets out of text that is logged or shown, and keeps text from steering a terminal. */
-namespace Masks {
-  const { LIMIT } = Basics;
-
-  type Kind = "credentials" | "positions" | "personal";
-
-  function shapesOf(kind: Kind, flags: string): RegExp {
-    return Globs.regex(Rules.shipped().masks[kind].join("|"), flags);
-  }
-
-  /** A shape's one group is the part before the secret, which stays. */
-  function hide(text: string, shapes: RegExp): string {
-    return text.replace(shapes, (_, ...groups) => `${groups.slice(0, -2).find(Boolean) ?? ""}***`);
-  }
-
-  /**
-   * Words have long runs of one kind of character. A generated secret changes kind all the time.
-   */
-  function looksRandom(word: string): boolean {
-    if (!/\d/.test(word) || !/[a-z]/.test(word) || !/[A-Z]/.test(word)) return false;
-    const runs = word.match(/[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+/g) ?? [];
-    return runs.length / word.length >= 0.36;
-  }
-
-  /** Masks what is a credential by its shape alone. */
-  export function hideCredentials(text: string): string {
-    return hide(text, shapesOf("credentials", "g"));
-  }
-
-  /** Masks by shape, by position, and by how random a word looks. */
-  export function hideSecrets(text: string): string {
-    const ifRandom = (word: string): string => (looksRandom(word) ? "***" : word);
-    const byPlace = hide(hideCredentials(text), shapesOf("positions", "gi"));
-    return byPlace
-      .replace(/(?<![\w/.])[a-z\d][a-z\d+/]{31,}/gi, ifRandom)
-      .replace(/[a-z\d]{12,}/gi, ifRandom);
-  }
-
-  const SECRET_NAME = /key|token|secret|pass|pwd|auth|credential|salt|dsn|private/i;
-  const NO_SECRET =
-    /^(?:true|false|null|none|[$~./{[<]|\w+:\/\/(?:localhost|127\.0\.0\.1|\/)|\d{1,5}$)/i;
-
-  /** The values in a file of secrets, less those that are plainly settings, such as a port. */
-  export function valuesIn(text: string): string[] {
-    return text.split("\n").flatMap((line) => {
-      const [, name = "", given] = /^(?:([^=]{0,200}?)(?:=(?!=*\s*$)|: ))?(.*)/s.exec(line) ?? [];
-      const value = /^(["'])(.*)\1/.exec(given.trim())?.[2] ?? given.replace(/\s#.*/, "").trim();
-      const isNamed = SECRET_NAME.test(name) && value.length >= 4;
-      const isOpaque = /^\S{12,}$/.test(value) && /\d|:\/\//.test(value);
-      const isGenerated = looksRandom(value) && value.length >= 8;
-      const isSecret = (isNamed || isOpaque) && (isGenerated || !NO_SECRET.test(value));
-      const password = /:\/\/[^\s:/@]*:([^\s/]{4,})@/.exec(value)?.[1] ?? [];
-      return isSecret ? [value, password].flat() : [];
-    });
-  }
-
-  /** A value that is an ordinary word, such as `test`, is hidden only where it is assigned. */
-  export function hideValues(text: string, values: string[]): string {
-    const present = Basics.unique(values).filter((value) => text.includes(value));
-    const hideOne = (rest: string, value: string): string =>
-      /^[a-z]{1,8}$/.test(value)
-        ? rest.replace(new RegExp(`(?<=[=:] ?["']?)${value}\\b`, "g"), "***")
-        : rest.replaceAll(value, "***");
-    return present.sort((one, other) => other.length - one.length).reduce(hideOne, text);
-  }
-
-  const ENV_FILES = [".env", ".env.local", ".env.production", ".envrc"];
-  const envValues = new Basics.Cache<Files.Memo<string[]>>(16);
-
-  function valuesAt(project: string): string[] {
-    const files = ENV_FILES.map((name) => Files.join(project, name));
-    const read = (): string[] => files.flatMap((file) => valuesIn(Files.peekText(file) ?? ""));
-    const memo = Basics.remember(envValues, project, () => new Files.Memo());
-    return memo.get(files.map(Files.stat), read);
-  }
-
-  /**
-   * Masks a text, and in it the values of a project's `.env`, and cuts it to a loggable length. The
-   * cut comes last, so it splits no secret.
-   */
-  export function mask(text: string, project?: string): string {
-    const start = text.slice(0, 2 * LIMIT.loggedChars);
-    const masked = hideSecrets(project ? hideValues(start, valuesAt(project)) : start);
-    const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
-    return isCut
-      ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]`
-      : masked;
-  }
-
-  const AFTER_WRITER =
-    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+/;
-  const OPENED_FOR_WRITING = /(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/;
-  const WRITTEN_PATH = new RegExp(Globs.anyOf(AFTER_WRITER, OPENED_FOR_WRITING), "g");
-
-  /** Text that writes to a secret path is cut down to its first word and that path. */
-  export function withoutSecretWrites(
-    text: string,
-    secrets: Globs.PathSet,
-    written: string[] = [],
-  ): string {
-    const named = text.slice(0, 2 * LIMIT.loggedChars).match(WRITTEN_PATH) ?? [];
-    const files = Basics.unique(written.length ? written : named).filter((name) =>
-      secrets.has(name),
-    );
-    const file = files[0] ?? named.find((name) => secrets.has(name));
-    return file ? `${/\S{0,100}/.exec(text)?.[0]} ... ${file} [content left out]` : text;
-  }
-
-  /** The first characters of a credential, and of a piece of personal data. */
-  export interface Leaks {
-    credentials?: string;
-    personal?: string;
-  }
-
-  export function findLeaks(text: string): Leaks {
-    const first = (kind: Kind): string | undefined =>
-      shapesOf(kind, "i")
-        .exec(text)?.[0]
-        .replace(/(?<=^.{4}).*/s, "***");
-    return { credentials: first("credentials"), personal: first("personal") };
-  }
-
-  /** Control and direction characters as escapes, so that text stays text in a terminal. */
-  export function visible(text: string): string {
-    const escaped = (char: string): string =>
-      `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
-    return text
-      .replaceAll("\n", "\\n")
-      .replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}\u2028\u2029]/gu, escaped);
-  }
-}
-
 /** Text of which guard may know only a part, such as `build/$NAME` or a program's output. */
 namespace Values {
   /**
@@ -6260,6 +5491,11 @@ namespace Reader {
   /** Throws on the first error. */
   export function read(text: Values.Value, dialect: Dialect = "bash"): Tree {
     return new Parser(Values.lower(text), dialect === "zsh", 0).program();
+  }
+
+  /** A part's text if it is plain and unquoted, else nothing. */
+  export function bare(part?: Part): string {
+    return part?.kind === "text" && !part.quoted && Values.isKnown(part.text) ? part.text : "";
   }
 
   export function literal(text: Values.Value, quoted = true): Part {
@@ -6753,6 +5989,993 @@ namespace Reader {
   }
 }
 
+/**
+ * Invariant 5. The one proof that a call only reads, and so needs no checkpoint. It looks at every
+ * command in every branch of the syntax tree, and evaluates nothing. What it does not know, it refuses.
+ */
+namespace Proof {
+  const { fits } = Globs;
+  const { UNKNOWN, isKnown } = Values;
+  type Tree = Reader.Tree;
+  type Word = Reader.Word;
+
+  /** What the proof needs to know of one thing that a tool call does. */
+  export interface Act {
+    kind: string;
+    text?: string;
+    language?: string;
+    variables?: Record<string, string>;
+    words?: string[];
+  }
+
+  /** The lists of rules.json that it rests on. */
+  export interface Readers {
+    /** Programs that only read, whatever they are given. */
+    always: string;
+    /** Programs that only read as long as they get no flag but these. */
+    withFlags: Record<string, string>;
+  }
+
+  /** A checkpoint costs less than reading a longer text twice. */
+  const LONGEST_TEXT = 10_000;
+
+  export function onlyReads(readers: Readers, act: Act): boolean {
+    const { kind, text = "", language, variables = {}, words } = act;
+    if (kind !== "shell")
+      return kind === "read" || (words !== undefined && isReader(readers, words));
+    const isPlain = text.length <= LONGEST_TEXT && Object.keys(variables).length === 0;
+    if (!isPlain || (language !== "bash" && language !== "zsh")) return false;
+    const commands: Word[][] = [];
+    const isProven = Basics.unless(Basics.isExpected, () =>
+      isInert(Reader.read(text, language), commands),
+    );
+    return isProven === true && commands.every((command) => isInertCommand(readers, command));
+  }
+
+  // ---- Syntax
+
+  /** Whether the syntax itself writes nothing. It collects the commands of every branch. */
+  function isInert(tree: Tree, commands: Word[][]): boolean {
+    const are = (...trees: (Tree | undefined)[]): boolean =>
+      trees.every((it) => !it || isInert(it, commands));
+    const areWords = (words: Word[]): boolean => words.every((word) => isInertWord(word, commands));
+    switch (tree.kind) {
+      case "simple":
+        commands.push(tree.words);
+        return areWords(tree.words);
+      case "redirected":
+        return (
+          tree.redirects.every(isInertRedirect) &&
+          areWords(tree.redirects.map(({ target }) => target)) &&
+          are(tree.body)
+        );
+      case "pipeline":
+      case "list":
+        return are(...tree.items);
+      case "chain":
+        return are(tree.first, ...tree.links.map(({ item }) => item));
+      case "subshell":
+        return are(tree.body);
+      case "if":
+        return are(tree.condition, tree.body, tree.otherwise);
+      case "while":
+        return are(tree.condition, tree.body);
+      case "for":
+        return OWN_VARIABLE.test(tree.name) && areWords(tree.words) && are(tree.body);
+      case "case":
+        return (
+          areWords([tree.word]) && tree.arms.every((arm) => areWords(arm.patterns) && are(arm.body))
+        );
+      case "function":
+        return false;
+    }
+  }
+
+  /** Arithmetic, indexes, flags and glob qualifiers can each run text that a variable holds. */
+  function isInertWord(word: Word, commands: Word[][]): boolean {
+    return word.every((part) => {
+      if (part.kind === "command") return isInert(part.body, commands);
+      if (part.kind !== "parameter") return part.kind === "text";
+      const isPlain = !part.flags && !part.index && !/other|=/.test(part.operator ?? "");
+      return isPlain && isInertWord(part.word ?? [], commands);
+    });
+  }
+
+  function isInertRedirect({ descriptor, operator, target }: Reader.Redirect): boolean {
+    if (!/^\d*$/.test(descriptor)) return false;
+    if (!operator.includes(">")) return true;
+    const sink = valueOfWord(target);
+    return sink === "/dev/null" || (operator === ">&" && (sink === "1" || sink === "2"));
+  }
+
+  /** A variable that no program, and no search for one, depends on. */
+  const OWN_VARIABLE = /^(?:(?!\w*path$)[a-z]\w*|[A-Z]|LC_\w+|LANG|TZ|IFS|NO_COLOR)$/;
+
+  function isInertCommand(readers: Readers, words: Word[]): boolean {
+    const isSetting = ([first]: Word): boolean => {
+      const [, name = ""] = /^(\w+)=/.exec(Reader.bare(first)) ?? [];
+      return OWN_VARIABLE.test(name);
+    };
+    const { rest } = Basics.splitAt(words, (word) => !isSetting(word));
+    return rest.length === 0 || isReader(readers, rest.map(valueOfWord));
+  }
+
+  /** Unknown, unless the shell leaves it as it is written. */
+  function valueOfWord(word: Word): Values.Value {
+    const texts = word.map((part) => {
+      const isText = part.kind === "text" && isKnown(part.text);
+      const isLiteral = isText && (part.quoted || !/[*?{]|\[./.test(Values.show(part.text)));
+      return isLiteral ? part.text : UNKNOWN;
+    });
+    return texts.every(isKnown) ? texts.join("") : UNKNOWN;
+  }
+
+  // ---- Programs
+
+  const BUILTINS = ":|true|false|cd|pushd|popd|pwd|echo|test|dirname|basename|exit|break|continue";
+  const WRAPPERS = "timeout|time|nice|env|command|xargs";
+  /** What may stand between a wrapper and its command. */
+  const WRAPPER_WORD = /^(?:-[0r]|-[nP]\d*|\d+[smh]?)$/;
+
+  /** Whether these words are a known reader with known flags. */
+  export function isReader(readers: Readers, [name, ...args]: readonly Values.Value[]): boolean {
+    const [, program] =
+      /^(?:(?:\/usr)?\/bin\/)?([\w:-]+|\[\[?)$/.exec(Values.show(name ?? "")) ?? [];
+    if (!program) return false;
+    const readsAnything = fits(BUILTINS, program) || fits(readers.always, program);
+    if (readsAnything || program.startsWith("[")) return true;
+    if (program === "printf") return /^[^-]/.test(Values.knownStart(args[0] ?? ""));
+    if (program === "command" && args[0] === "-v") return true;
+    if (fits(WRAPPERS, program)) {
+      const { rest } = Basics.splitAt(args, (arg) => !WRAPPER_WORD.test(Values.show(arg)));
+      return isReader(readers, program === "xargs" ? [...rest, UNKNOWN] : rest);
+    }
+    return args.every(isKnown) && hasReadingArguments(readers, program, args);
+  }
+
+  const isFlag = (arg: string): boolean => /^-./.test(arg);
+
+  /** Each letter of a cluster counts, and so does a flag's value if it looks like a flag. */
+  function hasOnly(args: string[], allowed: string): boolean {
+    const namesIn = (flag: string): string[] =>
+      flag.startsWith("--")
+        ? flag.split("=", 1)
+        : [...(/^-([a-z]+|.)/is.exec(flag)?.[1] ?? "")].map((it) => `-${it}`);
+    return args
+      .filter(isFlag)
+      .flatMap(namesIn)
+      .every((name) => name === "--" || fits(allowed, name));
+  }
+
+  function hasReadingArguments({ withFlags }: Readers, program: string, args: string[]): boolean {
+    const operands = args.filter((arg) => !isFlag(arg));
+    if (program === "git") return isReadingGit(args);
+    if (program === "find") return !args.some((it) => FIND_ACTION.test(it));
+    if (program === "read") return args.every((it) => it === "-r" || OWN_VARIABLE.test(it));
+    if (!Object.hasOwn(withFlags, program) || !hasOnly(args, withFlags[program])) return false;
+    if (program === "sed") return isPlainSed(args, operands);
+    if (program === "awk") return !/system|[>|@]/.test(args.join(" "));
+    // Its second operand is written.
+    return program !== "uniq" || (operands.length < 2 && !args.includes("--"));
+  }
+
+  const FIND_ACTION = /^-(?:delete|exec|ok|fprint|fls)/;
+
+  const SED_PRINTING = /[\s;\d,$!{}pdq=]/;
+  const SED_ADDRESS = /\/(?:\\.|[^\\/])*\//;
+  /** The group is the delimiter. */
+  const SED_SUBSTITUTION = /s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*/;
+  const SED_PART = Globs.anyOf(SED_PRINTING, SED_ADDRESS, SED_SUBSTITUTION);
+  /** A script that only prints or substitutes, and so neither writes a file nor runs a command. */
+  const PLAIN_SED_SCRIPT = new RegExp(`^(?:${SED_PART.source})*$`);
+
+  /** A script must be a word of its own: the one after each `-e`, or else the first operand. */
+  function isPlainSed(args: string[], operands: string[]): boolean {
+    const given = args.filter((_, at) => /^(-[Enr]*e|--expression)$/.test(args[at - 1] ?? ""));
+    const isPlain = (script: string): boolean =>
+      script.length < 500 && PLAIN_SED_SCRIPT.test(script);
+    const areFlagsBare = args
+      .filter(isFlag)
+      .every((flag) => /^(-[Enr]*e?|--quiet|--expression)$/.test(flag));
+    const isFirstGiven = given.length > 0 && args.indexOf(given[0]) <= args.indexOf(operands[0]);
+    return areFlagsBare && [...given, ...(isFirstGiven ? [] : operands.slice(0, 1))].every(isPlain);
+  }
+
+  export const READING_VERBS =
+    "status|log|diff|show|blame|grep|ls-files|ls-tree|rev-parse|rev-list|describe|cat-file|" +
+    "shortlog|merge-base|show-ref|for-each-ref|check-ignore|name-rev|diff-tree|count-objects";
+  /** The starts of the flags with which those write a file or run a program. Git takes abbreviations. */
+  const ACTIVE_FLAG = /^(?:--(?:ou|ext|textc|filters|op)|-[a-zA-Z\d]*O)/;
+  const LISTING_FLAG = /^(?:-[arvl]+|--(?:list|all|show-current|merged|no-merged|sort=.*))$/;
+
+  function isReadingGit([verb = "", ...args]: string[]): boolean {
+    if (fits("-C|--git-dir|--work-tree", verb)) return isReadingGit(args.slice(1));
+    if (fits("-P|--no-pager|--no-optional-locks|--git-dir=*|--work-tree=*", verb))
+      return isReadingGit(args);
+    if (args.some((arg) => ACTIVE_FLAG.test(arg))) return false;
+    if (fits(READING_VERBS, verb)) return true;
+    if (verb === "stash" || verb === "worktree") return fits("list|show", args[0] ?? "");
+    return fits("branch|tag|remote", verb) && args.every((arg) => LISTING_FLAG.test(arg));
+  }
+}
+
+/** Edits a settings file of JSON, or of JSON5, and keeps its comments and its layout. */
+namespace JsonText {
+  const { isObject } = Json;
+
+  interface Node {
+    text: string;
+    value: unknown;
+    members?: Member[];
+    /** The space and comments before the closing bracket. */
+    closing?: string;
+  }
+
+  interface Member {
+    /** The space and comments before it. */
+    lead: string;
+    key?: string;
+    /** From the key to where its value starts. */
+    head: string;
+    node: Node;
+  }
+
+  const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
+  const ATOM = /"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w$.+-]+/sy;
+
+  class Parser {
+    private at = 0;
+
+    constructor(private readonly text: string) {}
+
+    document(): { before: string; node: Node; after: string } {
+      const before = this.take(TRIVIA);
+      const node = this.node(0);
+      const after = this.take(TRIVIA);
+      this.check(this.at === this.text.length);
+      return { before, node, after };
+    }
+
+    private take(token: RegExp): string {
+      token.lastIndex = this.at;
+      const text = token.exec(this.text)?.[0] ?? "";
+      this.at += text.length;
+      return text;
+    }
+
+    private check(holds: unknown): void {
+      if (holds) return;
+      const lines = this.text.slice(0, this.at).split("\n");
+      const place = `line ${lines.length}, column ${lines[lines.length - 1].length + 1}`;
+      const isOpenString = /^"[^"]*$/.test(this.text.slice(this.at));
+      const char = isOpenString ? undefined : this.text[this.at];
+      const cause = char === "\ufffd" ? "not UTF-8 text" : `unexpected ${JSON.stringify(char)}`;
+      throw new Basics.Refusal(char ? `${place}: ${cause}` : "the JSON is cut off");
+    }
+
+    private node(depth: number): Node {
+      Basics.atMost(depth, Basics.LIMIT.nesting, "it nests more than # deep");
+      const start = this.at;
+      const opener = this.take(/[[{]/y);
+      if (!opener) {
+        const text = this.take(ATOM);
+        const value = valueOfAtom(text);
+        if (value === undefined) this.at = start;
+        this.check(value !== undefined);
+        return { text, value };
+      }
+      const { members, closing } = this.members(opener === "{", depth);
+      const pairs = members.map(({ key, node }) => [key, node.value]);
+      const value = opener === "{" ? Object.fromEntries(pairs) : pairs.map(([, item]) => item);
+      return { text: this.text.slice(start, this.at), value, members, closing };
+    }
+
+    private members(hasKeys: boolean, depth: number): { members: Member[]; closing: string } {
+      const closer = hasKeys ? /\}/y : /\]/y;
+      const members: Member[] = [];
+      let lead = this.take(TRIVIA);
+      while (!this.take(closer)) {
+        const start = this.at;
+        const key = hasKeys ? this.key() : undefined;
+        const head = this.text.slice(start, this.at);
+        members.push({ lead, key, head, node: this.node(depth + 1) });
+        lead = this.take(TRIVIA);
+        if (this.take(/,/y)) lead += this.take(TRIVIA);
+        else this.check(/[\]}]/.test(this.text[this.at] ?? ""));
+      }
+      return { members, closing: lead };
+    }
+
+    private key(): string {
+      const key = this.take(ATOM);
+      this.take(TRIVIA);
+      this.check(key && this.take(/:/y));
+      this.take(TRIVIA);
+      return /^["']/.test(key) ? String(valueOfAtom(key)) : key;
+    }
+  }
+
+  function valueOfAtom(text: string): unknown {
+    const value = Json.tryParse(text);
+    if (value !== undefined || text === "") return value;
+    if (!text.startsWith("'")) return Number.isFinite(Number(text)) ? Number(text) : undefined;
+    const requoted = text
+      .slice(1, -1)
+      .replace(/\\.|"/g, (it) => ({ "\\'": "'", '"': '\\"' })[it] ?? it);
+    return Json.tryParse(`"${requoted}"`);
+  }
+
+  /** The value of a text with comments, bare keys, single quotes and trailing commas. */
+  export function parseLoosely(text: string): unknown {
+    return new Parser(text).document().node.value;
+  }
+
+  /** The same for one of guard's own files, which is named if it is faulty. */
+  export function parse(text: string, file: string): unknown {
+    let value = Json.tryParse(text);
+    demand(text.trim(), `${file}: it is empty`);
+    const problem = Basics.problemOf(() => {
+      value ??= parseLoosely(text);
+    });
+    demand(!problem, `${file}: ${problem}`);
+    return value;
+  }
+
+  /** The same for a look at another program's settings, where a faulty text counts as empty. */
+  export function peek(text = ""): Json.Foreign {
+    return new Json.Foreign(Basics.unless(Basics.isExpected, () => parseLoosely(text)));
+  }
+
+  /** The text with another value, in which all that is unchanged stays as it was written. */
+  export function withValue(text: string, value: unknown): string {
+    const unit = /^[ \t]+(?=["\w])/m.exec(text)?.[0] ?? "  ";
+    if (!text.trim()) return `${JSON.stringify(value, null, unit)}\n`;
+    const { before, node, after } = new Parser(text).document();
+    const edited = before + print(node, value, "", unit) + after;
+    demand(util.isDeepStrictEqual(parseLoosely(edited), value), "its layout cannot be kept");
+    return edited;
+  }
+
+  /** A member of an object or, without a key, an item of a list. */
+  type Item = [key: string | undefined, value: unknown];
+
+  function print(node: Node, value: unknown, indent: string, unit: string): string {
+    if (util.isDeepStrictEqual(node.value, value)) return node.text;
+    const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
+    if (!isSameKind) return printNew(value, indent, unit);
+    const inner = indent + unit;
+    const wanted: Item[] = Array.isArray(value)
+      ? value.map((item) => [undefined, item])
+      : Object.entries(value as object);
+    const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
+    const closing = endLine(comments, node.closing ?? "");
+    const added = fresh.map(([key, item], index) => {
+      const lead = `${index === 0 ? closing.trimEnd() : ""}\n${inner}`;
+      const label = key === undefined ? "" : `${JSON.stringify(key)}: `;
+      return lead + label + printNew(item, inner, unit);
+    });
+    const end = added.length ? `\n${indent}` : closing;
+    return `${node.text[0]}${[...kept, ...added].join(",")}${end}${node.text.at(-1)}`;
+  }
+
+  /** Prints the members that stay. The comments of those that go move on to the next. */
+  function printKept(
+    members: Member[],
+    wanted: Item[],
+    indent: string,
+    unit: string,
+  ): { kept: string[]; comments: string; fresh: Item[] } {
+    const kept: string[] = [];
+    let fresh = wanted;
+    let comments = "";
+    for (const { lead, key, head, node } of members) {
+      // A list keeps its order, so only its next item can match.
+      const next = fresh.slice(0, 1).find(([, item]) => util.isDeepStrictEqual(item, node.value));
+      const match = key === undefined ? next : fresh.find(([name]) => name === key);
+      if (match) kept.push(endLine(comments, lead) + head + print(node, match[1], indent, unit));
+      comments = match ? "" : endLine(comments, lead).trimEnd();
+      fresh = fresh.filter((item) => item !== match);
+    }
+    return { kept, comments, fresh };
+  }
+
+  /** Joins comments to what follows, which must not land on their line. */
+  function endLine(comments: string, next: string): string {
+    return comments && !/^\s*\n/.test(next) ? `${comments}\n${next}` : comments + next;
+  }
+
+  function printNew(value: unknown, indent: string, unit: string): string {
+    return JSON.stringify(value, null, unit).replaceAll("\n", `\n${indent}`);
+  }
+}
+
+/** The rules in force in a folder: shipped, the user's, and the project's as far as trusted. */
+namespace Rules {
+  const { LIMIT, Cache, atMost, clip, problemOf, remember, stored } = Basics;
+  const { listOf, object, oneOf, optional, string, strings, tableOf, withDefault } = Json;
+  type Environment = Basics.Environment;
+
+  const SEVERITIES = ["off", "info", "warning", "ask", "critical"] as const;
+  export type Severity = (typeof SEVERITIES)[number];
+
+  export function rank(severity: Severity): number {
+    return SEVERITIES.indexOf(severity);
+  }
+
+  /** What a step can do to a path. A wipe is a delete in bulk; a patch changes a file in part. */
+  export const FILE_CHANGES = [
+    "wipe",
+    "delete",
+    "overwrite",
+    "edit",
+    "patch",
+    "append",
+    "move",
+    "touch",
+    "permit",
+  ] as const;
+
+  const OTHER_EFFECTS = [
+    "remote-delete",
+    "query",
+    "code",
+    "print-secret",
+    "stage-secret",
+    "copy-secret",
+    "send-secret",
+    "run-download",
+    "fork-bomb",
+    "push-over-main",
+    "delete-refs",
+    "delete-resource",
+    "unfollowed",
+  ] as const;
+
+  /** The ways of finding what a match puts at stake. Stakes has a function for each. */
+  const STAKE_KINDS = [
+    "files",
+    "moved",
+    "protected",
+    "edits",
+    "path-edits",
+    "untracked",
+    "branches",
+    "stashes",
+    "checkouts",
+    "database",
+    "server",
+    "secret",
+    "tracked-copy",
+    "existing",
+    "guard-process",
+  ] as const;
+  export type StakeKind = (typeof STAKE_KINDS)[number];
+
+  const PATH_CLASSES = {
+    unmistakable: strings,
+    regenerable: strings,
+    precious: strings,
+    installed: strings,
+    tempRoot: strings,
+    appData: strings,
+    data: strings,
+    vital: strings,
+    device: strings,
+    system: strings,
+    secret: strings,
+    sensitive: strings,
+    logins: strings,
+    editors: strings,
+    guard: strings,
+  };
+  type ShippedClass = keyof typeof PATH_CLASSES;
+
+  /** Classes that come from the agents' records, and from the user. */
+  const COMPUTED_CLASSES = ["agentSettings", "projectSettings", "protected", "output"] as const;
+  export type PathClass = ShippedClass | (typeof COMPUTED_CLASSES)[number];
+
+  /** What a user may write. docs/rules.md explains each field. */
+  const USER_FIELDS = {
+    name: string,
+    pattern: optional(string),
+    severity: optional(oneOf(SEVERITIES)),
+    description: optional(string),
+    instead: optional(string),
+    run: optional(Json.words),
+    without: optional(string),
+    values: optional(string),
+    text: optional(string),
+    unless: optional(string),
+    context: optional(string),
+  };
+  const userRule = object(USER_FIELDS);
+
+  const shippedRule = object({
+    ...USER_FIELDS,
+    severity: oneOf(SEVERITIES),
+    /** The kinds of effect that it is about, and the class of their paths. */
+    does: optional(listOf(oneOf([...FILE_CHANGES, ...OTHER_EFFECTS]))),
+    writes: optional(
+      oneOf([...(Object.keys(PATH_CLASSES) as ShippedClass[]), ...COMPUTED_CLASSES]),
+    ),
+    /** The programs whose destroying verbs fall under it. The first such rule takes a program. */
+    verbsOf: optional(string),
+    /** It holds on other hosts too. */
+    anywhere: optional(Json.boolean),
+    loses: optional(oneOf(STAKE_KINDS)),
+    /** An everyday overwrite, which is saved without a word. */
+    routine: optional(Json.boolean),
+    /** It keeps guard itself running, and so holds during a pause. */
+    protectsGuard: optional(Json.boolean),
+    /** Examples, which the tests run. */
+    match: strings,
+    miss: strings,
+  });
+
+  /** "guard" marks a refusal of guard's own, such as a limit. */
+  export type Layer = "shipped" | "user" | "project" | "untrusted" | "guard";
+
+  export interface Rule extends Partial<Json.Parsed<typeof shippedRule>> {
+    name: string;
+    severity: Severity;
+    layer: Layer;
+    /** The file in which the user can change it. */
+    file?: string;
+    /** Its `run` is the user's, so guard assumes nothing about that program's flags. */
+    hasOwnShape?: boolean;
+  }
+
+  /** How one program reads its flags. Each field is a rule word, as in `-a|--b*`. */
+  const flagTable = object({
+    values: optional(string),
+    switches: optional(string),
+    chdir: optional(string),
+    /** Long options, where the program accepts any unambiguous start of one. */
+    abbreviates: optional(strings),
+  });
+  export type FlagTable = Partial<Json.Parsed<typeof flagTable>>;
+
+  const shippedFile = object({
+    rules: listOf(shippedRule),
+    paths: object(PATH_CLASSES),
+    names: object({
+      harmlessFlags: strings,
+      secretVariables: strings,
+      authFlags: strings,
+      localPrograms: strings,
+      plainWrappers: strings,
+      revealers: strings,
+      sqlClients: strings,
+      waitingTools: strings,
+      delegatingTools: strings,
+      pollingCommands: strings,
+      profiles: strings,
+    }),
+    /** docs/rules.md explains each. */
+    verbs: object({
+      destroying: string,
+      doubtful: string,
+      harmless: string,
+      mentioning: string,
+      data: string,
+      trivial: string,
+      localServers: string,
+      live: string,
+      confirming: string,
+    }),
+    readers: object({ always: string, withFlags: tableOf(string) }),
+    flags: tableOf(flagTable),
+    masks: object({ credentials: strings, positions: strings, personal: strings }),
+    /** Dollars for a million tokens. `long` holds for a prompt of more than `longFrom` tokens. */
+    models: tableOf(
+      object({
+        price: listOf(Json.number),
+        long: optional(listOf(Json.number)),
+        longFrom: optional(Json.positive),
+        window: optional(Json.positive),
+      }),
+    ),
+  });
+
+  let shippedData: Json.Parsed<typeof shippedFile> | undefined;
+
+  /** The rules.json beside guard.js, checked on first use. */
+  export function shipped(): Json.Parsed<typeof shippedFile> {
+    const file = path.join(__dirname, "rules.json");
+    shippedData ??= shippedFile(Json.parse(Files.readText(file) ?? "", file), file);
+    return shippedData;
+  }
+
+  const nameWords = new Map<string, string>();
+
+  /** Whether a text is in one of the shipped lists of names. */
+  export function isListed(list: keyof ReturnType<typeof shipped>["names"], text: string): boolean {
+    const word = remember(nameWords, list, () => shipped().names[list].join("|"));
+    return Globs.fits(word, text);
+  }
+
+  const ruleFile = object({
+    rules: withDefault(Json.anyList, []),
+    paths: withDefault(
+      object({
+        protected: withDefault(strings, []),
+        output: withDefault(strings, []),
+        regenerable: withDefault(strings, []),
+      }),
+      {},
+    ),
+  });
+
+  /** One file of rules, as read. */
+  interface Source {
+    file: string;
+    layer: "user" | "project" | "untrusted";
+    text?: string;
+    problem?: string;
+  }
+
+  /** The rules and path classes in force. A faulty file or rule is named, and left out. */
+  export class RuleSet {
+    readonly problems: string[] = [];
+    /** What an untrusted project file would do once it is trusted. */
+    readonly awaitingTrust: string[] = [];
+    /** The globs that the user's and the project's files add, each after its class. */
+    readonly ownPaths: string[] = [];
+    private readonly byName = new Map<string, Rule>();
+    private readonly globs: Record<PathClass, string[]>;
+    private readonly classes = new Map<PathClass, Globs.PathSet>();
+
+    constructor(
+      private readonly home: string,
+      sources: Source[],
+      agentPaths: AgentPaths,
+    ) {
+      const { rules, paths } = shipped();
+      this.globs = { ...paths, ...agentPaths, protected: [], output: [] };
+      for (const rule of rules) this.byName.set(rule.name, { ...rule, layer: "shipped" });
+      for (const source of sources) {
+        const problem = source.problem ?? problemOf(() => this.addLayer(source));
+        if (problem) this.problems.push(problem);
+      }
+    }
+
+    /** Those that are not switched off. */
+    get rules(): Rule[] {
+      return [...this.byName.values()].filter((rule) => rule.severity !== "off");
+    }
+
+    paths(name: PathClass): Globs.PathSet {
+      return remember(this.classes, name, () => new Globs.PathSet(this.globs[name], this.home));
+    }
+
+    /** A sensitive file often holds none, so an agent may read it, but guard shows none of it. */
+    holdsSecrets(file: string): boolean {
+      return this.paths("secret").has(file) || this.paths("sensitive").has(file);
+    }
+
+    private addLayer(source: Source): void {
+      const { file, text } = source;
+      if (text === undefined) return;
+      const { rules, paths } = ruleFile(JsonText.parse(text, file), file);
+      atMost(rules.length, LIMIT.rules, `${file}: it has more than # rules`);
+      this.addPaths("protected", paths.protected, source);
+      for (const key of ["output", "regenerable"] as const) {
+        const name = key === "output" ? key : "unmistakable";
+        if (source.layer !== "untrusted") this.addPaths(name, paths[key], source);
+        else if (paths[key].length) this.awaitingTrust.push(`paths.${key}`);
+      }
+      for (const [index, entry] of rules.entries()) {
+        const where = `${file}: rules[${index}]`;
+        const problem = problemOf(() => this.addRule(userRule(entry, where), source, where));
+        if (problem) this.problems.push(problem);
+      }
+    }
+
+    /**
+     * As in .gitignore, a folder stands for all that it holds, and a leading slash in a project's
+     * file for the project. An untrusted file gets no exceptions, which could loosen a glob.
+     */
+    private addPaths(name: PathClass, globs: string[], { file, layer }: Source): void {
+      const project = Globs.escapeGlob(path.resolve(file, "../.."));
+      const usable = globs.filter((glob) => layer !== "untrusted" || isTame(glob));
+      const anchored = usable.flatMap((glob) => {
+        const fromProject = layer !== "user" && /^\.?\//.test(glob);
+        return fromProject
+          ? [glob, project + glob.replace(/^\./, "")]
+          : [glob.replace(/^\.\//, "")];
+      });
+      this.ownPaths.push(...anchored.map((glob) => `${name} ${glob}`));
+      this.globs[name] = [...this.globs[name], ...anchored.map((glob) => `${glob}/**`)];
+    }
+
+    private addRule(given: UserRule, source: Source, where: string): void {
+      const lower = this.byName.get(given.name);
+      const severity = given.severity ?? lower?.severity;
+      demand(severity, `${where}: "severity" is missing`);
+      const canMatch = lower || given.pattern || given.run || severity === "off";
+      demand(
+        canMatch,
+        `${where}: "pattern" is missing, and no lower layer has a rule of this name`,
+      );
+      const rule: Rule = { ...given, severity, layer: source.layer, file: source.file };
+      if (source.layer === "untrusted") {
+        this.tighten(rule, lower, where);
+        return;
+      }
+      for (const key of ["pattern", "text", "unless", "context"] as const) {
+        Globs.pattern(given[key] ?? "", `${where}: "${key}"`);
+      }
+      if (given.run) rule.hasOwnShape = true;
+      const kept = given.pattern ? { description: lower?.description } : lower;
+      this.byName.set(rule.name, { ...kept, ...rule });
+    }
+
+    /** An untrusted file may raise a severity, or add a pattern beside the other rules. */
+    private tighten(rule: Rule, lower: Rule | undefined, where: string): void {
+      const { name, pattern, severity, layer, file, description = "" } = rule;
+      if (pattern) {
+        atMost(pattern.length, 1000, `${where}: until trusted, a pattern may have # characters`);
+        Globs.pattern(pattern, `${where}: "pattern"`);
+        const words = { name: brief(name, 60), description: brief(description, 120) };
+        this.byName.set(`untrusted ${where}`, { ...words, pattern, severity, layer, file });
+      } else if (lower && rank(severity) > rank(lower.severity)) {
+        this.byName.set(name, { ...lower, severity, file });
+      } else {
+        this.awaitingTrust.push(brief(name, 60));
+      }
+    }
+  }
+
+  type UserRule = Json.Parsed<typeof userRule>;
+
+  /** Untrusted words reach the model, so they are kept short. */
+  function brief(text: string, length: number): string {
+    return clip(text.slice(0, 200).replace(/\s+/g, " "), length);
+  }
+
+  /** Whether a glob can neither loosen another nor be slow to match. */
+  function isTame(glob: string): boolean {
+    return !glob.startsWith("!") && glob.length < 200 && glob.split("**").length < 4;
+  }
+
+  /** The settings files that hold guard's hook, and those of a project that can switch it off. */
+  export interface AgentPaths {
+    agentSettings: string[];
+    projectSettings: string[];
+  }
+
+  const ruleSets = new Cache<RuleSet>(8);
+
+  /** The files are read on each call, so that an edit applies at once. */
+  export function inForce(env: Environment, cwd: string, agentPaths: AgentPaths): RuleSet {
+    const sources = [stored(env, "rules.json"), ...projectFiles(env, cwd)].map((file) =>
+      readSource(env, file),
+    );
+    const key = JSON.stringify([env.home, sources, agentPaths]);
+    return remember(ruleSets, key, () => new RuleSet(env.home, sources, agentPaths));
+  }
+
+  function readSource(env: Environment, file: string): Source {
+    const source: Source = { file, layer: "user" };
+    source.problem = problemOf(() => {
+      source.text = Files.readText(file);
+    });
+    if (file === stored(env, "rules.json")) return source;
+    return { ...source, layer: isTrusted(env, file, source.text) ? "project" : "untrusted" };
+  }
+
+  /** The nearest project file, last. One that is not trusted cannot hide a trusted one above it. */
+  export function projectFiles(env: Environment, cwd: string): string[] {
+    const fileIn = (folder: string): string => path.join(folder, ".guard/rules.json");
+    const hasFile = (folder: string): boolean =>
+      folder !== env.home && Files.lstat(fileIn(folder)) !== undefined;
+    const nearest = Files.findUp(cwd, hasFile);
+    if (!nearest) return [];
+    const trusted = Files.findUp(nearest, (folder) =>
+      isTrusted(env, fileIn(folder), Files.peekText(fileIn(folder))),
+    );
+    return Basics.unique([trusted ?? nearest, nearest]).map(fileIn);
+  }
+
+  /** Trust is a file named by the hash of the path and the bytes, so an edit or a move ends it. */
+  export function trustFile(env: Environment, file: string, text: string): string {
+    return stored(env, `trusted/${Basics.sha256(`${file}\n${text}`)}`);
+  }
+
+  function isTrusted(env: Environment, file: string, text?: string): boolean {
+    if (text === undefined) return false;
+    const places = [file, inMainWorktree(file) ?? file];
+    return places.some((place) => fs.existsSync(trustFile(env, place, text)));
+  }
+
+  /** The same file in the main working tree, if that repository lists this tree as its own. */
+  function inMainWorktree(file: string): string | undefined {
+    const root = Files.gitRoot(file);
+    const pointer = root && /^gitdir: (.*)/.exec(Files.peekText(`${root}/.git`) ?? "")?.[1];
+    if (!root || !pointer) return undefined;
+    const gitDir = Files.realPath(path.resolve(root, pointer));
+    const backLink = Files.peekText(`${gitDir}/gitdir`)?.trim() ?? "";
+    const main = /^(.*)\/\.git\/worktrees\/[^/]+$/.exec(gitDir)?.[1];
+    const isListedThere = Files.realPath(path.resolve(gitDir, backLink)) === `${root}/.git`;
+    return main && isListedThere ? main + file.slice(root.length) : undefined;
+  }
+
+  /** The faults that a project's file would have if it were trusted. */
+  export function faultsIfTrusted(env: Environment, file: string, text: string): string[] {
+    const user = readSource(env, stored(env, "rules.json"));
+    const sources: Source[] = [user, { file, text, layer: "project" }];
+    const { problems } = new RuleSet(env.home, sources, { agentSettings: [], projectSettings: [] });
+    return problems.filter((problem) => problem.startsWith(file));
+  }
+}
+
+/** The part of config.json that the hook reads. WatchConfig reads the rest. */
+namespace Settings {
+  const { boolean, object, positive, strings, withDefault } = Json;
+
+  export const FIELDS = {
+    resident: withDefault(boolean, true),
+    checkpoints: withDefault(
+      object({
+        enabled: withDefault(boolean, true),
+        maxFileMB: withDefault(positive, 100),
+        maxProjectMB: withDefault(positive, 1024),
+        maxFiles: withDefault(positive, 50_000),
+        maxStoreMB: withDefault(positive, 2048),
+        days: withDefault(positive, 14),
+        exclude: withDefault(strings, []),
+      }),
+      {},
+    ),
+  };
+
+  export type Values = Json.ParsedShape<typeof FIELDS> & { problem?: string };
+
+  /** A faulty file gives the defaults, and its `problem`. */
+  export function read(env: Basics.Environment): Values {
+    const file = Basics.stored(env, "config.json");
+    let values = object(FIELDS)({}, file);
+    const problem = Basics.problemOf(() => {
+      const config = new Json.Foreign(JsonText.parse(Files.readText(file) ?? "{}", file));
+      const own = Object.keys(FIELDS).map((key) => [key, config.at(key).raw]);
+      values = object(FIELDS)(Object.fromEntries(own), file);
+    });
+    return { ...values, problem };
+  }
+}
+
+/** Keeps secrets out of text that is logged or shown, and keeps text from steering a terminal. */
+namespace Masks {
+  const { LIMIT } = Basics;
+
+  type Kind = "credentials" | "positions" | "personal";
+
+  function shapesOf(kind: Kind, flags: string): RegExp {
+    return Globs.regex(Rules.shipped().masks[kind].join("|"), flags);
+  }
+
+  /** A shape's one group is the part before the secret, which stays. */
+  function hide(text: string, shapes: RegExp): string {
+    return text.replace(shapes, (_, ...groups) => `${groups.slice(0, -2).find(Boolean) ?? ""}***`);
+  }
+
+  /**
+   * Words have long runs of one kind of character. A generated secret changes kind all the time.
+   */
+  function looksRandom(word: string): boolean {
+    if (!/\d/.test(word) || !/[a-z]/.test(word) || !/[A-Z]/.test(word)) return false;
+    const runs = word.match(/[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+/g) ?? [];
+    return runs.length / word.length >= 0.36;
+  }
+
+  /** Masks what is a credential by its shape alone. */
+  export function hideCredentials(text: string): string {
+    return hide(text, shapesOf("credentials", "g"));
+  }
+
+  /** Masks by shape, by position, and by how random a word looks. */
+  export function hideSecrets(text: string): string {
+    const ifRandom = (word: string): string => (looksRandom(word) ? "***" : word);
+    const byPlace = hide(hideCredentials(text), shapesOf("positions", "gi"));
+    return byPlace
+      .replace(/(?<![\w/.])[a-z\d][a-z\d+/]{31,}/gi, ifRandom)
+      .replace(/[a-z\d]{12,}/gi, ifRandom);
+  }
+
+  const SECRET_NAME = /key|token|secret|pass|pwd|auth|credential|salt|dsn|private/i;
+  const NO_SECRET =
+    /^(?:true|false|null|none|[$~./{[<]|\w+:\/\/(?:localhost|127\.0\.0\.1|\/)|\d{1,5}$)/i;
+
+  /** The values in a file of secrets, less those that are plainly settings, such as a port. */
+  export function valuesIn(text: string): string[] {
+    return text.split("\n").flatMap((line) => {
+      const [, name = "", given] = /^(?:([^=]{0,200}?)(?:=(?!=*\s*$)|: ))?(.*)/s.exec(line) ?? [];
+      const value = /^(["'])(.*)\1/.exec(given.trim())?.[2] ?? given.replace(/\s#.*/, "").trim();
+      const isNamed = SECRET_NAME.test(name) && value.length >= 4;
+      const isOpaque = /^\S{12,}$/.test(value) && /\d|:\/\//.test(value);
+      const isGenerated = looksRandom(value) && value.length >= 8;
+      const isSecret = (isNamed || isOpaque) && (isGenerated || !NO_SECRET.test(value));
+      const password = /:\/\/[^\s:/@]*:([^\s/]{4,})@/.exec(value)?.[1] ?? [];
+      return isSecret ? [value, password].flat() : [];
+    });
+  }
+
+  /** A value that is an ordinary word, such as `test`, is hidden only where it is assigned. */
+  export function hideValues(text: string, values: string[]): string {
+    const present = Basics.unique(values).filter((value) => text.includes(value));
+    const hideOne = (rest: string, value: string): string =>
+      /^[a-z]{1,8}$/.test(value)
+        ? rest.replace(new RegExp(`(?<=[=:] ?["']?)${value}\\b`, "g"), "***")
+        : rest.replaceAll(value, "***");
+    return present.sort((one, other) => other.length - one.length).reduce(hideOne, text);
+  }
+
+  const ENV_FILES = [".env", ".env.local", ".env.production", ".envrc"];
+  const envValues = new Basics.Cache<Files.Memo<string[]>>(16);
+
+  function valuesAt(project: string): string[] {
+    const files = ENV_FILES.map((name) => Files.join(project, name));
+    const read = (): string[] => files.flatMap((file) => valuesIn(Files.peekText(file) ?? ""));
+    const memo = Basics.remember(envValues, project, () => new Files.Memo());
+    return memo.get(files.map(Files.stat), read);
+  }
+
+  /**
+   * Masks a text, and in it the values of a project's `.env`, and cuts it to a loggable length. The
+   * cut comes last, so it splits no secret.
+   */
+  export function mask(text: string, project?: string): string {
+    const start = text.slice(0, 2 * LIMIT.loggedChars);
+    const masked = hideSecrets(project ? hideValues(start, valuesAt(project)) : start);
+    const isCut = text.length > 2 * LIMIT.loggedChars || masked.length > LIMIT.loggedChars;
+    return isCut
+      ? `${masked.slice(0, LIMIT.loggedChars)}... [cut; ${text.length} characters in all]`
+      : masked;
+  }
+
+  const AFTER_WRITER =
+    /(?<=(?:> ?|\btee (?:-a )?|File: |(?:append|write)File(?:Sync)?\()["']?)[\w~./-]+/;
+  const OPENED_FOR_WRITING = /(?<=open\(["'])[\w~./-]+(?=["'], ?["'][aw])/;
+  const WRITTEN_PATH = new RegExp(Globs.anyOf(AFTER_WRITER, OPENED_FOR_WRITING), "g");
+
+  /** Text that writes to a secret path is cut down to its first word and that path. */
+  export function withoutSecretWrites(
+    text: string,
+    secrets: Globs.PathSet,
+    written: string[] = [],
+  ): string {
+    const named = text.slice(0, 2 * LIMIT.loggedChars).match(WRITTEN_PATH) ?? [];
+    const files = Basics.unique(written.length ? written : named).filter((name) =>
+      secrets.has(name),
+    );
+    const file = files[0] ?? named.find((name) => secrets.has(name));
+    return file ? `${/\S{0,100}/.exec(text)?.[0]} ... ${file} [content left out]` : text;
+  }
+
+  /** The first characters of a credential, and of a piece of personal data. */
+  export interface Leaks {
+    credentials?: string;
+    personal?: string;
+  }
+
+  export function findLeaks(text: string): Leaks {
+    const first = (kind: Kind): string | undefined =>
+      shapesOf(kind, "i")
+        .exec(text)?.[0]
+        .replace(/(?<=^.{4}).*/s, "***");
+    return { credentials: first("credentials"), personal: first("personal") };
+  }
+
+  /** Control and direction characters as escapes, so that text stays text in a terminal. */
+  export function visible(text: string): string {
+    const escaped = (char: string): string =>
+      `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
+    return text
+      .replaceAll("\n", "\\n")
+      .replace(/[\p{Cc}\p{Cs}\p{Bidi_Control}\u2028\u2029]/gu, escaped);
+  }
+}
+
 /** What a shell may hold at one point of a command, over all the ways of getting there. */
 namespace Variables {
   type Value = Values.Value;
@@ -6930,6 +7153,7 @@ namespace Variables {
 
 /** Words to values, known or not: braces, tildes, parameters, substitutions, splitting, globs. */
 namespace Expansion {
+  const { bare } = Reader;
   const { LIMIT, atMost } = Basics;
   const { UNKNOWN, concat, isKnown, join } = Values;
   const { SLOT } = Variables;
@@ -6949,11 +7173,6 @@ namespace Expansion {
     substitute(body: Reader.Tree, asFile: boolean): Value;
     /** The paths that a glob matches, or undefined where guard cannot look. */
     glob(glob: string, showsDotFiles: boolean): string[] | undefined;
-  }
-
-  /** A part's text if it is plain and unquoted, else nothing. */
-  export function bare(part?: Part): string {
-    return part?.kind === "text" && !part.quoted && isKnown(part.text) ? part.text : "";
   }
 
   /** The arguments that words become. */
@@ -7521,189 +7740,6 @@ namespace Arguments {
         Boolean(rest?.mentions(word)) || assignments.some((it) => fits(word, `-env=${it}`));
       return rest && flags.every(isPresent) ? rest : undefined;
     }
-  }
-}
-
-/**
- * Invariant 5. The one proof that a call only reads, and so needs no checkpoint. It looks at every
- * command in every branch of the syntax tree, and evaluates nothing. What it does not know, it refuses.
- */
-namespace Proof {
-  const { fits } = Globs;
-  const { UNKNOWN, isKnown } = Values;
-  type Parsed = Arguments.Parsed;
-  type Tree = Reader.Tree;
-  type Word = Reader.Word;
-
-  /** What the proof needs to know of one thing that a tool call does. */
-  export interface Act {
-    kind: string;
-    text?: string;
-    language?: string;
-    variables?: Record<string, string>;
-    words?: string[];
-  }
-
-  /** A checkpoint costs less than reading a longer text twice. */
-  const LONGEST_TEXT = 10_000;
-
-  export function onlyReads({ kind, text = "", language, variables = {}, words }: Act): boolean {
-    if (kind !== "shell") return kind === "read" || (words !== undefined && isReader(words));
-    const isPlain = text.length <= LONGEST_TEXT && Object.keys(variables).length === 0;
-    if (!isPlain || (language !== "bash" && language !== "zsh")) return false;
-    return Basics.unless(Basics.isExpected, () => isInert(Reader.read(text, language))) ?? false;
-  }
-
-  // ---- Syntax
-
-  function isInert(tree: Tree): boolean {
-    switch (tree.kind) {
-      case "simple":
-        return tree.words.every(isInertWord) && isInertCommand(tree.words);
-      case "redirected":
-        return tree.redirects.every(isInertRedirect) && isInert(tree.body);
-      case "pipeline":
-      case "list":
-        return tree.items.every(isInert);
-      case "chain":
-        return isInert(tree.first) && tree.links.every(({ item }) => isInert(item));
-      case "subshell":
-        return isInert(tree.body);
-      case "if":
-        return [tree.condition, tree.body, tree.otherwise].every((it) => !it || isInert(it));
-      case "while":
-        return isInert(tree.condition) && isInert(tree.body);
-      case "for":
-        return OWN_VARIABLE.test(tree.name) && tree.words.every(isInertWord) && isInert(tree.body);
-      case "case": {
-        const words = [tree.word, ...tree.arms.flatMap((arm) => arm.patterns)];
-        return words.every(isInertWord) && tree.arms.every((arm) => isInert(arm.body));
-      }
-      case "function":
-        return false;
-    }
-  }
-
-  /** Arithmetic, indexes, flags and glob qualifiers can each run text that a variable holds. */
-  function isInertWord(word: Word): boolean {
-    return word.every((part) => {
-      if (part.kind === "command") return isInert(part.body);
-      if (part.kind !== "parameter") return part.kind === "text";
-      const isPlain = !part.flags && !part.index && !/other|=/.test(part.operator ?? "");
-      return isPlain && isInertWord(part.word ?? []);
-    });
-  }
-
-  function isInertRedirect({ descriptor, operator, target }: Reader.Redirect): boolean {
-    if (!/^\d*$/.test(descriptor) || !isInertWord(target)) return false;
-    if (!operator.includes(">")) return true;
-    const sink = valueOfWord(target);
-    return sink === "/dev/null" || (operator === ">&" && (sink === "1" || sink === "2"));
-  }
-
-  /** A variable that no program, and no search for one, depends on. */
-  const OWN_VARIABLE = /^(?:(?!\w*path$)[a-z]\w*|[A-Z]|LC_\w+|LANG|TZ|IFS|NO_COLOR)$/;
-
-  function isInertCommand(words: Word[]): boolean {
-    const isSetting = ([first]: Word): boolean => {
-      const [, name = ""] = /^(\w+)=/.exec(Expansion.bare(first)) ?? [];
-      return OWN_VARIABLE.test(name);
-    };
-    const { rest } = Basics.splitAt(words, (word) => !isSetting(word));
-    return rest.length === 0 || isReader(rest.map(valueOfWord));
-  }
-
-  /** Unknown, unless the shell leaves it as it is written. */
-  function valueOfWord(word: Word): Values.Value {
-    const texts = word.map((part) => {
-      const isText = part.kind === "text" && isKnown(part.text);
-      const isLiteral = isText && (part.quoted || !/[*?{]|\[./.test(Values.show(part.text)));
-      return isLiteral ? part.text : UNKNOWN;
-    });
-    return texts.every(isKnown) ? texts.join("") : UNKNOWN;
-  }
-
-  // ---- Programs
-
-  const BUILTINS = ":|true|false|cd|pushd|popd|pwd|echo|test|dirname|basename|exit|break|continue";
-  const WRAPPERS = "timeout|time|nice|env|command|xargs";
-  /** What may stand between a wrapper and its command. */
-  const WRAPPER_WORD = /^(?:-[0r]|-[nP]\d*|\d+[smh]?)$/;
-
-  /** Whether these words are a known reader with known flags. */
-  export function isReader([name, ...args]: readonly Values.Value[]): boolean {
-    const [, program] =
-      /^(?:(?:\/usr)?\/bin\/)?([\w:-]+|\[\[?)$/.exec(Values.show(name ?? "")) ?? [];
-    if (!program) return false;
-    const readsAnything = fits(BUILTINS, program) || Rules.isListed("readers", program);
-    if (readsAnything || program.startsWith("[")) return true;
-    if (program === "printf") return /^[^-]/.test(Values.knownStart(args[0] ?? ""));
-    if (program === "command" && args[0] === "-v") return true;
-    if (fits(WRAPPERS, program)) {
-      const { rest } = Basics.splitAt(args, (arg) => !WRAPPER_WORD.test(Values.show(arg)));
-      return isReader(program === "xargs" ? [...rest, UNKNOWN] : rest);
-    }
-    return args.every(isKnown) && hasReadingArguments(new Arguments.Parsed(program, args));
-  }
-
-  function hasReadingArguments(args: Parsed): boolean {
-    const { program, words } = args;
-    const { readerFlags } = Rules.shipped();
-    if (program === "git") return isReadingGit(args);
-    if (program === "find") return !args.args.some((it) => FIND_ACTION.test(Values.show(it)));
-    if (program === "read")
-      return words.every((it) => OWN_VARIABLE.test(Values.show(it))) && hasOnly(args, "-r");
-    if (!Object.hasOwn(readerFlags, program) || !hasOnly(args, readerFlags[program])) return false;
-    if (program === "sed") return sedScripts(args).every(isPlainSedScript);
-    if (program === "awk") return !/system|[>|@]/.test(args.word(0));
-    // Its second operand is written.
-    return program !== "uniq" || words.length < 2;
-  }
-
-  /** A cluster such as `-rn` is also recorded by its letters. */
-  function hasOnly({ flags }: Parsed, allowed: string): boolean {
-    return flags.every(({ name }) => /^-\w{2,}$/.test(name) || fits(allowed, name));
-  }
-
-  const FIND_ACTION = /^-(?:delete|exec|ok|fprint|fls)/;
-
-  const SED_PRINTING = /[\s;\d,$!{}pdq=]/;
-  const SED_ADDRESS = /\/(?:\\.|[^\\/])*\//;
-  /** The group is the delimiter. */
-  const SED_SUBSTITUTION = /s(\W)(?:\\.|(?!\1)[^\\])*\1(?:\\.|(?!\1)[^\\])*\1[gipI\d]*/;
-  const SED_PART = Globs.anyOf(SED_PRINTING, SED_ADDRESS, SED_SUBSTITUTION);
-  /** A script that only prints or substitutes, and so neither writes a file nor runs a command. */
-  const PLAIN_SED_SCRIPT = new RegExp(`^(?:${SED_PART.source})*$`);
-
-  function sedScripts(args: Parsed): Values.Value[] {
-    const given = args.valuesOf("-e|--expression");
-    return given.length ? given : args.words.slice(0, 1);
-  }
-
-  function isPlainSedScript(script: Values.Value): boolean {
-    return isKnown(script) && script.length < 500 && PLAIN_SED_SCRIPT.test(script);
-  }
-
-  export const READING_VERBS =
-    "status|log|diff|show|blame|grep|ls-files|ls-tree|rev-parse|rev-list|describe|cat-file|" +
-    "shortlog|merge-base|show-ref|for-each-ref|check-ignore|name-rev|diff-tree|count-objects";
-  /** The starts of the flags with which those write a file or run a program. Git takes abbreviations. */
-  const ACTIVE_FLAGS = "--ou*|--ext*|--textc*|--filters|-O|--op*";
-  const LISTING_FLAGS = "-a|-r|-v|-vv|-l|--list|--all|--show-current|--merged|--no-merged|--sort";
-
-  function isReadingGit(all: Parsed): boolean {
-    const verb = all.word(0);
-    const verbAt = all.operands[0]?.at ?? 0;
-    const args = new Arguments.Parsed("git", all.args.slice(verbAt + 1));
-    if (!hasOnly(all.before(verbAt), "-C|-P|--no-pager|--no-optional-locks|--git-dir|--work-tree"))
-      return false;
-    if (args.has(ACTIVE_FLAGS)) return false;
-    if (fits(READING_VERBS, verb)) return true;
-    if (verb === "stash" || verb === "worktree")
-      return fits("list|show", Values.show(args.args[0] ?? ""));
-    return (
-      fits("branch|tag|remote", verb) && hasOnly(args, LISTING_FLAGS) && args.words.length === 0
-    );
   }
 }
 
@@ -8412,7 +8448,7 @@ namespace Walker {
   const { LIMIT, atMost } = Basics;
   const { UNKNOWN, concat, isKnown, join, show } = Values;
   const { SLOT, merge } = Variables;
-  const { bare } = Expansion;
+  const { bare } = Reader;
   const { addStep } = Effects;
   type Value = Values.Value;
   type State = Variables.State;
@@ -11702,7 +11738,8 @@ namespace Tracer {
   /** Finds what one program does. */
   function runProgram(shell: Shell, step: Step, name: Value): Result {
     const profile = profileOf(step.program);
-    step.onlyReads = profile.isBuiltin || Proof.isReader([name, ...step.args.args]);
+    step.onlyReads =
+      profile.isBuiltin || Proof.isReader(Rules.shipped().readers, [name, ...step.args.args]);
     const listed = profile.isListed ? followListed(shell, step) : undefined;
     const result = listed ?? profile.handler?.(shell, step);
     if (result !== undefined || profile.isBuiltin) return result;
@@ -14514,7 +14551,7 @@ namespace Stakes {
     if (step.place || ![folder, gitDir, workTree].every(isKnown)) return undefined;
     const present = Files.findUp(show(folder), Files.stat) ?? "/";
     return present === folder || contains(scan.project, present)
-      ? Files.realPath(present)
+      ? scan.spelledOnDisk(Files.realPath(present))
       : undefined;
   }
 
@@ -15941,314 +15978,451 @@ namespace Registrations {
 
 /** The JavaScript that guard writes for agents that load a plugin. Each only calls the hook. */
 namespace Plugins {
-  /** Any failure before a call blocks it. After one, it is passed over. */
-  function body(hook: string, agent: string): string {
-    return `// Written by guard init, and removed by guard uninstall.
-import { execFile } from "node:child_process";
+  // The functions here run inside other programs, as the text of a module. So each may use only its
+  // arguments, and the types are what guard needs of each program's own.
 
-const HOOK = ${JSON.stringify(hook)};
-const AGENT = ${JSON.stringify(agent)};
+  interface Answer {
+    refusal?: string;
+    endsRun?: boolean;
+    question?: string;
+    forHuman?: string;
+    forModel?: string;
+  }
 
-function run(args, payload, timeout) {
-  return new Promise((resolve) => {
-    const child = execFile(HOOK, args, { timeout }, (error, stdout, stderr) => {
-      const reply = !error && stdout.startsWith("{") ? JSON.parse(stdout) : {};
-      const refusal = error
-        ? stderr.trim() || "GUARD BLOCKED: guard did not answer. Try again."
-        : "";
+  type Count = number | undefined;
+
+  interface Hook {
+    /** Any failure before a call blocks it. After one, it is passed over. */
+    ask(payload: object, timeout?: number): Promise<Answer>;
+    tell(event: string, payload: object): Promise<Answer>;
+    tellUsage(who: object, counts: Count[], cost: Count, model?: string): Promise<Answer>;
+  }
+
+  function connect(execFile: typeof childProcess.execFile, file: string, agent: string): Hook {
+    const answerIn = (stdout: string): Answer => {
+      const reply = stdout.startsWith("{") ? JSON.parse(stdout) : {};
       const { permissionDecision, permissionDecisionReason, additionalContext } =
         reply.hookSpecificOutput ?? {};
-      resolve({
-        refusal: refusal || reply.stopReason,
+      return {
+        refusal: reply.stopReason,
         endsRun: reply.continue === false,
         question: permissionDecision === "ask" ? permissionDecisionReason : undefined,
         forHuman: reply.systemMessage,
         forModel: additionalContext,
+      };
+    };
+    const run = (args: string[], payload: object, timeout = 30_000): Promise<Answer> =>
+      new Promise((resolve) => {
+        const child = execFile(file, [agent, ...args], { timeout }, (error, stdout, stderr) => {
+          const refusal = stderr.trim() || "GUARD BLOCKED: guard did not answer. Try again.";
+          resolve(error ? { refusal } : answerIn(stdout));
+        });
+        child.stdin?.on("error", () => undefined).end(JSON.stringify(payload));
       });
-    });
-    child.stdin.on("error", () => {}).end(JSON.stringify(payload));
-  });
-}
-
-const ask = (payload, timeout = 30000) => run([AGENT], payload, timeout);
-const tell = (event, payload) => run([AGENT, event], payload, 30000);
-
-function usage(input, output, cacheRead, cacheWrite, cost, model) {
-  return {
-    usage: {
-      input_tokens: input,
-      output_tokens: output,
-      cache_read_input_tokens: cacheRead,
-      cache_creation_input_tokens: cacheWrite,
-      cost_usd: cost || undefined,
-      model,
-    },
-  };
-}
-`;
+    return {
+      ask: (payload, timeout) => run([], payload, timeout),
+      tell: (event, payload) => run([event], payload),
+      tellUsage(who, [input, output, cacheRead, cacheWrite], cost, model) {
+        const usage = {
+          input_tokens: input,
+          output_tokens: output,
+          cache_read_input_tokens: cacheRead,
+          cache_creation_input_tokens: cacheWrite,
+          cost_usd: cost || undefined,
+          model,
+        };
+        return run(["Usage"], { ...who, usage });
+      },
+    };
   }
 
-  const OPENCODE = `
-/** A subagent has a session of its own, and is watched as part of its parent's. */
-const parents = new Map();
+  // ---- OpenCode and Kilo
 
-function who(sessionID, cwd) {
-  const parent = parents.get(sessionID);
-  return { session_id: parent ?? sessionID, agent_id: parent && sessionID, cwd };
-}
+  type Text = { type: "text"; text: string };
 
-function noteParent(sessionID, parentID) {
-  if (parentID) parents.set(sessionID, parents.get(parentID) ?? parentID);
-}
+  interface Step {
+    sessionID: string;
+    cost: number;
+    tokens: {
+      input: number;
+      output: number;
+      reasoning: number;
+      cache: { read: number; write: number };
+    };
+  }
 
-function tellUsage(place, { tokens, cost }) {
-  const output = tokens.output + tokens.reasoning;
-  return tell("Usage", {
-    ...place,
-    ...usage(tokens.input, output, tokens.cache.read, tokens.cache.write, cost),
-  });
-}
+  interface FirstCall {
+    sessionID: string;
+    tool: string;
+    callID: string;
+    args?: unknown;
+  }
 
-export default {
-  id: "guard",
+  type Part = Step &
+    FirstCall & { type: string; state: { status: string; input: unknown; error?: string } };
 
-  // OpenCode 1 and Kilo.
-  async server({ directory, client }) {
-    const call = ({ sessionID, tool, callID }, args) => ({
-      ...who(sessionID, directory),
-      tool_name: tool,
-      tool_input: args,
-      tool_use_id: callID,
+  interface FirstEvent {
+    type: string;
+    properties?: { sessionID: string; info: { id: string; parentID?: string }; part: Part };
+  }
+
+  interface FirstHost {
+    directory: string;
+    client: {
+      tui: { showToast(toast: object): Promise<unknown> };
+      session: { abort(session: object): Promise<unknown> };
+    };
+  }
+
+  interface SecondCall {
+    sessionID: string;
+    tool: string;
+    id: string;
+    input: unknown;
+    result?: { output?: unknown; content: Text[] };
+    error?: { message: string };
+  }
+
+  type Hooking<Event> = {
+    hook(name: string, listener: (event: Event) => Promise<void>): Promise<unknown>;
+  };
+
+  interface SecondHost {
+    location: { directory: string };
+    tool?: Partial<Hooking<SecondCall>>;
+    session: Hooking<{ sessionID: string }> & { interrupt(session: object): void };
+    event: { subscribe(): AsyncIterable<{ type: string; data: Step & { parentID?: string } }> };
+  }
+
+  function openCode(hook: Hook): object {
+    // A subagent has a session of its own, and is watched as part of its parent's.
+    const parents = new Map<string, string>();
+    const noteParent = (session: string, parent?: string): unknown =>
+      parent && parents.set(session, parents.get(parent) ?? parent);
+    const who = (session: string, cwd: string): object => ({
+      session_id: parents.get(session) ?? session,
+      agent_id: parents.get(session) && session,
+      cwd,
     });
-    const toast = (message) =>
-      message && client.tui.showToast({ body: { message, variant: "warning" } }).catch(() => {});
-    return {
-      "chat.message": ({ sessionID }) => tell("UserPromptSubmit", who(sessionID, directory)),
-      async "tool.execute.before"(input, { args }) {
-        const { refusal, endsRun, forHuman } = await ask(call(input, args));
-        toast(forHuman);
-        if (endsRun) client.session.abort({ path: { id: input.sessionID } }).catch(() => {});
-        if (refusal) throw new Error(refusal);
-      },
-      async "tool.execute.after"(input, output) {
-        const result = {
-          ...call(input, input.args),
-          tool_response: output.output ?? output.content,
-        };
-        const { forHuman, forModel } = await tell("PostToolUse", result);
-        toast(forHuman);
-        if (forModel && output.content) output.content.push({ type: "text", text: forModel });
-        else if (forModel) output.output += "\\n" + forModel;
-      },
-      async event({ event: { type, properties } }) {
-        const { sessionID, info, part } = properties ?? {};
-        if (type === "session.created") noteParent(info.id, info.parentID);
-        if (type === "session.idle") await tell("Stop", who(sessionID, directory));
-        if (type !== "message.part.updated") return;
-        if (part.type === "step-finish") await tellUsage(who(part.sessionID, directory), part);
+    const tellUsage = (cwd: string, { sessionID, cost, tokens }: Step): Promise<Answer> => {
+      const { input, output, reasoning, cache } = tokens;
+      return hook.tellUsage(
+        who(sessionID, cwd),
+        [input, output + reasoning, cache.read, cache.write],
+        cost,
+      );
+    };
+
+    /** OpenCode 1 and Kilo. */
+    async function server({ directory, client }: FirstHost): Promise<object> {
+      const callOf = ({ sessionID, tool, callID }: FirstCall, args: unknown): object => ({
+        ...who(sessionID, directory),
+        tool_name: tool,
+        tool_input: args,
+        tool_use_id: callID,
+      });
+      const toast = (message?: string): unknown =>
+        message &&
+        client.tui.showToast({ body: { message, variant: "warning" } }).catch(() => undefined);
+      const followPart = async (part: Part): Promise<void> => {
+        if (part.type === "step-finish") await tellUsage(directory, part);
         if (part.type !== "tool" || part.state.status !== "error") return;
-        await tell("PostToolUseFailure", {
-          ...call(part, part.state.input),
+        await hook.tell("PostToolUseFailure", {
+          ...callOf(part, part.state.input),
           error: part.state.error,
         });
-      },
-    };
-  },
-
-  // OpenCode 2. Version 1 calls this too, with less in its context.
-  async setup({ location, tool, session, event }) {
-    if (!tool?.hook) return;
-    const place = (sessionID) => who(sessionID, location.directory);
-    const call = ({ sessionID, tool: name, id, input }) => ({
-      ...place(sessionID),
-      tool_name: name,
-      tool_input: input,
-      tool_use_id: id,
-    });
-    await session.hook("prompt", async ({ sessionID }) => {
-      await tell("UserPromptSubmit", place(sessionID));
-    });
-    await tool.hook("execute.before", async (started) => {
-      const { refusal, endsRun } = await ask(call(started));
-      if (endsRun) session.interrupt({ sessionID: started.sessionID });
-      if (refusal) throw new Error(refusal);
-    });
-    await tool.hook("execute.after", async (ended) => {
-      const tool_response = ended.result?.output ?? ended.error?.message;
-      const { forModel: text } = await tell("PostToolUse", { ...call(ended), tool_response });
-      if (text && ended.result) {
-        ended.result.content = [...ended.result.content, { type: "text", text }];
-      }
-      else if (text) ended.error.message += "\\n" + text;
-    });
-    const follow = async () => {
-      for await (const { type, data } of event.subscribe()) {
-        if (type === "session.created") noteParent(data.sessionID, data.parentID);
-        if (type === "session.step.ended") await tellUsage(place(data.sessionID), data);
-        if (/^session.execution.(succeeded|interrupted)$/.test(type)) {
-          await tell("Stop", place(data.sessionID));
-        }
-      }
-    };
-    follow().catch(() => {});
-  },
-};
-`;
-
-  const PI = `
-const who = (context) => ({ session_id: context.sessionManager.getSessionId(), cwd: context.cwd });
-const call = (event, context) => ({
-  ...who(context),
-  tool_name: event.toolName,
-  tool_input: event.input,
-  tool_use_id: event.toolCallId,
-});
-
-export default function (pi) {
-  pi.on("input", async (_, context) => {
-    await tell("UserPromptSubmit", who(context));
-  });
-  pi.on("tool_call", async (event, context) => {
-    const { refusal, endsRun, question, forHuman } = await ask({
-      ...call(event, context),
-      can_ask: context.hasUI,
-    });
-    if (forHuman) context.ui.notify(forHuman, "warning");
-    if (refusal) return { block: true, reason: refusal, terminate: endsRun };
-    if (question && !(await context.ui.confirm("guard", question))) {
-      return { block: true, reason: question };
-    }
-  });
-  pi.on("tool_result", async (event, context) => {
-    const { forHuman, forModel: text } = await tell("PostToolUse", {
-      ...call(event, context),
-      tool_response: event.content,
-    });
-    if (forHuman) context.ui.notify(forHuman, "warning");
-    if (text) {
+      };
       return {
-        content: [...event.content, { type: "text", text }],
-        structuredContent: event.structuredContent,
+        "chat.message": ({ sessionID }: FirstCall) =>
+          hook.tell("UserPromptSubmit", who(sessionID, directory)),
+        async "tool.execute.before"(call: FirstCall, { args }: { args: unknown }) {
+          const { refusal, endsRun, forHuman } = await hook.ask(callOf(call, args));
+          toast(forHuman);
+          if (endsRun)
+            client.session.abort({ path: { id: call.sessionID } }).catch(() => undefined);
+          if (refusal) throw new Error(refusal);
+        },
+        async "tool.execute.after"(call: FirstCall, result: { output?: string; content?: Text[] }) {
+          const payload = {
+            ...callOf(call, call.args),
+            tool_response: result.output ?? result.content,
+          };
+          const { forHuman, forModel } = await hook.tell("PostToolUse", payload);
+          toast(forHuman);
+          if (forModel && result.content) result.content.push({ type: "text", text: forModel });
+          else if (forModel) result.output += `\n${forModel}`;
+        },
+        async event({ event: { type, properties } }: { event: FirstEvent }) {
+          if (!properties) return;
+          const { sessionID, info, part } = properties;
+          if (type === "session.created") noteParent(info.id, info.parentID);
+          if (type === "session.idle") await hook.tell("Stop", who(sessionID, directory));
+          if (type === "message.part.updated") await followPart(part);
+        },
       };
     }
-  });
-  pi.on("message_end", async ({ message }, context) => {
-    if (!message.usage) return;
-    const { input, output, cacheRead, cacheWrite, cost } = message.usage;
-    await tell("Usage", {
-      ...who(context),
-      ...usage(input, output, cacheRead, cacheWrite, cost?.total, message.model),
-    });
-  });
-  pi.on("agent_settled", async (_, context) => {
-    await tell("Stop", who(context));
-  });
-}
-`;
 
-  const CLINE = `
-/** Cline runs a call whose hook takes 3 s, so the answer is a refusal just before that. */
-const PATIENCE_MS = 2700;
-let cwd = process.cwd();
-let mainSession;
-const totals = new Map();
-
-function who({ conversationId, parentAgentId }) {
-  if (!parentAgentId) mainSession = conversationId;
-  return {
-    session_id: mainSession ?? conversationId,
-    agent_id: parentAgentId && conversationId,
-    cwd,
-  };
-}
-
-const call = ({ snapshot, toolCall, input }) => ({
-  ...who(snapshot),
-  tool_name: toolCall.toolName,
-  tool_input: input,
-  tool_use_id: toolCall.toolCallId,
-});
-
-/** Cline gives running totals, in which the input includes the cache. */
-function tellUsage(snapshot, model) {
-  const before = totals.get(snapshot.runId) ?? {};
-  totals.set(snapshot.runId, { ...snapshot.usage });
-  const since = (key) => (snapshot.usage?.[key] ?? 0) - (before[key] ?? 0);
-  const cached = [since("cacheReadTokens"), since("cacheWriteTokens")];
-  const input = since("inputTokens") - cached[0] - cached[1];
-  tell("Usage", {
-    ...who(snapshot),
-    ...usage(input, since("outputTokens"), ...cached, since("totalCost"), model),
-  });
-}
-
-export default {
-  name: "guard",
-  manifest: { capabilities: ["hooks"] },
-  setup(_, { workspaceInfo }) {
-    cwd = workspaceInfo?.rootPath ?? cwd;
-  },
-  hooks: {
-    async beforeRun({ snapshot }) {
-      await tell("UserPromptSubmit", who(snapshot));
-    },
-    async beforeTool(context) {
-      tellUsage(context.snapshot, context.toolCall.metadata?.toolSource?.modelId);
-      const { refusal: reason, endsRun } = await ask(call(context), PATIENCE_MS);
-      if (reason) return endsRun ? { stop: true, reason } : { skip: true, reason };
-    },
-    async afterTool(context) {
-      const { forModel } = await tell("PostToolUse", {
-        ...call(context),
-        tool_response: context.result,
+    /** OpenCode 2. Version 1 calls this too, with less in its context. */
+    async function setup({ location, tool, session, event }: SecondHost): Promise<void> {
+      if (!tool?.hook) return;
+      const { directory } = location;
+      const callOf = ({ sessionID, tool: name, id, input }: SecondCall): object => ({
+        ...who(sessionID, directory),
+        tool_name: name,
+        tool_input: input,
+        tool_use_id: id,
       });
-      if (forModel) return { appendContext: forModel };
-    },
-    async afterRun({ snapshot, result }) {
-      totals.delete(snapshot.runId);
-      await tell("Stop", { ...who(snapshot), last_assistant_message: result?.outputText });
-    },
-  },
-};
-`;
-
-  const OPENCLAW = `
-function callOf({ toolName, toolKind, params = {} }) {
-  // Code Mode copies its JavaScript into "command". The tools that it calls come here by
-  // themselves.
-  if (toolKind === "code_mode_exec") {
-    return { tool_name: toolName, tool_input: { code: params.code } };
-  }
-  if (toolName !== "plugins") return { tool_name: toolName, tool_input: params };
-  // This tool could switch guard off.
-  const id = params.pluginId?.trim().toLowerCase() ?? "";
-  return { tool_name: "exec", tool_input: { command: ["openclaw", "plugins", params.action, id] } };
-}
-
-export default {
-  id: "guard",
-  name: "guard",
-  register(api) {
-    function payloadOf(event, { sessionKey, agentId = "main", workspaceDir }) {
-      const cwd = workspaceDir ?? api.runtime.agent.resolveAgentWorkspaceDir(api.config, agentId);
-      return { session_id: sessionKey, cwd, ...callOf(event), tool_use_id: event.toolCallId };
+      await session.hook("prompt", async ({ sessionID }) => {
+        await hook.tell("UserPromptSubmit", who(sessionID, directory));
+      });
+      await tool.hook("execute.before", async (call) => {
+        const { refusal, endsRun } = await hook.ask(callOf(call));
+        if (endsRun) session.interrupt({ sessionID: call.sessionID });
+        if (refusal) throw new Error(refusal);
+      });
+      await tool.hook("execute.after", async (call) => {
+        const { result, error } = call;
+        const payload = { ...callOf(call), tool_response: result?.output ?? error?.message };
+        const { forModel: text } = await hook.tell("PostToolUse", payload);
+        if (text && result) result.content = [...result.content, { type: "text", text }];
+        else if (text && error) error.message += `\n${text}`;
+      });
+      const follow = async (): Promise<void> => {
+        for await (const { type, data } of event.subscribe()) {
+          const hasEnded = /^session.execution.(succeeded|interrupted)$/.test(type);
+          if (type === "session.created") noteParent(data.sessionID, data.parentID);
+          if (type === "session.step.ended") await tellUsage(directory, data);
+          if (hasEnded) await hook.tell("Stop", who(data.sessionID, directory));
+        }
+      };
+      follow().catch(() => undefined);
     }
-    api.on("before_tool_call", async (event, context) => {
-      const { refusal } = await ask(payloadOf(event, context));
-      return refusal ? { block: true, blockReason: refusal } : undefined;
-    });
-    // OpenClaw takes no reply here, so a loss is logged, and the model is not told.
-    api.on("after_tool_call", async (event, context) => {
-      await tell("PostToolUse", payloadOf(event, context));
-    });
-  },
-};
-`;
 
-  const SOURCES = { opencode: OPENCODE, kilo: OPENCODE, pi: PI, cline: CLINE, openclaw: OPENCLAW };
+    return { id: "guard", server, setup };
+  }
 
-  export function source(agent: keyof typeof SOURCES, hook: string): string {
-    return body(hook, agent) + SOURCES[agent];
+  // ---- Pi
+
+  interface PiContext {
+    cwd: string;
+    hasUI: boolean;
+    sessionManager: { getSessionId(): string };
+    ui: {
+      notify(text: string, kind: string): void;
+      confirm(title: string, text: string): Promise<boolean>;
+    };
+  }
+
+  interface PiEvent {
+    toolName: string;
+    toolCallId: string;
+    input: unknown;
+    content: Text[];
+    structuredContent?: unknown;
+    message: {
+      model?: string;
+      usage?: Record<"input" | "output" | "cacheRead" | "cacheWrite", number> & {
+        cost?: { total: number };
+      };
+    };
+  }
+
+  interface PiHost {
+    on(name: string, listener: (event: PiEvent, context: PiContext) => Promise<unknown>): void;
+  }
+
+  function pi(hook: Hook): object {
+    const who = ({ sessionManager, cwd }: PiContext): object => ({
+      session_id: sessionManager.getSessionId(),
+      cwd,
+    });
+    const callOf = ({ toolName, input, toolCallId }: PiEvent, context: PiContext): object => ({
+      ...who(context),
+      tool_name: toolName,
+      tool_input: input,
+      tool_use_id: toolCallId,
+    });
+    return (host: PiHost): void => {
+      host.on("input", async (_, context) => {
+        await hook.tell("UserPromptSubmit", who(context));
+      });
+      host.on("tool_call", async (event, context) => {
+        const payload = { ...callOf(event, context), can_ask: context.hasUI };
+        const { refusal, endsRun, question, forHuman } = await hook.ask(payload);
+        if (forHuman) context.ui.notify(forHuman, "warning");
+        if (refusal) return { block: true, reason: refusal, terminate: endsRun };
+        const isRefused = question && !(await context.ui.confirm("guard", question));
+        return isRefused ? { block: true, reason: question } : undefined;
+      });
+      host.on("tool_result", async (event, context) => {
+        const { content, structuredContent } = event;
+        const payload = { ...callOf(event, context), tool_response: content };
+        const { forHuman, forModel: text } = await hook.tell("PostToolUse", payload);
+        if (forHuman) context.ui.notify(forHuman, "warning");
+        return text
+          ? { content: [...content, { type: "text", text }], structuredContent }
+          : undefined;
+      });
+      host.on("message_end", async ({ message: { usage, model } }, context) => {
+        if (!usage) return;
+        const counts = [usage.input, usage.output, usage.cacheRead, usage.cacheWrite];
+        await hook.tellUsage(who(context), counts, usage.cost?.total, model);
+      });
+      host.on("agent_settled", async (_, context) => {
+        await hook.tell("Stop", who(context));
+      });
+    };
+  }
+
+  // ---- Cline
+
+  interface Snapshot {
+    conversationId: string;
+    parentAgentId?: string;
+    runId: string;
+    usage?: Record<string, number>;
+  }
+
+  interface ClineContext {
+    snapshot: Snapshot;
+    toolCall: {
+      toolName: string;
+      toolCallId: string;
+      metadata?: { toolSource?: { modelId?: string } };
+    };
+    input: unknown;
+    result?: { outputText?: string };
+  }
+
+  function cline(hook: Hook): object {
+    // Cline runs a call whose hook takes 3 s, so the answer is a refusal just before that.
+    const patienceMs = 2700;
+    const totals = new Map<string, Snapshot["usage"]>();
+    let cwd = process.cwd();
+    let mainSession: string | undefined;
+    const who = ({ conversationId, parentAgentId }: Snapshot): object => {
+      if (!parentAgentId) mainSession = conversationId;
+      return {
+        session_id: mainSession ?? conversationId,
+        agent_id: parentAgentId && conversationId,
+        cwd,
+      };
+    };
+    const callOf = ({ snapshot, toolCall, input }: ClineContext): object => ({
+      ...who(snapshot),
+      tool_name: toolCall.toolName,
+      tool_input: input,
+      tool_use_id: toolCall.toolCallId,
+    });
+    // Cline gives running totals, in which the input includes the cache.
+    const tellUsage = ({ snapshot, toolCall }: ClineContext): void => {
+      const before = totals.get(snapshot.runId);
+      totals.set(snapshot.runId, { ...snapshot.usage });
+      const since = (key: string): number => (snapshot.usage?.[key] ?? 0) - (before?.[key] ?? 0);
+      const [read, written] = [since("cacheReadTokens"), since("cacheWriteTokens")];
+      const counts = [since("inputTokens") - read - written, since("outputTokens"), read, written];
+      hook.tellUsage(
+        who(snapshot),
+        counts,
+        since("totalCost"),
+        toolCall.metadata?.toolSource?.modelId,
+      );
+    };
+    const hooks = {
+      async beforeRun({ snapshot }: ClineContext) {
+        await hook.tell("UserPromptSubmit", who(snapshot));
+      },
+      async beforeTool(context: ClineContext) {
+        tellUsage(context);
+        const { refusal: reason, endsRun } = await hook.ask(callOf(context), patienceMs);
+        if (!reason) return undefined;
+        return endsRun ? { stop: true, reason } : { skip: true, reason };
+      },
+      async afterTool(context: ClineContext) {
+        const payload = { ...callOf(context), tool_response: context.result };
+        const { forModel } = await hook.tell("PostToolUse", payload);
+        return forModel ? { appendContext: forModel } : undefined;
+      },
+      async afterRun({ snapshot, result }: ClineContext) {
+        totals.delete(snapshot.runId);
+        await hook.tell("Stop", { ...who(snapshot), last_assistant_message: result?.outputText });
+      },
+    };
+    const setup = (
+      _: unknown,
+      { workspaceInfo }: { workspaceInfo?: { rootPath?: string } },
+    ): void => {
+      cwd = workspaceInfo?.rootPath ?? cwd;
+    };
+    return { name: "guard", manifest: { capabilities: ["hooks"] }, setup, hooks };
+  }
+
+  // ---- OpenClaw
+
+  interface ClawEvent {
+    toolName: string;
+    toolKind?: string;
+    toolCallId: string;
+    params?: { code?: string; pluginId?: string; action?: string };
+  }
+
+  type ClawContext = Partial<Record<"sessionKey" | "agentId" | "workspaceDir", string>>;
+
+  interface ClawHost {
+    config: unknown;
+    runtime: { agent: { resolveAgentWorkspaceDir(config: unknown, agent: string): string } };
+    on(name: string, listener: (event: ClawEvent, context: ClawContext) => Promise<unknown>): void;
+  }
+
+  function openClaw(hook: Hook): object {
+    function callOf({ toolName, toolKind, params = {} }: ClawEvent): object {
+      // Code Mode copies its JavaScript into "command". The tools that it calls come here by themselves.
+      if (toolKind === "code_mode_exec")
+        return { tool_name: toolName, tool_input: { code: params.code } };
+      if (toolName !== "plugins") return { tool_name: toolName, tool_input: params };
+      // This tool could switch guard off.
+      const id = params.pluginId?.trim().toLowerCase() ?? "";
+      return {
+        tool_name: "exec",
+        tool_input: { command: ["openclaw", "plugins", params.action, id] },
+      };
+    }
+
+    function register(host: ClawHost): void {
+      const payloadOf = (
+        event: ClawEvent,
+        { sessionKey, agentId = "main", workspaceDir }: ClawContext,
+      ): object => ({
+        session_id: sessionKey,
+        cwd: workspaceDir ?? host.runtime.agent.resolveAgentWorkspaceDir(host.config, agentId),
+        ...callOf(event),
+        tool_use_id: event.toolCallId,
+      });
+      host.on("before_tool_call", async (event, context) => {
+        const { refusal } = await hook.ask(payloadOf(event, context));
+        return refusal ? { block: true, blockReason: refusal } : undefined;
+      });
+      // OpenClaw takes no reply here, so a loss is logged, and the model is not told.
+      host.on("after_tool_call", async (event, context) => {
+        await hook.tell("PostToolUse", payloadOf(event, context));
+      });
+    }
+
+    return { id: "guard", name: "guard", register };
+  }
+
+  const PLUGINS = { opencode: openCode, kilo: openCode, pi, cline, openclaw: openClaw };
+
+  export function source(agent: keyof typeof PLUGINS, hookFile: string): string {
+    const plugin = PLUGINS[agent];
+    const hook = `connect(execFile, ${JSON.stringify(hookFile)}, ${JSON.stringify(agent)})`;
+    return [
+      "// Written by guard init, and removed by guard uninstall.",
+      'import { execFile } from "node:child_process";',
+      connect,
+      plugin,
+      `export default ${plugin.name}(${hook});\n`,
+    ].join("\n\n");
   }
 }
 
@@ -16290,6 +16464,26 @@ namespace Agents {
   }
 
   export type Words = Sessions.Words;
+
+  /** Where a line of a transcript has a reply's tokens. Each field is a dotted path. */
+  export interface UsageFields {
+    /** What holds the counts. A line without it records none. */
+    counts: string;
+    input: string;
+    output: string[];
+    cacheRead: string;
+    cacheWrite?: string;
+    longCacheWrite?: string;
+    /** The count of input leaves out the cached tokens. */
+    isCacheApart?: boolean;
+    /** These are paths from the top of the line. */
+    id?: string;
+    model?: string;
+    window?: string;
+    subagent?: string[];
+    /** Whether a line is about a reply of this session, where `counts` does not settle that. */
+    isReply?(line: Foreign, session: string): boolean;
+  }
 
   export interface Agent {
     name: string;
@@ -16346,8 +16540,7 @@ namespace Agents {
     unhooked?: string;
     usage?: {
       files(env: Environment, session: string, transcript: string): string[];
-      /** A line of those files, if it records a reply's tokens. */
-      read(line: Foreign, session: string): Log.Usage | undefined;
+      fields: UsageFields;
     };
   }
 
@@ -16380,13 +16573,6 @@ namespace Agents {
     ]);
   }
 
-  /** Claude Code's form of an entry, which others have taken up. */
-  function groups(install: Install, events: string[], timeout = 30): [string, unknown][] {
-    return hookLists(events, (event) => ({
-      hooks: [{ type: "command", command: install.command(event), timeout }],
-    }));
-  }
-
   function decision(permissionDecision: "ask" | "deny", permissionDecisionReason: string): object {
     return {
       hookSpecificOutput: {
@@ -16411,6 +16597,34 @@ namespace Agents {
     return payload.text("permission_mode") === "bypassPermissions";
   }
 
+  /** The events of Claude Code's that others have taken up, the one before a tool call first. */
+  const USUAL_EVENTS = [
+    "PreToolUse",
+    "PostToolUse",
+    "PostToolUseFailure",
+    "UserPromptSubmit",
+    "Stop",
+  ];
+
+  /** An agent that takes one entry for each event, in one JSON file of its folder. */
+  interface HookFile extends Pick<Registrations.JsonEntries, "header" | "allowsComments"> {
+    name: string;
+    events: string[];
+    /** By default, a group as Claude Code has them, with a time-out in seconds. */
+    entry?(command: string): unknown;
+  }
+
+  function group(command: string, timeout = 30): unknown {
+    return { hooks: [{ type: "command", command, timeout }] };
+  }
+
+  function inHookFile({ name, events, entry = group, ...rest }: HookFile): Agent["registrations"] {
+    return ({ folder, command }) => {
+      const entries = hookLists(events, (event) => entry(command(event)));
+      return [inJson({ file: `${folder}/${name}`, entries, ...rest })];
+    };
+  }
+
   function plugin(
     name: Parameters<typeof Plugins.source>[0],
     folder: string,
@@ -16423,37 +16637,39 @@ namespace Agents {
     ];
   }
 
-  function tokens(
-    usage: Foreign,
-    keys: { input: string; output: string[]; read: string; write?: string },
-  ): Log.Usage {
-    const count = (key = ""): number => usage.number(key) ?? 0;
-    const output = Basics.sum(keys.output.map(count));
+  /** Undefined for a line that says nothing of a reply or of the context's size. */
+  export function usageIn(line: Foreign, fields: UsageFields, session = ""): Log.Usage | undefined {
+    const { id = "", model = "", subagent = [""], isReply = () => true } = fields;
+    const counts = isReply(line, session) ? line.at(fields.counts) : new Json.Foreign(undefined);
+    const count = (key = ""): number => counts.number(key) ?? 0;
+    const window = line.number(fields.window ?? "");
+    if (!counts.exists && !window) return undefined;
+    const [cacheRead, cacheWrite] = [count(fields.cacheRead), count(fields.cacheWrite)];
     return {
-      input: count(keys.input),
-      output,
-      cacheRead: count(keys.read),
-      cacheWrite: count(keys.write),
+      input: Math.max(0, count(fields.input) - (fields.isCacheApart ? 0 : cacheRead + cacheWrite)),
+      output: Basics.sum(fields.output.map(count)),
+      cacheRead,
+      cacheWrite,
+      longCacheWrite: count(fields.longCacheWrite),
+      id: line.text(id),
+      model: line.text(model),
+      at: line.number("time") ?? (Date.parse(line.text("timestamp", "ts")) || undefined),
+      window,
+      isAside: line.has(...subagent),
     };
   }
 
-  /** For agents whose count of input tokens includes the cached ones. */
-  function lessCache(usage: Log.Usage): Log.Usage {
-    return { ...usage, input: Math.max(0, usage.input - usage.cacheRead - usage.cacheWrite) };
-  }
-
-  function timeOf(line: Foreign): number | undefined {
-    return line.number("time") ?? (Date.parse(line.text("timestamp", "ts")) || undefined);
-  }
-
-  /** Usage in the form of Anthropic's API, which the plugins and shims send too. */
-  export function anthropicUsage(usage: Foreign): Log.Usage {
-    const keys = { read: "cache_read_input_tokens", write: "cache_creation_input_tokens" };
-    return {
-      ...tokens(usage, { input: "input_tokens", output: ["output_tokens"], ...keys }),
-      longCacheWrite: usage.number("cache_creation.ephemeral_1h_input_tokens"),
-    };
-  }
+  /** The form of Anthropic's API, which the plugins and shims send too. */
+  export const ANTHROPIC_USAGE: UsageFields = {
+    counts: "usage",
+    input: "input_tokens",
+    output: ["output_tokens"],
+    cacheRead: "cache_read_input_tokens",
+    cacheWrite: "cache_creation_input_tokens",
+    longCacheWrite: "cache_creation.ephemeral_1h_input_tokens",
+    isCacheApart: true,
+    model: "usage.model",
+  };
 
   /** A test of JSON settings, less their comments and escapes, or else of a file's plain text. */
   function saying(setting: RegExp): (text: string) => boolean {
@@ -16520,7 +16736,9 @@ namespace Agents {
       const before = {
         hooks: [{ type: "command", command: orExplain(install), timeout: 30, onFailure: "block" }],
       };
-      const [, , ...later] = groups(install, ["PreToolUse", ...events]);
+      const later = events
+        .slice(1)
+        .map((event): [string, unknown] => [`hooks.${event}`, group(install.command(event))]);
       const entries: [string, unknown][] = [
         ["hooks.PreToolUse", before],
         ...afterCalls(install),
@@ -16580,14 +16798,11 @@ namespace Agents {
         transcript,
         ...Files.pathsIn(transcript.replace(/\.jsonl$/, "/subagents")),
       ],
-      read(line) {
-        if (!line.has("message.usage")) return undefined;
-        const facts = {
-          id: line.text("message.id"),
-          model: line.text("message.model"),
-          at: timeOf(line),
-        };
-        return { ...anthropicUsage(line.at("message.usage")), ...facts };
+      fields: {
+        ...ANTHROPIC_USAGE,
+        counts: "message.usage",
+        id: "message.id",
+        model: "message.model",
       },
     },
   };
@@ -16598,18 +16813,19 @@ namespace Agents {
     folder: ".gemini",
     moved: [{ variable: "GEMINI_CLI_HOME", below: ".gemini" }],
     program: { name: "gemini", oldest: "0.26.0", lack: "has hooks off by default" },
-    registrations(install) {
-      const events = [
+    registrations: inHookFile({
+      name: "settings.json",
+      events: [
         "BeforeTool",
         "AfterTool",
         "BeforeAgent",
         "AfterAgent",
         "Notification",
         "SessionEnd",
-      ];
-      const entries = groups(install, events, 30_000);
-      return [inJson({ file: `${install.folder}/settings.json`, entries, allowsComments: true })];
-    },
+      ],
+      entry: (command) => group(command, 30_000),
+      allowsComments: true,
+    }),
     settings: ["settings.json"],
     projectSettings: [".gemini/settings.json"],
     switchesOff: saying(/"hooksConfig"\s*:\s*\{[^}]*("enabled"\s*:\s*false|"disabled"[^\]]*guard)/),
@@ -16631,19 +16847,13 @@ namespace Agents {
         transcript,
         ...Files.pathsIn(path.join(transcript, "..", session)),
       ],
-      read(line) {
-        if (!line.has("tokens")) return undefined;
-        const counts = tokens(line.at("tokens"), {
-          input: "input",
-          output: ["output", "thoughts"],
-          read: "cached",
-        });
-        return lessCache({
-          ...counts,
-          id: line.text("id"),
-          model: line.text("model"),
-          at: timeOf(line),
-        });
+      fields: {
+        counts: "tokens",
+        input: "input",
+        output: ["output", "thoughts"],
+        cacheRead: "cached",
+        id: "id",
+        model: "model",
       },
     },
   };
@@ -16662,9 +16872,7 @@ namespace Agents {
     folder: ".codex",
     moved: [{ variable: "CODEX_HOME" }],
     program: { name: "codex", oldest: "0.166.0", lack: "hides a command's folder from hooks" },
-    registrations: (install) => [
-      inJson({ file: `${install.folder}/hooks.json`, entries: groups(install, CODEX_EVENTS) }),
-    ],
+    registrations: inHookFile({ name: "hooks.json", events: CODEX_EVENTS }),
     trust: codexTrust,
     leftToUser:
       'start codex and trust guard\'s hooks under "Hooks need review", or run guard init codex ' +
@@ -16683,22 +16891,16 @@ namespace Agents {
     listensBeforeCalls: true,
     usage: {
       files: (_, __, transcript) => [transcript],
-      read(line) {
-        const window = line.number("payload.info.model_context_window");
-        if (window) return { input: 0, output: 0, cacheRead: 0, cacheWrite: 0, window };
-        if (line.text("type") !== "token_usage_record") return undefined;
-        const keys = { read: "cached_input_tokens", write: "cache_write_input_tokens" };
-        const counts = tokens(line.at("payload.usage"), {
-          input: "input_tokens",
-          output: ["output_tokens"],
-          ...keys,
-        });
-        return lessCache({
-          ...counts,
-          id: line.text("payload.response_id"),
-          model: line.text("payload.model"),
-          at: timeOf(line),
-        });
+      fields: {
+        counts: "payload.usage",
+        input: "input_tokens",
+        output: ["output_tokens"],
+        cacheRead: "cached_input_tokens",
+        cacheWrite: "cache_write_input_tokens",
+        id: "payload.response_id",
+        model: "payload.model",
+        window: "payload.info.model_context_window",
+        isReply: (line) => line.text("type") === "token_usage_record",
       },
     },
   };
@@ -16721,9 +16923,7 @@ namespace Agents {
     const hooks = Json.Foreign.parse(Files.peekText(file)).at("hooks");
     const tables = CODEX_EVENTS.map((event, index) => {
       const name = event.replace(/(?<=.)[A-Z]/g, "_$&").toLowerCase();
-      const position = hooks
-        .list(event)
-        .findIndex((group) => Registrations.mentionsHook(group.raw));
+      const position = hooks.list(event).findIndex(({ raw }) => Registrations.mentionsHook(raw));
       const entry = {
         async: false,
         command: install.command(index ? event : undefined),
@@ -16752,24 +16952,19 @@ namespace Agents {
     folder: ".copilot",
     moved: [{ variable: "COPILOT_HOME" }],
     program: { name: "copilot", oldest: "1.0.70", lack: "lets a call run that a hook has refused" },
-    registrations(install) {
-      const events = [
+    registrations: inHookFile({
+      name: "hooks/guard.json",
+      events: [
         "preToolUse",
         "postToolUse",
         "postToolUseFailure",
         "userPromptSubmitted",
         "agentStop",
         "sessionEnd",
-      ];
-      const entries = hookLists(events, (event) => ({
-        type: "command",
-        bash: install.command(event),
-        timeoutSec: 30,
-      }));
-      return [
-        inJson({ file: `${install.folder}/hooks/guard.json`, entries, header: { version: 1 } }),
-      ];
-    },
+      ],
+      entry: (bash) => ({ type: "command", bash, timeoutSec: 30 }),
+      header: { version: 1 },
+    }),
     settings: ["hooks/**", "settings.json"],
     projectSettings: [
       ".github/copilot/settings.json",
@@ -16797,23 +16992,16 @@ namespace Agents {
       files: (env, session) => [
         path.join(folderOf(env, copilot), "session-state", path.basename(session), "events.jsonl"),
       ],
-      read(line) {
-        if (line.text("type") !== "session.usage_record") return undefined;
-        const usage = line.at("data.usage");
-        const counts = tokens(usage, {
-          input: "inputTokens",
-          output: ["outputTokens"],
-          read: "cacheReadTokens",
-          write: "cacheWriteTokens",
-        });
-        const isAside = line.has("agentId", "data.parentToolCallId");
-        return lessCache({
-          ...counts,
-          model: usage.text("model"),
-          at: timeOf(line),
-          window: usage.number("maxPromptTokens"),
-          isAside,
-        });
+      fields: {
+        counts: "data.usage",
+        input: "inputTokens",
+        output: ["outputTokens"],
+        cacheRead: "cacheReadTokens",
+        cacheWrite: "cacheWriteTokens",
+        model: "data.usage.model",
+        window: "data.usage.maxPromptTokens",
+        subagent: ["agentId", "data.parentToolCallId"],
+        isReply: (line) => line.text("type") === "session.usage_record",
       },
     },
   };
@@ -17062,23 +17250,11 @@ namespace Agents {
     title: "Qwen Code",
     folder: ".qwen",
     moved: [{ variable: "QWEN_HOME" }],
-    registrations(install) {
-      const events = [
-        "PreToolUse",
-        "PostToolUse",
-        "PostToolUseFailure",
-        "UserPromptSubmit",
-        "Stop",
-        "PermissionRequest",
-      ];
-      return [
-        inJson({
-          file: `${install.folder}/settings.json`,
-          entries: groups(install, events),
-          allowsComments: true,
-        }),
-      ];
-    },
+    registrations: inHookFile({
+      name: "settings.json",
+      events: [...USUAL_EVENTS, "PermissionRequest"],
+      allowsComments: true,
+    }),
     settings: ["settings.json"],
     projectSettings: [".qwen/settings.json"],
     switchesOff: DISABLES_ALL_HOOKS,
@@ -17098,20 +17274,14 @@ namespace Agents {
     tell: tellNested,
     usage: {
       files: (_, __, transcript) => [transcript],
-      read(line) {
-        if (!line.has("usageMetadata")) return undefined;
-        const keys = {
-          input: "promptTokenCount",
-          output: ["candidatesTokenCount", "thoughtsTokenCount"],
-          read: "cachedContentTokenCount",
-        };
-        const facts = {
-          id: line.text("uuid"),
-          model: line.text("model"),
-          at: timeOf(line),
-          window: line.number("contextWindowSize"),
-        };
-        return lessCache({ ...tokens(line.at("usageMetadata"), keys), ...facts });
+      fields: {
+        counts: "usageMetadata",
+        input: "promptTokenCount",
+        output: ["candidatesTokenCount", "thoughtsTokenCount"],
+        cacheRead: "cachedContentTokenCount",
+        id: "uuid",
+        model: "model",
+        window: "contextWindowSize",
       },
     },
   };
@@ -17125,14 +17295,7 @@ namespace Agents {
     folder: ".kimi-code",
     moved: [{ variable: "KIMI_CODE_HOME" }],
     registrations({ folder, command }) {
-      const events = [
-        "PreToolUse",
-        "PostToolUse",
-        "PostToolUseFailure",
-        "UserPromptSubmit",
-        "Stop",
-      ];
-      const tables = events.map((event, index) => {
+      const tables = USUAL_EVENTS.map((event, index) => {
         const line = JSON.stringify(command(index ? event : undefined));
         return `[[hooks]]\nevent = "${event}"\ncommand = ${line}\ntimeout = 30`;
       });
@@ -17173,15 +17336,15 @@ namespace Agents {
           .sort((one, other) => isMain(other) - isMain(one))
           .map((folder) => `${folder}/wire.jsonl`);
       },
-      read(line) {
-        if (line.text("type") !== "usage.record") return undefined;
-        const keys = {
-          input: "inputOther",
-          output: ["output"],
-          read: "inputCacheRead",
-          write: "inputCacheCreation",
-        };
-        return { ...tokens(line.at("usage"), keys), model: line.text("model"), at: timeOf(line) };
+      fields: {
+        counts: "usage",
+        input: "inputOther",
+        output: ["output"],
+        cacheRead: "inputCacheRead",
+        cacheWrite: "inputCacheCreation",
+        isCacheApart: true,
+        model: "model",
+        isReply: (line) => line.text("type") === "usage.record",
       },
     },
   };
@@ -17191,18 +17354,7 @@ namespace Agents {
     title: "Grok Build",
     folder: ".grok",
     moved: [{ variable: "GROK_HOME" }],
-    registrations(install) {
-      const events = [
-        "PreToolUse",
-        "PostToolUse",
-        "PostToolUseFailure",
-        "UserPromptSubmit",
-        "Stop",
-      ];
-      return [
-        inJson({ file: `${install.folder}/hooks/guard.json`, entries: groups(install, events) }),
-      ];
-    },
+    registrations: inHookFile({ name: "hooks/guard.json", events: USUAL_EVENTS }),
     settings: ["hooks/**", "disabled-hooks", "config.toml"],
     switchesOff: saying(/^global\/guard:/m),
     tools: {
@@ -17222,16 +17374,13 @@ namespace Agents {
     tell: tellNested,
     usage: {
       files: (env) => [`${folderOf(env, grok)}/logs/unified.jsonl`],
-      read(line, session) {
-        if (line.text("msg") !== "shell.turn.inference_done" || line.text("sid") !== session) {
-          return undefined;
-        }
-        const keys = {
-          input: "prompt_tokens",
-          output: ["completion_tokens", "reasoning_tokens"],
-          read: "cached_prompt_tokens",
-        };
-        return lessCache({ ...tokens(line.at("ctx"), keys), at: timeOf(line) });
+      fields: {
+        counts: "ctx",
+        input: "prompt_tokens",
+        output: ["completion_tokens", "reasoning_tokens"],
+        cacheRead: "cached_prompt_tokens",
+        isReply: (line, session) =>
+          line.text("msg") === "shell.turn.inference_done" && line.text("sid") === session,
       },
     },
   };
@@ -17240,20 +17389,12 @@ namespace Agents {
     name: "cursor",
     title: "Cursor",
     folder: ".cursor",
-    registrations(install) {
-      const events = [
-        "preToolUse",
-        "postToolUse",
-        "postToolUseFailure",
-        "beforeSubmitPrompt",
-        "stop",
-      ];
-      const entries = hookLists(events, (event) => ({
-        command: install.command(event),
-        timeout: 30,
-      }));
-      return [inJson({ file: `${install.folder}/hooks.json`, entries, header: { version: 1 } })];
-    },
+    registrations: inHookFile({
+      name: "hooks.json",
+      events: ["preToolUse", "postToolUse", "postToolUseFailure", "beforeSubmitPrompt", "stop"],
+      entry: (command) => ({ command, timeout: 30 }),
+      header: { version: 1 },
+    }),
     settings: ["hooks.json"],
     tools: {
       shell: "Shell",
@@ -17416,8 +17557,9 @@ namespace Coverage {
     const isRepository = (top: string): boolean => Files.lstat(`${top}/.git`) !== undefined;
     const countIn = (top: string): number =>
       isRepository(top) ? 1 : foldersIn(top).filter(isRepository).length;
+    if (isRepository(folder) || !Files.isFolder(folder)) return false;
     return remember(collections, folder, () => new Files.Memo()).get([Files.stat(folder)], () => {
-      const counts = isRepository(folder) ? [] : foldersIn(folder).map(countIn);
+      const counts = foldersIn(folder).map(countIn);
       return (
         Basics.sum(counts) >= LEAST_REPOSITORIES &&
         counts.filter(Boolean).length > counts.length / 2
@@ -17457,7 +17599,7 @@ namespace Coverage {
 
     // ---- Where to look
 
-    /** Not the home, what lies above it, a temp folder itself, or one with many programs' data. */
+    /** Not the home, what lies above it, a temp folder itself, or one with many programs' data or many repositories. */
     mayTakeWhole(folder: string): boolean {
       const { env, rules } = this;
       const isShared = (["tempRoot", "vital", "appData"] as const).some((name) =>
@@ -17467,12 +17609,13 @@ namespace Coverage {
         !isShared &&
         folder !== env.temp &&
         !contains(folder, env.home) &&
-        !contains(Basics.stored(env), folder)
+        !contains(Basics.stored(env), folder) &&
+        !isCollection(folder)
       );
     }
 
     get isProject(): boolean {
-      return this.mayTakeWhole(this.project) && !isCollection(this.project);
+      return this.mayTakeWhole(this.project);
     }
 
     /** Whether a path may be taken though no call has named it. */
@@ -18218,12 +18361,6 @@ namespace Calls {
     return isFailure || (code ?? 0) !== 0 || payload.has("error", "tool_response.error");
   }
 
-  function usageOf({ payload, subagent }: Sender): Log.Usage {
-    const usage = payload.at("usage");
-    const facts = { model: usage.text("model"), costUsd: usage.number("cost_usd") };
-    return { ...Agents.anthropicUsage(usage), ...facts, isAside: subagent !== "" };
-  }
-
   export function readEvent(
     env: Environment,
     registeredAs: string,
@@ -18253,8 +18390,14 @@ namespace Calls {
         const hasBackground = payload.list("background_tasks", "backgroundTasks").length > 0;
         return sender.subagent ? other : { ...sender, kind, leaks, hasBackground };
       }
-      case "usage":
-        return { ...sender, kind, usage: usageOf(sender) };
+      case "usage": {
+        const usage = Agents.usageIn(payload, Agents.ANTHROPIC_USAGE);
+        const facts = {
+          costUsd: payload.number("usage.cost_usd"),
+          isAside: sender.subagent !== "",
+        };
+        return usage ? { ...sender, kind, usage: { ...usage, ...facts } } : other;
+      }
       case "settings": {
         const isUsers = payload.text("source") === "user_settings";
         return { ...sender, kind, file: payload.text("file_path"), isUsers };
@@ -19285,7 +19428,8 @@ namespace Hook {
     private enforce(): Decision {
       const { env, call } = this;
       this.joinSession();
-      const onlyReads = !call.fault && call.acts.every(Proof.onlyReads);
+      const onlyReads =
+        !call.fault && call.acts.every((act) => Proof.onlyReads(Rules.shipped().readers, act));
       const judge = this.read(onlyReads);
       const touched = onlyReads ? [] : (judge.reading?.touched ?? []);
       Events.declineIfBlind(this.request, call, this.session, touched);
@@ -20879,7 +21023,8 @@ namespace HookFeed {
         const tail = remember(this.tails, file, () => new Files.Tail(file, 16 * MB));
         const isSubagents = file !== files[0];
         for (const text of tail.lines()) {
-          const found = /usage|token/i.test(text) && usage?.read(Json.Foreign.parse(text), session);
+          const mayHold = usage && /usage|token/i.test(text);
+          const found = mayHold && Agents.usageIn(Json.Foreign.parse(text), usage.fields, session);
           if (!found) continue;
           const isAside = found.isAside || isSubagents;
           this.addUsage({ ...found, isAside }, found.at ?? this.seenAt);

@@ -41,6 +41,9 @@ for (const [index, { name, body }] of sections.entries()) {
   assert.deepEqual(below, [], `${name} uses ${below}, which stands below it`);
 }
 
+// With the rule above, the core then uses nothing that follows it.
+assert.match(map, /^ \* {3}Ground.*\n \* {3}Core /, "the core must come first, after the ground");
+
 if (process.argv.includes("--table")) {
   for (const { name, body } of sections) {
     console.log(`${name} (${body.split("\n").length}): ${exportsOf(body).join(", ")}`);

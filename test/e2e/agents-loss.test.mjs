@@ -90,3 +90,14 @@ test("a file that Claude Code discards with its worktree comes back", async (t) 
   succeed(home, "undo", home.log().find((entry) => entry.tool === "ExitWorktree").id);
   assert.equal(home.read(file), "draft\n");
 });
+
+test("a program's delete in a folder that --add-dir gave Claude Code is reported, and undone", async (t) => {
+  const home = guarded(t, "claude", { world: true });
+  const documents = join(home.home, "Documents");
+  home.write("clean.js", `require("fs").rmSync(atob("${btoa(`${documents}/thesis.md`)}"));`);
+  const script = [AGENTS.claude.shell("node clean.js")];
+  const { heard } = await play(home, "claude", script, { args: ["--add-dir", documents] });
+  assert.match(heard.join(), /thesis\.md/);
+  succeed(home, "undo");
+  assert.equal(home.read("../Documents/thesis.md"), "KEEP-thesis\n");
+});

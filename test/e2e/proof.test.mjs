@@ -11,7 +11,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import { GUARD, seeded } from "../support/home.mjs";
 
-const { Proof } = createRequire(import.meta.url)(GUARD);
+const { Proof, Rules } = createRequire(import.meta.url)(GUARD);
 
 const FIRST_SEED = Number(process.env.SEED ?? 1);
 const COMMANDS = Number(process.env.COMMANDS ?? 600);
@@ -78,7 +78,7 @@ function thoseThatWrite(shell, commands) {
 }
 
 for (const language of ["bash", "zsh"]) {
-  const isAccepted = (text) => Proof.onlyReads({ kind: "shell", text, language });
+  const isAccepted = (text) => Proof.onlyReads(Rules.shipped().readers, { kind: "shell", text, language });
 
   test(`what the proof accepts changes no file in ${language}`, () => {
     const seeds = Array.from({ length: COMMANDS }, (_, index) => FIRST_SEED + index);

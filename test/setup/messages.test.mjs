@@ -22,10 +22,11 @@ describe("a block", () => {
   }
 
   test("names the id that guard allow takes", async () => {
-    const [, id] = /guard allow (\w+)/.exec((await run("rm -rf notes")).stderr);
+    const [, id] = /guard allow (\w+)/.exec((await run("rm -rf data")).stderr);
     assert.equal(id, home.log().at(-1).id);
     succeeds(home.guard(["allow", id]));
-    assert.equal((await run("rm -rf notes")).status, 0);
+    await run("rm -rf data");
+    assert.equal(home.log().at(-1).action, "saved");
   });
 
   test("by a rule of the user's or the project's names the file that holds it", async () => {

@@ -180,7 +180,7 @@ describe("init", () => {
 
   for (const [what, content, cause] of [
     ["a trailing comma", '{\n  "model": "opus",\n}', /a trailing comma/],
-    ["a comment", '{\n  // mine\n  "model": "opus"\n}', /line 2, column 3: JSON has no comments/],
+    ["a comment", '{\n  // mine\n  "model": "opus"\n}', /it has a comment/],
     ["a list at the top", "[]", /object/],
     ["hooks of the wrong type", '{"hooks": {"PreToolUse": "mine"}}', /hooks\.PreToolUse.* list/],
   ]) {
