@@ -12,16 +12,16 @@
  *   Ground        Basics, Files, Json, Globs
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
  *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep, Values, Reader, Proof
- *   Settings      JsonText, Rules, Settings, Masks
+ *   Settings      JsonText, Rules, Config, Masks
  *   Reading       Variables, Expansion, Arguments, Verbs, Effects, Walker, Builtins, Programs,
  *                 Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
- *   Deciding      Matcher, Commits, Inventory, Generated, Losses, Migration, Processes, Stakes,
+ *   Deciding      Matcher, Commits, Inventory, Generated, Losses, Migration, Processes, Risks,
  *                 Verdict
  *   Answering     Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
- *                 Calls, Replies, Judging, Saving, Events, Hook
+ *                 Calls, Replies, Judging, Covering, Events, Hook
  *   Watching      Tasks, WebSockets, Prices, Runs, Messages, OpenClaw, HookFeed, LogFile,
  *                 HttpSource, WatchRules, WatchConfig, Systemd, Actions, Watchdog
- *   Telling       Patches, Stories
+ *   Telling       Patches, Timeline
  *   Running       Launcher, Threads, Server, Setup, Status
  *   Showing       Tallies, Markup, Rows, Cards, Pages, Frame, Dashboard
  *   Commands      Terminal, SetupCommands, RuleCommands, Moments, Restoring, HistoryCommands,
@@ -61,8 +61,6 @@ const load = {
   http: (): typeof import("node:http") => require("node:http"),
   https: (): typeof import("node:https") => require("node:https"),
   net: (): typeof import("node:net") => require("node:net"),
-  performance: (): typeof import("node:perf_hooks").performance =>
-    require("node:perf_hooks").performance,
   querystring: (): typeof import("node:querystring") => require("node:querystring"),
   readline: (): typeof import("node:readline/promises") => require("node:readline/promises"),
   threads: (): typeof import("node:worker_threads") => require("node:worker_threads"),
@@ -156,7 +154,7 @@ namespace Basics {
   }
 
   /** The result of `work`, or undefined if it fails in the way that the caller expects. */
-  export function unless<T>(expected: (error: unknown) => boolean, work: () => T): T | undefined {
+  export function catching<T>(expected: (error: unknown) => boolean, work: () => T): T | undefined {
     try {
       return work();
     } catch (error) {
@@ -165,7 +163,7 @@ namespace Basics {
     }
   }
 
-  /** A test for `unless`: an error with one of these codes. */
+  /** A test for `catching`: an error with one of these codes. */
   export function hasCode(...codes: string[]): (error: unknown) => boolean {
     return (error) => codes.includes(codeOf(error));
   }
@@ -187,7 +185,7 @@ namespace Basics {
   let timerEndsAt = Number.POSITIVE_INFINITY;
 
   /** Runs `work` under a timer that interrupts even a regular expression. */
-  export function within<T>(milliseconds: number, what: string, work: () => T): T {
+  export function withTimeout<T>(milliseconds: number, what: string, work: () => T): T {
     const outer = timerEndsAt;
     const endsAt = performance.now() + milliseconds;
     // A timer costs a thread, and one around this one would go off first.
@@ -322,8 +320,8 @@ namespace Basics {
   /** Whether a process of this user has that id. In a container, nobody may collect a dead one. */
   export function isAlive(pid: number): boolean {
     if (!Number.isInteger(pid) || pid <= 0) return false;
-    const exists = unless(hasCode("ESRCH", "EPERM"), () => process.kill(pid, 0)) ?? false;
-    const state = unless(isSystemError, () => fs.readFileSync(`/proc/${pid}/stat`, "utf8"));
+    const exists = catching(hasCode("ESRCH", "EPERM"), () => process.kill(pid, 0)) ?? false;
+    const state = catching(isSystemError, () => fs.readFileSync(`/proc/${pid}/stat`, "utf8"));
     return exists && !/\) Z [^)]*$/.test(state ?? "");
   }
 }
@@ -337,7 +335,7 @@ function demand(condition: unknown, complaint: string): asserts condition {
 
 /** Paths, whole writes, locks, and files of lines. */
 namespace Files {
-  const { MB, LIMIT, Refusal, atMost, hasCode, unless } = Basics;
+  const { MB, LIMIT, Refusal, atMost, hasCode, catching } = Basics;
 
   const isAbsent = hasCode(
     "ENOENT",
@@ -380,17 +378,19 @@ namespace Files {
 
   /** Follows links. Undefined if the file is absent, or guard may not look. */
   export function stat(file: string): fs.Stats | undefined {
-    return unless(isUnseen, () => fs.statSync(native(file), { throwIfNoEntry: false }));
+    return catching(isUnseen, () => fs.statSync(native(file), { throwIfNoEntry: false }));
   }
 
   /** Like `stat`, for a link itself. */
   export function lstat(file: string): fs.Stats | undefined {
-    return unless(isUnseen, () => fs.lstatSync(native(file), { throwIfNoEntry: false }));
+    return catching(isUnseen, () => fs.lstatSync(native(file), { throwIfNoEntry: false }));
   }
 
   /** Whether a folder on the way keeps guard from telling if the file exists. */
-  export function isHidden(file: string): boolean {
-    const looked = unless(isForbidden, () => [unless(isAbsent, () => fs.lstatSync(native(file)))]);
+  export function isUnreachable(file: string): boolean {
+    const looked = catching(isForbidden, () => [
+      catching(isAbsent, () => fs.lstatSync(native(file))),
+    ]);
     return looked === undefined;
   }
 
@@ -398,7 +398,9 @@ namespace Files {
   export function isInaccessible(file: string): boolean {
     const list = (): void =>
       isFolder(file) ? fs.opendirSync(native(file)).closeSync() : undefined;
-    return isHidden(file) || unless(isForbidden, () => [unless(isAbsent, list)]) === undefined;
+    return (
+      isUnreachable(file) || catching(isForbidden, () => [catching(isAbsent, list)]) === undefined
+    );
   }
 
   export function isFolder(file: string): boolean {
@@ -407,13 +409,13 @@ namespace Files {
 
   export function linkTarget(file: string): string | undefined {
     if (!lstat(file)?.isSymbolicLink()) return undefined;
-    const bytes = unless(isUnseen, () => fs.readlinkSync(native(file), "buffer"));
+    const bytes = catching(isUnseen, () => fs.readlinkSync(native(file), "buffer"));
     return bytes && decode(bytes);
   }
 
   /** With links resolved, if the file exists. */
   export function realPath(file: string): string {
-    const bytes = unless(isUnseen, () => fs.realpathSync.native(native(file), "buffer"));
+    const bytes = catching(isUnseen, () => fs.realpathSync.native(native(file), "buffer"));
     return bytes ? decode(bytes) : path.resolve(file);
   }
 
@@ -438,7 +440,7 @@ namespace Files {
 
   /** A folder's children: none if it is absent, and undefined if guard may not read it. */
   export function children(folder: string): Child[] | undefined {
-    return unless(isForbidden, () => unless(isAbsent, () => entriesOf(folder)) ?? []);
+    return catching(isForbidden, () => catching(isAbsent, () => entriesOf(folder)) ?? []);
   }
 
   /** The paths of a folder's children, where an unreadable folder may count as empty. */
@@ -448,7 +450,9 @@ namespace Files {
 
   /** Like `pathsIn`, but it throws if the folder is there and cannot be read. */
   export function allPathsIn(folder: string): string[] {
-    return (unless(isAbsent, () => entriesOf(folder)) ?? []).map(({ name }) => join(folder, name));
+    return (catching(isAbsent, () => entriesOf(folder)) ?? []).map(({ name }) =>
+      join(folder, name),
+    );
   }
 
   /** `path.join` for a clean folder and one name, without the cost of normalising. */
@@ -546,7 +550,7 @@ namespace Files {
         return [[file, `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`]];
       });
     const others = ids.filter((pid) => pid > 0 && pid !== process.pid);
-    return others.flatMap((pid) => unless(Basics.isSystemError, () => writtenBy(pid)) ?? []);
+    return others.flatMap((pid) => catching(Basics.isSystemError, () => writtenBy(pid)) ?? []);
   }
 
   /** Each line starts with a letter: p for a process, c its command, a a file's access, n its name. */
@@ -603,13 +607,13 @@ namespace Files {
     const stats = stat(file);
     if (!stats?.isFile()) return undefined;
     atMost(stats.size, maxBytes, `${file}: larger than #`);
-    const text = unless(isAbsent, () => fs.readFileSync(native(file), "utf8"));
+    const text = catching(isAbsent, () => fs.readFileSync(native(file), "utf8"));
     return text?.replace(/^\ufeff/, "");
   }
 
   /** Like `readText`, where a file that is forbidden or too large is as good as absent. */
   export function peekText(file: string, maxBytes = LIMIT.settingsBytes): string | undefined {
-    return unless(Basics.isExpected, () => readText(file, maxBytes));
+    return catching(Basics.isExpected, () => readText(file, maxBytes));
   }
 
   /** A file's first bytes, as text. */
@@ -654,7 +658,7 @@ namespace Files {
   }
 
   export function remove(file: string): void {
-    unless(isAbsent, () => fs.rmSync(native(file), { recursive: true, force: true }));
+    catching(isAbsent, () => fs.rmSync(native(file), { recursive: true, force: true }));
   }
 
   /** Runs `work` with a private temp folder, which is gone afterwards. */
@@ -681,20 +685,6 @@ namespace Files {
     }
   }
 
-  /**
-   * Writes over a small JSON file that guard can do without, padded to its old size. Renaming over
-   * a file, or cutting it short, makes ext4 go to the disk, which costs more than the whole hook.
-   */
-  export function writeOver(file: string, json: string): void {
-    const old = lstat(file);
-    const length = Buffer.byteLength(json);
-    // In whole blocks, so that two writers at once write the same length.
-    const size = Math.max(old?.size ?? 0, Math.ceil(length / 1024) * 1024);
-    const padded = json + " ".repeat(size - length);
-    if (old) fs.writeFileSync(file, padded, { flag: "r+" });
-    else writeWhole(file, padded);
-  }
-
   /** Creates a file, and says whether this caller was the one that did. */
   export function claim(file: string, content = ""): boolean {
     makeFolder(path.dirname(file));
@@ -702,7 +692,7 @@ namespace Files {
       fs.writeFileSync(file, content, { flag: "wx", mode: 0o600 });
       return true;
     };
-    return unless(hasCode("EEXIST"), create) ?? false;
+    return catching(hasCode("EEXIST"), create) ?? false;
   }
 
   export function ageOf(file: string): number {
@@ -729,7 +719,7 @@ namespace Files {
       return true;
     };
     makeFolder(path.dirname(file));
-    while (!unless(hasCode("EEXIST"), take)) {
+    while (!catching(hasCode("EEXIST"), take)) {
       const other = linkTarget(file);
       if (other && isAbandoned(file, other)) release(file, other);
       else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
@@ -749,7 +739,7 @@ namespace Files {
   }
 
   function release(file: string, holder: string): void {
-    if (linkTarget(file) === holder) unless(isAbsent, () => fs.unlinkSync(file));
+    if (linkTarget(file) === holder) catching(isAbsent, () => fs.unlinkSync(file));
   }
 
   function readAt(descriptor: number, position: number, length: number): Buffer {
@@ -781,7 +771,7 @@ namespace Files {
 
   /** A file in blocks of whole lines, the last block first. */
   export function* blocksBackwards(file: string): Generator<string> {
-    if (!unless(isAbsent, () => fs.statSync(file, { throwIfNoEntry: false }))?.isFile()) return;
+    if (!catching(isAbsent, () => fs.statSync(file, { throwIfNoEntry: false }))?.isFile()) return;
     const descriptor = fs.openSync(file, "r");
     const usualSize = MB / 16;
     try {
@@ -869,7 +859,7 @@ namespace Files {
 
 /** JSON where it enters: strictly for guard's own settings, leniently for other programs' data. */
 namespace Json {
-  const { Refusal, clip, unless } = Basics;
+  const { Refusal, clip, catching } = Basics;
 
   export function isObject(value: unknown): value is Record<string, unknown> {
     return typeof value === "object" && value !== null && !Array.isArray(value);
@@ -881,18 +871,13 @@ namespace Json {
 
   /** Undefined if the text is not JSON. */
   export function tryParse(text = ""): unknown {
-    return text ? unless(isSyntaxError, () => JSON.parse(text)) : undefined;
+    return text ? catching(isSyntaxError, () => JSON.parse(text)) : undefined;
   }
 
   /** A file that guard itself wrote whole, in the form `T`. Undefined if absent or damaged. */
   export function readOwn<T>(file: string): T | undefined {
     const value = tryParse(Files.peekText(file, Number.POSITIVE_INFINITY));
     return isObject(value) ? (value as T) : undefined;
-  }
-
-  /** Like `readOwn` after `Files.writeOver`: a read that meets a write may see half of each. */
-  export function readChanging<T>(file: string): T | undefined {
-    return readOwn<T>(file) ?? readOwn<T>(file);
   }
 
   /** For what a program has sent. V8's own message may quote a secret. */
@@ -1052,7 +1037,7 @@ namespace Json {
 
 /** Globs and regular expressions. Shell words, rule words and path classes share one compiler. */
 namespace Globs {
-  const { Cache, remember, unless } = Basics;
+  const { Cache, remember, catching } = Basics;
 
   const POSIX_CLASSES = new Map([
     ["alnum", "A-Za-z0-9"],
@@ -1135,7 +1120,7 @@ namespace Globs {
       index < rest.length - 1 ? `(?=(.*?${text}))(?:\\${index + 1})` : `.*${text}`,
     );
     const source = `^${first}${starred.join("")}$`;
-    return unless(Json.isSyntaxError, () => new RegExp(source, `s${flags}`)) ?? NOTHING;
+    return catching(Json.isSyntaxError, () => new RegExp(source, `s${flags}`)) ?? NOTHING;
   }
 
   /** Whether a text is among the `a|b*|c` of a rule's word. Only the star is special there. */
@@ -1245,7 +1230,7 @@ namespace Globs {
 
 /** Core. Where copies lie, each content once under its hash, and who may change them when. */
 namespace Store {
-  const { MB, LIMIT, Refusal, hasCode, isSystemError, unless } = Basics;
+  const { MB, LIMIT, Refusal, hasCode, isSystemError, catching } = Basics;
   const { native } = Files;
   type Environment = Basics.Environment;
 
@@ -1289,7 +1274,7 @@ namespace Store {
   export function faultOf(env: Environment, { hash }: Copy): string | undefined {
     const object = objectFile(env, hash);
     if (!fs.existsSync(object)) return "its copy is no longer in the store";
-    const found = unless(isSystemError, () => Files.hashOf(object));
+    const found = catching(isSystemError, () => Files.hashOf(object));
     return found === hash ? undefined : "its copy in the store is damaged";
   }
 
@@ -1376,7 +1361,7 @@ namespace Store {
         fs.linkSync(native(file), draft);
         return this.adopt(draft, 0);
       };
-      return unless(isRefused, () => this.withDraft(keep));
+      return catching(isRefused, () => this.withDraft(keep));
     }
 
     private adopt(draft: string, addedBytes: number): Copy {
@@ -1418,7 +1403,7 @@ namespace Store {
 
     /** Writes down what was added, and that guard has run today. */
     settle(): void {
-      const stored = Json.readChanging<Ledger>(ledgerFile(this.env));
+      const stored = Json.readOwn<Ledger>(ledgerFile(this.env));
       const ledger = asOfToday(stored);
       if (this.addedBytes !== 0 || ledger !== stored) {
         writeLedger(this.env, { ...ledger, bytes: ledger.bytes + this.addedBytes });
@@ -1453,11 +1438,11 @@ namespace Store {
   }
 
   export function readLedger(env: Environment): Ledger {
-    return asOfToday(Json.readChanging<Ledger>(ledgerFile(env)));
+    return asOfToday(Json.readOwn<Ledger>(ledgerFile(env)));
   }
 
   export function writeLedger(env: Environment, ledger: Ledger): void {
-    Files.writeOver(ledgerFile(env), JSON.stringify(ledger));
+    Files.writeWhole(ledgerFile(env), JSON.stringify(ledger));
   }
 
   // ---- Locks
@@ -1621,9 +1606,9 @@ namespace Repositories {
    * - incidental: what git leaves behind as it works, and can do without.
    * - other: settings, hooks, keys, and the folder itself.
    */
-  export type Part = "objects" | "refs" | "index" | "state" | "incidental" | "other";
+  export type Area = "objects" | "refs" | "index" | "state" | "incidental" | "other";
 
-  const PARTS: Record<Exclude<Part, "other">, string> = {
+  const PARTS: Record<Exclude<Area, "other">, string> = {
     incidental: "objects/info|info/refs|lfs/tmp|(?:FETCH|ORIG)_HEAD|COMMIT_EDITMSG|gc\\.\\w+",
     objects: "objects|lfs/objects|sharedindex\\.\\w+",
     refs: "HEAD|refs|packed-refs|logs|reftable",
@@ -1640,7 +1625,7 @@ namespace Repositories {
 
   export interface Location {
     gitDir: string;
-    part: Part;
+    part: Area;
   }
 
   /** Where in a repository's own folder a path or a ref lies, if it does. */
@@ -1650,7 +1635,7 @@ namespace Repositories {
     if (!/\.git|\.bare/.test(file)) return undefined;
     const top = IN_GIT_DIR.exec(file)?.[0];
     const groups = IN_PART.exec(file)?.groups ?? {};
-    const part = (Object.keys(PARTS) as Part[]).find((name) => groups[name]);
+    const part = (Object.keys(PARTS) as Area[]).find((name) => groups[name]);
     // A folder such as app.git may be a bare repository, or any other.
     const isGits = part && (top !== undefined || Files.lstat(`${groups.gitDir}/HEAD`));
     if (isGits) return { gitDir: groups.gitDir, part };
@@ -1968,7 +1953,7 @@ namespace Trees {
   }
 
   /** What is kept beside the nodes. */
-  export interface State {
+  export interface Extras {
     /** What each repository's refs last were. Null where git could not tell. */
     refs: Record<string, Repositories.Refs | null>;
     /** Where every checkpoint looks. */
@@ -1985,7 +1970,7 @@ namespace Trees {
   interface Update {
     /** On the first line. It is new whenever the file is written afresh. */
     edition?: string;
-    state?: Partial<State>;
+    state?: Partial<Extras>;
     folder?: string;
     nodes?: [name: string, facts?: Facts | null][];
   }
@@ -1997,10 +1982,10 @@ namespace Trees {
 
   export class Tree {
     readonly top: Node = { path: "/" };
-    state: State = { refs: {}, roots: [], calls: [], revision: 0, policyKey: "" };
+    state: Extras = { refs: {}, roots: [], calls: [], revision: 0, policyKey: "" };
     /** The paths whose facts have changed since they were written. */
     readonly dirty = new Set<string>();
-    private dirtyState: Partial<State> = {};
+    private dirtyState: Partial<Extras> = {};
     private edition: string = crypto.randomUUID();
     /** How much of the file has been read or written, and at what size to count its nodes. */
     private bytes = 0;
@@ -2081,7 +2066,7 @@ namespace Trees {
       this.dirty.add(file);
     }
 
-    setState(state: Partial<State>): void {
+    setState(state: Partial<Extras>): void {
       this.state = { ...this.state, ...state };
       this.dirtyState = { ...this.dirtyState, ...state };
     }
@@ -2218,7 +2203,7 @@ namespace Trees {
 
 /** Core. One look at the disk: it brings a tree up to date, and says what has changed. */
 namespace Looks {
-  const { hasCode, isSystemError, unless } = Basics;
+  const { hasCode, isSystemError, catching } = Basics;
   const { ABSENT, isFile } = Trees;
   type Node = Trees.Node;
   type Known = Trees.Known;
@@ -2319,7 +2304,7 @@ namespace Looks {
   function versionOf({ path: file, seen }: Node, stats: fs.Stats): Trees.Version | undefined {
     if (stats.isDirectory()) return { kind: "folder", mode: stats.mode & 0o7777 };
     if (stats.isSymbolicLink()) {
-      const target = unless(isSystemError, () => fs.readlinkSync(Files.native(file), "buffer"));
+      const target = catching(isSystemError, () => fs.readlinkSync(Files.native(file), "buffer"));
       return target && { kind: "link", target: Files.decode(target) };
     }
     if (!stats.isFile()) return { kind: "special" };
@@ -2472,7 +2457,7 @@ namespace Looks {
       const gap = this.reasonNotToList(node, known?.count ?? 0, entriesLeft);
       if (gap || (known && !node.gap && !this.reach.listsAnew)) return gap;
       const isSettled = Files.isSettled(stats.ctimeMs);
-      const entries = unless(isSystemError, () => Files.entriesOf(node.path));
+      const entries = catching(isSystemError, () => Files.entriesOf(node.path));
       if (!entries) return "unreadable";
       const refusal = this.reasonNotToList(node, entries.length, entriesLeft);
       if (!refusal && node.gap === "unlisted") this.firstEntriesLeft -= entries.length;
@@ -2832,7 +2817,7 @@ namespace Journal {
     command: string;
     /** What it names. A folder stands for all that it holds. */
     paths: string[];
-    /** What its verdict knew to be at stake: paths, and those of refs. */
+    /** What its verdict knew to be at risk: paths, and those of refs. */
     foreseen?: string[];
     /** The files whose text it spells out, which are therefore not a program's. */
     authored?: string[];
@@ -3138,7 +3123,7 @@ namespace Projects {
   type Environment = Basics.Environment;
 
   /** project.json */
-  export interface Identity {
+  export interface ProjectFile {
     project: string;
     /** The folder's inode and time of birth, which a move on one disk leaves as they are. */
     mark?: string;
@@ -3146,11 +3131,11 @@ namespace Projects {
     wasTaken?: boolean;
   }
 
-  export function read(projectsFolder: string): Identity | undefined {
-    return Json.readOwn<Identity>(`${projectsFolder}/project.json`);
+  export function read(projectsFolder: string): ProjectFile | undefined {
+    return Json.readOwn<ProjectFile>(`${projectsFolder}/project.json`);
   }
 
-  export function write(projectsFolder: string, identity: Identity): void {
+  export function write(projectsFolder: string, identity: ProjectFile): void {
     Files.writeWhole(`${projectsFolder}/project.json`, JSON.stringify(identity));
   }
 
@@ -3181,13 +3166,13 @@ namespace Projects {
   }
 
   /** A folder gets a new mark when a call replaces it, or when it is mounted or copied anew. */
-  function isStillHome(projectsFolder: string, stored: Identity, isAfterCall: boolean): boolean {
+  function isStillHome(projectsFolder: string, stored: ProjectFile, isAfterCall: boolean): boolean {
     if (stored.wasTaken || !stored.mark || (isAfterCall && !hasMovedNearby(stored))) return true;
     const isEmpty = Files.children(stored.project)?.length === 0;
     return isEmpty || resembles(projectsFolder, stored.project, stored.project);
   }
 
-  function hasMovedNearby({ project, mark }: Identity): boolean {
+  function hasMovedNearby({ project, mark }: ProjectFile): boolean {
     const isIt = (other: string): boolean => other !== project && markOf(other) === mark;
     return Files.pathsIn(path.dirname(project)).some(isIt);
   }
@@ -3250,7 +3235,7 @@ namespace Checkpoints {
   type Environment = Basics.Environment;
   type Root = Trees.Root;
   type Change = Looks.Change;
-  type Refs = Trees.State["refs"];
+  type RefsByRepository = Trees.Extras["refs"];
 
   /** What the rest of guard tells the core. Invariants 1 to 3 hold whatever it answers. */
   export interface Policy extends Copies.Filter {
@@ -3264,7 +3249,7 @@ namespace Checkpoints {
     /** Uncommitted work, for as long as the project is not yet listed whole. */
     rootsOfWork(): Root[];
     /** Adds its opinion to each change. The tree is already as the look left it. */
-    assess(changes: Change[], tree: Trees.Tree, earlierRefs: Refs): void;
+    assess(changes: Change[], tree: Trees.Tree, earlierRefs: RefsByRepository): void;
   }
 
   /**
@@ -3369,7 +3354,7 @@ namespace Checkpoints {
       if (others.length < this.tree.state.calls.length) this.setCalls(others);
     }
 
-    private setCalls(calls: Trees.State["calls"]): void {
+    private setCalls(calls: Trees.Extras["calls"]): void {
       this.tree.setState({ calls });
       this.writeTree();
     }
@@ -4180,7 +4165,7 @@ namespace GitPlans {
 
   // ---- A repository's own folder
 
-  function stepsIn({ steps }: Draft, gitDir: string, ...parts: Repositories.Part[]): Step[] {
+  function stepsIn({ steps }: Draft, gitDir: string, ...parts: Repositories.Area[]): Step[] {
     return [...steps.values()].filter(({ path: file }) => {
       const place = locate(file);
       return place?.gitDir === gitDir && (parts.length === 0 || parts.includes(place.part));
@@ -5277,12 +5262,12 @@ namespace Values {
   const TRAITS = ["secret", "token", "environment", "download", "listed"] as const;
   export type Trait = (typeof TRAITS)[number];
 
-  interface Gap {
+  interface Hole {
     readonly traits: readonly Trait[];
   }
 
   export interface Uncertain {
-    readonly parts: readonly (string | Gap)[];
+    readonly parts: readonly (string | Hole)[];
   }
 
   export type Value = string | Uncertain;
@@ -5300,11 +5285,11 @@ namespace Values {
     return typeof value === "string";
   }
 
-  function partsOf(value: Value): readonly (string | Gap)[] {
+  function partsOf(value: Value): readonly (string | Hole)[] {
     return isKnown(value) ? [value] : value.parts;
   }
 
-  function traitsOf(parts: readonly (string | Gap)[]): Trait[] {
+  function traitsOf(parts: readonly (string | Hole)[]): Trait[] {
     return Basics.unique(parts.flatMap((part) => (typeof part === "string" ? [] : part.traits)));
   }
 
@@ -5319,7 +5304,7 @@ namespace Values {
 
   export function without(value: Value, unwanted: Trait): Value {
     if (isKnown(value)) return value;
-    const cleaned = (part: string | Gap): string | Gap =>
+    const cleaned = (part: string | Hole): string | Hole =>
       typeof part === "string" ? part : { traits: part.traits.filter((it) => it !== unwanted) };
     return { parts: value.parts.map(cleaned) };
   }
@@ -5329,7 +5314,7 @@ namespace Values {
     return text;
   }
 
-  function addPart(parts: (string | Gap)[], part: string | Gap): void {
+  function addPart(parts: (string | Hole)[], part: string | Hole): void {
     const last = parts.at(-1);
     if (typeof last === "string" && typeof part === "string") {
       parts[parts.length - 1] = bounded(last + part);
@@ -5351,7 +5336,7 @@ namespace Values {
     const present = glue ? values : values.filter((value) => value !== "");
     if (present.length === 1) return present[0];
     if (isKnown(glue) && present.every(isKnown)) return joinKnown(present, glue);
-    const parts: (string | Gap)[] = [];
+    const parts: (string | Hole)[] = [];
     for (const [index, value] of present.entries()) {
       const added = index > 0 ? [...partsOf(glue), ...partsOf(value)] : partsOf(value);
       for (const part of added) addPart(parts, part);
@@ -5394,7 +5379,7 @@ namespace Values {
 
   export function lower(value: Value): string {
     if (isKnown(value)) return value;
-    const standIn = ({ traits }: Gap): string =>
+    const standIn = ({ traits }: Hole): string =>
       String.fromCharCode(FIRST_STAND_IN + Basics.sum(traits.map((it) => 2 ** TRAITS.indexOf(it))));
     return value.parts.map((part) => (typeof part === "string" ? part : standIn(part))).join("");
   }
@@ -5451,7 +5436,7 @@ namespace Reader {
     | { kind: "text"; text: Values.Value; quoted: boolean }
     | Parameter
     /** `$(...)` or backquotes; with `asFile`, `<(...)` or `>(...)`. */
-    | { kind: "command"; body: Tree; quoted: boolean; asFile?: boolean }
+    | { kind: "command"; body: Syntax; quoted: boolean; asFile?: boolean }
     /** Arithmetic, of which only the substitutions inside matter. */
     | { kind: "arithmetic"; word: Word }
     /** An extended glob such as `!(a|b)`, which may match any name. */
@@ -5469,27 +5454,27 @@ namespace Reader {
 
   export interface Arm {
     patterns: Word[];
-    body: Tree;
+    body: Syntax;
     fallsThrough: boolean;
   }
 
-  export type Tree =
+  export type Syntax =
     | { kind: "simple"; words: Word[] }
-    | { kind: "redirected"; body: Tree; redirects: Redirect[] }
-    | { kind: "pipeline"; items: Tree[]; negated: boolean }
-    | { kind: "chain"; first: Tree; links: { onSuccess: boolean; item: Tree }[] }
-    | { kind: "list"; items: Tree[] }
-    | { kind: "subshell"; body: Tree }
-    | { kind: "if"; condition: Tree; body: Tree; otherwise?: Tree }
-    | { kind: "while"; condition: Tree; body: Tree; until: boolean }
-    | { kind: "for"; name: string; words: Word[]; body: Tree }
+    | { kind: "redirected"; body: Syntax; redirects: Redirect[] }
+    | { kind: "pipeline"; items: Syntax[]; negated: boolean }
+    | { kind: "chain"; first: Syntax; links: { onSuccess: boolean; item: Syntax }[] }
+    | { kind: "list"; items: Syntax[] }
+    | { kind: "subshell"; body: Syntax }
+    | { kind: "if"; condition: Syntax; body: Syntax; otherwise?: Syntax }
+    | { kind: "while"; condition: Syntax; body: Syntax; until: boolean }
+    | { kind: "for"; name: string; words: Word[]; body: Syntax }
     | { kind: "case"; word: Word; arms: Arm[] }
-    | { kind: "function"; name: string; body: Tree };
+    | { kind: "function"; name: string; body: Syntax };
 
   export class UnreadableError extends Basics.Refusal {}
 
   /** Throws on the first error. */
-  export function read(text: Values.Value, dialect: Dialect = "bash"): Tree {
+  export function read(text: Values.Value, dialect: Dialect = "bash"): Syntax {
     return new Parser(Values.lower(text), dialect === "zsh", 0).program();
   }
 
@@ -5552,7 +5537,7 @@ namespace Reader {
       private depth: number,
     ) {}
 
-    program(): Tree {
+    program(): Syntax {
       const tree = this.list();
       return this.at < this.text.length ? this.fail("a command") : tree;
     }
@@ -5606,8 +5591,8 @@ namespace Reader {
       return result;
     }
 
-    private list(): Tree {
-      const items: Tree[] = [];
+    private list(): Syntax {
+      const items: Syntax[] = [];
       while (!this.newlines().peek(TOKEN.closer)) {
         const body = this.chain();
         const separator = this.blanks().take(/;(?![;&])|&[!|]?/y)?.[0];
@@ -5617,13 +5602,13 @@ namespace Reader {
       return { kind: "list", items };
     }
 
-    private listUntil(closer: string): Tree {
+    private listUntil(closer: string): Syntax {
       const body = this.nested(() => this.list());
       this.expect(closer);
       return body;
     }
 
-    private chain(): Tree {
+    private chain(): Syntax {
       const first = this.pipeline();
       const links = [];
       for (;;) {
@@ -5633,7 +5618,7 @@ namespace Reader {
       }
     }
 
-    private pipeline(): Tree {
+    private pipeline(): Syntax {
       const prefix = this.take(TOKEN.pipelinePrefix)?.[0] ?? "";
       const negated = (prefix.match(/!/g)?.length ?? 0) % 2 === 1;
       const items = [this.command()];
@@ -5641,7 +5626,7 @@ namespace Reader {
       return items.length > 1 || negated ? { kind: "pipeline", items, negated } : items[0];
     }
 
-    private command(): Tree {
+    private command(): Syntax {
       const redirects: Redirect[] = [];
       const readRedirects = (): void => {
         for (let next = this.redirect(); next; next = this.redirect()) redirects.push(next);
@@ -5652,7 +5637,7 @@ namespace Reader {
       return body.kind === "simple" && !body.words.length ? this.fail("a command") : body;
     }
 
-    private compound(): Tree | undefined {
+    private compound(): Syntax | undefined {
       const arithmetic = this.arithmetic();
       if (arithmetic) return { kind: "simple", words: [[literal("test")], [arithmetic]] };
       if (this.takeInZsh(TOKEN.zshAnonymousFunction)) {
@@ -5684,31 +5669,31 @@ namespace Reader {
       }
     }
 
-    private group(): Tree {
+    private group(): Syntax {
       const body = this.listUntil("}");
       if (!this.blanks().takeInZsh(/always[ \t]+\{/y)) return body;
       return { kind: "list", items: [body, this.listUntil("}")] };
     }
 
     /** zsh's `() { body } arguments`, which runs at once. */
-    private anonymousFunction(): Tree {
+    private anonymousFunction(): Syntax {
       const name = `(anonymous ${this.at})`;
-      const definition: Tree = { kind: "function", name, body: this.group() };
-      const call: Tree = {
+      const definition: Syntax = { kind: "function", name, body: this.group() };
+      const call: Syntax = {
         kind: "simple",
         words: [[literal(name)], ...this.words(() => undefined)],
       };
       return { kind: "list", items: [definition, call] };
     }
 
-    private functionDefinition(hasKeyword: boolean): Tree | undefined {
+    private functionDefinition(hasKeyword: boolean): Syntax | undefined {
       let name = this.blanks().take(TOKEN.functionName)?.[1];
       if (hasKeyword) name ??= this.take(TOKEN.name)?.[0];
       if (!name) return undefined;
       return { kind: "function", name, body: this.nested(() => this.newlines().command()) };
     }
 
-    private ifClause(): Tree {
+    private ifClause(): Syntax {
       const condition = this.listUntil("");
       if (!this.got("then")) return this.shortIfClause(condition);
       const body = this.listUntil("");
@@ -5721,7 +5706,7 @@ namespace Reader {
     }
 
     /** zsh's `if [[ a ]] b`, and `if [[ a ]] { b } else { c }`. */
-    private shortIfClause(condition: Tree): Tree {
+    private shortIfClause(condition: Syntax): Syntax {
       if (!this.isZsh || this.peek(TOKEN.closer)) this.fail("then");
       const body = this.nested(() => this.chain());
       if (this.blanks().got("elif")) {
@@ -5731,12 +5716,12 @@ namespace Reader {
       return { kind: "if", condition, body, otherwise };
     }
 
-    private whileClause(until: boolean): Tree {
+    private whileClause(until: boolean): Syntax {
       const condition = this.listUntil("");
       return { kind: "while", condition, body: this.loopBody(), until };
     }
 
-    private forClause(): Tree {
+    private forClause(): Syntax {
       const counter = this.blanks().arithmetic();
       const name = counter ? "_" : (this.take(TOKEN.name)?.[0] ?? this.fail("a name after for"));
       const words = counter ? [[counter]] : this.forWords();
@@ -5751,12 +5736,12 @@ namespace Reader {
       return words;
     }
 
-    private repeatClause(): Tree {
+    private repeatClause(): Syntax {
       const count: Part = { kind: "arithmetic", word: this.word() };
       return { kind: "for", name: "_", words: [[count]], body: this.loopBody() };
     }
 
-    private loopBody(): Tree {
+    private loopBody(): Syntax {
       this.blanks().got(";");
       if (this.newlines().got("{")) return this.listUntil("}");
       if (this.isZsh && this.peek(TOKEN.keyword)?.[0] !== "do") {
@@ -5766,7 +5751,7 @@ namespace Reader {
       return this.listUntil("done");
     }
 
-    private caseClause(): Tree {
+    private caseClause(): Syntax {
       const word = this.blanks().word();
       const arms: Arm[] = [];
       if (!this.newlines().take(TOKEN.in)) this.fail("in");
@@ -5784,7 +5769,7 @@ namespace Reader {
     }
 
     /** `[[ ... ]]`, in which operators are words, and nothing is split or globbed. */
-    private testClause(): Tree {
+    private testClause(): Syntax {
       const words: Word[] = [[literal("[[")]];
       while (!this.newlines().take(/\]\](?=[\s;&|()<>]|$)/y)) {
         const operator = this.take(/&&|\|\||[()<>|]/y);
@@ -5938,7 +5923,7 @@ namespace Reader {
     /** bash reads backquotes only when it runs them, so an error there is as one in `eval`. */
     private backquoted(quoted: boolean): Part {
       const inner = this.upTo("`", true).replace(quoted ? /\\([$`\\"])/g : /\\([$`\\])/g, "$1");
-      const body: Tree = { kind: "simple", words: [[literal("eval")], [textPart(inner)]] };
+      const body: Syntax = { kind: "simple", words: [[literal("eval")], [textPart(inner)]] };
       return { kind: "command", body, quoted };
     }
 
@@ -5996,7 +5981,7 @@ namespace Reader {
 namespace Proof {
   const { fits } = Globs;
   const { UNKNOWN, isKnown } = Values;
-  type Tree = Reader.Tree;
+  type Syntax = Reader.Syntax;
   type Word = Reader.Word;
 
   /** What the proof needs to know of one thing that a tool call does. */
@@ -6026,7 +6011,7 @@ namespace Proof {
     const isPlain = text.length <= LONGEST_TEXT && Object.keys(variables).length === 0;
     if (!isPlain || (language !== "bash" && language !== "zsh")) return false;
     const commands: Word[][] = [];
-    const isProven = Basics.unless(Basics.isExpected, () =>
+    const isProven = Basics.catching(Basics.isExpected, () =>
       isInert(Reader.read(text, language), commands),
     );
     return isProven === true && commands.every((command) => isInertCommand(readers, command));
@@ -6035,8 +6020,8 @@ namespace Proof {
   // ---- Syntax
 
   /** Whether the syntax itself writes nothing. It collects the commands of every branch. */
-  function isInert(tree: Tree, commands: Word[][]): boolean {
-    const are = (...trees: (Tree | undefined)[]): boolean =>
+  function isInert(tree: Syntax, commands: Word[][]): boolean {
+    const are = (...trees: (Syntax | undefined)[]): boolean =>
       trees.every((it) => !it || isInert(it, commands));
     const areWords = (words: Word[]): boolean => words.every((word) => isInertWord(word, commands));
     switch (tree.kind) {
@@ -6203,7 +6188,7 @@ namespace Proof {
 namespace JsonText {
   const { isObject } = Json;
 
-  interface Node {
+  interface Located {
     text: string;
     value: unknown;
     members?: Member[];
@@ -6217,7 +6202,7 @@ namespace JsonText {
     key?: string;
     /** From the key to where its value starts. */
     head: string;
-    node: Node;
+    node: Located;
   }
 
   const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
@@ -6228,7 +6213,7 @@ namespace JsonText {
 
     constructor(private readonly text: string) {}
 
-    document(): { before: string; node: Node; after: string } {
+    document(): { before: string; node: Located; after: string } {
       const before = this.take(TRIVIA);
       const node = this.node(0);
       const after = this.take(TRIVIA);
@@ -6253,7 +6238,7 @@ namespace JsonText {
       throw new Basics.Refusal(char ? `${place}: ${cause}` : "the JSON is cut off");
     }
 
-    private node(depth: number): Node {
+    private node(depth: number): Located {
       Basics.atMost(depth, Basics.LIMIT.nesting, "it nests more than # deep");
       const start = this.at;
       const opener = this.take(/[[{]/y);
@@ -6323,7 +6308,7 @@ namespace JsonText {
 
   /** The same for a look at another program's settings, where a faulty text counts as empty. */
   export function peek(text = ""): Json.Foreign {
-    return new Json.Foreign(Basics.unless(Basics.isExpected, () => parseLoosely(text)));
+    return new Json.Foreign(Basics.catching(Basics.isExpected, () => parseLoosely(text)));
   }
 
   /** The text with another value, in which all that is unchanged stays as it was written. */
@@ -6337,14 +6322,14 @@ namespace JsonText {
   }
 
   /** A member of an object or, without a key, an item of a list. */
-  type Item = [key: string | undefined, value: unknown];
+  type Element = [key: string | undefined, value: unknown];
 
-  function print(node: Node, value: unknown, indent: string, unit: string): string {
+  function print(node: Located, value: unknown, indent: string, unit: string): string {
     if (util.isDeepStrictEqual(node.value, value)) return node.text;
     const isSameKind = [isObject, Array.isArray].some((test) => test(node.value) && test(value));
     if (!isSameKind) return printNew(value, indent, unit);
     const inner = indent + unit;
-    const wanted: Item[] = Array.isArray(value)
+    const wanted: Element[] = Array.isArray(value)
       ? value.map((item) => [undefined, item])
       : Object.entries(value as object);
     const { kept, comments, fresh } = printKept(node.members ?? [], wanted, inner, unit);
@@ -6361,10 +6346,10 @@ namespace JsonText {
   /** Prints the members that stay. The comments of those that go move on to the next. */
   function printKept(
     members: Member[],
-    wanted: Item[],
+    wanted: Element[],
     indent: string,
     unit: string,
-  ): { kept: string[]; comments: string; fresh: Item[] } {
+  ): { kept: string[]; comments: string; fresh: Element[] } {
     const kept: string[] = [];
     let fresh = wanted;
     let comments = "";
@@ -6431,7 +6416,7 @@ namespace Rules {
     "unfollowed",
   ] as const;
 
-  /** The ways of finding what a match puts at stake. Stakes has a function for each. */
+  /** The ways of finding what a match puts at risk. Risks has a function for each. */
   const STAKE_KINDS = [
     "files",
     "moved",
@@ -6449,7 +6434,7 @@ namespace Rules {
     "existing",
     "guard-process",
   ] as const;
-  export type StakeKind = (typeof STAKE_KINDS)[number];
+  export type RiskKind = (typeof STAKE_KINDS)[number];
 
   const PATH_CLASSES = {
     unmistakable: strings,
@@ -6607,7 +6592,7 @@ namespace Rules {
   });
 
   /** One file of rules, as read. */
-  interface Source {
+  interface RuleFile {
     file: string;
     layer: "user" | "project" | "untrusted";
     text?: string;
@@ -6627,7 +6612,7 @@ namespace Rules {
 
     constructor(
       private readonly home: string,
-      sources: Source[],
+      sources: RuleFile[],
       agentPaths: AgentPaths,
     ) {
       const { rules, paths } = shipped();
@@ -6653,7 +6638,7 @@ namespace Rules {
       return this.paths("secret").has(file) || this.paths("sensitive").has(file);
     }
 
-    private addLayer(source: Source): void {
+    private addLayer(source: RuleFile): void {
       const { file, text } = source;
       if (text === undefined) return;
       const { rules, paths } = ruleFile(JsonText.parse(text, file), file);
@@ -6675,7 +6660,7 @@ namespace Rules {
      * As in .gitignore, a folder stands for all that it holds, and a leading slash in a project's
      * file for the project. An untrusted file gets no exceptions, which could loosen a glob.
      */
-    private addPaths(name: PathClass, globs: string[], { file, layer }: Source): void {
+    private addPaths(name: PathClass, globs: string[], { file, layer }: RuleFile): void {
       const project = Globs.escapeGlob(path.resolve(file, "../.."));
       const usable = globs.filter((glob) => layer !== "untrusted" || isTame(glob));
       const anchored = usable.flatMap((glob) => {
@@ -6688,7 +6673,7 @@ namespace Rules {
       this.globs[name] = [...this.globs[name], ...anchored.map((glob) => `${glob}/**`)];
     }
 
-    private addRule(given: UserRule, source: Source, where: string): void {
+    private addRule(given: UserRule, source: RuleFile, where: string): void {
       const lower = this.byName.get(given.name);
       const severity = given.severity ?? lower?.severity;
       demand(severity, `${where}: "severity" is missing`);
@@ -6755,8 +6740,8 @@ namespace Rules {
     return remember(ruleSets, key, () => new RuleSet(env.home, sources, agentPaths));
   }
 
-  function readSource(env: Environment, file: string): Source {
-    const source: Source = { file, layer: "user" };
+  function readSource(env: Environment, file: string): RuleFile {
+    const source: RuleFile = { file, layer: "user" };
     source.problem = problemOf(() => {
       source.text = Files.readText(file);
     });
@@ -6803,14 +6788,14 @@ namespace Rules {
   /** The faults that a project's file would have if it were trusted. */
   export function faultsIfTrusted(env: Environment, file: string, text: string): string[] {
     const user = readSource(env, stored(env, "rules.json"));
-    const sources: Source[] = [user, { file, text, layer: "project" }];
+    const sources: RuleFile[] = [user, { file, text, layer: "project" }];
     const { problems } = new RuleSet(env.home, sources, { agentSettings: [], projectSettings: [] });
     return problems.filter((problem) => problem.startsWith(file));
   }
 }
 
 /** The part of config.json that the hook reads. WatchConfig reads the rest. */
-namespace Settings {
+namespace Config {
   const { boolean, object, positive, strings, withDefault } = Json;
 
   export const FIELDS = {
@@ -6986,7 +6971,7 @@ namespace Variables {
   /** Never changed in place. Each name has all the bindings that it might have. */
   export interface State {
     readonly variables: ReadonlyMap<string, readonly Binding[]>;
-    readonly functions: ReadonlyMap<string, readonly (Reader.Tree | undefined)[]>;
+    readonly functions: ReadonlyMap<string, readonly (Reader.Syntax | undefined)[]>;
     /** What earlier steps have certainly done, such as making a folder. */
     readonly facts: ReadonlySet<string>;
   }
@@ -7170,7 +7155,7 @@ namespace Expansion {
     /** The value of a variable that the command did not set. */
     inherited(name: string): Variables.Binding;
     /** What a command prints; with `asFile`, the name of a file that holds it. */
-    substitute(body: Reader.Tree, asFile: boolean): Value;
+    substitute(body: Reader.Syntax, asFile: boolean): Value;
     /** The paths that a glob matches, or undefined where guard cannot look. */
     glob(glob: string, showsDotFiles: boolean): string[] | undefined;
   }
@@ -7538,15 +7523,15 @@ namespace Arguments {
   }
 
   /** The words of a rule's `run`, such as `git push --force`. */
-  interface Shape {
+  interface RuleShape {
     program: string;
     operands: string[];
     flags: string[];
   }
 
-  const shapes = new Basics.Cache<Shape>(20_000);
+  const shapes = new Basics.Cache<RuleShape>(20_000);
 
-  function shapeOf(text: string): Shape {
+  function shapeOf(text: string): RuleShape {
     return Basics.remember(shapes, text, () => {
       const [program, ...words] = text.split(" ");
       const operands = words.filter((word) => !word.startsWith("-"));
@@ -7987,7 +7972,7 @@ namespace Effects {
   }
 
   /** The call's surroundings. */
-  export interface Setting {
+  export interface Surroundings {
     env: Basics.Environment;
     project: string;
     rules: Rules.RuleSet;
@@ -8028,7 +8013,7 @@ namespace Effects {
     entryCount = 0;
     depth = 0;
     constructor(
-      readonly setting: Setting,
+      readonly surroundings: Surroundings,
       readonly program: (shell: Shell, step: Step, name: Value) => Result,
     ) {}
   }
@@ -8095,13 +8080,16 @@ namespace Effects {
   }
 
   export function inClass(shell: Context, name: Rules.PathClass, file: Value): boolean {
-    return shell.trace.setting.rules.paths(name).has(show(file));
+    return shell.trace.surroundings.rules.paths(name).has(show(file));
   }
 
   // ---- Paths
 
   /** Whether a path lies in a temp folder, with neither the home nor the project nearer to it. */
-  export function isTemp({ env, rules, project }: Omit<Setting, "disk">, file: string): boolean {
+  export function isTemp(
+    { env, rules, project }: Omit<Surroundings, "disk">,
+    file: string,
+  ): boolean {
     const isRoot = (folder: string): boolean =>
       folder === env.temp || rules.paths("tempRoot").has(folder);
     const nearest = Files.findUp(file, (it) => isRoot(it) || it === env.home || it === project);
@@ -8126,7 +8114,7 @@ namespace Effects {
     if (name === "..") return path.dirname(folder);
     const joined = Files.join(folder, name);
     if (!follows || hops > 20 || /^\/(dev|proc)\//.test(joined)) return joined;
-    const link = trace.made.get(joined)?.link ?? trace.setting.disk.linkTarget(joined);
+    const link = trace.made.get(joined)?.link ?? trace.surroundings.disk.linkTarget(joined);
     if (link === undefined) return joined;
     return physical(trace, link.startsWith("/") ? link : `${folder}/${link}`, true, hops + 1);
   }
@@ -8271,9 +8259,11 @@ namespace Effects {
 
   /** Not finding a file proves something only in the project, before anything unknown has run. */
   function isSurelyAbsent(shell: Shell, file: Value): boolean {
-    if (!isKnown(file) || shell.place || exists(shell, file) || Files.isHidden(file)) return false;
-    const { steps, setting } = shell.trace;
-    const isInProject = Files.contains(setting.project, file) && Files.isFolder(setting.project);
+    if (!isKnown(file) || shell.place || exists(shell, file) || Files.isUnreachable(file))
+      return false;
+    const { steps, surroundings } = shell.trace;
+    const isInProject =
+      Files.contains(surroundings.project, file) && Files.isFolder(surroundings.project);
     return isInProject && steps.slice(0, -1).every((step) => step.onlyReads);
   }
 
@@ -8345,7 +8335,7 @@ namespace Effects {
    * those that are written over outside the project. Deletes are judged by their folder.
    */
   function candidatesOf(shell: Shell, { kind, path: file }: FileEffect): string[] {
-    const { project, rules } = shell.trace.setting;
+    const { project, rules } = shell.trace.surroundings;
     const top = knownStart(file);
     if (!Values.has(file, "listed") || !top.startsWith("/")) return [];
     const isUncovered = !Files.contains(project, top) && kind !== "wipe" && kind !== "delete";
@@ -8408,7 +8398,7 @@ namespace Effects {
       : shell.place !== "new-container" && inClass(shell, "data", file);
     if (isData) return isDelete(effect) || effect.kind === "overwrite";
     const isDisposable =
-      isTemp(shell.trace.setting, show(file)) || inClass(shell, "regenerable", file);
+      isTemp(shell.trace.surroundings, show(file)) || inClass(shell, "regenerable", file);
     return shell.place === "remote" && !isDisposable && effect.kind === "wipe";
   }
 
@@ -8455,8 +8445,8 @@ namespace Walker {
   type Context = Effects.Context;
   type Shell = Effects.Shell;
   type Flow = Effects.Flow;
-  type Tree = Reader.Tree;
-  type Node<Kind> = Extract<Tree, { kind: Kind }>;
+  type Syntax = Reader.Syntax;
+  type SyntaxOf<Kind> = Extract<Syntax, { kind: Kind }>;
 
   const MOST_OUTPUTS = 8;
 
@@ -8565,11 +8555,11 @@ namespace Walker {
 
   // ---- Constructs
 
-  function run(context: Context, state: State, tree: Tree, input: Value): Flow {
+  function run(context: Context, state: State, tree: Syntax, input: Value): Flow {
     return counted(context, 1, () => runNode(context, state, tree, input));
   }
 
-  function runNode(context: Context, state: State, tree: Tree, input: Value): Flow {
+  function runNode(context: Context, state: State, tree: Syntax, input: Value): Flow {
     switch (tree.kind) {
       case "simple":
         return inEachShell(context, state, (shell) => runSimple(shell, tree.words, input));
@@ -8602,7 +8592,7 @@ namespace Walker {
     return { ...context, loopExits: [], returns: [] };
   }
 
-  function runList(context: Context, state: State, items: Tree[], input: Value): Flow {
+  function runList(context: Context, state: State, items: Syntax[], input: Value): Flow {
     let flow: Flow = { ok: state, outputs: [""] };
     for (const item of items) {
       const before = stateAfter(flow);
@@ -8613,7 +8603,7 @@ namespace Walker {
     return flow;
   }
 
-  function runChain(context: Context, state: State, tree: Node<"chain">, input: Value): Flow {
+  function runChain(context: Context, state: State, tree: SyntaxOf<"chain">, input: Value): Flow {
     const tested = { ...context, isCondition: true };
     let flow = run(tested, state, tree.first, input);
     for (const [index, link] of tree.links.entries()) {
@@ -8627,7 +8617,7 @@ namespace Walker {
   function runLink(
     context: Context,
     flow: Flow,
-    { onSuccess, item }: Node<"chain">["links"][0],
+    { onSuccess, item }: SyntaxOf<"chain">["links"][0],
     input: Value,
   ): Flow {
     const entered = onSuccess ? flow.ok : flow.failed;
@@ -8641,7 +8631,12 @@ namespace Walker {
   }
 
   /** An empty pipe is handed on as a blank line, to tell it from input that nobody gave. */
-  function runPipeline(context: Context, state: State, tree: Node<"pipeline">, input: Value): Flow {
+  function runPipeline(
+    context: Context,
+    state: State,
+    tree: SyntaxOf<"pipeline">,
+    input: Value,
+  ): Flow {
     const tested = { ...context, isCondition: true };
     let piped = input;
     for (const item of tree.items.slice(0, -1)) {
@@ -8656,10 +8651,10 @@ namespace Walker {
     return tree.negated ? { ...flow, ok: flow.failed, failed: flow.ok, isTest: true } : flow;
   }
 
-  function runIf(context: Context, state: State, tree: Node<"if">, input: Value): Flow {
+  function runIf(context: Context, state: State, tree: SyntaxOf<"if">, input: Value): Flow {
     const condition = run({ ...context, isCondition: true }, state, tree.condition, input);
     const inner = condition.ok && condition.failed ? doubtful(context) : context;
-    const branch = (entered: State | undefined, body: Tree | undefined): Flow[] => {
+    const branch = (entered: State | undefined, body: Syntax | undefined): Flow[] => {
       if (!entered) return [];
       return [body ? run(inner, entered, body, input) : { ok: entered, outputs: [""] }];
     };
@@ -8671,7 +8666,7 @@ namespace Walker {
   }
 
   /** Any arm may run, or none. The words are expanded only for the commands in them. */
-  function runCase(shell: Shell, tree: Node<"case">, input: Value): Flow {
+  function runCase(shell: Shell, tree: SyntaxOf<"case">, input: Value): Flow {
     const words = [tree.word, ...tree.arms.flatMap((arm) => arm.patterns)];
     for (const word of words) Expansion.single(expanderOf(shell), word);
     const { state } = shell.scope;
@@ -8715,7 +8710,7 @@ namespace Walker {
     return flow;
   }
 
-  function runFor(shell: Shell, tree: Node<"for">, input: Value): Flow {
+  function runFor(shell: Shell, tree: SyntaxOf<"for">, input: Value): Flow {
     const given = Expansion.fields(expanderOf(shell), tree.words);
     const isCounter = given.length > 100 && given.every((item) => /^\d+$/.test(show(item)));
     const items = isCounter ? [Values.unknown("listed")] : given;
@@ -8735,10 +8730,10 @@ namespace Walker {
   }
 
   /** `while read` runs once for each line of its input. */
-  function runWhile(context: Context, state: State, tree: Node<"while">, input: Value): Flow {
+  function runWhile(context: Context, state: State, tree: SyntaxOf<"while">, input: Value): Flow {
     const inner = doubtful(context);
-    const nothing: Tree = { kind: "list", items: [] };
-    const round: Tree = tree.until
+    const nothing: Syntax = { kind: "list", items: [] };
+    const round: Syntax = tree.until
       ? { kind: "if", condition: tree.condition, body: nothing, otherwise: tree.body }
       : { kind: "if", condition: tree.condition, body: tree.body };
     const roundFor = (line: Value) => (entered: State) => {
@@ -8752,7 +8747,7 @@ namespace Walker {
     return runEachRound(state, lines.map(roundFor));
   }
 
-  function readsLine(tree: Tree): boolean {
+  function readsLine(tree: Syntax): boolean {
     if (tree.kind !== "simple") return partsOf(tree).some(readsLine);
     return tree.words.some((word) => bare(word[0]) === "read");
   }
@@ -8763,7 +8758,7 @@ namespace Walker {
     takesOutput: boolean;
   }
 
-  function runRedirected(shell: Shell, tree: Node<"redirected">, piped: Value): Flow {
+  function runRedirected(shell: Shell, tree: SyntaxOf<"redirected">, piped: Value): Flow {
     const writes = tree.redirects.flatMap((redirect) => writesOf(shell, redirect));
     let input = piped;
     for (const redirect of tree.redirects) input = inputOf(shell, redirect, piped) ?? input;
@@ -8824,7 +8819,7 @@ namespace Walker {
     return {
       scope,
       dialect,
-      env: trace.setting.env,
+      env: trace.surroundings.env,
       inherited: (name) => inherited(shell, name),
       substitute: (body, asFile) => substitute(shell, body, asFile),
       glob(glob, showsDotFiles) {
@@ -8844,7 +8839,7 @@ namespace Walker {
     return isToken ? [Values.unknown("token")] : undefined;
   }
 
-  function substitute(shell: Shell, body: Tree, asFile: boolean): Value {
+  function substitute(shell: Shell, body: Syntax, asFile: boolean): Value {
     const flow = run({ ...inSubshell(shell), isCondition: true }, shell.scope.state, body, "");
     const text = shell.scope.choose(flow.outputs)?.chosen ?? Values.blur(...flow.outputs);
     if (!asFile) return Values.edit(text, (lines) => lines.replace(/(?<!\n)\n+$/, ""));
@@ -8966,7 +8961,7 @@ namespace Walker {
 
   function runFunction(
     shell: Shell,
-    { name, body, args }: { name: string; body: Tree; args: Value[] },
+    { name, body, args }: { name: string; body: Syntax; args: Value[] },
     input: Value,
   ): Flow {
     const outer = shell.scope.state;
@@ -8990,14 +8985,14 @@ namespace Walker {
     };
   }
 
-  function partsOf(tree: Tree): Tree[] {
+  function partsOf(tree: Syntax): Syntax[] {
     if (tree.kind === "chain") return [tree.first, ...tree.links.map((link) => link.item)];
     if ("items" in tree) return tree.items;
     return "body" in tree ? [tree.body] : [];
   }
 
   /** The variables that a function declares as its own. */
-  function localNames(tree: Tree): string[] {
+  function localNames(tree: Syntax): string[] {
     if (tree.kind !== "simple") return partsOf(tree).flatMap(localNames);
     const [command, ...words] = tree.words;
     if (bare(command?.[0]) !== "local") return [];
@@ -9005,8 +9000,8 @@ namespace Walker {
   }
 
   /** Whether a function's body pipes the function into itself. */
-  function forks(tree: Tree, name: string): boolean {
-    const isCall = (item: Tree): boolean =>
+  function forks(tree: Syntax, name: string): boolean {
+    const isCall = (item: Syntax): boolean =>
       item.kind === "simple" && bare(item.words[0]?.[0]) === name;
     if (tree.kind === "pipeline") return tree.items.length > 1 && tree.items.every(isCall);
     return partsOf(tree).some((part) => forks(part, name));
@@ -9437,7 +9432,7 @@ namespace Programs {
     const [template] = args.words;
     const usesTemp = template === undefined || args.has("-t|--tmpdir");
     const usual = usesTemp ? shell.scope.get("TMPDIR")?.[0] : Values.edit(template, path.dirname);
-    const parent = args.valuesOf("-p|--tmpdir")[0] ?? usual ?? shell.trace.setting.env.temp;
+    const parent = args.valuesOf("-p|--tmpdir")[0] ?? usual ?? shell.trace.surroundings.env.temp;
     const file = Effects.makeTemporary(shell, parent, args.has("-d|--directory"));
     return succeeds(shell, file);
   }
@@ -9545,7 +9540,7 @@ namespace Programs {
     if (!args.has("-c|--create")) return UNKNOWN;
     const archives = args.valuesOf("-f|--file");
     const isThrownAway = (name: Value): boolean =>
-      name === "/dev/null" || Effects.isTemp(shell.trace.setting, show(name));
+      name === "/dev/null" || Effects.isTemp(shell.trace.surroundings, show(name));
     if (args.has("--remove-files") && archives.some(isThrownAway))
       affectAll(shell, step, "wipe", args.words);
     const [folder] = args.valuesOf("-C|--directory");
@@ -9760,7 +9755,7 @@ namespace Secrets {
     if (args.has("-x|--line-regexp")) source = `^${source}$`;
     if (/\\[KQzAhp]|\(\?[a-z]/.test(source)) return undefined;
     const flags = args.has("-i|-S|--ignore-case|--smart-case") ? "i" : "";
-    return Basics.unless(Basics.isExpected, () => Globs.pattern(source, undefined, flags));
+    return Basics.catching(Basics.isExpected, () => Globs.pattern(source, undefined, flags));
   }
 
   /** In a basic regular expression, `\|` and the like are special and `|` is plain. */
@@ -9849,7 +9844,7 @@ namespace Secrets {
     if (args.has("-t|--type")) return false;
     const unrestricted = args.flags.filter((flag) => flag.name === "-u").length;
     if (below.includes("/.") && !args.has("--hidden|-.") && unrestricted < 2) return false;
-    return args.has("--no-ignore*|-u") || !shell.trace.setting.disk.isIgnored(file);
+    return args.has("--no-ignore*|-u") || !shell.trace.surroundings.disk.isIgnored(file);
   }
 
   /** What a search may keep of a value. Only in a file of settings are its lines told apart. */
@@ -9992,7 +9987,7 @@ namespace Secrets {
   };
 }
 
-/** What a git command does, as far as its words tell. Stakes asks git what it would discard. */
+/** What a git command does, as far as its words tell. Risks asks git what it would discard. */
 namespace Git {
   const { UNKNOWN, concat, isKnown, join, show } = Values;
   const { SLOT } = Variables;
@@ -10047,7 +10042,7 @@ namespace Git {
     const inline = options.valuesOf("-c").findLast((it) => show(it).startsWith(key));
     if (inline) return Values.edit(inline, (text) => text.slice(key.length));
     const stored = (): string | undefined =>
-      step.git && !shell.place ? shell.trace.setting.disk.alias(step.git, name) : undefined;
+      step.git && !shell.place ? shell.trace.surroundings.disk.alias(step.git, name) : undefined;
     return shell.scope.get(`(alias.${name})`)?.[0] ?? stored();
   }
 
@@ -10079,7 +10074,7 @@ namespace Git {
 
   function currentBranch(shell: Shell, step: Step): Value {
     const stored = (): string | undefined =>
-      step.git && !shell.place ? shell.trace.setting.disk.branch(step.git) : undefined;
+      step.git && !shell.place ? shell.trace.surroundings.disk.branch(step.git) : undefined;
     return shell.scope.get(SLOT.branch)?.[0] ?? stored() ?? UNKNOWN;
   }
 
@@ -10162,7 +10157,7 @@ namespace Git {
       const target = spec.replace(/^\+|.*:/g, "").replace(/^refs\/heads\//, "");
       const branch = /^(HEAD|@)$/.test(target) ? currentBranch(shell, step) : target;
       const mayBeAny =
-        !isKnown(branch) && step.git && shell.trace.setting.disk.isUnreadable(step.git);
+        !isKnown(branch) && step.git && shell.trace.surroundings.disk.isUnreadable(step.git);
       return mayBeAny || ["main", "master"].some((name) => Globs.compile(show(branch)).test(name));
     };
     const harmsAll = args.has("--mirror|--prune") || (overwrites && args.has("--all|--branches"));
@@ -10647,7 +10642,7 @@ namespace Find {
   /** The project's secret files are named one by one, since what is found may be printed. */
   function secretsBelow(shell: Shell, root: Value, words: Value[], names: Value[]): Value[] {
     const top = Effects.locate(shell, root);
-    const isInProject = isKnown(top) && Files.contains(shell.trace.setting.project, top);
+    const isInProject = isKnown(top) && Files.contains(shell.trace.surroundings.project, top);
     if (shell.place || !isInProject || operandsOf(words, "-type").includes("d")) return [];
     const depth = Number(operandsOf(words, "-maxdepth")[0] ?? Number.POSITIVE_INFINITY);
     const fitsAny = (globs: Value[], text: string): boolean =>
@@ -10771,7 +10766,7 @@ namespace InlineCode {
     "read_bytes|readFile|readFileSync|toString|strip|file_get_contents";
 
   /** A function that guard knows, and the command that a call of it amounts to. */
-  interface Known {
+  interface KnownFunction {
     name: RegExp;
     /** Its arguments must match this. */
     when?: RegExp;
@@ -10789,7 +10784,7 @@ namespace InlineCode {
   const overwrite = (file: Value): Value[] => ["sponge", "--", file];
   const rename = (file: Value, [to = UNKNOWN]: Value[]): Value[] => ["mv", "--", file, to];
 
-  const KNOWN: Known[] = [
+  const KNOWN: KnownFunction[] = [
     {
       name: Globs.anyOf(
         /\b(?:rmtree|remove_tree|rm_rf!?|rm_r|remove_dir|remove_entry(?:_secure)?)/,
@@ -10987,8 +10982,8 @@ namespace InlineCode {
   }
 
   function constantOf({ masked }: Code, name: string): string | undefined {
-    const setting = new RegExp(`(?<![\\w$.])${Globs.escapeRegex(name)} *=(?![=>])`, "g");
-    const [first, second] = name ? masked.matchAll(setting) : [];
+    const assignment = new RegExp(`(?<![\\w$.])${Globs.escapeRegex(name)} *=(?![=>])`, "g");
+    const [first, second] = name ? masked.matchAll(assignment) : [];
     const [expression] =
       first && !second ? expressionsAt(masked, first.index + first[0].length, ";\n") : [];
     return expression === "module" ? undefined : expression;
@@ -11013,16 +11008,16 @@ namespace InlineCode {
   }
 
   /** One call in the source. */
-  interface Call {
-    known: Known;
+  interface FunctionCall {
+    known: KnownFunction;
     at: number;
     /** The function's name, as written. */
     opening: string;
     args: string[];
   }
 
-  function callsIn(code: Code, source: string): Call[] {
-    const callsOf = (known: Known): Call[] => {
+  function callsIn(code: Code, source: string): FunctionCall[] {
+    const callsOf = (known: KnownFunction): FunctionCall[] => {
       if (known.unless?.test(source)) return [];
       const calling = `(?<!(?:def|function) )(?:${known.name.source})(?:\\s*\\(| +(?=["$]|glob))`;
       const matches = [...code.masked.matchAll(Globs.regex(calling, "g"))];
@@ -11061,7 +11056,7 @@ namespace InlineCode {
     return Values.blur(join(outputs));
   }
 
-  function runCall(outer: Shell, code: Code, call: Call): Effects.Flow {
+  function runCall(outer: Shell, code: Code, call: FunctionCall): Effects.Flow {
     const isPositional = (text: string): boolean => !/^(\w+ *=|\{)|=>/.test(text);
     const itemsOf = (text: string): string[] =>
       text.startsWith("[") ? expressionsAt(text, 1, "") : [text];
@@ -11071,7 +11066,7 @@ namespace InlineCode {
       .map((it) => evaluate(outer, code, it));
     const { command } = call.known;
     const [first = UNKNOWN, ...others] = argv;
-    const { env, project } = outer.trace.setting;
+    const { env, project } = outer.trace.surroundings;
     const file = Values.edit(first, (text) => Basics.withHome(env, text));
     const start = Values.knownStart(Effects.absolute(outer.folder, file));
     const isOutside = command && start !== "" && !Files.contains(project, start);
@@ -11085,7 +11080,7 @@ namespace InlineCode {
     );
   }
 
-  function runShellOut(shell: Shell, code: Code, call: Call, argv: Value[]): Effects.Flow {
+  function runShellOut(shell: Shell, code: Code, call: FunctionCall, argv: Value[]): Effects.Flow {
     const folder = /\bcwd *[=:] *([^,}]+)/.exec(call.args.join())?.[1];
     const state = Wrappers.inFolder(shell, folder && evaluate(shell, code, folder));
     const context: Effects.Context = { ...shell, dialect: "bash" };
@@ -11155,7 +11150,7 @@ namespace Scripts {
   /** Of a script that guard cannot follow, the checkpoint takes the paths that its text names. */
   function noteHomePaths(shell: Shell, file: Value): void {
     if (!isKnown(file) || shell.place) return;
-    const { home } = shell.trace.setting.env;
+    const { home } = shell.trace.surroundings.env;
     const text = Files.peekText(file, LIMIT.payloadBytes) ?? "";
     const withTildes = text.replaceAll(home, "~").replace(/\$\{?HOME\}?"?/g, "~");
     const named = Basics.unique(withTildes.match(/~\/[\w./@+-]+/g) ?? []);
@@ -11163,7 +11158,7 @@ namespace Scripts {
   }
 
   /** Whether a file was put there by a package manager, and so is not the project's own script. */
-  export function isInstalled({ project, rules }: Effects.Setting, file: Value): boolean {
+  export function isInstalled({ project, rules }: Effects.Surroundings, file: Value): boolean {
     // What lies above the project says nothing: it may itself be in /opt.
     const isInProject = Files.contains(project, show(file));
     return rules
@@ -11205,11 +11200,11 @@ namespace Scripts {
   /** A file that is run by its path goes to the interpreter on its first line. */
   export function runFile(shell: Shell, step: Step, name: Value): Result {
     const file = locate(shell, name);
-    if (isInstalled(shell.trace.setting, file)) return undefined;
+    if (isInstalled(shell.trace.surroundings, file)) return undefined;
     const text = sourceOf(shell, file);
     if (text === undefined) {
       const isScript =
-        isKnown(file) && Basics.unless(Basics.isExpected, () => Files.startOf(file, 2)) === "#!";
+        isKnown(file) && Basics.catching(Basics.isExpected, () => Files.startOf(file, 2)) === "#!";
       if (isScript) noteHomePaths(shell, file);
       return undefined;
     }
@@ -11426,7 +11421,7 @@ namespace Scripts {
       MAKE: "make",
       CURDIR: folder,
       PWD: folder,
-      HOME: shell.trace.setting.env.home,
+      HOME: shell.trace.surroundings.env.home,
     };
     const recipes = new Recipes(show(sourceOf(shell, file) ?? ""), new Map(Object.entries(given)));
     const isSetting = (word: Value): boolean => show(word).includes("=");
@@ -11489,18 +11484,18 @@ namespace Scripts {
 
   function runProgramFile(shell: Shell, step: Step, language: Language, argv: Value[]): Value {
     const file = locate(shell, argv[0]);
-    const { setting } = shell.trace;
+    const { surroundings } = shell.trace;
     // Rules name some programs by their file, as in `python manage.py flush`.
     const asCommand = [Values.edit(argv[0], (name) => path.basename(name)), ...argv.slice(1)];
     const isNamed = /\.\w+$|artisan$|console$|ace$|rails$/.test(show(argv[0]));
     const named = isNamed
       ? Walker.runArgv(shell, Wrappers.inFolder(shell), asCommand, step.input)
       : undefined;
-    const text = isInstalled(setting, file) ? undefined : sourceOf(shell, file);
+    const text = isInstalled(surroundings, file) ? undefined : sourceOf(shell, file);
     const output = named ? Walker.printed(named) : UNKNOWN;
     if (text === undefined) return output;
     // A scratch file is written to be run at once, like inline code.
-    const isScratch = Effects.madeAt(shell, file) || Effects.isTemp(setting, show(file));
+    const isScratch = Effects.madeAt(shell, file) || Effects.isTemp(surroundings, show(file));
     const flow = follow(shell, file, "", (inner) => {
       const reading = { ...inner, origin: { ...inner.origin, isGuess: !isScratch } };
       return Walker.succeeds(inner, runCode(reading, text, language.comment));
@@ -11850,13 +11845,13 @@ namespace Tracer {
 
   /** Lists the steps of a call that starts in `folder`, or perhaps in one of `others`. */
   export function traceCall(
-    setting: Effects.Setting,
+    surroundings: Effects.Surroundings,
     folder: string,
     acts: Act[],
     others: Value[] = [],
   ): Effects.Trace {
-    const trace = new Effects.Trace(setting, runProgram);
-    const { home, temp, variables } = setting.env;
+    const trace = new Effects.Trace(surroundings, runProgram);
+    const { home, temp, variables } = surroundings.env;
     const state = Variables.initial({
       [SLOT.folder]: [folder],
       [SLOT.script]: ["bash"],
@@ -11888,7 +11883,7 @@ namespace Tracer {
 
 /** Steps and their effects to the rules that they match. Nothing here looks at the disk. */
 namespace Matcher {
-  const { LIMIT, LimitError, clip, within } = Basics;
+  const { LIMIT, LimitError, clip, withTimeout } = Basics;
   const { isKnown, show } = Values;
   type Rule = Rules.Rule;
   type Step = Effects.Step;
@@ -11903,14 +11898,14 @@ namespace Matcher {
     effects: Effect[];
   }
 
-  export interface Found {
+  export interface Matches {
     matches: Match[];
     /** For the human. The matches stand. */
     problems: string[];
   }
 
   /** One rule set, sorted by how its rules match. */
-  class Table {
+  class RuleIndex {
     readonly patterns: Rule[];
     readonly byEffect: Rule[];
     readonly byVerb: Rule[];
@@ -11931,12 +11926,12 @@ namespace Matcher {
     }
   }
 
-  const tables = new WeakMap<Rules.RuleSet, Table>();
+  const tables = new WeakMap<Rules.RuleSet, RuleIndex>();
 
   /** Every rule that a call matches. */
-  export function matchAll(trace: Effects.Trace): Found {
-    const { rules } = trace.setting;
-    const table = tables.get(rules) ?? new Table(rules);
+  export function matchAll(trace: Effects.Trace): Matches {
+    const { rules } = trace.surroundings;
+    const table = tables.get(rules) ?? new RuleIndex(rules);
     tables.set(rules, table);
     const { matches, problems } = matchPatterns(table.patterns, trace.texts[0] ?? "");
     for (const step of trace.steps) {
@@ -11967,7 +11962,7 @@ namespace Matcher {
   }
 
   /** If the program's own rule is switched off, no other takes its verbs. */
-  function matchVerb({ byVerb }: Table, step: Step): Match[] {
+  function matchVerb({ byVerb }: RuleIndex, step: Step): Match[] {
     const { program, args } = step;
     const owner = Rules.shipped().rules.find(
       ({ verbsOf }) => verbsOf && Globs.fits(verbsOf, program),
@@ -12016,11 +12011,11 @@ namespace Matcher {
     return does ? does.includes(effect.kind) : isFileEffect;
   }
 
-  function isInClass({ setting }: Effects.Trace, { writes }: Rule, effect: Effect): boolean {
+  function isInClass({ surroundings }: Effects.Trace, { writes }: Rule, effect: Effect): boolean {
     if (!writes) return true;
     const named = Effects.isFileEffect(effect) ? [effect.named] : [];
     const files = "path" in effect && effect.path ? [effect.path, ...named] : [];
-    return files.some((file) => setting.rules.paths(writes).has(show(file)));
+    return files.some((file) => surroundings.rules.paths(writes).has(show(file)));
   }
 
   /** What is written may be computed. Then only the command's text can hint at it. */
@@ -12032,7 +12027,7 @@ namespace Matcher {
   /**
    * Patterns run under a timer. An untrusted file's are dropped if slow: it cannot stall a call.
    */
-  function matchPatterns(rules: Rule[], command: string): Found {
+  function matchPatterns(rules: Rule[], command: string): Matches {
     const isUntrusted = (rule: Rule): boolean => rule.layer === "untrusted";
     const trusted = rules.filter((rule) => !isUntrusted(rule));
     const matches = matchTimed(trusted, command, LIMIT.patternMs);
@@ -12056,21 +12051,21 @@ namespace Matcher {
     );
     const matching = (): Rule[] =>
       rules.filter(({ pattern = "" }) => Globs.pattern(pattern).test(command));
-    const matched = within(milliseconds, `matching the patterns of ${names}`, matching);
+    const matched = withTimeout(milliseconds, `matching the patterns of ${names}`, matching);
     return matched.map((rule) => ({ rule, effects: [] }));
   }
 }
 
 /** Whether a commit holds a file's very bytes. What git would check out may be something else. */
 namespace Commits {
-  const { MB, Cache, isSystemError, remember, unless } = Basics;
+  const { MB, Cache, isSystemError, remember, catching } = Basics;
   type GitRunner = Repositories.GitRunner;
 
   /** After so many folders have been asked about, it is quicker to list the whole commit. */
   const MOST_SINGLE_FOLDERS = 8;
 
   /** The blobs of one commit by their names, read a folder at a time. */
-  class Listing {
+  class BlobIndex {
     private readonly ids = new Map<string, string>();
     private readonly folders = new Set<string>();
     private isWhole = false;
@@ -12106,9 +12101,9 @@ namespace Commits {
     }
   }
 
-  const listings = new Cache<Listing>(4);
+  const listings = new Cache<BlobIndex>(4);
   /** A git that has failed is not asked again for each file. */
-  const failures = new WeakMap<GitRunner, Listing>();
+  const failures = new WeakMap<GitRunner, BlobIndex>();
 
   /** The id of the blob that a commit has under a name. Undefined if none, or if git cannot tell. */
   export function blobAt(
@@ -12117,7 +12112,7 @@ namespace Commits {
     commit: string,
     name: string,
   ): string | undefined {
-    const listing = remember(listings, `${gitDir}\0${commit}`, () => new Listing(gitDir, commit));
+    const listing = remember(listings, `${gitDir}\0${commit}`, () => new BlobIndex(gitDir, commit));
     return failures.get(git) === listing ? undefined : listing.idOf(git, name);
   }
 
@@ -12137,7 +12132,7 @@ namespace Commits {
 
   /** The ids under which git may have a file: as it is, under LFS, and with plain line ends. */
   export function idsOf(file: string, likeId: string): { same: string[]; alike: string[] } {
-    const bytes = unless(isSystemError, () => fs.readFileSync(Files.native(file)));
+    const bytes = catching(isSystemError, () => fs.readFileSync(Files.native(file)));
     if (!bytes) return { same: [], alike: [] };
     const lfsId = lfsIdOf({ hash: Basics.sha256(bytes), size: bytes.length }, likeId);
     const plain = (): Buffer =>
@@ -12167,7 +12162,7 @@ namespace Inventory {
   }
 
   /** A tracked file that differs from HEAD. */
-  export interface Edit {
+  export interface Uncommitted {
     head?: Blob;
     /** What is staged, if that differs from HEAD. */
     staged?: Blob;
@@ -12189,7 +12184,7 @@ namespace Inventory {
   class Memory {
     readonly filters = new Memo<string[]>();
     readonly index = new Memo<Index | undefined>();
-    readonly edits = new Memo<Map<string, Edit> | undefined>();
+    readonly edits = new Memo<Map<string, Uncommitted> | undefined>();
     readonly refs = new Memo<Refs | undefined>();
     readonly ignored = new Cache<Files.Memo<Map<string, boolean>>>(5000);
   }
@@ -12210,7 +12205,7 @@ namespace Inventory {
     private readonly memory: Memory;
     private readonly answers: {
       index?: [Index?];
-      edits?: [Map<string, Edit>?];
+      edits?: [Map<string, Uncommitted>?];
       refSources?: (fs.Stats | undefined)[];
       refs?: [Refs?];
       blobs?: Set<string>;
@@ -12291,12 +12286,12 @@ namespace Inventory {
     }
 
     /** The tracked files that differ from HEAD. Undefined if git cannot tell. */
-    get edits(): Map<string, Edit> | undefined {
+    get edits(): Map<string, Uncommitted> | undefined {
       this.answers.edits ??= [this.findEdits()];
       return this.answers.edits[0];
     }
 
-    private findEdits(): Map<string, Edit> | undefined {
+    private findEdits(): Map<string, Uncommitted> | undefined {
       const { index } = this;
       if (!index) return undefined;
       if (index.files.size > FEW_FILES) return this.readStatus();
@@ -12305,7 +12300,7 @@ namespace Inventory {
       return this.memory.edits.get(sources, () => this.readStatus());
     }
 
-    private readStatus(): Map<string, Edit> | undefined {
+    private readStatus(): Map<string, Uncommitted> | undefined {
       const flags = ["-z", "--porcelain=v2", "-uno", "--no-renames", "--ignore-submodules=all"];
       const lines = this.git.lines(this.disarmedPlace, "status", { flags });
       const edits = lines
@@ -12315,7 +12310,7 @@ namespace Inventory {
     }
 
     /** `1 XY sub mH mI mW hH hI path`, or in a conflict `u XY sub m1 m2 m3 mW h1 h2 h3 path`. */
-    private parseEdit(line: string): [file: string, edit: Edit] {
+    private parseEdit(line: string): [file: string, edit: Uncommitted] {
       const fields = line.split(" ");
       const fileFrom = (first: number): string =>
         Files.join(this.root, fields.slice(first).join(" "));
@@ -12329,7 +12324,7 @@ namespace Inventory {
     }
 
     /** With filters off, git takes a touched LFS file for edited. It is not, if it is that object. */
-    private isOnlyTouched(file: string, { head, staged }: Edit): boolean {
+    private isOnlyTouched(file: string, { head, staged }: Uncommitted): boolean {
       if (!head || staged || !lstat(`${this.commonDir}/lfs/objects`)) return false;
       const stats = lstat(file);
       if (!stats?.isFile() || Files.isInCloud(file, stats)) return false;
@@ -12462,7 +12457,7 @@ namespace Inventory {
     path: string;
     stats: fs.Stats;
     /** It is saved, but is not taken for uncommitted work: a database in build output, say. */
-    isStray?: boolean;
+    isIncidental?: boolean;
     /** A script that the project has committed deletes it by name. */
     isScripted?: boolean;
     /** A call may destroy it, or may not. If it does, that is news. */
@@ -12470,7 +12465,7 @@ namespace Inventory {
   }
 
   /** Everything at or below one path, apart from the files that git holds. */
-  export interface Survey {
+  export interface Holdings {
     /** Irreplaceable files and links. */
     files: Item[];
     /** Named like build output, and ignored by that name. */
@@ -12482,7 +12477,7 @@ namespace Inventory {
   }
 
   /** A folder's child that is not a watched file of git's. */
-  interface Child {
+  interface Sorted {
     path: string;
     isFolder: boolean;
     isCertainOutput: boolean;
@@ -12491,7 +12486,7 @@ namespace Inventory {
   }
 
   interface Listing {
-    children: Child[];
+    children: Sorted[];
     hasGit: boolean;
   }
 
@@ -12517,7 +12512,7 @@ namespace Inventory {
   }
 
   /** One look at the disk, for one event. */
-  export class Scan implements Effects.Disk {
+  export class Workspace implements Effects.Disk {
     readonly git: Repositories.GitRunner;
     private readonly repositories = new Map<string, Repository | undefined>();
     private readonly roots = new Map<string, string | undefined>();
@@ -12600,8 +12595,8 @@ namespace Inventory {
     }
 
     /** What lies at or below a path. */
-    survey(target: string): Survey {
-      return new Surveyor(this).run(target);
+    holdingsAt(target: string): Holdings {
+      return new Lister(this).run(target);
     }
 
     /** In which order to copy these files. Those of a repository that git cannot read get no place. */
@@ -12689,15 +12684,15 @@ namespace Inventory {
     }
 
     /** Those that are named like build output, and that git ignores by that name. */
-    likelyOutputAmong(children: Child[], repository?: Repository): Set<string> {
-      const isCandidate = (child: Child): boolean =>
+    likelyOutputAmong(children: Sorted[], repository?: Repository): Set<string> {
+      const isCandidate = (child: Sorted): boolean =>
         child.isNamedLikeOutput &&
         !child.isCertainOutput &&
         !repository?.index?.folders.has(child.path);
       const candidates = children.filter(isCandidate);
       if (!repository || candidates.length === 0) return new Set();
       const byFolder = new Map<string, Map<string, boolean>>();
-      const answersFor = ({ path: file, isFolder }: Child): Map<string, boolean> => {
+      const answersFor = ({ path: file, isFolder }: Sorted): Map<string, boolean> => {
         const folder = isFolder ? file : path.dirname(file);
         return remember(byFolder, folder, () => repository.ignoredByName(folder));
       };
@@ -12716,7 +12711,7 @@ namespace Inventory {
 
     /** Whether an ignore pattern names build output, unlike `*` or `private/`. */
     private namesOutput(
-      child: Child,
+      child: Sorted,
       rule: { pattern: string; source: string },
       { root }: Repository,
     ): boolean {
@@ -12740,7 +12735,7 @@ namespace Inventory {
       isFolder: boolean,
       repository?: Repository,
       siblings = new Set<string>(),
-    ): Child {
+    ): Sorted {
       const isProtected = !isFolder && this.inClass("protected", file);
       const top = repository?.root ?? this.project;
       return {
@@ -12769,8 +12764,8 @@ namespace Inventory {
   }
 
   /** Walks one path, level by level, so that git is asked about each level's names at once. */
-  class Surveyor {
-    private readonly found: Survey = {
+  class Lister {
+    private readonly found: Holdings = {
       files: [],
       likelyOutput: [],
       unseen: [],
@@ -12778,42 +12773,42 @@ namespace Inventory {
     };
     private entriesLeft = MOST_ENTRIES;
 
-    constructor(private readonly scan: Scan) {}
+    constructor(private readonly workspace: Workspace) {}
 
-    run(target: string): Survey {
+    run(target: string): Holdings {
       const stats = lstat(target);
       if (!stats) {
-        if (Files.isHidden(target)) this.found.unseen.push(target);
+        if (Files.isUnreachable(target)) this.found.unseen.push(target);
         return this.found;
       }
       const isTop = stats.isDirectory() && lstat(Files.join(target, ".git")) !== undefined;
-      const around = isTop ? undefined : this.scan.repositoryAround(path.dirname(target));
-      if (stats.isDirectory()) this.surveyFolder(target, around?.edits ? around : undefined);
-      else this.surveyFile({ path: target, stats }, around);
+      const around = isTop ? undefined : this.workspace.repositoryAround(path.dirname(target));
+      if (stats.isDirectory()) this.listFolder(target, around?.edits ? around : undefined);
+      else this.listFile({ path: target, stats }, around);
       return this.found;
     }
 
-    private surveyFolder(folder: string, repository?: Repository): void {
+    private listFolder(folder: string, repository?: Repository): void {
       if (repository?.index?.folders.has(folder)) this.addTracked(repository, folder);
-      this.walk([this.scan.classify(folder, true, repository)], repository);
+      this.walk([this.workspace.classify(folder, true, repository)], repository);
     }
 
     /** One file needs no status, which would look at the whole repository. */
-    private surveyFile(item: Item, around?: Repository): void {
+    private listFile(item: Item, around?: Repository): void {
       const likeness = around?.likenessOf(item);
       if (likeness === "same") return;
-      const child = this.scan.classify(item.path, false, around);
+      const child = this.workspace.classify(item.path, false, around);
       const mayBeOutput = !likeness && (child.isCertainOutput || child.isNamedLikeOutput);
       const repository = mayBeOutput && around?.index ? around : undefined;
       if (mayBeOutput && !repository?.index?.files.has(item.path)) this.walk([child], repository);
       else this.addFile(item.path, likeness === "alike");
     }
 
-    private addFile(file: string, isStray = false): void {
+    private addFile(file: string, isIncidental = false): void {
       const stats = lstat(file);
       if (stats?.isFile() || stats?.isSymbolicLink()) {
-        this.found.files.push({ path: file, stats, isStray });
-      } else if (!stats && Files.isHidden(file)) this.found.unseen.push(file);
+        this.found.files.push({ path: file, stats, isIncidental });
+      } else if (!stats && Files.isUnreachable(file)) this.found.unseen.push(file);
     }
 
     /** A file that git calls unchanged may hold more than its blob, as under a clean filter. */
@@ -12828,19 +12823,19 @@ namespace Inventory {
       }
     }
 
-    private walk(start: Child[], repository?: Repository): void {
+    private walk(start: Sorted[], repository?: Repository): void {
       for (let level = start; level.length > 0; ) {
-        const output = this.scan.likelyOutputAmong(level, repository);
+        const output = this.workspace.likelyOutputAmong(level, repository);
         level = level.flatMap((child) => this.visit(child, output.has(child.path), repository));
       }
     }
 
     /** Takes in one child, and returns those of its own children that are to be visited. */
-    private visit(child: Child, isLikelyOutput: boolean, repository?: Repository): Child[] {
+    private visit(child: Sorted, isLikelyOutput: boolean, repository?: Repository): Sorted[] {
       const isTracked = repository?.index?.folders.has(child.path);
       if (isTracked) return child.isFolder ? this.enter(child.path, repository) : this.leaf(child);
-      if (child.isCertainOutput && child.path !== this.scan.project) {
-        if (!this.scan.rules.paths("protected").isEmpty) this.addStrays(child, repository);
+      if (child.isCertainOutput && child.path !== this.workspace.project) {
+        if (!this.workspace.rules.paths("protected").isEmpty) this.addIncidental(child, repository);
       } else if (isLikelyOutput) {
         this.addOutput(child, repository);
       } else {
@@ -12849,17 +12844,19 @@ namespace Inventory {
       return [];
     }
 
-    private leaf(child: Child): Child[] {
+    private leaf(child: Sorted): Sorted[] {
       this.addFile(child.path);
       return [];
     }
 
-    private enter(folder: string, repository?: Repository): Child[] {
+    private enter(folder: string, repository?: Repository): Sorted[] {
       const stats = lstat(folder);
-      if (!stats && Files.isHidden(folder)) this.found.unseen.push(folder);
+      if (!stats && Files.isUnreachable(folder)) this.found.unseen.push(folder);
       if (!stats?.isDirectory()) return [];
-      const { scan } = this;
-      const listing = scan.git.deadline.hasPassed ? undefined : scan.listing(folder, repository);
+      const { workspace } = this;
+      const listing = workspace.git.deadline.hasPassed
+        ? undefined
+        : workspace.listing(folder, repository);
       if (listing?.hasGit && folder !== repository?.root && this.enterRepository(folder)) return [];
       if (!listing || listing.children.length > this.entriesLeft) {
         this.found.unseen.push(folder);
@@ -12871,27 +12868,27 @@ namespace Inventory {
 
     /** A repository speaks for itself. If git cannot read it, it is a folder like any other. */
     private enterRepository(root: string): boolean {
-      const repository = this.scan.repositoryAt(root);
+      const repository = this.workspace.repositoryAt(root);
       if (repository?.edits) {
         this.found.repositories.push(repository);
         this.addTracked(repository, root);
         this.walk(this.enter(root, repository), repository);
         return true;
       }
-      const isSlow = this.scan.git.deadline.hasPassed;
+      const isSlow = this.workspace.git.deadline.hasPassed;
       if (isSlow) this.found.unseen.push(root);
       else if (Files.isFolder(`${root}/.git`)) this.found.unseen.push(`${root}/.git`);
       return isSlow;
     }
 
-    private addOutput(child: Child, repository?: Repository): void {
+    private addOutput(child: Sorted, repository?: Repository): void {
       if (!child.isPrecious) this.found.likelyOutput.push(child.path);
-      this.addStrays(child, repository);
+      this.addIncidental(child, repository);
     }
 
     /** A database, a key or a protected file near the top of output is irreplaceable all the same. */
-    private addStrays(top: Child, repository?: Repository): void {
-      const preciousFirst = (one: Child, other: Child): number =>
+    private addIncidental(top: Sorted, repository?: Repository): void {
+      const preciousFirst = (one: Sorted, other: Sorted): number =>
         Number(other.isPrecious) - Number(one.isPrecious);
       const near = [top];
       for (let index = 0; index < Math.min(near.length, NEAR_ENTRIES); index++) {
@@ -12899,18 +12896,20 @@ namespace Inventory {
         if (isPrecious && !isCertain) this.addFile(file, true);
         const mayEnter = isFolder && (top.isCertainOutput || !isCertain);
         const listing =
-          mayEnter && near.length < NEAR_ENTRIES ? this.scan.listing(file, repository) : undefined;
+          mayEnter && near.length < NEAR_ENTRIES
+            ? this.workspace.listing(file, repository)
+            : undefined;
         near.push(...(listing?.children ?? []).toSorted(preciousFirst).slice(0, NEAR_ENTRIES));
       }
     }
   }
 
   /** A folder is asked about by a file in it, which finds both `dist/` and `dist/*`. */
-  function probeOf({ path: file, isFolder }: Child): string {
+  function probeOf({ path: file, isFolder }: Sorted): string {
     return isFolder ? `${file}/guard-probe` : file;
   }
 
-  interface Found {
+  interface Contents {
     files: Item[];
     /** What guard may not look into. */
     forbidden: string[];
@@ -12922,7 +12921,7 @@ namespace Inventory {
     tops: string[],
     most: number,
     isSkipped?: (folder: string) => boolean,
-  ): Found {
+  ): Contents {
     const pending = [...tops];
     const files: Item[] = [];
     const forbidden: string[] = [];
@@ -12932,7 +12931,7 @@ namespace Inventory {
       if (stats?.isFile()) files.push({ path: file, stats });
       const isOpened = stats?.isDirectory() && !isSkipped?.(file);
       const children = isOpened ? Files.children(file) : [];
-      const isForbidden = stats ? children === undefined : Files.isHidden(file);
+      const isForbidden = stats ? children === undefined : Files.isUnreachable(file);
       if (isForbidden) forbidden.push(file);
       const names = (children ?? []).map(({ name }) => name).filter((name) => name !== ".git");
       for (const name of names) pending.push(Files.join(file, name));
@@ -12944,7 +12943,7 @@ namespace Inventory {
 /** Files that can be made again, or stand elsewhere too, so that it is no loss if they go. */
 namespace Generated {
   const { lstat } = Files;
-  type Scan = Inventory.Scan;
+  type Workspace = Inventory.Workspace;
   type Item = Inventory.Item;
 
   export interface Candidate {
@@ -12958,23 +12957,23 @@ namespace Generated {
     /[.-](?=[\w-]{0,7}[A-Z\d])[\w-]{8}[\da-f]{0,24}(?:\.chunk)?\.(?:m?js|css)(?:\.map)?$/;
 
   /** The generated files among these, which may have gone. */
-  export function among(scan: Scan, candidates: Candidate[]): Set<string> {
+  export function among(workspace: Workspace, candidates: Candidate[]): Set<string> {
     const paths = new Set(candidates.map((it) => it.path));
     const buildTrees = new Map<string, boolean>();
     const has = (file: string): boolean => paths.has(file) || lstat(file) !== undefined;
     const isBuildTree = (folder: string): boolean =>
       Basics.remember(buildTrees, folder, () => {
         const isCMakes = has(`${folder}/CMakeCache.txt`) && !has(`${folder}/CMakeLists.txt`);
-        return isCMakes && !Files.contains(folder, scan.project);
+        return isCMakes && !Files.contains(folder, workspace.project);
       });
     const isEvident = (file: string): boolean =>
-      scan.inClass("editors", file) ||
-      scan.inClass("output", file) ||
+      workspace.inClass("editors", file) ||
+      workspace.inClass("output", file) ||
       Files.findUp(path.dirname(file), isBuildTree) !== undefined;
     const isLikely = (it: Candidate): boolean => it.isProgramMade || HASHED_BUNDLE.test(it.path);
     const evident = [...paths].filter(isEvident);
-    const ignored = scan.ignoredAmong(candidates.filter(isLikely).map((it) => it.path));
-    return new Set([...evident, ...ignored].filter((file) => scan.mayBeGenerated(file)));
+    const ignored = workspace.ignoredAmong(candidates.filter(isLikely).map((it) => it.path));
+    return new Set([...evident, ...ignored].filter((file) => workspace.mayBeGenerated(file)));
   }
 
   /** Marks the files that programs have surely made in these calls, for all later sessions. */
@@ -12997,28 +12996,33 @@ namespace Generated {
     tree.write();
   }
 
-  /** Those of the files whose bytes also stand in one that is not at stake, and is no build's. */
-  export function withTwins(scan: Scan, tree: Trees.Tree, items: Item[], atStake: Item[]): Item[] {
-    const doomed = new Set(atStake.map((item) => item.path));
+  /** Those of the files whose bytes also stand in one that is not at risk, and is no build's. */
+  export function withTwins(
+    workspace: Workspace,
+    tree: Trees.Tree,
+    items: Item[],
+    atRisk: Item[],
+  ): Item[] {
+    const doomed = new Set(atRisk.map((item) => item.path));
     const bySize = Basics.groupBy(items.length ? tree.filesBelow("/") : [], (it) => it.seen.size);
     const isLasting = (file: string): boolean =>
       !doomed.has(file) &&
       Files.isReal(file) &&
-      (Files.contains(scan.project, file) || !Effects.isTemp(scan, file)) &&
+      (Files.contains(workspace.project, file) || !Effects.isTemp(workspace, file)) &&
       !Repositories.locate(file) &&
-      !scan.inClass("regenerable", file) &&
-      !(Trees.isProgramMade(tree.sightOf(file)) && scan.isIgnored(file));
+      !workspace.inClass("regenerable", file) &&
+      !(Trees.isProgramMade(tree.sightOf(file)) && workspace.isIgnored(file));
     const hasTwin = ({ path: file, stats }: Item): boolean => {
       if (!stats.isFile() || stats.size > Commits.LARGEST_BYTES || Files.isInCloud(file, stats))
         return false;
-      const hash = Basics.unless(Basics.isSystemError, () => Files.hashOf(file));
+      const hash = Basics.catching(Basics.isSystemError, () => Files.hashOf(file));
       const recorded = (bySize.get(stats.size) ?? []).filter(({ seen }) => seen.hash === hash);
       // A worktree's `.env` is mostly a copy of the project's.
-      const namesake = path.join(scan.project, Files.nameIn(Files.gitRoot(file) ?? "", file));
+      const namesake = path.join(workspace.project, Files.nameIn(Files.gitRoot(file) ?? "", file));
       const isTwin = (other: string): boolean =>
         lstat(other)?.size === stats.size &&
         isLasting(other) &&
-        Basics.unless(Basics.isSystemError, () => Files.hashOf(other)) === hash;
+        Basics.catching(Basics.isSystemError, () => Files.hashOf(other)) === hash;
       return hash !== undefined && [...recorded.map((it) => it.path), namesake].some(isTwin);
     };
     // One file without a twin settles the verdict, so a large folder is not read to its end.
@@ -13026,19 +13030,19 @@ namespace Generated {
   }
 
   /** What `guard output` would have to be given to cover these files, if it can. */
-  export function folderOf(scan: Scan, files: string[]): string | undefined {
+  export function folderOf(workspace: Workspace, files: string[]): string | undefined {
     const mayBe = (file: string): boolean =>
-      scan.mayBeGenerated(file) && !Repositories.locate(file);
+      workspace.mayBeGenerated(file) && !Repositories.locate(file);
     if (files.length === 0 || !files.every(mayBe)) return undefined;
     const holdsAll = (above: string): boolean => files.every((it) => Files.contains(above, it));
     const folder = Files.findUp(path.dirname(files[0]), holdsAll) ?? "/";
-    const holdsSource = scan.repositoryAround(folder)?.index?.folders.has(folder);
+    const holdsSource = workspace.repositoryAround(folder)?.index?.folders.has(folder);
     const isFit =
-      folder.startsWith(`${scan.project}/`) &&
-      (!holdsSource || scan.ignoredAmong(files).length === files.length);
+      folder.startsWith(`${workspace.project}/`) &&
+      (!holdsSource || workspace.ignoredAmong(files).length === files.length);
     const top = isFit ? folder : files[0];
-    return holdsAll(top) && Files.contains(scan.project, top)
-      ? Files.nameIn(scan.project, top)
+    return holdsAll(top) && Files.contains(workspace.project, top)
+      ? Files.nameIn(workspace.project, top)
       : undefined;
   }
 }
@@ -13068,7 +13072,7 @@ namespace Losses {
     const copy = Trees.copyOf(version);
     const read = (): string | undefined =>
       copy && Files.startOf(Store.objectFile(env, copy.hash), bytes);
-    return Basics.unless(Basics.isSystemError, read);
+    return Basics.catching(Basics.isSystemError, read);
   }
 
   /**
@@ -13106,9 +13110,9 @@ namespace Losses {
     private comparisonsLeft = MOST_COMPARED;
 
     constructor(
-      private readonly scan: Inventory.Scan,
+      private readonly workspace: Inventory.Workspace,
       private readonly tree: Trees.Tree,
-      private readonly earlierRefs: Trees.State["refs"],
+      private readonly earlierRefs: Trees.Extras["refs"],
       private readonly changes: Change[],
     ) {
       this.byPath = new Map(changes.map((change) => [change.path, change]));
@@ -13117,11 +13121,11 @@ namespace Losses {
     run(): void {
       const inGit = groupBy(this.changes, (change) => locate(change.path)?.gitDir);
       const ofFiles = inGit.get(undefined) ?? [];
-      const output = this.scan.outputAmong(ofFiles.map((change) => change.path));
+      const output = this.workspace.outputAmong(ofFiles.map((change) => change.path));
       for (const change of ofFiles) change.isOutput = output.has(change.path) || undefined;
       const harmed = ofFiles.filter((change) => !change.isOutput && this.destroys(change));
       const generated = Generated.among(
-        this.scan,
+        this.workspace,
         harmed.map((it) => ({ path: it.path, isProgramMade: Trees.isProgramMade(it.before) })),
       );
       for (const change of harmed) change.isOutput = generated.has(change.path) || undefined;
@@ -13129,7 +13133,7 @@ namespace Losses {
       this.markMoved([...ofFiles.filter(isWiped), ...destroyed]);
       this.markCopied(destroyed.filter((change) => !change.isKept));
       // Reading the copies may have used up git's time.
-      this.scan.git.deadline = new Basics.Deadline(Basics.LIMIT.askingMs);
+      this.workspace.git.deadline = new Basics.Deadline(Basics.LIMIT.askingMs);
       for (const [checkout, own] of groupBy(destroyed, (it) => this.checkoutOf(it.path))) {
         if (checkout) this.markCommitted(checkout, own);
       }
@@ -13153,7 +13157,7 @@ namespace Losses {
     }
 
     private isReplaced(change: Change): boolean {
-      const { env, rules } = this.scan;
+      const { env, rules } = this.workspace;
       if (this.comparisonsLeft-- <= 0) return false;
       if (!rules.holdsSecrets(change.path)) return isMostlyReplaced(env, change);
       // A value may have moved to another such file.
@@ -13172,7 +13176,7 @@ namespace Losses {
       if (!checkout || !head || version.kind !== "file") return false;
       const name = Files.nameIn(checkout.root, file);
       const id = Commits.blobAt(
-        this.scan.git,
+        this.workspace.git,
         Repositories.commonDirOf(checkout.gitDir),
         head,
         name,
@@ -13190,17 +13194,22 @@ namespace Losses {
       const copy = Trees.copyOf(version);
       if (!copy) return [];
       if (copy.size > Commits.LARGEST_BYTES) return [Commits.lfsIdOf(copy, likeId)];
-      const { same, alike } = Commits.idsOf(Store.objectFile(this.scan.env, copy.hash), likeId);
+      const { same, alike } = Commits.idsOf(
+        Store.objectFile(this.workspace.env, copy.hash),
+        likeId,
+      );
       return [...same, ...alike];
     }
 
     private isLargeBlob({ gitDir }: Checkout, { hash }: Trees.FileVersion, id: string): boolean {
       const command = {
         flags: ["--no-filters"],
-        paths: [Store.objectFile(this.scan.env, hash ?? "")],
+        paths: [Store.objectFile(this.workspace.env, hash ?? "")],
       };
       const place = { gitDir: Repositories.commonDirOf(gitDir) };
-      return hash !== undefined && this.scan.git.lines(place, "hash-object", command)?.[0] === id;
+      return (
+        hash !== undefined && this.workspace.git.lines(place, "hash-object", command)?.[0] === id
+      );
     }
 
     /** A worktree or a submodule that has gone is known by the `.git` file that it had. */
@@ -13210,9 +13219,9 @@ namespace Losses {
       return remember(this.checkouts, folder, () => {
         const gone = this.byPath.get(Files.join(folder, ".git"))?.before;
         const copy = gone && Trees.copyOf(gone);
-        const pointer = copy && Files.peekText(Store.objectFile(this.scan.env, copy.hash));
+        const pointer = copy && Files.peekText(Store.objectFile(this.workspace.env, copy.hash));
         const oldDir = pointer && path.resolve(folder, pointer.replace("gitdir:", "").trim());
-        const repository = this.scan.repositoryAt(folder);
+        const repository = this.workspace.repositoryAt(folder);
         const gitDir = repository?.gitDir ?? oldDir;
         if (!gitDir) return gone?.kind === "folder" ? undefined : this.checkoutOf(folder);
         const earlier = this.earlierRefs[gitDir] ?? undefined;
@@ -13235,7 +13244,8 @@ namespace Losses {
       for (const { path: file, seen } of changes.length ? this.tree.filesBelow("/") : []) {
         const twins = seen.hash ? byHash.get(seen.hash) : undefined;
         if (!twins || !Trees.isCurrent(file, seen, Files.lstat(file))) continue;
-        if (this.scan.outputAmong([file]).size === 0) for (const twin of twins) twin.isKept = true;
+        if (this.workspace.outputAmong([file]).size === 0)
+          for (const twin of twins) twin.isKept = true;
       }
     }
 
@@ -13259,7 +13269,7 @@ namespace Losses {
       const fresh = earlier && now ? tipsOf(now).filter((tip) => !had.includes(tip)) : [];
       if (fresh.length === 0 || !now) return;
       const ask = (flags: string[], input?: string): string[] =>
-        this.scan.git.lines({ gitDir }, "log", {
+        this.workspace.git.lines({ gitDir }, "log", {
           flags: ["--no-show-signature", "-n200", ...flags],
           input,
         }) ?? [];
@@ -13302,14 +13312,14 @@ namespace Losses {
 
     /** Where git was only slow or missing, it proves nothing that it could not read the refs. */
     private isBroken(gitDir: string): boolean {
-      const { git } = this.scan;
+      const { git } = this.workspace;
       return !Repositories.readRefs(git, gitDir) && git.lines({}, "version") !== undefined;
     }
 
     private markGoneCommits(gitDir: string, now: Refs, changes: Change[]): void {
       const commitOf = ({ before }: Change): string =>
         (before.kind === "ref" && before.commit) || "";
-      const repository = new Inventory.Repository(this.scan.git, gitDir, gitDir);
+      const repository = new Inventory.Repository(this.workspace.git, gitDir, gitDir);
       const gone = repository.unreachable(changes.map(commitOf), tipsOf(now));
       for (const change of changes.filter((it) => gone.has(commitOf(it)))) {
         const isOnBranch =
@@ -13322,7 +13332,7 @@ namespace Losses {
 
     /** Others may be at work in a worktree or a repository of which this tree holds a part. */
     private markNeighbours(): void {
-      const { env, project } = this.scan;
+      const { env, project } = this.workspace;
       const { calls } = this.tree.state;
       if (calls.length === 0) return;
       const since = Math.min(...calls.map((call) => call.at));
@@ -13402,14 +13412,17 @@ namespace Losses {
   // ---- A session's own work
 
   /** How a file came to hold what only an agent wrote, and at which line. */
-  export interface Origin {
+  export interface Authorship {
     /** What was only replaced in most part may still hold some of the user's. */
     kind: "created" | "edited" | "replaced";
     /** Where the agent first wrote what it holds. */
     index: number;
   }
 
-  function originOfEdit({ change, index }: Journal.Edit, earlier?: Origin): Origin | undefined {
+  function originOfEdit(
+    { change, index }: Journal.Edit,
+    earlier?: Authorship,
+  ): Authorship | undefined {
     if (change.commit) return { kind: "edited", index };
     return earlier ?? (change.isReplaced ? { kind: "replaced", index } : undefined);
   }
@@ -13419,12 +13432,12 @@ namespace Losses {
     history: Journal.History,
     session: string | undefined,
     until = history.lines.length,
-  ): Map<string, Origin> {
-    const origins = new Map<string, Origin>();
+  ): Map<string, Authorship> {
+    const origins = new Map<string, Authorship>();
     /** Contents that were the user's. Moved or unstashed, they still are. */
     const usersContent = new Set<string>();
     const began = history.turns.find((turn) => turn.session === (session ?? turn.session))?.at ?? 0;
-    const originAfter = (edit: Journal.Edit): Origin | undefined => {
+    const originAfter = (edit: Journal.Edit): Authorship | undefined => {
       const { path: file, before, after } = edit.change;
       const isUsers = contentKeysOf(after).some((key) => usersContent.has(key));
       if (!Journal.isWorkOf(session, edit) || isUsers) return undefined;
@@ -13577,8 +13590,8 @@ namespace Losses {
     { call, session, index }: Journal.Operation,
   ): (change: Change) => boolean {
     const own = ownWork(history, session, index);
-    let ofAnyAgent: Map<string, Origin> | undefined;
-    const readAll = (): Map<string, Origin> => {
+    let ofAnyAgent: Map<string, Authorship> | undefined;
+    const readAll = (): Map<string, Authorship> => {
       const whole = Journal.read(journal);
       return ownWork(whole, undefined, whole.operation(call.id)?.index);
     };
@@ -13695,7 +13708,7 @@ namespace Migration {
     const [projects, saved] = [Store.folder(env, "projects"), stored(env, "saved")];
     if (!Files.isFolder(saved) && !Files.isFolder(projects)) return [];
     return Upkeep.asKeeper(env, () => {
-      const writer = new Store.Writer(env, Settings.read(env).checkpoints);
+      const writer = new Store.Writer(env, Config.read(env).checkpoints);
       const ofFormat2 = Files.allPathsIn(projects).flatMap((folder) =>
         convert([folder], () => convertProject(writer, folder)),
       );
@@ -14100,7 +14113,10 @@ namespace Migration {
     const stats = after.kind === "file" ? lstat(file) : undefined;
     if (after.kind !== "file" || !stats?.isFile() || stats.size !== after.size) return;
     change.after = { ...Trees.fileVersionOf(stats), hash: after.hash };
-    if (after.hash && Basics.unless(Basics.isSystemError, () => Files.hashOf(file)) !== after.hash)
+    if (
+      after.hash &&
+      Basics.catching(Basics.isSystemError, () => Files.hashOf(file)) !== after.hash
+    )
       change.after = after;
   }
 
@@ -14199,8 +14215,8 @@ namespace Processes {
   }
 }
 
-/** What a match puts at stake: which files and refs, and what guard cannot tell. */
-namespace Stakes {
+/** What a match puts at risk: which files and refs, and what guard cannot tell. */
+namespace Risks {
   const { LIMIT } = Basics;
   const { contains, lstat } = Files;
   const { isKnown, knownStart, show } = Values;
@@ -14218,7 +14234,7 @@ namespace Stakes {
     isUnsure?: boolean;
   }
 
-  export interface Stake {
+  export interface AtRisk {
     /** Irreplaceable files that the call destroys, or may. */
     files?: Item[];
     /** The folder that the call takes as a whole, if it does not name them one by one. */
@@ -14227,15 +14243,15 @@ namespace Stakes {
     isPatch?: boolean;
     /** Branches and stashes with commits that nothing else reaches, and whole histories. */
     refs?: Ref[];
-    /** Why guard cannot tell what is at stake. */
+    /** Why guard cannot tell what is at risk. */
     unknown?: string;
     /** The harm is not to a local file, so no copy helps. */
-    isBeyondCopies?: boolean;
+    isIrreversible?: boolean;
   }
 
   /** The call under judgement. */
-  export interface Case {
-    scan: Inventory.Scan;
+  export interface Situation {
+    workspace: Inventory.Workspace;
     trace: Effects.Trace;
     temp: TempPaths;
     sessionStart: number;
@@ -14258,7 +14274,7 @@ namespace Stakes {
 
   /** The paths that a call's working steps name. Reading or deleting a path is no work with it. */
   export function namedPaths(trace: Effects.Trace): string[] {
-    const { env } = trace.setting;
+    const { env } = trace.surroundings;
     const found = new Set<string>();
     const add = (folder: Value, name: string): void => {
       const file = Effects.absolute(folder, Basics.withHome(env, name));
@@ -14298,12 +14314,12 @@ namespace Stakes {
   /** Adds the paths that one call names. One that does not exist yet will be the call's own. */
   export function withTempPaths(
     earlier: TempPaths,
-    scan: Inventory.Scan,
+    workspace: Inventory.Workspace,
     named: string[],
   ): TempPaths {
-    const used = named.filter((file) => isTemp(scan, file));
+    const used = named.filter((file) => isTemp(workspace, file));
     const isFirstMissing = (file: string): unknown =>
-      !lstat(file) && !Files.isHidden(file) && lstat(path.dirname(file));
+      !lstat(file) && !Files.isUnreachable(file) && lstat(path.dirname(file));
     const made = used
       .filter((file) => !lstat(file))
       .flatMap((file) => Files.findUp(file, isFirstMissing) ?? []);
@@ -14311,21 +14327,21 @@ namespace Stakes {
     return { made: latest([...earlier.made, ...made]), used: latest([...earlier.used, ...used]) };
   }
 
-  function isMadeTemp({ scan, temp }: Case, file: string): boolean {
-    return isTemp(scan, file) && temp.made.some((made) => contains(made, file));
+  function isMadeTemp({ workspace, temp }: Situation, file: string): boolean {
+    return isTemp(workspace, file) && temp.made.some((made) => contains(made, file));
   }
 
-  export function isUsedTemp({ scan, temp }: Case, file: Value): boolean {
+  export function isUsedTemp({ workspace, temp }: Situation, file: Value): boolean {
     const glob = Globs.compile(`${show(file, "*")}*`);
     const start = show(file, "*");
     const isRelated = (used: string): boolean =>
       contains(used, start) || contains(start, used) || (/[*?]/.test(start) && glob.test(used));
-    return isTemp(scan, start) && temp.used.some(isRelated);
+    return isTemp(workspace, start) && temp.used.some(isRelated);
   }
 
   // ---- Files
 
-  export function isProgramMade({ tree }: Case, { path: file, stats }: Item): boolean {
+  export function isProgramMade({ tree }: Situation, { path: file, stats }: Item): boolean {
     const seen = tree().sightOf(file);
     return seen.kind === "file" && Trees.isProgramMade(seen) && Trees.isCurrent(file, seen, stats);
   }
@@ -14334,18 +14350,21 @@ namespace Stakes {
     return stats.isSymbolicLink() || stats.size > 0;
   }
 
-  /** Everything irreplaceable at or below a path, as one stake. */
-  function stakeAt({ scan }: Case, file: string): Stake {
-    const target = scan.spelledOnDisk(file);
-    const isGitFolder = path.basename(target) === ".git" && scan.repositoryAt(path.dirname(target));
+  /** Everything irreplaceable at or below a path, together. */
+  function riskAt({ workspace }: Situation, file: string): AtRisk {
+    const target = workspace.spelledOnDisk(file);
+    const isGitFolder =
+      path.basename(target) === ".git" && workspace.repositoryAt(path.dirname(target));
     if (isGitFolder) return { refs: historiesAmong([isGitFolder]) };
-    const { files, likelyOutput, unseen, repositories } = scan.survey(target);
-    const isCertainOutput = (folder: string): boolean => scan.inClass("unmistakable", folder);
+    const { files, likelyOutput, unseen, repositories } = workspace.holdingsAt(target);
+    const isCertainOutput = (folder: string): boolean => workspace.inClass("unmistakable", folder);
     const inOutput = Inventory.filesBelow(likelyOutput, LIMIT.globEntries, isCertainOutput);
-    const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
-    const strays = inOutput.files.filter(isPrecious).map((item) => ({ ...item, isStray: true }));
+    const isPrecious = (item: Item): boolean => workspace.inClass("precious", item.path);
+    const incidental = inOutput.files
+      .filter(isPrecious)
+      .map((item) => ({ ...item, isIncidental: true }));
     return {
-      files: [...files, ...strays].filter(hasContent),
+      files: [...files, ...incidental].filter(hasContent),
       refs: historiesAmong(repositories),
       unknown: cannotLookInto([
         ...unseen,
@@ -14365,7 +14384,7 @@ namespace Stakes {
     return name === HISTORY ? commonDir : Repositories.refPath(commonDir, name);
   }
 
-  function historiesAmong(repositories: Repository[]): Stake["refs"] {
+  function historiesAmong(repositories: Repository[]): AtRisk["refs"] {
     const own = repositories.filter(({ root, gitDir }) => gitDir === `${root}/.git`);
     return own
       .filter((it) => it.hasUnpushedCommits)
@@ -14373,30 +14392,36 @@ namespace Stakes {
   }
 
   /** Such as /usr. Looking through all that such a step deletes would take long, to no end. */
-  function wipesSystemFolder({ scan }: Case, effect: Effects.Effect): boolean {
+  function wipesSystemFolder({ workspace }: Situation, effect: Effects.Effect): boolean {
     if (effect.kind !== "wipe" || !isKnown(effect.path)) return false;
-    return path.dirname(effect.path) === "/" && scan.rules.paths("vital").has(effect.path);
+    return path.dirname(effect.path) === "/" && workspace.rules.paths("vital").has(effect.path);
   }
 
-  function fileStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
+  function fileRisks(call: Situation, effect: FileEffect, isLenient: boolean): AtRisk[] {
     const file = effect.path;
     if (!isKnown(file)) {
-      return Effects.isDelete(effect) ? uncertainStakes(call, effect, isLenient) : [];
+      return Effects.isDelete(effect) ? uncertainRisks(call, effect, isLenient) : [];
     }
     if (isMadeTemp(call, file)) return [];
 
     const stats = lstat(file);
-    if (!stats && !Files.isHidden(file)) return isLenient ? [] : missingStakes(call, effect, file);
+    if (!stats && !Files.isUnreachable(file))
+      return isLenient ? [] : missingRisks(call, effect, file);
     if (stats?.isDirectory() && effect.kind !== "wipe") return [];
-    return [presentStake(call, effect, file, stats?.isDirectory() ?? false)];
+    return [presentRisk(call, effect, file, stats?.isDirectory() ?? false)];
   }
 
-  function presentStake(call: Case, effect: FileEffect, file: string, isFolder: boolean): Stake {
-    const stake = stakeAt(call, file);
+  function presentRisk(
+    call: Situation,
+    effect: FileEffect,
+    file: string,
+    isFolder: boolean,
+  ): AtRisk {
+    const risk = riskAt(call, file);
     // A link holds no content. It is saved where that is free, and stops nothing.
-    const files = stake.files?.filter((item) => item.stats.isFile());
+    const files = risk.files?.filter((item) => item.stats.isFile());
     return {
-      ...stake,
+      ...risk,
       files,
       whole: isFolder ? file : undefined,
       isPatch: effect.kind === "patch",
@@ -14404,12 +14429,12 @@ namespace Stakes {
   }
 
   /** Outside the project, not finding a path proves nothing: the agent may see another disk. */
-  function missingStakes(call: Case, effect: FileEffect, file: string): Stake[] {
-    const { scan } = call;
+  function missingRisks(call: Situation, effect: FileEffect, file: string): AtRisk[] {
+    const { workspace } = call;
     if (!Effects.isDelete(effect) || effect.isMade) return [];
-    if (scan.inClass("unmistakable", file) || isUsedTemp(call, file)) return [];
-    const isInProject = contains(scan.project, file) && !isTemp(scan, file);
-    if (Files.isFolder(scan.project) && (isInProject || effect.kind === "delete")) return [];
+    if (workspace.inClass("unmistakable", file) || isUsedTemp(call, file)) return [];
+    const isInProject = contains(workspace.project, file) && !isTemp(workspace, file);
+    if (Files.isFolder(workspace.project) && (isInProject || effect.kind === "delete")) return [];
     return [
       {
         unknown: `guard does not find ${file}, and so cannot tell what it holds where the agent runs.`,
@@ -14420,19 +14445,19 @@ namespace Stakes {
   /**
    * A delete of a partly unknown path: whatever it could match, and what it is if that is empty.
    */
-  function uncertainStakes(call: Case, effect: FileEffect, isLenient: boolean): Stake[] {
-    const { scan } = call;
+  function uncertainRisks(call: Situation, effect: FileEffect, isLenient: boolean): AtRisk[] {
+    const { workspace } = call;
     const file = effect.path;
-    if (scan.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
+    if (workspace.inClass("unmistakable", show(file)) && !show(file).includes("/..")) return [];
     if (isLenient) return [];
     if (knownStart(file) === "")
       return [{ unknown: "guard cannot work out which files this deletes." }];
-    const { files = [], refs = [], unknown } = stakeOfPattern(call, file);
+    const { files = [], refs = [], unknown } = riskOfPattern(call, file);
     const unsure = <T>(it: T): T => ({ ...it, isUnsure: true });
     const possible = { files: files.map(unsure), refs: refs.map(unsure), unknown };
     const top = topOf(file);
     const isConfined =
-      contains(scan.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
+      contains(workspace.project, top) || isUsedTemp(call, file) || isMadeTemp(call, top);
     const mayHarm = files.length || refs.length || unknown || !lstat(top);
     if (!isConfined && mayHarm) {
       return [{ unknown: `guard cannot work out what ${show(file)} is, outside the project.` }];
@@ -14440,7 +14465,7 @@ namespace Stakes {
     if (Values.has(file, "listed") || effect.kind !== "wipe") return [possible];
     return [
       possible,
-      { ...stakeOfPattern(call, path.normalize(show(file, ""))), whole: show(file, "*") },
+      { ...riskOfPattern(call, path.normalize(show(file, ""))), whole: show(file, "*") },
     ];
   }
 
@@ -14457,10 +14482,10 @@ namespace Stakes {
   }
 
   /** The irreplaceable files that a path with stars or unknown parts could stand for. */
-  function stakeOfPattern(call: Case, file: Value): Stake {
+  function riskOfPattern(call: Situation, file: Value): AtRisk {
     const top = topOf(file);
     const pattern = show(file, "*").replace(/\/+$/, "");
-    if (!/[*?[]/.test(pattern)) return stakeAt(call, top);
+    if (!/[*?[]/.test(pattern)) return riskAt(call, top);
     const below = pattern.slice(Files.join(top, "").length).replace(/\/\.(?=\/)/g, "");
     const mayBeAnything = below.includes("..") || !contains(top, pattern);
     const [firstName] = below.split("/");
@@ -14474,37 +14499,37 @@ namespace Stakes {
     const isMatch = (found: string): boolean =>
       mayBeAnything || globs.some((glob) => glob.test(Files.nameIn(top, found)));
     const names = children.map(({ name }) => Files.join(top, name));
-    const stakes = names.filter((it) => !isMadeTemp(call, it)).map((it) => stakeAt(call, it));
-    const refs = stakes.flatMap((stake) => stake.refs ?? []);
+    const risks = names.filter((it) => !isMadeTemp(call, it)).map((it) => riskAt(call, it));
+    const refs = risks.flatMap((risk) => risk.refs ?? []);
     return {
-      files: stakes.flatMap((stake) => stake.files ?? []).filter((item) => isMatch(item.path)),
+      files: risks.flatMap((risk) => risk.files ?? []).filter((item) => isMatch(item.path)),
       refs: refs.filter(({ repository }) => isMatch(repository.gitDir)),
-      unknown: stakes.find((stake) => stake.unknown)?.unknown,
+      unknown: risks.find((risk) => risk.unknown)?.unknown,
     };
   }
 
   /** A move into a temp folder or build output, where a later delete would pass. */
-  function movedStakes(call: Case, { path: source, text: into }: FileEffect): Stake[] {
-    const { scan } = call;
+  function movedRisks(call: Situation, { path: source, text: into }: FileEffect): AtRisk[] {
+    const { workspace } = call;
     if (!isKnown(source) || !isKnown(into) || isMadeTemp(call, source)) return [];
     // Asking about the folder, where that will do, is one question for many files.
-    const output = [path.dirname(into), into].find((it) => scan.inClass("regenerable", it));
+    const output = [path.dirname(into), into].find((it) => workspace.inClass("regenerable", it));
     const isIgnoredOutput = (): boolean =>
-      output !== undefined && scan.isIgnored(`${output}/guard-probe`);
+      output !== undefined && workspace.isIgnored(`${output}/guard-probe`);
     const isDisposable =
-      isTemp(scan, into) || scan.inClass("unmistakable", into) || isIgnoredOutput();
-    return isDisposable ? [stakeAt(call, source)] : [];
+      isTemp(workspace, into) || workspace.inClass("unmistakable", into) || isIgnoredOutput();
+    return isDisposable ? [riskAt(call, source)] : [];
   }
 
   /** A change to a path that the user protects, or to a folder with one in it. */
-  function protectedStakes({ scan }: Case, effect: FileEffect): Stake[] {
-    if (scan.rules.paths("protected").isEmpty) return [];
-    const isProtected = (file: string): boolean => scan.inClass("protected", file);
+  function protectedRisks({ workspace }: Situation, effect: FileEffect): AtRisk[] {
+    if (workspace.rules.paths("protected").isEmpty) return [];
+    const isProtected = (file: string): boolean => workspace.inClass("protected", file);
     const takesFolder = isKnown(effect.path) && (effect.kind === "wipe" || effect.kind === "move");
     const tops = takesFolder ? [show(effect.path)] : [];
     const { files, forbidden, isCutShort } = Inventory.filesBelow(tops, LIMIT.globEntries);
     const paths = [show(effect.path), show(effect.named), ...files.map((item) => item.path)];
-    if (paths.some(isProtected)) return [{ isBeyondCopies: true }];
+    if (paths.some(isProtected)) return [{ isIrreversible: true }];
     // A protected file may lie in what was not seen.
     return [{ unknown: cannotLookInto(isCutShort ? tops : forbidden) }];
   }
@@ -14513,7 +14538,7 @@ namespace Stakes {
 
   /** One git command in the repository that it would use. */
   interface GitCall {
-    call: Case;
+    call: Situation;
     repository: Repository;
     step: Effects.Step;
     args: Arguments.Parsed;
@@ -14522,8 +14547,8 @@ namespace Stakes {
   }
 
   /** Undefined if git could not answer. */
-  type GitCheck = (git: GitCall) => Stake[] | undefined;
-  type Check = (call: Case, match: Match, isLenient: boolean) => Stake[];
+  type GitCheck = (git: GitCall) => AtRisk[] | undefined;
+  type Check = (call: Situation, match: Match, isLenient: boolean) => AtRisk[];
 
   /**
    * Finds the repository for a check. One that guard cannot see is at risk if work is discarded.
@@ -14533,7 +14558,7 @@ namespace Stakes {
       if (!step?.git || !args) return [];
       const { folder } = step.git;
       const isMadeHere = Files.findUp(show(folder), (it) => call.trace.made.get(it)?.isRepository);
-      if (isMadeHere) return discards(step) ? [stakeAt(call, isMadeHere)] : [];
+      if (isMadeHere) return discards(step) ? [riskAt(call, isMadeHere)] : [];
       const here = visibleFolder(call, step, step.git);
       if (here !== undefined) return askRepository(check, call, step, args, here);
       return isLenient || !discards(step) ? [] : unseenRepository(call, folder);
@@ -14544,18 +14569,18 @@ namespace Stakes {
    * Where git would run. In the project, a folder that is not there yet counts as the one above.
    */
   function visibleFolder(
-    { scan }: Case,
+    { workspace }: Situation,
     step: Effects.Step,
     { folder, gitDir = "", workTree = "" }: Effects.GitLocation,
   ): string | undefined {
     if (step.place || ![folder, gitDir, workTree].every(isKnown)) return undefined;
     const present = Files.findUp(show(folder), Files.stat) ?? "/";
-    return present === folder || contains(scan.project, present)
-      ? scan.spelledOnDisk(Files.realPath(present))
+    return present === folder || contains(workspace.project, present)
+      ? workspace.spelledOnDisk(Files.realPath(present))
       : undefined;
   }
 
-  function unseenRepository(call: Case, folder: Value): Stake[] {
+  function unseenRepository(call: Situation, folder: Value): AtRisk[] {
     return isUsedTemp(call, folder)
       ? []
       : [{ unknown: `guard cannot look at the repository in ${show(folder)}.` }];
@@ -14563,19 +14588,19 @@ namespace Stakes {
 
   function askRepository(
     check: GitCheck,
-    call: Case,
+    call: Situation,
     step: Effects.Step,
     args: Arguments.Parsed,
     here: string,
-  ): Stake[] {
+  ): AtRisk[] {
     if (isMadeTemp(call, here)) return [];
-    const repository = call.scan.repositoryFor({ ...step.git, folder: here });
+    const repository = call.workspace.repositoryFor({ ...step.git, folder: here });
     if (!repository) {
       return Files.gitRoot(here) ? [{ unknown: `git could not report on ${here}.` }] : [];
     }
     const folder = contains(repository.root, here) ? here : repository.root;
-    const stakes = check({ call, repository, step, args, folder });
-    return stakes ?? [{ unknown: `git could not report on ${repository.root}.` }];
+    const risks = check({ call, repository, step, args, folder });
+    return risks ?? [{ unknown: `git could not report on ${repository.root}.` }];
   }
 
   /** The working tree, unless each pathspec is one file. */
@@ -14607,28 +14632,28 @@ namespace Stakes {
   }
 
   /** Uncommitted edits under `specs`, and untracked files that `revision` would be written over. */
-  function editStakes(git: GitCall, specs: string[], revision?: Value): Stake[] | undefined {
+  function editRisks(git: GitCall, specs: string[], revision?: Value): AtRisk[] | undefined {
     const { call, repository, step, args } = git;
     const { edits, index } = repository;
     const isChosen = selector(git, specs);
     if (!edits || !index || !isChosen) return undefined;
     const takesStaged = revision !== undefined || args.has("-S|--staged|-f|--force");
-    const isAtStake = ({ isUnstaged, staged }: Inventory.Edit): boolean =>
+    const isAtRisk = ({ isUnstaged, staged }: Inventory.Uncommitted): boolean =>
       isUnstaged || (takesStaged && !(staged && repository.isOnBranch(staged)));
     const edited = [...edits]
-      .filter(([file, edit]) => isChosen(file) && isAtStake(edit))
+      .filter(([file, edit]) => isChosen(file) && isAtRisk(edit))
       .map(([file]) => file);
     // To choose a side is how a conflict is settled.
     const isSettled = (file: string): boolean =>
       args.has("--ours|--theirs") && edits.get(file)?.isInConflict === true;
     const chosen = itemsAt([...edited, ...index.unwatched].filter(isChosen));
-    const files = chosen.map((item) => ({ ...item, isStray: isSettled(item.path) }));
+    const files = chosen.map((item) => ({ ...item, isIncidental: isSettled(item.path) }));
     const recurses = args.has("--recurse-submodules") || step.args.word(0) === "rm";
     const submodules = recurses ? index.submodules.filter(isChosen) : [];
     const overwritten =
       isKnown(revision) && revision !== "HEAD" ? addedIn(git, revision, specs) : [];
-    const others = [...submodules, ...overwritten].map((file) => stakeAt(call, file));
-    return [{ files }, ...others].map((stake) => ({ ...stake, whole: wholeOf(git, specs) }));
+    const others = [...submodules, ...overwritten].map((file) => riskAt(call, file));
+    return [{ files }, ...others].map((risk) => ({ ...risk, whole: wholeOf(git, specs) }));
   }
 
   /** The files that a revision has and HEAD has not. */
@@ -14644,7 +14669,7 @@ namespace Stakes {
   }
 
   /** The refs among `names` with commits that no other ref reaches, once all `doomed` have gone. */
-  function soleRefs({ call, repository }: GitCall, names: string[]): Stake[] | undefined {
+  function soleRefs({ call, repository }: GitCall, names: string[]): AtRisk[] | undefined {
     const { refs } = repository;
     if (!refs) return undefined;
     const doomed = doomedRefs.get(call) ?? new Set();
@@ -14664,8 +14689,8 @@ namespace Stakes {
     ];
   }
 
-  /** The refs that each call removes, so that two which only hold each other are both at stake. */
-  const doomedRefs = new WeakMap<Case, Set<string>>();
+  /** The refs that each call removes, so that two which only hold each other are both at risk. */
+  const doomedRefs = new WeakMap<Situation, Set<string>>();
 
   /**
    * `git reset --hard`, `git checkout -f`. A reset to another commit may leave the branch's behind.
@@ -14674,7 +14699,7 @@ namespace Stakes {
     const revision = git.args.words.at(-1) ?? "HEAD";
     const { branch, head } = git.repository.refs ?? {};
     const movesBranch = git.step.args.word(0) === "reset" && revision !== "HEAD" && head && branch;
-    return editStakes(git, [], revision)?.concat((movesBranch && soleRefs(git, [branch])) || []);
+    return editRisks(git, [], revision)?.concat((movesBranch && soleRefs(git, [branch])) || []);
   };
 
   /**
@@ -14688,7 +14713,7 @@ namespace Stakes {
         : namesPaths(step) || knownStart(word) === "./";
     const specs = args.words.filter(isPath).map((word) => show(word, "*"));
     const revision = args.valuesOf("-s|--source")[0] ?? args.words.find((word) => !isPath(word));
-    return specs.length ? editStakes(git, specs, revision) : [];
+    return specs.length ? editRisks(git, specs, revision) : [];
   };
 
   /** `git checkout X` may only switch branches. */
@@ -14710,7 +14735,7 @@ namespace Stakes {
     const takesFolders = args.has("-d") || specs.length > 0;
     const whole = wholeOf(git, specs);
     const chosen = names?.filter((name) => takesFolders || !name.endsWith("/"));
-    return chosen?.map((name) => ({ ...stakeAt(call, path.resolve(folder, name)), whole }));
+    return chosen?.map((name) => ({ ...riskAt(call, path.resolve(folder, name)), whole }));
   };
 
   const branches: GitCheck = (git) => {
@@ -14754,36 +14779,42 @@ namespace Stakes {
     const isForced = args.flags.length > 0;
     return folders
       ?.filter((it) => !isMadeTemp(call, it))
-      .map((it) => ({ ...stakeAt(call, it), whole: isForced ? it : undefined }));
+      .map((it) => ({ ...riskAt(call, it), whole: isForced ? it : undefined }));
   };
 
   // ---- Other things
 
   /** A SQLite file is throwaway if it is a temp file, or only agents' calls have written to it. */
-  function databaseStakes(call: Case, effect: Effects.Effect): Stake[] {
+  function databaseRisks(call: Situation, effect: Effects.Effect): AtRisk[] {
     const file = effect.kind === "query" && isKnown(effect.path) ? effect.path : undefined;
-    if (file === undefined) return [{ isBeyondCopies: true }];
+    if (file === undefined) return [{ isIrreversible: true }];
     const isNew = effect.kind === "query" && effect.isMade && !lstat(file);
-    if (isNew || isMadeTemp(call, file) || (isTemp(call.scan, file) && !lstat(file))) return [];
+    if (isNew || isMadeTemp(call, file) || (isTemp(call.workspace, file) && !lstat(file)))
+      return [];
     const parts = itemsAt(Trees.setOf(file));
     const isMade = parts.length > 0 && parts.every((item) => isProgramMade(call, item));
     const maySave =
-      isTemp(call.scan, file) || call.trace.deleted.has(file) || isMade || call.agentsTurnOf(file);
-    return [maySave ? { files: itemsAt([file]) } : { isBeyondCopies: true }];
+      isTemp(call.workspace, file) ||
+      call.trace.deleted.has(file) ||
+      isMade ||
+      call.agentsTurnOf(file);
+    return [maySave ? { files: itemsAt([file]) } : { isIrreversible: true }];
   }
 
   /** A check that finds harm beyond copies in any effect whose path passes `test`. */
-  function harmIf(test: (scan: Inventory.Scan, file: string | undefined) => boolean): Check {
-    return ({ scan }, { effects }) => {
+  function harmIf(
+    test: (workspace: Inventory.Workspace, file: string | undefined) => boolean,
+  ): Check {
+    return ({ workspace }, { effects }) => {
       const files = effects.map((effect) =>
         "path" in effect && effect.path ? show(effect.path) : undefined,
       );
-      return files.some((file) => test(scan, file)) ? [{ isBeyondCopies: true }] : [];
+      return files.some((file) => test(workspace, file)) ? [{ isIrreversible: true }] : [];
     };
   }
 
   function eachFileEffect(
-    check: (call: Case, effect: FileEffect, isLenient: boolean) => Stake[],
+    check: (call: Situation, effect: FileEffect, isLenient: boolean) => AtRisk[],
   ): Check {
     return (call, { effects }, isLenient) =>
       effects.filter(Effects.isFileEffect).flatMap((effect) => check(call, effect, isLenient));
@@ -14792,37 +14823,37 @@ namespace Stakes {
   const always = (): boolean => true;
   const never = (): boolean => false;
 
-  const CHECKS: Record<Rules.StakeKind, Check> = {
+  const CHECKS: Record<Rules.RiskKind, Check> = {
     files(call, match, isLenient) {
       const isVast = match.effects.some((effect) => wipesSystemFolder(call, effect));
       return isVast
-        ? [{ isBeyondCopies: true }]
-        : eachFileEffect(fileStakes)(call, match, isLenient);
+        ? [{ isIrreversible: true }]
+        : eachFileEffect(fileRisks)(call, match, isLenient);
     },
-    moved: eachFileEffect(movedStakes),
-    protected: eachFileEffect(protectedStakes),
+    moved: eachFileEffect(movedRisks),
+    protected: eachFileEffect(protectedRisks),
     edits: inRepository(allEdits, always),
     "path-edits": inRepository(pathEdits, namesPaths),
     untracked: inRepository(untracked, always),
     branches: inRepository(branches, never),
     stashes: inRepository(stashes, never),
     checkouts: inRepository(checkouts, never),
-    database: (call, { effects }) => effects.flatMap((effect) => databaseStakes(call, effect)),
+    database: (call, { effects }) => effects.flatMap((effect) => databaseRisks(call, effect)),
     server: harmIf((_, file) => file === undefined),
-    secret: harmIf((scan, file) => file === undefined || !scan.isCommitted(file)),
-    "tracked-copy": harmIf((scan, file) => file !== undefined && scan.isCommitted(file)),
+    secret: harmIf((workspace, file) => file === undefined || !workspace.isCommitted(file)),
+    "tracked-copy": harmIf((workspace, file) => file !== undefined && workspace.isCommitted(file)),
     existing: harmIf((_, file) => file !== undefined && lstat(file) !== undefined),
-    "guard-process"({ scan }, { args }) {
-      const pids = Processes.running(scan.env).map(({ pid }) => String(pid));
+    "guard-process"({ workspace }, { args }) {
+      const pids = Processes.running(workspace.env).map(({ pid }) => String(pid));
       const isGuard = (word: Value): boolean => pids.includes(show(word).replace(/^-/, ""));
-      return args?.args.some(isGuard) ? [{ isBeyondCopies: true }] : [];
+      return args?.args.some(isGuard) ? [{ isIrreversible: true }] : [];
     },
   };
 
   /** With `isLenient`, only harm that is certain counts. A rule with no check is harm in itself. */
-  export function of(call: Case, match: Match, isLenient: boolean): Stake[] {
+  export function of(call: Situation, match: Match, isLenient: boolean): AtRisk[] {
     const { loses } = match.rule;
-    return loses ? CHECKS[loses](call, match, isLenient) : [{ isBeyondCopies: true }];
+    return loses ? CHECKS[loses](call, match, isLenient) : [{ isIrreversible: true }];
   }
 }
 
@@ -14830,15 +14861,15 @@ namespace Stakes {
  * Pass, save, ask or block. It reads the disk and changes nothing.
  *
  * A call that only reads, or does what guard cannot tell, matches no rule, and passes. For each
- * rule that it does match, Stakes says what is at stake, `outcomeOf` looks that up in the table,
+ * rule that it does match, Risks says what is at risk, `outcomeOf` looks that up in the table,
  * and `actionOf` applies the rule's severity. `decide` takes the strictest.
  */
 namespace Verdict {
   const { LIMIT, counted, listed } = Basics;
   const { isKnown, show } = Values;
   type Rule = Rules.Rule;
-  type Case = Stakes.Case;
-  type Stake = Stakes.Stake;
+  type Situation = Risks.Situation;
+  type AtRisk = Risks.AtRisk;
   type Item = Inventory.Item;
 
   /** From the mildest to the strictest. */
@@ -14854,7 +14885,7 @@ namespace Verdict {
   };
 
   /** What one match comes to. */
-  export interface Finding {
+  export interface Ruling {
     action: Action;
     rule?: Rule;
     /** What would be lost, or why guard cannot tell. */
@@ -14864,9 +14895,9 @@ namespace Verdict {
   }
 
   /** The strictest finding, and all that is to be saved if the call runs. */
-  export interface Decision extends Finding {
+  export interface Decision extends Ruling {
     files: Item[];
-    refs: Stakes.Ref[];
+    refs: Risks.Ref[];
     /** The rule under which the call must not run unless `files` and `refs` are saved. */
     savingRule?: Rule;
     /** It needs a copy only for what a file tool or an editor writes, and nothing precious is among that. */
@@ -14891,98 +14922,107 @@ namespace Verdict {
     notable: [],
   };
 
-  export function stops({ action }: Finding): boolean {
+  export function stops({ action }: Ruling): boolean {
     return action === "asked" || action === "blocked";
   }
 
-  export function isAbort({ rule }: Finding): boolean {
+  export function isAbort({ rule }: Ruling): boolean {
     return rule?.layer === "guard" && rule.name === "watchdog";
   }
 
   /** The names of all that a decision saves. */
-  export function savedNames({ files, refs }: Loss): string[] {
+  export function savedNames({ files, refs }: Doomed): string[] {
     return Basics.unique([...files.map((item) => item.path), ...refs.map((ref) => ref.name)]);
   }
 
-  // ---- Whose work is at stake
+  // ---- Whose work is at risk
 
-  /** What the files that a call puts at stake are worth. Each question is put when it is needed. */
+  /** What the files that a call puts at risk are worth. Each question is put when it is needed. */
   class Worth {
-    private readonly byStake = new Map<Stake, Item[]>();
+    private readonly byRisk = new Map<AtRisk, Item[]>();
 
     constructor(
-      private readonly call: Case,
-      private readonly atStake: Item[],
+      private readonly call: Situation,
+      private readonly atRisk: Item[],
     ) {}
 
-    /** Not a stray, such as a database inside build output, nor generated, nor the agent's own. */
-    usersFiles(stake: Stake): Item[] {
-      const { scan, agentsTurnOf, tree } = this.call;
-      return Basics.remember(this.byStake, stake, () => {
-        const others = (stake.files ?? []).filter((it) => !it.isStray && !agentsTurnOf(it.path));
+    /** Not incidental, such as a database inside build output, nor generated, nor the agent's own. */
+    usersFiles(risk: AtRisk): Item[] {
+      const { workspace, agentsTurnOf, tree } = this.call;
+      return Basics.remember(this.byRisk, risk, () => {
+        const others = (risk.files ?? []).filter(
+          (it) => !it.isIncidental && !agentsTurnOf(it.path),
+        );
         const candidates = others.map((item) => ({
           path: item.path,
-          isProgramMade: item.isScripted || Stakes.isProgramMade(this.call, item),
+          isProgramMade: item.isScripted || Risks.isProgramMade(this.call, item),
         }));
-        const generated = Generated.among(scan, candidates);
+        const generated = Generated.among(workspace, candidates);
         const rest = others.filter((item) => !generated.has(item.path));
-        const mayBeSpared = stake.whole !== undefined && rest.length > 0;
-        const twinned = mayBeSpared ? Generated.withTwins(scan, tree(), rest, this.atStake) : [];
+        const mayBeSpared = risk.whole !== undefined && rest.length > 0;
+        const twinned = mayBeSpared
+          ? Generated.withTwins(workspace, tree(), rest, this.atRisk)
+          : [];
         return rest.slice(twinned.length);
       });
     }
 
-    usersHistories({ refs = [] }: Stake): Stakes.Ref[] {
-      const isUsers = ({ name, repository }: Stakes.Ref): boolean =>
-        name === Stakes.HISTORY && !this.call.agentsTurnOf(repository.root);
+    usersHistories({ refs = [] }: AtRisk): Risks.Ref[] {
+      const isUsers = ({ name, repository }: Risks.Ref): boolean =>
+        name === Risks.HISTORY && !this.call.agentsTurnOf(repository.root);
       return refs.filter(isUsers);
     }
 
     /** The user's, and what the agent wrote in an earlier turn. */
-    notableNames(stake: Stake): string[] {
-      const { scan, agentsTurnOf } = this.call;
+    notableNames(risk: AtRisk): string[] {
+      const { workspace, agentsTurnOf } = this.call;
       const isNotable = (item: Item): boolean => {
         const turn = agentsTurnOf(item.path);
-        if (!turn) return item.isStray === true && scan.inClass("precious", item.path);
-        const isTracked = !scan.mayBeGenerated(item.path);
-        return turn === "earlier" && (isTracked || !Stakes.isProgramMade(this.call, item));
+        if (!turn) return item.isIncidental === true && workspace.inClass("precious", item.path);
+        const isTracked = !workspace.mayBeGenerated(item.path);
+        return turn === "earlier" && (isTracked || !Risks.isProgramMade(this.call, item));
       };
-      const files = [...this.usersFiles(stake), ...(stake.files ?? []).filter(isNotable)];
-      const refs = (stake.refs ?? []).filter((ref) => ref.name !== Stakes.HISTORY);
-      return savedNames({ files, refs: [...refs, ...this.usersHistories(stake)] });
+      const files = [...this.usersFiles(risk), ...(risk.files ?? []).filter(isNotable)];
+      const refs = (risk.refs ?? []).filter((ref) => ref.name !== Risks.HISTORY);
+      return savedNames({ files, refs: [...refs, ...this.usersHistories(risk)] });
     }
   }
 
   // ---- The table
 
-  type Loss = Pick<Decision, "files" | "refs">;
+  type Doomed = Pick<Decision, "files" | "refs">;
   type Outcome =
-    { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string; loss?: Loss };
+    { kind: "pass" } | { kind: "save" } | { kind: "harm"; detail?: string; loss?: Doomed };
 
-  function outcomeOf(call: Case, worth: Worth, match: Matcher.Match, stakes: Stake[]): Outcome {
+  function outcomeOf(
+    call: Situation,
+    worth: Worth,
+    match: Matcher.Match,
+    risks: AtRisk[],
+  ): Outcome {
     // It harms what is not a local file: a database server, a cluster, a remote, a secret.
-    if (stakes.some((stake) => stake.isBeyondCopies)) return { kind: "harm" };
+    if (risks.some((risk) => risk.isIrreversible)) return { kind: "harm" };
 
     // It deletes an unknown target that may lie outside the project, or one that guard cannot see.
-    const unknown = stakes.find((stake) => stake.unknown)?.unknown;
+    const unknown = risks.find((risk) => risk.unknown)?.unknown;
     if (unknown) return { kind: "harm", detail: unknown };
 
     // It destroys only what git holds, or build output.
-    if (!stakes.some(hasSomethingToSave)) return { kind: "pass" };
+    if (!risks.some(hasSomethingToSave)) return { kind: "pass" };
 
     // It destroys a file that the user protects.
-    if (stakes.some((stake) => holdsProtectedFile(call, stake))) {
-      return { kind: "harm", detail: describe(call, gather(stakes)) };
+    if (risks.some((risk) => holdsProtectedFile(call, risk))) {
+      return { kind: "harm", detail: describe(call, gather(risks)) };
     }
 
     // It is seen to destroy the user's work in bulk.
-    const usersPart = (stake: Stake): Loss => ({
-      files: worth.usersFiles(stake),
-      refs: worth.usersHistories(stake),
+    const usersPart = (risk: AtRisk): Doomed => ({
+      files: worth.usersFiles(risk),
+      refs: worth.usersHistories(risk),
     });
-    const inBulk = stakes.filter((stake) => isBulk(call, match, stake)).map(usersPart);
+    const inBulk = risks.filter((risk) => isBulk(call, match, risk)).map(usersPart);
     if (inBulk.some(hasSomethingToSave)) {
-      const loss = gather(stakes.map(usersPart));
+      const loss = gather(risks.map(usersPart));
       return { kind: "harm", detail: describe(call, loss), loss };
     }
 
@@ -14993,9 +15033,9 @@ namespace Verdict {
 
   /** A folder that goes as a whole, unless the call first keeps it, or it is scratch work. */
   function isBulk(
-    call: Case,
+    call: Situation,
     { step, effects }: Matcher.Match,
-    { whole, files = [] }: Stake,
+    { whole, files = [] }: AtRisk,
   ): boolean {
     if (whole === undefined) return false;
     const isKeptFirst = step?.git
@@ -15003,16 +15043,17 @@ namespace Verdict {
       : effects.some((it) => Effects.isFileEffect(it) && it.path === whole && it.isCopied);
     const isFresh = ({ stats }: Item): boolean => stats.mtimeMs >= call.sessionStart;
     const isScratch =
-      Stakes.isUsedTemp(call, whole) || (Effects.isTemp(call.scan, whole) && files.every(isFresh));
+      Risks.isUsedTemp(call, whole) ||
+      (Effects.isTemp(call.workspace, whole) && files.every(isFresh));
     return !isKeptFirst && !isScratch;
   }
 
-  function hasSomethingToSave({ files = [], refs = [] }: Stake): boolean {
+  function hasSomethingToSave({ files = [], refs = [] }: AtRisk): boolean {
     return files.length > 0 || refs.length > 0;
   }
 
-  function holdsProtectedFile({ scan }: Case, { files = [] }: Stake): boolean {
-    return files.some((item) => scan.inClass("protected", item.path));
+  function holdsProtectedFile({ workspace }: Situation, { files = [] }: AtRisk): boolean {
+    return files.some((item) => workspace.inClass("protected", item.path));
   }
 
   /** Whether the rule's severity is one that stops a call. */
@@ -15020,7 +15061,7 @@ namespace Verdict {
     return severity === "ask" || severity === "critical";
   }
 
-  function actionOf(rule: Rule, outcome: Outcome, stakes: Stake[]): Action {
+  function actionOf(rule: Rule, outcome: Outcome, risks: AtRisk[]): Action {
     switch (outcome.kind) {
       case "pass":
         return "allowed";
@@ -15029,7 +15070,7 @@ namespace Verdict {
         return rule.routine && isStrict(rule) ? ACTION_OF[rule.severity] : "saved";
       case "harm":
         // A rule that the user has lowered lets the call run, but still saves what it can.
-        return !isStrict(rule) && stakes.some(hasSomethingToSave)
+        return !isStrict(rule) && risks.some(hasSomethingToSave)
           ? "saved"
           : ACTION_OF[rule.severity];
     }
@@ -15038,59 +15079,60 @@ namespace Verdict {
   // ---- One match
 
   /** A finding, with what lies behind it. */
-  interface Judged extends Finding {
+  interface Judged extends Ruling {
     rule: Rule;
-    stakes: Stake[];
-    loss?: Loss;
+    risks: AtRisk[];
+    loss?: Doomed;
   }
 
-  function stakesOf(call: Case, match: Matcher.Match): Stake[] {
+  function risksOf(call: Situation, match: Matcher.Match): AtRisk[] {
     const origin = match.step?.origin ?? {};
     if (origin.garbled) return [];
     const lenient = isLenient(call, origin);
-    const found = Stakes.of(call, match, lenient);
+    const found = Risks.of(call, match, lenient);
     return lenient ? onlyCertain(match, found) : found;
   }
 
-  function judge(call: Case, worth: Worth, match: Matcher.Match, stakes: Stake[]): Judged {
+  function judge(call: Situation, worth: Worth, match: Matcher.Match, risks: AtRisk[]): Judged {
     const { rule } = match;
     const origin = match.step?.origin ?? {};
     if (origin.garbled) {
       const detail = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
       const applies = isStrict(rule) && !isLenient(call, origin) && rule.loses !== "protected";
-      return { action: applies ? "blocked" : "allowed", rule, detail, stakes };
+      return { action: applies ? "blocked" : "allowed", rule, detail, risks };
     }
-    const outcome = outcomeOf(call, worth, match, stakes);
-    const action = actionOf(rule, outcome, stakes);
-    if (action === "allowed" || action === "saved") return { action, rule, stakes };
+    const outcome = outcomeOf(call, worth, match, risks);
+    const action = actionOf(rule, outcome, risks);
+    if (action === "allowed" || action === "saved") return { action, rule, risks };
     const { detail = concerns(match), loss = undefined } = outcome.kind === "harm" ? outcome : {};
-    return { action, rule, detail, instead: adviceFor(match), stakes, loss };
+    return { action, rule, detail, instead: adviceFor(match), risks, loss };
   }
 
   /**
    * Whether only certain harm counts. It does in a step that is only a guess, and in a script that
    * was installed or is committed and unchanged, since otherwise no build could run.
    */
-  function isLenient({ scan, trace }: Case, { script, isGuess }: Effects.Origin): boolean {
+  function isLenient(
+    { workspace, trace }: Situation,
+    { script, isGuess }: Effects.Origin,
+  ): boolean {
     if (isGuess) return true;
     if (script === undefined) return false;
-    return Scripts.isInstalled(trace.setting, script) || scan.isCommitted(script);
+    return Scripts.isInstalled(trace.surroundings, script) || workspace.isCommitted(script);
   }
 
-  /** What is left of the stakes of a step that may never run as guard reads it. */
-  function onlyCertain({ step, rule }: Matcher.Match, found: Stake[]): Stake[] {
+  /** What is left of the risks of a step that may never run as guard reads it. */
+  function onlyCertain({ step, rule }: Matcher.Match, found: AtRisk[]): AtRisk[] {
     const isScripted = rule.loses === "files" && !step?.origin.isGuess;
-    const asScripted = (stake: Stake): Stake => ({
-      ...stake,
-      files: stake.files?.map((item) => ({ ...item, isScripted })),
+    const asScripted = (risk: AtRisk): AtRisk => ({
+      ...risk,
+      files: risk.files?.map((item) => ({ ...item, isScripted })),
     });
-    const stakes = found.map(asScripted);
-    const saveOnly = ({ files, refs, isPatch }: Stake): Stake => ({ files, refs, isPatch });
-    if (step?.origin.isDoubtful) return stakes.map(saveOnly);
+    const risks = found.map(asScripted);
+    const saveOnly = ({ files, refs, isPatch }: AtRisk): AtRisk => ({ files, refs, isPatch });
+    if (step?.origin.isDoubtful) return risks.map(saveOnly);
     const isSpelledOut = step?.args.args.every(isKnown) && !rule.does?.includes("run-download");
-    return isSpelledOut
-      ? stakes
-      : stakes.map((stake) => ({ ...saveOnly(stake), whole: stake.whole }));
+    return isSpelledOut ? risks : risks.map((risk) => ({ ...saveOnly(risk), whole: risk.whole }));
   }
 
   // ---- Words
@@ -15112,14 +15154,14 @@ namespace Verdict {
     return "name the build folders, as in `git clean -fdX dist`, or spare the files above with `-e`.";
   }
 
-  function describe({ scan }: Case, { files, refs }: Loss): string {
-    const names = files.map((item) => JSON.stringify(Files.nameIn(scan.project, item.path)));
+  function describe({ workspace }: Situation, { files, refs }: Doomed): string {
+    const names = files.map((item) => JSON.stringify(Files.nameIn(workspace.project, item.path)));
     const count = counted(names.length, "file");
     const sentences: string[] = [];
     if (names.length) {
       sentences.push(`It would destroy ${count} that git cannot restore: ${listed(names)}.`);
     }
-    if (refs.some(({ name }) => name === Stakes.HISTORY)) {
+    if (refs.some(({ name }) => name === Risks.HISTORY)) {
       sentences.push("It would destroy git history that no remote has.");
     }
     return sentences.join(" ");
@@ -15127,85 +15169,88 @@ namespace Verdict {
 
   // ---- The whole call
 
-  /** All that these stakes name, each file once. */
-  function gather(stakes: Stake[]): Loss {
+  /** All that these risks name, each file once. */
+  function gather(risks: AtRisk[]): Doomed {
     const once = (items: Item[]): Item[] => [
       ...new Map(items.map((item) => [item.path, item])).values(),
     ];
     return {
-      files: once(stakes.flatMap((stake) => stake.files ?? [])),
-      refs: stakes.flatMap((stake) => stake.refs ?? []),
+      files: once(risks.flatMap((risk) => risk.files ?? [])),
+      refs: risks.flatMap((risk) => risk.refs ?? []),
     };
   }
 
   /** Of several with the same action, one that is no everyday overwrite says more. */
-  function strictest(findings: Finding[]): Finding {
+  function strictest(findings: Ruling[]): Ruling {
     const worst = ACTIONS.findLast((action) => findings.some((it) => it.action === action));
     const equals = findings.filter(({ action }) => action === worst && action !== "allowed");
     return equals.find(({ rule }) => !rule?.routine) ?? equals.at(0) ?? PASS;
   }
 
   /** During a pause, only the rules that protect guard itself can stop a call. */
-  function mayStop({ isPaused }: Case, { protectsGuard }: Rule): boolean {
+  function mayStop({ isPaused }: Situation, { protectsGuard }: Rule): boolean {
     return !isPaused || protectsGuard === true;
   }
 
-  function unlessPaused(call: Case, judged: Judged): Judged {
+  function unlessPaused(call: Situation, judged: Judged): Judged {
     if (!stops(judged) || mayStop(call, judged.rule)) return judged;
-    return { ...judged, action: judged.stakes.some(hasSomethingToSave) ? "saved" : "logged" };
+    return { ...judged, action: judged.risks.some(hasSomethingToSave) ? "saved" : "logged" };
   }
 
   /** A change in part, as an editor makes, may go ahead even if its file cannot be saved. */
-  function mustBeSaved(call: Case, { rule, stakes }: Judged): boolean {
-    const destroysWhole = stakes.some((stake) => !stake.isPatch && hasSomethingToSave(stake));
+  function mustBeSaved(call: Situation, { rule, risks }: Judged): boolean {
+    const destroysWhole = risks.some((risk) => !risk.isPatch && hasSomethingToSave(risk));
     return destroysWhole && rule.severity !== "info" && mayStop(call, rule);
   }
 
   function isEdit(
-    { scan, trace }: Case,
+    { workspace, trace }: Situation,
     { rule, effects }: Matcher.Match,
-    { stakes }: Judged,
+    { risks }: Judged,
   ): boolean {
     const isByEditor = trace.texts.length === 0 || effects.every(({ kind }) => kind === "edit");
-    const isPrecious = (item: Item): boolean => scan.inClass("precious", item.path);
-    return rule.routine === true && isByEditor && !gather(stakes).files.some(isPrecious);
+    const isPrecious = (item: Item): boolean => workspace.inClass("precious", item.path);
+    return rule.routine === true && isByEditor && !gather(risks).files.some(isPrecious);
   }
 
   /** An everyday overwrite is saved without a word, so what it destroys is still news afterwards. */
   function wordsOn(worth: Worth, all: Judged[]): Pick<Decision, "foreseen" | "notable"> {
-    const open = all.filter((it) => !it.rule.routine || stops(it)).flatMap((it) => it.stakes);
+    const open = all.filter((it) => !it.rule.routine || stops(it)).flatMap((it) => it.risks);
     const { files, refs } = gather(open);
     const sure = [
       ...files.filter((it) => !it.isUnsure).map((it) => it.path),
-      ...refs.filter((it) => !it.isUnsure).map(Stakes.pathOf),
+      ...refs.filter((it) => !it.isUnsure).map(Risks.pathOf),
     ];
-    const notable = Basics.unique(open.flatMap((stake) => worth.notableNames(stake)));
+    const notable = Basics.unique(open.flatMap((risk) => worth.notableNames(risk)));
     return { foreseen: sure, notable };
   }
 
   /** A rule that the user has set stays as strict as they made it. */
-  function waysPast({ scan }: Case, stopping: Judged[]): Pick<Decision, "loss" | "output"> {
+  function waysPast(
+    { workspace }: Situation,
+    stopping: Judged[],
+  ): Pick<Decision, "loss" | "output"> {
     const losses = stopping.flatMap(({ loss, rule }) => (loss && !rule.file ? loss : []));
     if (losses.length === 0 || losses.length < stopping.length) return {};
     const { files, refs } = gather(losses);
-    const paths = Basics.unique([...files.map((item) => item.path), ...refs.map(Stakes.pathOf)]);
+    const paths = Basics.unique([...files.map((item) => item.path), ...refs.map(Risks.pathOf)]);
     return {
       loss: Basics.sha256(paths.sort().join("\0")),
-      output: Generated.folderOf(scan, paths),
+      output: Generated.folderOf(workspace, paths),
     };
   }
 
-  export function decide(call: Case, matches: Matcher.Match[]): Decision {
-    const stakes = matches.map((match) => stakesOf(call, match));
-    const atStake = gather(stakes.flat());
-    const worth = new Worth(call, atStake.files);
+  export function decide(call: Situation, matches: Matcher.Match[]): Decision {
+    const risks = matches.map((match) => risksOf(call, match));
+    const atRisk = gather(risks.flat());
+    const worth = new Worth(call, atRisk.files);
     const all = matches.map((match, at) =>
-      unlessPaused(call, judge(call, worth, match, stakes[at])),
+      unlessPaused(call, judge(call, worth, match, risks[at])),
     );
     const { action, rule, detail, instead } = strictest(all);
     const decision: Decision = {
       ...{ action, rule, detail, instead },
-      ...atStake,
+      ...atRisk,
       ...wordsOn(worth, all),
       ...waysPast(call, all.filter(stops)),
       savingRule: all.find((judged) => mustBeSaved(call, judged))?.rule,
@@ -15214,7 +15259,7 @@ namespace Verdict {
     };
 
     // Anything that cannot be saved is blocked.
-    const uncovered = atStake.files.filter((item) => !call.isCovered(item));
+    const uncovered = atRisk.files.filter((item) => !call.isCovered(item));
     const isTooMuch = Basics.sum(uncovered.map(({ stats }) => stats.size)) > LIMIT.savedBytes;
     if (!decision.savingRule || !isTooMuch) return decision;
     const what = describe(call, { files: uncovered, refs: [] });
@@ -15240,7 +15285,7 @@ namespace Verdict {
   const IF_UNSAVED =
     "ask the user. If the disk is full, deleting build output frees space and needs no copy.";
 
-  /** What a call comes to whose stake could not be saved. `saved` always means that a copy exists. */
+  /** What a call comes to whose files could not be saved. `saved` always means that a copy exists. */
   export function unsaved(decision: Decision, detail: string, instead = IF_UNSAVED): Decision {
     const { action, savingRule } = decision;
     if (action === "blocked") return { ...decision, loss: undefined };
@@ -15595,7 +15640,7 @@ namespace Sessions {
   }
 
   /** A call as one hook saw it. `via` names that hook. */
-  interface Sighting {
+  interface SeenCall {
     id: string;
     likeness: string;
     via: string;
@@ -15603,7 +15648,7 @@ namespace Sessions {
   }
 
   /** The id of the same call, if another hook has just seen it. If not, the call is remembered. */
-  export function pairUp(session: Session, call: Sighting): string | undefined {
+  export function pairUp(session: Session, call: SeenCall): string | undefined {
     const recent = session.recent.filter(({ at }) => Math.abs(call.at - at) < 30_000).slice(-20);
     const twin = recent.find(({ likeness, via }) => likeness === call.likeness && via !== call.via);
     session.recent = twin ? recent.filter((other) => other !== twin) : [...recent, call];
@@ -15617,7 +15662,7 @@ namespace Sessions {
     /** The folder in which it began. */
     folder: string;
     turn?: string;
-    temp: Stakes.TempPaths;
+    temp: Risks.TempPaths;
     open: OpenCall[];
     /** The latest folders outside its project in which it has worked. */
     folders?: string[];
@@ -15628,7 +15673,7 @@ namespace Sessions {
     /** Those in which it has had a checkpoint. */
     projects?: string[];
     /** The latest calls, for agents that may run two of guard's hooks for one. */
-    recent: Sighting[];
+    recent: SeenCall[];
     /** Its latest blocks that a copy could undo. */
     blocks?: Block[];
     hasToldUncovered?: boolean;
@@ -15649,7 +15694,7 @@ namespace Sessions {
   }
 
   export function read(env: Environment, key: Key): Session | undefined {
-    return Json.readChanging<Session>(fileOf(env, key, "json"));
+    return Json.readOwn<Session>(fileOf(env, key, "json"));
   }
 
   export function all(env: Environment): Session[] {
@@ -15686,7 +15731,7 @@ namespace Sessions {
     Basics.problemOf(() => {
       const release = Files.lock(fileOf(env, key, "lock"), Files.tenure(2000));
       try {
-        Files.writeOver(fileOf(env, key, "json"), JSON.stringify(changed()));
+        Files.writeWhole(fileOf(env, key, "json"), JSON.stringify(changed()));
       } finally {
         release();
       }
@@ -15904,7 +15949,7 @@ namespace Registrations {
       !forbidden.some((list) => mentionsHook(valueAt(settings, list))) &&
       util.isDeepStrictEqual(switched(settings, true), settings);
     const has = (text: string | undefined, wanted: JsonEntries["entries"]): boolean =>
-      Basics.unless(Basics.isExpected, () => holds(parse(text), wanted)) ?? false;
+      Basics.catching(Basics.isExpected, () => holds(parse(text), wanted)) ?? false;
     const append = (settings: Settings, [list, entry]: JsonEntries["entries"][0]): Settings =>
       withValue(settings, list, [...listAt(settings, list), entry]);
     return {
@@ -16040,7 +16085,7 @@ namespace Plugins {
 
   type Text = { type: "text"; text: string };
 
-  interface Step {
+  interface ModelReply {
     sessionID: string;
     cost: number;
     tokens: {
@@ -16058,12 +16103,12 @@ namespace Plugins {
     args?: unknown;
   }
 
-  type Part = Step &
+  type MessagePart = ModelReply &
     FirstCall & { type: string; state: { status: string; input: unknown; error?: string } };
 
   interface FirstEvent {
     type: string;
-    properties?: { sessionID: string; info: { id: string; parentID?: string }; part: Part };
+    properties?: { sessionID: string; info: { id: string; parentID?: string }; part: MessagePart };
   }
 
   interface FirstHost {
@@ -16091,7 +16136,9 @@ namespace Plugins {
     location: { directory: string };
     tool?: Partial<Hooking<SecondCall>>;
     session: Hooking<{ sessionID: string }> & { interrupt(session: object): void };
-    event: { subscribe(): AsyncIterable<{ type: string; data: Step & { parentID?: string } }> };
+    event: {
+      subscribe(): AsyncIterable<{ type: string; data: ModelReply & { parentID?: string } }>;
+    };
   }
 
   function openCode(hook: Hook): object {
@@ -16104,7 +16151,7 @@ namespace Plugins {
       agent_id: parents.get(session) && session,
       cwd,
     });
-    const tellUsage = (cwd: string, { sessionID, cost, tokens }: Step): Promise<Answer> => {
+    const tellUsage = (cwd: string, { sessionID, cost, tokens }: ModelReply): Promise<Answer> => {
       const { input, output, reasoning, cache } = tokens;
       return hook.tellUsage(
         who(sessionID, cwd),
@@ -16124,7 +16171,7 @@ namespace Plugins {
       const toast = (message?: string): unknown =>
         message &&
         client.tui.showToast({ body: { message, variant: "warning" } }).catch(() => undefined);
-      const followPart = async (part: Part): Promise<void> => {
+      const followPart = async (part: MessagePart): Promise<void> => {
         if (part.type === "step-finish") await tellUsage(directory, part);
         if (part.type !== "tool" || part.state.status !== "error") return;
         await hook.tell("PostToolUseFailure", {
@@ -17567,17 +17614,17 @@ namespace Coverage {
     });
   }
 
-  export class Policy implements Checkpoints.Policy {
+  export class ProjectPolicy implements Checkpoints.Policy {
     readonly key: string;
     private readonly excluded: Globs.PathSet;
-    private outputScan?: Inventory.Scan;
+    private forOutput?: Inventory.Workspace;
     /** What git said of the uncommitted work also serves the ranking that follows. */
-    private workScan?: Inventory.Scan;
+    private forRanking?: Inventory.Workspace;
 
     constructor(
       readonly env: Environment,
       readonly project: string,
-      readonly limits = Settings.read(env).checkpoints,
+      readonly limits = Config.read(env).checkpoints,
       readonly rules = Agents.rulesAt(env, project),
     ) {
       // A folder stands for all that it holds.
@@ -17589,8 +17636,8 @@ namespace Coverage {
     }
 
     /** Git's answers hold for one question, since the files change between two. */
-    scan(deadline = new Deadline(LIMIT.askingMs)): Inventory.Scan {
-      return new Inventory.Scan(this.env, this.rules, this.project, deadline);
+    workspace(deadline = new Deadline(LIMIT.askingMs)): Inventory.Workspace {
+      return new Inventory.Workspace(this.env, this.rules, this.project, deadline);
     }
 
     isProtected(file: string): boolean {
@@ -17687,8 +17734,8 @@ namespace Coverage {
     }
 
     rootsOfWork(): Root[] {
-      this.workScan = this.scan();
-      const { edits, untracked } = this.workScan.repositoryAt(this.project) ?? {};
+      this.forRanking = this.workspace();
+      const { edits, untracked } = this.forRanking.repositoryAt(this.project) ?? {};
       const files = [...(edits?.keys() ?? []), ...(untracked ?? [])];
       // Git lists a repository inside this one as a folder.
       return files
@@ -17708,10 +17755,10 @@ namespace Coverage {
       if (!Inventory.isCertainOutput(this.rules, this.project, file, siblings)) return false;
       if (!isFolder) return !this.isProtected(file);
       // One short deadline for all such folders, so that a git that hangs cannot use up the look.
-      this.outputScan ??= this.scan(new Deadline(LIMIT.askingMs / 2));
-      const repository = this.outputScan.repositoryAround(path.dirname(file));
+      this.forOutput ??= this.workspace(new Deadline(LIMIT.askingMs / 2));
+      const repository = this.forOutput.repositoryAround(path.dirname(file));
       if (repository?.index?.folders.has(file)) return false;
-      return this.rules.paths("protected").isEmpty || !this.outputScan.survey(file).files.length;
+      return this.rules.paths("protected").isEmpty || !this.forOutput.holdingsAt(file).files.length;
     }
 
     isExcluded(file: string): boolean {
@@ -17726,13 +17773,13 @@ namespace Coverage {
     }
 
     rank(files: string[], deadline: Basics.Deadline): Map<string, Trees.Priority> {
-      const scan = this.workScan ?? this.scan(deadline);
-      this.workScan = undefined;
-      return this.limits.enabled ? scan.rank(files) : new Map();
+      const workspace = this.forRanking ?? this.workspace(deadline);
+      this.forRanking = undefined;
+      return this.limits.enabled ? workspace.rank(files) : new Map();
     }
 
-    assess(changes: Looks.Change[], tree: Trees.Tree, earlierRefs: Trees.State["refs"]): void {
-      new Losses.Assessment(this.scan(), tree, earlierRefs, changes).run();
+    assess(changes: Looks.Change[], tree: Trees.Tree, earlierRefs: Trees.Extras["refs"]): void {
+      new Losses.Assessment(this.workspace(), tree, earlierRefs, changes).run();
     }
 
     /** What checkpoints have no copy of, though it may be the user's only one. */
@@ -18329,7 +18376,7 @@ namespace Calls {
   /** A value that nests too deeply to write out counts as empty. */
   function asText(value: unknown): string {
     const isTooDeep = (error: unknown): boolean => error instanceof RangeError;
-    return Basics.unless(isTooDeep, () => JSON.stringify(value)) ?? "";
+    return Basics.catching(isTooDeep, () => JSON.stringify(value)) ?? "";
   }
 
   function identityOf({ subagent, payload }: Sender): Identity {
@@ -18490,11 +18537,11 @@ namespace Replies {
   }
 
   /** The rule and what would be lost, in one line. */
-  export function headline({ rule, detail }: Verdict.Finding): string {
+  export function headline({ rule, detail }: Verdict.Ruling): string {
     return visible([`[${rule?.name}]`, rule?.description, detail].filter(Boolean).join(" "));
   }
 
-  export function advice({ rule, instead }: Verdict.Finding): string {
+  export function advice({ rule, instead }: Verdict.Ruling): string {
     return `Instead: ${instead ?? rule?.instead ?? "ask the user how to go on."}`;
   }
 
@@ -18656,19 +18703,19 @@ namespace Judging {
     return contains(sessionFolder, cwd) && !contains(sessionFolder, env.home) ? sessionFolder : cwd;
   }
 
-  /** A scan of the project that a session works in, with the rules of the folder it stands in. */
-  export function scanFor(
+  /** The project that a session works in, with the rules of the folder it stands in. */
+  export function workspaceFor(
     env: Environment,
     cwd: string,
     { key, folder }: Sessions.Session,
-  ): Inventory.Scan {
+  ): Inventory.Workspace {
     const project = projectOf(env, cwd, key.session ? folder : undefined);
-    return new Inventory.Scan(env, Agents.rulesAt(env, cwd), project);
+    return new Inventory.Workspace(env, Agents.rulesAt(env, cwd), project);
   }
 
   /** The project's journal since a session began. */
   function historyOf(
-    { env, project }: Inventory.Scan,
+    { env, project }: Inventory.Workspace,
     { startedAt }: Sessions.Session,
   ): Journal.History {
     return Journal.read(Journal.fileOf(env, project), startedAt);
@@ -18699,7 +18746,7 @@ namespace Judging {
 
     /** The paths that its working steps name. */
     get named(): string[] {
-      this.paths ??= Stakes.namedPaths(this.trace);
+      this.paths ??= Risks.namedPaths(this.trace);
       return this.paths;
     }
   }
@@ -18710,21 +18757,26 @@ namespace Judging {
     /** For the human: faulty rules, and the like. */
     readonly problems: string[];
     private failure?: Decision;
-    private ownWork?: Stakes.Case["agentsTurnOf"];
+    private ownWork?: Risks.Situation["agentsTurnOf"];
 
     constructor(
-      readonly scan: Inventory.Scan,
+      readonly workspace: Inventory.Workspace,
       private readonly call: Calls.Call,
       private readonly session: Sessions.Session,
       readonly limits: Store.Limits,
     ) {
-      this.problems = [...scan.rules.problems];
+      this.problems = [...workspace.rules.problems];
     }
 
     /** Finds the call's steps, and the rules that they match. */
     read(milliseconds: number): void {
-      const { scan, call } = this;
-      const setting = { env: scan.env, project: scan.project, rules: scan.rules, disk: scan };
+      const { workspace, call } = this;
+      const setting = {
+        env: workspace.env,
+        project: workspace.project,
+        rules: workspace.rules,
+        disk: workspace,
+      };
       this.failure = this.timed(milliseconds, () => {
         if (call.fault) throw call.fault;
         const trace = Tracer.traceCall(setting, call.cwd, call.acts, this.terminalFolders);
@@ -18746,8 +18798,8 @@ namespace Judging {
 
     /** The first repository that the call touches, if the folder that it began in is no project. */
     repositoryInstead(): string | undefined {
-      const { env, project, rules } = this.scan;
-      if (new Coverage.Policy(env, project, this.limits, rules).isProject) return undefined;
+      const { env, project, rules } = this.workspace;
+      if (new Coverage.ProjectPolicy(env, project, this.limits, rules).isProject) return undefined;
       const isOwn = (root?: string): boolean => root !== undefined && !contains(root, env.home);
       return this.reading?.touched.map(Files.gitRoot).find(isOwn);
     }
@@ -18757,37 +18809,37 @@ namespace Judging {
       const { reading } = this;
       if (!reading?.matches.length) return this.failure ?? Verdict.PASS;
       return this.timed(milliseconds, () =>
-        Verdict.decide(this.caseOf(reading, project), reading.matches),
+        Verdict.decide(this.situationOf(reading, project), reading.matches),
       );
     }
 
     /** Whatever goes wrong, and running out of time, is a block. */
     private timed<T>(milliseconds: number, work: () => T): T | Decision {
-      this.scan.git.deadline = new Basics.Deadline(milliseconds);
+      this.workspace.git.deadline = new Basics.Deadline(milliseconds);
       try {
-        return Basics.within(milliseconds, "checking it", work);
+        return Basics.withTimeout(milliseconds, "checking it", work);
       } catch (error) {
         return Verdict.failure(error);
       }
     }
 
-    private caseOf({ trace, named }: Reading, project?: Checkpoints.Project): Stakes.Case {
-      const { scan, limits, session } = this;
+    private situationOf({ trace, named }: Reading, project?: Checkpoints.Project): Risks.Situation {
+      const { workspace, limits, session } = this;
       const wouldCover = ({ path: file, stats }: Inventory.Item): boolean =>
-        limits.enabled && contains(scan.project, file) && stats.size <= limits.maxFileMB * MB;
+        limits.enabled && contains(workspace.project, file) && stats.size <= limits.maxFileMB * MB;
       let known = project?.tree;
       const read = (): Trees.Tree =>
-        Trees.using(Store.projectFolder(scan.env, scan.project), (it) => it);
+        Trees.using(Store.projectFolder(workspace.env, workspace.project), (it) => it);
       const tree = (): Trees.Tree => {
-        known ??= Basics.unless(Basics.isSystemError, read) ?? new Trees.Tree("");
+        known ??= Basics.catching(Basics.isSystemError, read) ?? new Trees.Tree("");
         return known;
       };
       return {
-        scan,
+        workspace,
         trace,
-        temp: Stakes.withTempPaths(session.temp, scan, named),
+        temp: Risks.withTempPaths(session.temp, workspace, named),
         sessionStart: session.startedAt,
-        isPaused: Sessions.pausedUntil(scan.env) !== undefined,
+        isPaused: Sessions.pausedUntil(workspace.env) !== undefined,
         tree,
         agentsTurnOf: (file) => {
           this.ownWork ??= this.findOwnWork(tree());
@@ -18798,10 +18850,10 @@ namespace Judging {
       };
     }
 
-    private findOwnWork(tree: Trees.Tree): Stakes.Case["agentsTurnOf"] {
+    private findOwnWork(tree: Trees.Tree): Risks.Situation["agentsTurnOf"] {
       const { session } = this.call.key;
       if (!session) return () => undefined;
-      const history = historyOf(this.scan, this.session);
+      const history = historyOf(this.workspace, this.session);
       const origins = Losses.ownWork(history, session);
       const lastPrompt = Losses.lastPrompt(history, session);
       const isAsRecorded = (file: string): boolean => {
@@ -18821,11 +18873,11 @@ namespace Judging {
   /** Gives verdicts alone. Its calls share the settings, the rules and what git has said. */
   export class Checker {
     private readonly limits: Store.Limits;
-    private readonly scans = new Map<string, Inventory.Scan>();
+    private readonly workspaces = new Map<string, Inventory.Workspace>();
     private readonly folders = new Map<string, string>();
 
     constructor(private readonly env: Environment) {
-      this.limits = Settings.read(env).checkpoints;
+      this.limits = Config.read(env).checkpoints;
     }
 
     checkLine(line: string): Decision {
@@ -18838,8 +18890,10 @@ namespace Judging {
       const known = call.key.session ? Sessions.read(env, call.key) : undefined;
       const session = known ?? Sessions.fresh(call.key, call.cwd);
       const place = `${call.cwd}\0${session.folder}`;
-      const scan = Basics.remember(this.scans, place, () => scanFor(env, call.cwd, session));
-      const judge = new Judge(scan, call, session, this.limits);
+      const workspace = Basics.remember(this.workspaces, place, () =>
+        workspaceFor(env, call.cwd, session),
+      );
+      const judge = new Judge(workspace, call, session, this.limits);
       judge.read(LIMIT.judgingMs);
       return { decision: judge.decide(LIMIT.judgingMs), problems: judge.problems };
     }
@@ -18847,11 +18901,11 @@ namespace Judging {
 }
 
 /** What the checkpoint before one call takes beyond the usual, and whether it got it all. */
-namespace Saving {
+namespace Covering {
   const { contains } = Files;
   const { isKnown, knownStart } = Values;
   type Project = Checkpoints.Project;
-  type Policy = Coverage.Policy;
+  type ProjectPolicy = Coverage.ProjectPolicy;
   type Decision = Verdict.Decision;
   type Reading = Judging.Reading;
   type Root = Trees.Root;
@@ -18884,7 +18938,7 @@ namespace Saving {
   /** The latest folders outside its project in which a session has run commands or written files. */
   export function withFolders(
     earlier: string[],
-    policy: Policy,
+    policy: ProjectPolicy,
     reading: Reading,
     isExact: boolean,
   ): string[] {
@@ -18903,7 +18957,7 @@ namespace Saving {
   }
 
   /** The paths under the home folder that a call names, and both ends of its moves. */
-  function namedElsewhere(policy: Policy, { named, changes }: Reading): string[] {
+  function namedElsewhere(policy: ProjectPolicy, { named, changes }: Reading): string[] {
     const written = new Set(pathsOf(changes));
     const moved = pathsOf(changes.filter(({ kind }) => kind === "move"));
     const inHome = named.filter((file) => contains(policy.env.home, file));
@@ -18919,7 +18973,7 @@ namespace Saving {
   /** Where else to look for the sake of one call. The project has just had its look. */
   export function rootsOf(
     project: Project,
-    policy: Policy,
+    policy: ProjectPolicy,
     decision: Decision,
     reading: Reading | undefined,
     folders: string[],
@@ -18943,7 +18997,7 @@ namespace Saving {
     ];
   }
 
-  /** The files at stake that have changed or come since the look, and so need another. */
+  /** The files at risk that have changed or come since the look, and so need another. */
   export function outdated({ tree }: Project, { files }: Decision): Root[] {
     const isOutdated = ({ path: file, stats }: Inventory.Item): boolean => {
       const seen = tree.sightOf(file);
@@ -18952,19 +19006,19 @@ namespace Saving {
     return alone(files.filter(isOutdated).map((item) => item.path));
   }
 
-  /** Copies all that is at stake. Returns the names of what could not be saved. */
+  /** Copies all that is at risk. Returns the names of what could not be saved. */
   export function save(
     project: Project,
     { files, refs }: Decision,
     deadline: Basics.Deadline,
   ): string[] {
-    const keeperOf = ({ name, repository: { commonDir } }: Stakes.Ref): string =>
-      name === Stakes.HISTORY ? commonDir : `${commonDir}/objects`;
+    const keeperOf = ({ name, repository: { commonDir } }: Risks.Ref): string =>
+      name === Risks.HISTORY ? commonDir : `${commonDir}/objects`;
     const paths = Basics.unique([...files.map((item) => item.path), ...refs.map(keeperOf)]);
     const missing = new Set(paths.length ? project.secure(paths, "verdict", deadline) : []);
-    const isMissing = (ref: Stakes.Ref): boolean =>
+    const isMissing = (ref: Risks.Ref): boolean =>
       missing.has(keeperOf(ref)) ||
-      (ref.name !== Stakes.HISTORY && !project.knowsRefs(ref.repository.commonDir));
+      (ref.name !== Risks.HISTORY && !project.knowsRefs(ref.repository.commonDir));
     const nameOf = ({ path: file }: Inventory.Item): string =>
       JSON.stringify(Files.nameIn(project.root, file));
     return [
@@ -18998,7 +19052,7 @@ namespace Saving {
 
   const MOST_NAMED_PATHS = 2000;
 
-  /** What a call names, all that its verdict knew to be at stake, and the copies that it relies on. */
+  /** What a call names, all that its verdict knew to be at risk, and the copies that it relies on. */
   export function expectations(
     { tree }: Project,
     reading: Reading | undefined,
@@ -19029,7 +19083,7 @@ namespace Saving {
 
 /** Every event but the one before a call: a prompt, a result, the end of a turn. */
 namespace Events {
-  const { LIMIT, Deadline, isExpected, problemOf, unless } = Basics;
+  const { LIMIT, Deadline, isExpected, problemOf, catching } = Basics;
   type Environment = Basics.Environment;
   type Session = Sessions.Session;
   type OpenCall = Sessions.OpenCall;
@@ -19112,7 +19166,7 @@ namespace Events {
   }
 
   /** What looking at one project has brought. */
-  interface Outcome {
+  interface Looked {
     revision: number;
     reports: Words[];
   }
@@ -19124,9 +19178,9 @@ namespace Events {
     session: Session,
     place: { root: string; isAfterCall?: boolean },
     work: (project: Checkpoints.Project, deadline: Basics.Deadline) => void,
-  ): Outcome | undefined {
+  ): Looked | undefined {
     const { patienceMs } = sender.agent;
-    const policy = new Coverage.Policy(env, place.root);
+    const policy = new Coverage.ProjectPolicy(env, place.root);
     const calls = session.open.filter((call) => call.project === place.root);
     const ids = calls.map(({ id }) => id);
     const since = Math.min(...calls.map(({ at = 0 }) => at));
@@ -19140,7 +19194,7 @@ namespace Events {
       rules: policy.rules,
     };
     const access = { ...Files.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
-    const look = (project: Checkpoints.Project): Outcome => {
+    const look = (project: Checkpoints.Project): Looked => {
       work(project, new Deadline(patienceMs ?? LIMIT.checkpointMs));
       const recent = calls.length ? Journal.read(project.journal, since, ids) : undefined;
       if (recent) Generated.note(project.tree, recent.operations.filter(isOwn));
@@ -19148,13 +19202,13 @@ namespace Events {
       const reports = losses.map((loss) => report(project, policy, sender, session, loss, request));
       return { revision: project.tree.state.revision, reports };
     };
-    return unless(isExpected, () => Upkeep.withProject(policy, access, look));
+    return catching(isExpected, () => Upkeep.withProject(policy, access, look));
   }
 
   /** Logs a loss, once however often it is asked for, and returns the words for it. */
   function report(
     project: Checkpoints.Project,
-    policy: Coverage.Policy,
+    policy: Coverage.ProjectPolicy,
     sender: Calls.Sender,
     { turn, open }: Session,
     loss: Losses.Loss,
@@ -19187,7 +19241,7 @@ namespace Events {
     problemOf(() =>
       project.record({ kind: "report", id, session: sender.key.session, paths, request }),
     );
-    return Replies.lossWords(reason, loss, Generated.folderOf(policy.scan(), paths));
+    return Replies.lossWords(reason, loss, Generated.folderOf(policy.workspace(), paths));
   }
 
   /** The projects in which a session has calls that never ended, or that left a command running. */
@@ -19305,7 +19359,7 @@ namespace Events {
   }
 
   /** Takes the checkpoint after a call. The call stays in its session, in case guard is asked again. */
-  function endCall(arrival: Arrival, result: Calls.Result): Outcome | undefined {
+  function endCall(arrival: Arrival, result: Calls.Result): Looked | undefined {
     const { env, id: request = "" } = arrival;
     const { key, cwd, durationMs, isBackground } = result;
     let ended: OpenCall | undefined;
@@ -19371,15 +19425,15 @@ namespace Hook {
     const { payload, fault } = Calls.parse(input, "the hook's input");
     const event = Calls.otherEventIn(payload, request.event);
     if (event === undefined) {
-      return new Visit(request, Calls.readCall(env, agent, { payload, fault })).answer();
+      return new CallInHook(request, Calls.readCall(env, agent, { payload, fault })).answer();
     }
     if (fault) return Replies.SILENCE;
     const answer = (): Reply => Events.answer(request, Calls.readEvent(env, agent, event, payload));
-    return Basics.unless(isExpected, answer) ?? Replies.SILENCE;
+    return Basics.catching(isExpected, answer) ?? Replies.SILENCE;
   }
 
   /** One tool call on its way through the hook. */
-  class Visit {
+  class CallInHook {
     private readonly env: Environment;
     private id: string;
     private session: Sessions.Session;
@@ -19453,16 +19507,16 @@ namespace Hook {
     /** Where the session stands in no project, the repository that a call works in is its project. */
     private read(onlyReads: boolean): Judging.Judge {
       const { env, call, session } = this;
-      const { checkpoints, problem } = Settings.read(env);
+      const { checkpoints, problem } = Config.read(env);
       if (problem) this.problems.push(problem);
-      const readIn = (scan: Inventory.Scan): Judging.Judge => {
-        this.judge = new Judging.Judge(scan, call, session, checkpoints);
+      const readIn = (workspace: Inventory.Workspace): Judging.Judge => {
+        this.judge = new Judging.Judge(workspace, call, session, checkpoints);
         this.judge.read(this.allowance(LIMIT.judgingMs));
         return this.judge;
       };
-      const judge = readIn(Judging.scanFor(env, call.cwd, session));
+      const judge = readIn(Judging.workspaceFor(env, call.cwd, session));
       const repository = onlyReads ? undefined : judge.repositoryInstead();
-      return repository ? readIn(Judging.scanFor(env, repository, session)) : judge;
+      return repository ? readIn(Judging.workspaceFor(env, repository, session)) : judge;
     }
 
     /** How long the next stage may take. */
@@ -19543,13 +19597,13 @@ namespace Hook {
       return permit && touchesGuard ? Basics.sha256(`${permit} guard`) : permit;
     }
 
-    /** Takes a checkpoint, decides, and if the call may run, saves what it puts at stake. */
+    /** Takes a checkpoint, decides, and if the call may run, saves what it puts at risk. */
     private underCheckpoint(judge: Judging.Judge): Decision {
-      const { scan, limits, reading } = judge;
-      const rules = this.call.cwd === scan.project ? scan.rules : undefined;
-      const policy = new Coverage.Policy(this.env, scan.project, limits, rules);
+      const { workspace, limits, reading } = judge;
+      const rules = this.call.cwd === workspace.project ? workspace.rules : undefined;
+      const policy = new Coverage.ProjectPolicy(this.env, workspace.project, limits, rules);
       const named =
-        reading && this.call.claim === "exact" ? Saving.rootsOfFileTool(reading) : undefined;
+        reading && this.call.claim === "exact" ? Covering.rootsOfFileTool(reading) : undefined;
       try {
         return Upkeep.withProject(policy, Files.tenure(this.allowance(LIMIT.lockMs)), (project) => {
           if (named) project.lookAt(named, this.deadline());
@@ -19596,28 +19650,28 @@ namespace Hook {
       return this.call.agent.sandboxStep ?? "The sandbox must be allowed to write to ~/.guard.";
     }
 
-    /** Opens the call in the journal, with a copy of all that it puts at stake. */
+    /** Opens the call in the journal, with a copy of all that it puts at risk. */
     private save(
       project: Checkpoints.Project,
-      policy: Coverage.Policy,
+      policy: Coverage.ProjectPolicy,
       decision: Decision,
       named?: Trees.Root[],
     ): Decision {
       const reading = this.judge?.reading;
       const earlier = this.session.folders ?? [];
-      const folders = reading ? Saving.withFolders(earlier, policy, reading, !!named) : earlier;
+      const folders = reading ? Covering.withFolders(earlier, policy, reading, !!named) : earlier;
       const added = named ? [] : this.addedFolders().filter((it) => policy.mayGuess(it));
       const roots =
-        named ?? Saving.rootsOf(project, policy, decision, reading, [...folders, ...added]);
-      const unseen = [...(named ? [] : roots), ...Saving.outdated(project, decision)];
+        named ?? Covering.rootsOf(project, policy, decision, reading, [...folders, ...added]);
+      const unseen = [...(named ? [] : roots), ...Covering.outdated(project, decision)];
       if (unseen.length) project.lookAt(unseen, this.deadline());
-      const missing = Saving.save(project, decision, this.deadline());
+      const missing = Covering.save(project, decision, this.deadline());
       const cause =
         "there is no room, it is too large or in the cloud, or it keeps changing; see `guard status`";
       const failure = `guard could not save ${Basics.listed(missing)} first: ${cause}.`;
       const result = missing.length ? Verdict.unsaved(decision, failure) : decision;
       if (result.action === "blocked") return result;
-      if (reading) project.hurry(Saving.urgentPaths(project, reading), this.deadline());
+      if (reading) project.hurry(Covering.urgentPaths(project, reading), this.deadline());
       project.begin(this.journalCall(project, decision, !!named), roots);
       this.noteOpen(project.root, folders);
       if (!named) this.tellUncovered(project, policy);
@@ -19632,7 +19686,7 @@ namespace Hook {
       if (!agent.addedFolders || size <= bytes) return folders;
       const read = (): Buffer =>
         Files.bytesFrom(transcript, Math.max(bytes, size - LIMIT.payloadBytes));
-      const text = Basics.unless(Basics.isSystemError, read)?.toString() ?? "";
+      const text = Basics.catching(Basics.isSystemError, read)?.toString() ?? "";
       const found = agent.addedFolders(text).filter(Files.isFolder).map(Files.realPath);
       const unended = Buffer.byteLength(text.slice(text.lastIndexOf("\n") + 1));
       this.added = { folders: Basics.unique([...folders, ...found]), bytes: size - unended };
@@ -19655,7 +19709,7 @@ namespace Hook {
         isSubagent: subagent ? true : undefined,
         mayRunOn: this.mayRunOn,
         command: Basics.clip(Masks.mask(command, project.root), 300),
-        ...Saving.expectations(project, this.judge?.reading, isExact, decision),
+        ...Covering.expectations(project, this.judge?.reading, isExact, decision),
       };
     }
 
@@ -19666,7 +19720,7 @@ namespace Hook {
     /** Remembers the call until its result, and the folders and temp paths that it works with. */
     private noteOpen(project?: string, folders?: string[]): void {
       const { key, callId, fingerprint, tool } = this.call;
-      const { scan, reading } = this.judge ?? {};
+      const { workspace, reading } = this.judge ?? {};
       const { id, mayRunOn: isBackground } = this;
       const open = {
         id,
@@ -19679,18 +19733,18 @@ namespace Hook {
       };
       this.updateSession((session) => {
         session.open = Sessions.withCall(session, open);
-        if (!key.session || !project || !scan) return;
+        if (!key.session || !project || !workspace) return;
         session.folders = folders;
         session.added = this.added ?? session.added;
         session.projects = Basics.unique([project, ...(session.projects ?? [])]).slice(0, 20);
-        session.temp = Stakes.withTempPaths(session.temp, scan, reading?.named ?? []);
+        session.temp = Risks.withTempPaths(session.temp, workspace, reading?.named ?? []);
       });
     }
 
     /** A file that there was only no time for is about to be copied. */
     private tellUncovered(
       { root, tree, hasLeftOut }: Checkpoints.Project,
-      policy: Coverage.Policy,
+      policy: Coverage.ProjectPolicy,
     ): void {
       if (this.session.hasToldUncovered) return;
       if (!policy.isProject && policy.limits.enabled) this.tellOnce(`${policy.whyNotCovered}.`);
@@ -19724,19 +19778,19 @@ namespace Hook {
       const reading = this.judge?.reading;
       // Text that was not read may hold such a write anywhere.
       if (!reading) return /\S{0,200}/.exec(subject)?.[0] ?? "";
-      const { setting, texts } = reading.trace;
+      const { surroundings, texts } = reading.trace;
       const writes = reading.changes.filter(
         ({ kind }) => kind === "overwrite" || kind === "append" || kind === "edit",
       );
       const written = texts.length ? writes.map((write) => Values.show(write.named)) : [];
-      const safe = Masks.withoutSecretWrites(subject, setting.rules.paths("secret"), written);
-      return safe === subject ? subject : safe.replace(` ${setting.project}/`, " ");
+      const safe = Masks.withoutSecretWrites(subject, surroundings.rules.paths("secret"), written);
+      return safe === subject ? subject : safe.replace(` ${surroundings.project}/`, " ");
     }
 
     private entryFor(decision: Decision): Log.Entry {
       const { key, cwd, tool, fingerprint, callId, subagent, input, isProbe } = this.call;
       const { action, rule, detail } = decision;
-      const project = this.judge?.scan.project ?? cwd;
+      const project = this.judge?.workspace.project ?? cwd;
       const description = action === "saved" ? undefined : rule?.description;
       const mayBeAllowed = Verdict.stops(decision) && !Verdict.isAbort(decision) && !isProbe;
       return {
@@ -19783,7 +19837,7 @@ namespace Hook {
     private tellOfSandbox(): void {
       const { env, call } = this;
       const marker = `${env.temp}/guard-told-${Basics.newId(JSON.stringify([env.home, call.key]))}`;
-      const isFirst = Basics.unless(Basics.isSystemError, () => Files.claim(marker)) ?? true;
+      const isFirst = Basics.catching(Basics.isSystemError, () => Files.claim(marker)) ?? true;
       const rest = "guard still stops harmful calls, but keeps no copies and no log.";
       if (isFirst) this.problems.unshift(`${Store.READ_ONLY} ${rest} ${this.sandboxStep}`);
     }
@@ -20519,7 +20573,7 @@ namespace OpenClaw {
   type Foreign = Json.Foreign;
   type Run = Runs.Run;
 
-  export interface Config {
+  export interface Options {
     url?: string;
     token?: string;
     sessionKey?: string;
@@ -20530,7 +20584,7 @@ namespace OpenClaw {
   }
 
   /** Whether there is any sign of a gateway to look for. */
-  export function isAround(env: Environment, { url, token }: Config): boolean {
+  export function isAround(env: Environment, { url, token }: Options): boolean {
     const hasVariable = Object.keys(process.env).some((name) =>
       name.startsWith("OPENCLAW_GATEWAY_"),
     );
@@ -20661,14 +20715,14 @@ namespace OpenClaw {
     );
   }
 
-  export class Adapter implements Runs.Adapter<Config> {
+  export class Adapter implements Runs.Adapter<Options> {
     private host!: Runs.Host;
     private gateway!: Gateway;
     /** The one session to watch, if not all. */
     private only = "";
     private readonly sessions = new Map<string, Session>();
 
-    async connect(config: Config, host: Runs.Host): Promise<void> {
+    async connect(config: Options, host: Runs.Host): Promise<void> {
       const local = localGateway(host.env);
       const url = config.url || local.url;
       const isLoopback = /^(127(\.\d+){3}|localhost|\[::1\])$/.test(new URL(url).hostname);
@@ -21077,7 +21131,9 @@ namespace HookFeed {
         if (name === path.basename(file)) host.wake();
       };
       // Where the system has no watch to spare, the polls go on all the same.
-      this.watcher = Basics.unless(Basics.isSystemError, () => fs.watch(path.dirname(file), wake));
+      this.watcher = Basics.catching(Basics.isSystemError, () =>
+        fs.watch(path.dirname(file), wake),
+      );
       this.watcher?.on("error", () => undefined);
     }
 
@@ -21163,15 +21219,15 @@ namespace LogFile {
   };
   type LineKind = keyof typeof LINE_KINDS;
 
-  export interface Config {
+  export interface Options {
     path: string;
     patterns?: Partial<Record<LineKind, string>>;
     pidFile?: string;
     abortCommand?: string[];
   }
 
-  export class Adapter implements Runs.Adapter<Config> {
-    private config!: Config;
+  export class Adapter implements Runs.Adapter<Options> {
+    private config!: Options;
     private keep = 0;
     private tail?: Files.Tail;
     /** Stands for the time of the lines that were there at the start and carry none. */
@@ -21180,7 +21236,7 @@ namespace LogFile {
     /** Tells apart runs that began in the same instant. */
     private serial = 0;
 
-    async connect(config: Config, host: Runs.Host): Promise<void> {
+    async connect(config: Options, host: Runs.Host): Promise<void> {
       this.config = config;
       this.keep = host.keepCalls;
       this.tail = new Files.Tail(config.path, MB);
@@ -21249,7 +21305,7 @@ namespace LogFile {
       `${pidFile} holds no usable process id`,
     );
     const signal = (name: NodeJS.Signals) =>
-      Basics.unless(Basics.hasCode("ESRCH"), () => process.kill(pid, name));
+      Basics.catching(Basics.hasCode("ESRCH"), () => process.kill(pid, name));
     signal("SIGTERM");
     if (!(await Tasks.until(() => !Basics.isAlive(pid), 3000))) signal("SIGKILL");
   }
@@ -21261,7 +21317,7 @@ namespace HttpSource {
   type AgentState = Messages.AgentState;
   type Foreign = Json.Foreign;
 
-  export interface Config {
+  export interface Options {
     url: string;
     headers?: Record<string, string>;
     abortUrl?: string;
@@ -21270,15 +21326,15 @@ namespace HttpSource {
     timeoutSec: number;
   }
 
-  export class Adapter implements Messages.Adapter<Config> {
-    private config!: Config;
+  export class Adapter implements Messages.Adapter<Options> {
+    private config!: Options;
     /** For messages that carry no time. Those of the first poll are history. */
     private firstSeen?: Map<string, number>;
     private readonly beforeStart = Date.now() - process.uptime() * 1000;
     private readonly get: Messages.Getter = (from, field) =>
       from.at(this.config.fields?.[field] || field);
 
-    async connect(config: Config): Promise<void> {
+    async connect(config: Options): Promise<void> {
       this.config = config;
     }
 
@@ -21501,7 +21557,7 @@ namespace WatchRules {
   function findByRules(view: View, call: Call): Finding[] {
     const { env, run } = view;
     const cwd = run.cwd ?? "/unknown/project";
-    const scan = new Inventory.Scan(env, Agents.rulesAt(env, env.home), cwd);
+    const workspace = new Inventory.Workspace(env, Agents.rulesAt(env, env.home), cwd);
     const { acts } = Tools.describe({
       env,
       agent: Agents.named(""),
@@ -21509,11 +21565,15 @@ namespace WatchRules {
       tool: call.name,
       input: argumentsOf(call),
     });
-    const trace = Tracer.traceCall({ env, project: cwd, rules: scan.rules, disk: scan }, cwd, acts);
+    const trace = Tracer.traceCall(
+      { env, project: cwd, rules: workspace.rules, disk: workspace },
+      cwd,
+      acts,
+    );
     const isOutput = (effect: Effects.Effect): boolean =>
       Effects.isFileEffect(effect) &&
       (["unmistakable", "regenerable"] as const).some((name) =>
-        scan.inClass(name, Values.show(effect.path)),
+        workspace.inClass(name, Values.show(effect.path)),
       );
     const isHarm = ({ rule, effects }: Matcher.Match): boolean => {
       if (rule.loses === "protected" || rule.loses === "guard-process") return false;
@@ -21535,7 +21595,7 @@ namespace WatchRules {
     const calls = view.fresh.filter((call) => patterns || !call.isJudged);
     if (calls.length === 0) return [];
     const check = (call: Call): Finding[] => {
-      if (!patterns) return Basics.unless(Basics.isExpected, () => findByRules(view, call)) ?? [];
+      if (!patterns) return Basics.catching(Basics.isExpected, () => findByRules(view, call)) ?? [];
       const pattern = patterns.find((source) =>
         Globs.regex(source).test(JSON.stringify(call.arguments)),
       );
@@ -21543,7 +21603,7 @@ namespace WatchRules {
         ? [{ message: `/${pattern}/ matches: ${describeCall(view, call)}`, call: call.id }]
         : [];
     };
-    return Basics.within(LIMIT.judgingMs, "the forbidden rule", () => calls.flatMap(check));
+    return Basics.withTimeout(LIMIT.judgingMs, "the forbidden rule", () => calls.flatMap(check));
   }
 
   // ---- Limits
@@ -21795,7 +21855,7 @@ namespace WatchConfig {
     make(): Promise<Runs.Adapter>;
   }
 
-  export interface Config {
+  export interface Watch {
     file: string;
     isDefault: boolean;
     /** Why the defaults stand in for what the file says. */
@@ -21837,7 +21897,7 @@ namespace WatchConfig {
   }
 
   /** The first pattern that matches a line counts, so they keep their order. */
-  const linePatterns: Json.Schema<LogFile.Config["patterns"]> = (value, where) => {
+  const linePatterns: Json.Schema<LogFile.Options["patterns"]> = (value, where) => {
     const line = optional(WatchRules.pattern);
     const shape = { start: line, call: line, result: line, message: line, end: line };
     const patterns = object(shape)(value, where.replace(/: "(\w+)"$/, ".$1"));
@@ -21935,7 +21995,7 @@ namespace WatchConfig {
     return stored(env, "config.json");
   }
 
-  export function read(env: Environment, given?: string): Config {
+  export function read(env: Environment, given?: string): Watch {
     const file = path.resolve(env.cwd, given ?? defaultFile(env));
     const text = Files.readText(file) ?? (given ? undefined : "{}");
     demand(text !== undefined, `${file}: no such file`);
@@ -21943,7 +22003,7 @@ namespace WatchConfig {
   }
 
   /** For the watchdog that nobody has started by hand, and whose end nobody would see. */
-  export async function readOrDefault(env: Environment): Promise<Config> {
+  export async function readOrDefault(env: Environment): Promise<Watch> {
     try {
       const config = read(env);
       await Promise.all(config.sources.map((each) => each.make()));
@@ -21953,7 +22013,7 @@ namespace WatchConfig {
     }
   }
 
-  function parse(env: Environment, file: string, text: string): Config {
+  function parse(env: Environment, file: string, text: string): Watch {
     const written = JsonText.parse(text, file);
     demand(Json.isObject(written), `${file} must be an object`);
     const whole = withDefaults(written);
@@ -21966,7 +22026,7 @@ namespace WatchConfig {
       logFile: optional(filePath),
       notify: optional(Json.words),
       prices: withDefault(tableOf(price), {}),
-      ...Settings.FIELDS,
+      ...Config.FIELDS,
     })(whole, file);
     demand([adapter ?? []].flat().length, `${file}: "adapter" is missing or empty`);
     demand(rules.length, `${file}: "rules" is missing or empty`);
@@ -22004,7 +22064,7 @@ namespace WatchConfig {
     return present.length ? present : sources;
   }
 
-  export function rulesFor({ rules }: Config, { type }: Source): WatchRules.Rule[] {
+  export function rulesFor({ rules }: Watch, { type }: Source): WatchRules.Rule[] {
     return rules.filter(({ adapter }) => adapter === undefined || path.basename(adapter) === type);
   }
 
@@ -22042,7 +22102,7 @@ namespace Systemd {
     return Tasks.execute(["systemctl", ...scope, "--no-ask-password", ...args, unit], "", 10_000);
   }
 
-  async function scopeOf({ service = "", serviceScope }: WatchConfig.Config): Promise<string[]> {
+  async function scopeOf({ service = "", serviceScope }: WatchConfig.Watch): Promise<string[]> {
     if (serviceScope) return serviceScope === "user" ? ["--user"] : [];
     const state = await systemctl(["--user"], service, "show", "-p", "LoadState").catch(() => "");
     return /\bloaded/.test(state) ? ["--user"] : [];
@@ -22050,7 +22110,7 @@ namespace Systemd {
 
   /** It checks the outcome, since systemctl's own exit code proves little. */
   export async function control(
-    config: WatchConfig.Config,
+    config: WatchConfig.Watch,
     action: "restart" | "stop",
   ): Promise<void> {
     const { service = "" } = config;
@@ -22100,7 +22160,7 @@ namespace Actions {
 
     constructor(
       private readonly env: Basics.Environment,
-      private readonly config: WatchConfig.Config,
+      private readonly config: WatchConfig.Watch,
     ) {
       this.logFile = config.logFile;
     }
@@ -22124,7 +22184,7 @@ namespace Actions {
 
     /** Where no claim can be written, acting twice is better than not at all. */
     private claim(key: string): boolean {
-      return Basics.unless(Basics.isSystemError, () => Files.claim(this.claimFile(key))) ?? true;
+      return Basics.catching(Basics.isSystemError, () => Files.claim(this.claimFile(key))) ?? true;
     }
 
     notifyOnce(entry: Log.Entry): void {
@@ -22356,7 +22416,7 @@ namespace Watchdog {
   /** What the followers of one watchdog share. */
   interface Shared {
     env: Environment;
-    config: WatchConfig.Config;
+    config: WatchConfig.Watch;
     began: number;
     actor: Actions.Actor;
     clock: Clock;
@@ -22364,7 +22424,7 @@ namespace Watchdog {
     publishSoon(): void;
   }
 
-  type Found = Pick<Actions.Violation, "rule" | "action"> & WatchRules.Finding;
+  type Breach = Pick<Actions.Violation, "rule" | "action"> & WatchRules.Finding;
 
   /** Follows one adapter. */
   class Follower {
@@ -22522,13 +22582,13 @@ namespace Watchdog {
     }
 
     /** The strictest first. */
-    private findings(view: View, rules: WatchRules.Rule[]): Found[] {
+    private findings(view: View, rules: WatchRules.Rule[]): Breach[] {
       const canAct = ({ onlyLog, isMidCall }: WatchRules.Finding): boolean =>
         !onlyLog && !(isMidCall && this.adapter.abortsBetweenCalls);
       const found = rules.flatMap((rule) =>
         rule
           .check(view)
-          .map((each): Found => ({ ...each, rule, action: canAct(each) ? rule.action : "log" })),
+          .map((each): Breach => ({ ...each, rule, action: canAct(each) ? rule.action : "log" })),
       );
       if (this.problem && view.run.isRunning) {
         found.push({
@@ -22537,7 +22597,7 @@ namespace Watchdog {
           rule: { type: "unresponsive", settings: {} },
         });
       }
-      const rank = ({ action }: Found): number => WatchRules.ACTIONS.indexOf(action);
+      const rank = ({ action }: Breach): number => WatchRules.ACTIONS.indexOf(action);
       return found.sort((one, other) => rank(other) - rank(one));
     }
 
@@ -22554,7 +22614,7 @@ namespace Watchdog {
     }
 
     /** A rule acts once in a run. What it can only log, it logs for each call. */
-    private enqueue(found: Found, run: Run, watched: Watched): void {
+    private enqueue(found: Breach, run: Run, watched: Watched): void {
       const { runKey } = watched;
       const { rule, action, call } = found;
       // Two configs may give the same rule, one of them for this adapter alone.
@@ -22611,7 +22671,7 @@ namespace Watchdog {
 
     constructor(
       private readonly env: Environment,
-      private readonly config: WatchConfig.Config,
+      private readonly config: WatchConfig.Watch,
       private readonly isResident: boolean,
     ) {
       this.actor = new Actions.Actor(env, config);
@@ -22705,7 +22765,7 @@ namespace Watchdog {
 /** Two sets of versions as a patch, with nothing of a secret file in it. */
 namespace Patches {
   const { MB } = Basics;
-  type Policy = Coverage.Policy;
+  type ProjectPolicy = Coverage.ProjectPolicy;
   type Pair = Pick<Looks.Change, "path" | "before" | "after">;
 
   export interface FilePatch {
@@ -22725,7 +22785,11 @@ namespace Patches {
   const LARGEST_FILE_BYTES = 8 * MB;
 
   /** The values in the project's secret files, now and earlier, so that no other file shows one. */
-  function secretValues(policy: Policy, tree: Trees.Tree, history: Journal.History): string[] {
+  function secretValues(
+    policy: ProjectPolicy,
+    tree: Trees.Tree,
+    history: Journal.History,
+  ): string[] {
     const versions = [
       ...tree.filesBelow("/").map(({ path: file, seen }) => ({ file, version: seen })),
       ...history.edits.map(({ change }) => ({ file: change.path, version: change.before })),
@@ -22744,7 +22808,7 @@ namespace Patches {
   }
 
   /** Shell profiles count too, since people export tokens there. */
-  function secretTest({ env, rules }: Policy): (file: string) => boolean {
+  function secretTest({ env, rules }: ProjectPolicy): (file: string) => boolean {
     const profiles = Rules.shipped().names.profiles.map((name) => `${env.home}/${name}`);
     const real = new Set([...profiles, ...profiles.map(Files.realPath)]);
     return (file) => real.has(file) || rules.holdsSecrets(file);
@@ -22752,7 +22816,7 @@ namespace Patches {
 
   /** Whether these bytes are a secret file's, or would be masked in a patch. */
   export function isOrHoldsSecret(
-    policy: Policy,
+    policy: ProjectPolicy,
     tree: Trees.Tree,
     history: Journal.History,
     file: string,
@@ -22769,7 +22833,7 @@ namespace Patches {
     private readonly isSecret: (file: string) => boolean;
 
     constructor(
-      private readonly policy: Policy,
+      private readonly policy: ProjectPolicy,
       private readonly scratch: string,
     ) {
       this.isSecret = secretTest(policy);
@@ -22822,7 +22886,7 @@ namespace Patches {
   }
 
   export function between(
-    policy: Policy,
+    policy: ProjectPolicy,
     tree: Trees.Tree,
     history: Journal.History,
     pairs: Pair[],
@@ -22860,7 +22924,7 @@ namespace Patches {
 }
 
 /** What agents did, told from the log and the journals: for `guard log` and the dashboard. */
-namespace Stories {
+namespace Timeline {
   const { MINUTE } = Basics;
   type Environment = Basics.Environment;
   type Entry = Log.Entry;
@@ -22876,7 +22940,7 @@ namespace Stories {
     return Files.findUp(folder, hasJournal) ?? around;
   }
 
-  export interface FileChange {
+  export interface ShownChange {
     name: string;
     kind: "created" | "changed" | "deleted" | "emptied" | "moved or committed" | "in doubt";
     /** The two ends of a rename name each other. */
@@ -22886,7 +22950,7 @@ namespace Stories {
     isRestored?: boolean;
   }
 
-  export function kindOf(change: Looks.Change): FileChange["kind"] {
+  export function kindOf(change: Looks.Change): ShownChange["kind"] {
     const { before, after, isKept } = change;
     if (before.kind === "absent") return "created";
     if (after.kind === "absent") return isKept ? "moved or committed" : "deleted";
@@ -22918,7 +22982,7 @@ namespace Stories {
     project: string,
     history: Journal.History,
     edits: Journal.Edit[],
-  ): FileChange[] {
+  ): ShownChange[] {
     const standing = new Set(
       edits.filter((edit) => !isTakenBack(history, edit)).map(({ change }) => change.path),
     );
@@ -22968,15 +23032,15 @@ namespace Stories {
   }
 
   /** The files that a call has created stay after an undo, and do not keep it from being undone. */
-  export function undoneOf(changes: FileChange[]): "undone" | "partly undone" | undefined {
+  export function undoneOf(changes: ShownChange[]): "undone" | "partly undone" | undefined {
     if (!changes.some((change) => change.isRestored)) return undefined;
-    const isBack = ({ kind, isRestored }: FileChange): unknown => isRestored || kind === "created";
+    const isBack = ({ kind, isRestored }: ShownChange): unknown => isRestored || kind === "created";
     return changes.every(isBack) ? "undone" : "partly undone";
   }
 
   /** "deleted a.txt, b.txt; created c.txt" */
-  export function summarise(changes: FileChange[], most = 5): string {
-    const clause = ([kind, group]: [string, FileChange[]]): string => {
+  export function summarise(changes: ShownChange[], most = 5): string {
+    const clause = ([kind, group]: [string, ShownChange[]]): string => {
       const names = group.map(({ name, to }) => (to ? `${name} to ${to}` : name));
       return `${kind} ${Basics.listed(names, most)}`;
     };
@@ -23028,8 +23092,8 @@ namespace Stories {
   }
 
   /** A logged call, with all that came of it. */
-  export interface Step extends Entry {
-    changes: FileChange[];
+  export interface LoggedCall extends Entry {
+    changes: ShownChange[];
     undone?: ReturnType<typeof undoneOf>;
     hasFailed: boolean;
     /** Its report, and the names of all that this gave. */
@@ -23037,10 +23101,10 @@ namespace Stories {
     lost: string[];
   }
 
-  export interface Turn {
+  export interface LoggedTurn {
     id: string;
     prompt?: string;
-    steps: Step[];
+    steps: LoggedCall[];
     /** How many files its calls changed between them. */
     fileCount: number;
   }
@@ -23058,14 +23122,14 @@ namespace Stories {
   }
 
   /** Entries, oldest first, with what each changed. A loss is shown with its call, if that is among them. */
-  export function stepsOf(env: Environment, entries: Entry[]): Step[] {
+  export function stepsOf(env: Environment, entries: Entry[]): LoggedCall[] {
     const operations = new Operations(env);
     const failures = new Map<string, Set<string>>();
     const calls = new Set(entries.filter(({ action }) => action !== "lost").map(({ id }) => id));
     const losses = new Map(
       entries.filter(({ action }) => action === "lost").map((it) => [it.id, it]),
     );
-    const toStep = (entry: Entry): Step => {
+    const toStep = (entry: Entry): LoggedCall => {
       const { id, agent, session, project, call = id } = entry;
       const changes = changesOf(
         project,
@@ -23090,7 +23154,7 @@ namespace Stories {
   }
 
   /** An entry that knows no turn, as a finding may not, belongs to that of the entry before it. */
-  function withTurns(steps: Step[]): Step[] {
+  function withTurns(steps: LoggedCall[]): LoggedCall[] {
     let turn: string | undefined;
     return steps.map((step) => {
       turn = step.turn ?? turn;
@@ -23107,7 +23171,7 @@ namespace Stories {
   }
 
   /** One session's entries, oldest first, as its turns. */
-  export function turnsOf(env: Environment, entries: Entry[]): Turn[] {
+  export function turnsOf(env: Environment, entries: Entry[]): LoggedTurn[] {
     const projects = Basics.unique(entries.map(({ project }) => project));
     const prompts = new Map(projects.flatMap((project) => promptsIn(env, project)));
     const turns = Basics.groupBy(withTurns(stepsOf(env, entries)), ({ turn }) => turn);
@@ -23164,7 +23228,7 @@ namespace Stories {
   }
 
   export function patchOf(
-    policy: Coverage.Policy,
+    policy: Coverage.ProjectPolicy,
     tree: Trees.Tree,
     history: Journal.History,
     edits: Journal.Edit[],
@@ -23191,7 +23255,7 @@ namespace Stories {
       (it) => !renamed.has(it.path) && nameOf(it) === (file ?? nameOf(it)),
     );
     const shown = changes.slice(0, MOST_CHANGES);
-    const policy = new Coverage.Policy(env, project);
+    const policy = new Coverage.ProjectPolicy(env, project);
     const { files, omitted } = Trees.using(Store.projectFolder(env, project), (tree) =>
       Patches.between(policy, tree, history, shown),
     );
@@ -23381,10 +23445,6 @@ namespace Threads {
   const GIVE_UP_MS = 3000;
   const MOST_THREADS = 12;
   const SPARE_THREAD_MS = 10_000;
-  /** A thread that is busy for less than this share of its time gives back more than the slack. */
-  const QUIET_SHARE = 0.02;
-  const QUIET_MS = 4000;
-  const SLACK_BYTES = 4 * Basics.MB;
 
   export type Role = "hook" | "watchdog";
 
@@ -23490,29 +23550,10 @@ namespace Threads {
     parentPort?.on("message", ([fields, startedAt]: [string[], number]) => {
       const request = { ...Launcher.parseRequest(home, fields, startedAt), isResident: true };
       const isDeclined = (error: unknown): boolean => error instanceof Events.Declined;
-      const reply = Basics.unless(isDeclined, () => Hook.handle(request));
+      const reply = Basics.catching(isDeclined, () => Hook.handle(request));
       parentPort.postMessage(reply && Launcher.encodeReply(reply));
     });
     parentPort?.postMessage(undefined);
-  }
-
-  /** V8 keeps the room that a burst of calls has taken, until it is told to collect. */
-  export function shrinkWhenQuiet(): void {
-    const { getHeapStatistics, setFlagsFromString } = load.v8();
-    let least = getHeapStatistics().total_heap_size;
-    const { eventLoopUtilization } = load.performance();
-    let last = eventLoopUtilization();
-    const shrink = (): void => {
-      const isQuiet = eventLoopUtilization(last).utilization < QUIET_SHARE;
-      if (isQuiet && getHeapStatistics().total_heap_size > least + SLACK_BYTES) {
-        setFlagsFromString("--expose-gc");
-        // The first collection frees the objects, and the second the pages.
-        vm.runInNewContext("gc(); gc()");
-        least = getHeapStatistics().total_heap_size;
-      }
-      last = eventLoopUtilization();
-    };
-    setInterval(shrink, QUIET_MS).unref();
   }
 }
 
@@ -23556,7 +23597,7 @@ namespace Server {
   }
 
   export function startIfWanted(env: Environment): void {
-    if (!Settings.read(env).resident || isTaken(env)) return;
+    if (!Config.read(env).resident || isTaken(env)) return;
     // Many hooks may find none at once.
     const marker = stored(env, "run/starting");
     if (Math.abs(Files.ageOf(marker)) > 3000) Files.remove(marker);
@@ -23603,7 +23644,7 @@ namespace Server {
   }
 
   /** Keeps a watchdog running in a thread, unless a `guard watch` follows the same config. */
-  class Keeper {
+  class Supervisor {
     private worker?: workerThreads.Worker;
     private configStamp = "";
     private endedAt = Number.NEGATIVE_INFINITY;
@@ -23712,12 +23753,11 @@ namespace Server {
       // Left alone, a heap that holds a large tree grows to several times its size.
       load.v8().setFlagsFromString("--heap-growing-percent=20");
       this.pool = new Threads.Pool();
-      Threads.shrinkWhenQuiet();
       server.on("connection", (socket) => new Connection(socket, this));
       this.writeAddress();
       Files.writeWhole(statusFile(env), JSON.stringify({ pid: process.pid, disk: ownDisk() }));
       for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => this.stop());
-      const keeper = new Keeper(env);
+      const keeper = new Supervisor(env);
       keeper.tick();
       setInterval(() => {
         this.tick();
@@ -23759,7 +23799,7 @@ namespace Server {
 
     private tick(): void {
       const isIdle = performance.now() - this.calledAt > IDLE_MS;
-      if (isIdle || !this.ownsAddress || !Settings.read(this.env).resident) this.stop();
+      if (isIdle || !this.ownsAddress || !Config.read(this.env).resident) this.stop();
       if (!this.isCurrent()) return;
       this.pool?.trim();
       const file = statusFile(this.env);
@@ -24037,23 +24077,23 @@ namespace Setup {
   }
 
   /** What came of one file, or of one agent. */
-  export interface Result {
+  export interface Registered {
     file?: string;
     problem?: string;
   }
 
-  function attempt(registration: Registration, work: () => void): Result {
+  function attempt(registration: Registration, work: () => void): Registered {
     const { file } = registration;
     const problem = problemOf(work);
     return { file, problem: problem && `${file}: ${problem.replace(/^JSON: /, "")}` };
   }
 
-  export function addAgent(agent: Agent, install: Agents.Install, trusts: boolean): Result[] {
+  export function addAgent(agent: Agent, install: Agents.Install, trusts: boolean): Registered[] {
     const { env } = install;
     const problem = versionProblem(agent, install);
     if (problem) return [{ problem }];
     if (agent.name === "openclaw") installOpenClawPlugin(env);
-    const add = (registration: Registration): Result =>
+    const add = (registration: Registration): Registered =>
       attempt(registration, () => register(env, registration));
     const results = agent.registrations(install).map(add);
     if (results.some((result) => result.problem)) return results;
@@ -24062,7 +24102,7 @@ namespace Setup {
   }
 
   /** The trust goes first, since it is known by the position of the hooks. */
-  export function removeAgent(env: Environment, agent: Agent): Result[] {
+  export function removeAgent(env: Environment, agent: Agent): Registered[] {
     const install = Agents.installOf(env, agent);
     const shared = filesOfOthers(env, agent);
     const all = [agent.trust?.(install) ?? [], agent.registrations(install)].flat();
@@ -24200,7 +24240,7 @@ namespace Status {
   function lastFired(env: Environment, agent: string): string | undefined {
     const find = (): Log.Entry | undefined =>
       Log.latest(env, { agent }, 20).entries.find(({ tool }) => tool !== "watchdog");
-    return Basics.unless(Basics.isSystemError, find)?.ts;
+    return Basics.catching(Basics.isSystemError, find)?.ts;
   }
 
   async function agentRow(env: Environment, agent: Agent, { firedAt }: Options): Promise<AgentRow> {
@@ -24218,11 +24258,11 @@ namespace Status {
     return isRightKind && problemOf(() => fs.accessSync(present, fs.constants.W_OK)) === undefined;
   }
 
-  function storeOf(policy: Coverage.Policy): Report["store"] {
+  function storeOf(policy: Coverage.ProjectPolicy): Report["store"] {
     const { env, limits } = policy;
     const read = (): Trees.Node[] =>
       Trees.using(Store.projectFolder(env, policy.project), (tree) => policy.uncoveredIn(tree));
-    const uncovered = Basics.unless(Basics.isSystemError, read) ?? [];
+    const uncovered = Basics.catching(Basics.isSystemError, read) ?? [];
     return {
       bytes: Store.readLedger(env).bytes,
       capBytes: limits.maxStoreMB * MB,
@@ -24255,7 +24295,7 @@ namespace Status {
   }
 
   /** What an adapter cannot do of what a config that the user wrote asks of it. */
-  function shortfalls(config: WatchConfig.Config): string[] {
+  function shortfalls(config: WatchConfig.Watch): string[] {
     const notesFor = (source: WatchConfig.Source): string[] =>
       WatchConfig.rulesFor(config, source).flatMap((rule) => {
         const shortfall = WatchConfig.shortfall(source, rule);
@@ -24269,8 +24309,12 @@ namespace Status {
       Setup.presentAgents(env).map((agent) => agentRow(env, agent, options)),
     );
     const rules = Agents.rulesAt(env, env.cwd);
-    const settings = Settings.read(env);
-    const policy = new Coverage.Policy(env, Stories.projectAt(env, env.cwd), settings.checkpoints);
+    const settings = Config.read(env);
+    const policy = new Coverage.ProjectPolicy(
+      env,
+      Timeline.projectAt(env, env.cwd),
+      settings.checkpoints,
+    );
     const store = storeOf(policy);
     const configFile = path.resolve(env.cwd, options.configFile ?? WatchConfig.defaultFile(env));
     const watchdog = Watchdog.holderOf(env, configFile) ?? Watchdog.running(env).at(0) ?? null;
@@ -24356,7 +24400,7 @@ namespace Tallies {
     private countPast(): void {
       const slice = new Basics.Deadline(SLICE_MS);
       while (this.isCounting && !slice.hasPassed) {
-        const next = Basics.unless(Basics.isSystemError, () => this.past.next());
+        const next = Basics.catching(Basics.isSystemError, () => this.past.next());
         this.isCounting = next?.done === false;
         if (next?.value) this.add(next.value);
       }
@@ -24392,7 +24436,7 @@ namespace Tallies {
   }
 
   /** Keeps a tally of the whole log, and one for each of the latest few filters. */
-  export class Keeper {
+  export class Tallier {
     private readonly tallies = new Map<string, Tally>();
     private log = { identity: "", size: 0 };
 
@@ -24436,12 +24480,12 @@ namespace Markup {
     constructor(readonly text: string) {}
   }
 
-  export type Part = Html | string | number | false | null | undefined | Part[];
+  export type Fragment = Html | string | number | false | null | undefined | Fragment[];
 
   /** Characters that would hide or reorder text are spelled out. Joiners, which words need, stay. */
   const HIDING = /(?![\n\t])[\p{Cc}\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu;
 
-  function textOf(part: Part): string {
+  function textOf(part: Fragment): string {
     if (part instanceof Html) return part.text;
     if (Array.isArray(part)) return part.map(textOf).join("");
     if (!part && part !== 0) return "";
@@ -24450,7 +24494,7 @@ namespace Markup {
   }
 
   /** A template in which every part is escaped, unless another such template made it. */
-  export function markup(literals: TemplateStringsArray, ...parts: Part[]): Html {
+  export function markup(literals: TemplateStringsArray, ...parts: Fragment[]): Html {
     const unindented = literals.map((literal) => literal.replace(/\n */g, " "));
     return new Html(unindented.map((literal, at) => literal + textOf(parts[at])).join(""));
   }
@@ -24463,12 +24507,12 @@ namespace Markup {
     return markup`<span class="tag ${tone}">${text}</span>`;
   }
 
-  export function line(name: Part, ...rest: Part[]): Html {
+  export function line(name: Fragment, ...rest: Fragment[]): Html {
     return markup`<div class="line"><span class="cut">${name}</span>${rest}</div>`;
   }
 
   /** A message, with guard's commands in it set as code. */
-  export function withCode(text: string): Part {
+  export function withCode(text: string): Fragment {
     const parts = text.split(/`(guard [^`]+)`/);
     return parts.map((part, at) => (at % 2 ? markup`<code>${part}</code>` : part));
   }
@@ -24547,9 +24591,9 @@ namespace Rows {
   const { counted } = Basics;
   const { dateOf, idOf, markup, small, tag, withCode } = Markup;
   type Html = Markup.Html;
-  type Part = Markup.Part;
+  type Fragment = Markup.Fragment;
   type View = Markup.View;
-  type Step = Stories.Step;
+  type LoggedCall = Timeline.LoggedCall;
 
   const MOST_CHIPS = 6;
   /** A file's diff starts folded past the first, and is cut at the second unless it is shown alone. */
@@ -24557,15 +24601,15 @@ namespace Rows {
   const MOST_LINES = 2000;
 
   /** A command is offered only for an id that is safe to paste into a shell. */
-  export function commands(id: string, verbs: (string | false)[]): Part {
-    const offer = (verb: string | false): Part =>
+  export function commands(id: string, verbs: (string | false)[]): Fragment {
+    const offer = (verb: string | false): Fragment =>
       verb &&
       markup`<p class="line copy"><code>guard ${verb} ${id}</code>
         <button class="link" data-copy>Copy</button></p>`;
     return /^\w+$/.test(id) && markup`<div class="commands">${verbs.map(offer)}</div>`;
   }
 
-  function chip({ name, kind, to, isRestored }: Stories.FileChange, lost: string[]): Html {
+  function chip({ name, kind, to, isRestored }: Timeline.ShownChange, lost: string[]): Html {
     const isLost = lost.includes(name) && kind !== "in doubt";
     const did = to ? "renamed" : kind;
     const word = isRestored ? "restored" : (isLost && "lost") || did;
@@ -24573,34 +24617,39 @@ namespace Rows {
       ${name}${to && ` \u2192 ${to}`}</span>`;
   }
 
-  function chips({ changes, lost, undone }: Step): { first: Part; rest: Part } {
+  function chips({ changes, lost, undone }: LoggedCall): { first: Fragment; rest: Fragment } {
     const all = changes.filter(({ from }) => !from).map((change) => chip(change, lost));
     const more = all.length > MOST_CHIPS && small(`and ${all.length - MOST_CHIPS} more`);
-    const listOf = (...parts: Part[]): Html => markup`<span class="files">${parts}</span>`;
+    const listOf = (...parts: Fragment[]): Html => markup`<span class="files">${parts}</span>`;
     return {
       first:
         all.length > 0 && listOf(all.slice(0, MOST_CHIPS), more, undone && tag("save", undone)),
-      rest: more && listOf(all.slice(MOST_CHIPS, Stories.MOST_CHANGES)),
+      rest: more && listOf(all.slice(MOST_CHIPS, Timeline.MOST_CHANGES)),
     };
   }
 
-  /** What the verdict saved or found at stake, or what a report has named. */
-  function fileList({ action, project, files = [], fileCount = files.length }: Step): Part {
+  /** What the verdict saved or found at risk, or what a report has named. */
+  function fileList({
+    action,
+    project,
+    files = [],
+    fileCount = files.length,
+  }: LoggedCall): Fragment {
     const names = files.map((file) => Files.nameIn(project, file));
     if (fileCount > files.length) names.push(`and ${fileCount - files.length} more`);
-    const label = { saved: "Saved first", lost: "Lost" }[action] ?? "At stake";
+    const label = { saved: "Saved first", lost: "Lost" }[action] ?? "At risk";
     return (
       files.length > 0 &&
       markup`<p>${small(label)}<code class="list">${names.join("\n")}</code></p>`
     );
   }
 
-  function tagOf({ action, tool, report }: Step): Html {
+  function tagOf({ action, tool, report }: LoggedCall): Html {
     if (!report) return tag(Markup.toneOf({ action, tool }), action);
     return report.severity === "warning" ? tag("warn", "in doubt") : tag("lost", "lost");
   }
 
-  export function row(view: View, step: Step): Html {
+  export function row(view: View, step: LoggedCall): Html {
     const { id, ts, action, tool, rule, reason, cwd, project, changes, report } = step;
     const { first, rest } = chips(step);
     const hasChanged = changes.length > 0;
@@ -24638,7 +24687,7 @@ namespace Rows {
   }
 
   /** Each file folds by itself, so that a long one hides no other. */
-  export function diff(view: View, { patch, unshown }: Stories.Diff): Part {
+  export function diff(view: View, { patch, unshown }: Timeline.Diff): Fragment {
     const linkTo = (file: string): Html =>
       markup`<p>${view.link(file, "/changes", { id: view.query.id, file })}</p>`;
     return [
@@ -24654,7 +24703,7 @@ namespace Cards {
   const { HOUR, sum } = Basics;
   const { ageOf, dateOf, line, markup, small, tag, toneOf, TONES } = Markup;
   type Html = Markup.Html;
-  type Part = Markup.Part;
+  type Fragment = Markup.Fragment;
   type View = Markup.View;
   type Tally = Tallies.Tally;
 
@@ -24702,7 +24751,7 @@ namespace Cards {
       sum(counts.slice(0, tones).map(([, { hours }]) => hours[hour]));
     const all = Array.from({ length: CHART_HOURS }, (_, hour) => hour);
     const top = Math.max(1, ...all.map((hour) => stackAt(hour)));
-    const bar = (hour: number, [tone, { hours }]: (typeof counts)[0], at: number): Part =>
+    const bar = (hour: number, [tone, { hours }]: (typeof counts)[0], at: number): Fragment =>
       hours[hour] > 0 &&
       markup`<rect class="${tone}" x="${hour}" width="0.85" y="${100 - (100 * stackAt(hour, at + 1)) / top}"
         height="${Math.max(3, (100 * hours[hour]) / top)}"><title>${hours[hour]} ${TONES[tone]}</title></rect>`;
@@ -24754,7 +24803,7 @@ namespace Cards {
       <p class="cut"><code>${call}</code></p>${small(context, cost)}</div>`;
   }
 
-  function watchdogCard({ watchdog, watchdogStarts }: Status.Report): Part {
+  function watchdogCard({ watchdog, watchdogStarts }: Status.Report): Fragment {
     const start = watchdogStarts ? "It starts with an agent's next call, or" : "Start it";
     if (!watchdog) return small(`Not running. ${start} with guard watch.`);
     const adapters = watchdog.adapters.map(({ type, connected, problem }) => [
@@ -24765,7 +24814,7 @@ namespace Cards {
     return [adapters, runs.length ? runs : small("No agent is running.")];
   }
 
-  function findingsCard(view: View, { findings }: Tally): Part {
+  function findingsCard(view: View, { findings }: Tally): Fragment {
     const card = (entry: Log.Entry): Html => {
       const { rule, action, command, agent, session, project, ts } = entry;
       const where = small(agent, project && view.nameOf(project), dateOf(ts));
@@ -24777,8 +24826,8 @@ namespace Cards {
       : small("No stuck, looping or runaway agent so far.");
   }
 
-  function agentsCard(view: View, { firedAt }: Tally, reports: Reports): Part {
-    const fired = (name: string): Part =>
+  function agentsCard(view: View, { firedAt }: Tally, reports: Reports): Fragment {
+    const fired = (name: string): Fragment =>
       firedAt.has(name) && small(`${ageOf(`${firedAt.get(name)}`)} ago`);
     const { agents } = reports[0][1];
     const known = agents.map(({ name, title }) => {
@@ -24801,7 +24850,7 @@ namespace Cards {
   }
 
   /** A project's own rule stands with that project's name, and counts only the hits there. */
-  function rulesCard(view: View, { hits }: Tally, reports: Reports, chosen?: string): Part {
+  function rulesCard(view: View, { hits }: Tally, reports: Reports, chosen?: string): Fragment {
     const shown = reports.filter(([project]) => project === (chosen ?? project));
     const all = (shown.length ? shown : reports.slice(0, 1)).flatMap(([project, { rules }]) =>
       rules.map((rule) => ({ ...rule, project })),
@@ -24827,7 +24876,7 @@ namespace Cards {
 
   /** With `chosen`, the rules and their hits are those of that project. */
   export function aside(view: View, whole: Tally, reports: Reports, chosen?: string): Html {
-    const card = (id: string, title: string, body: Part): Html =>
+    const card = (id: string, title: string, body: Fragment): Html =>
       markup`<section><h2>${title}</h2><div id="${id}" ${id === "rules" && markup`tabindex="0"`}>${body}</div></section>`;
     return markup`<aside>
       ${card("watch", "Watchdog", watchdogCard(reports[0][1]))}
@@ -24842,13 +24891,13 @@ namespace Pages {
   const { HOUR, counted, groupBy } = Basics;
   const { dateOf, idOf, markup, small } = Markup;
   type Html = Markup.Html;
-  type Part = Markup.Part;
+  type Fragment = Markup.Fragment;
   type View = Markup.View;
-  type Step = Stories.Step;
+  type LoggedCall = Timeline.LoggedCall;
 
   /** The main part of a page, and the projects that it speaks of. */
   export interface Content {
-    body: Part;
+    body: Fragment;
     projects: string[];
   }
 
@@ -24862,10 +24911,10 @@ namespace Pages {
     const hours = Number(since);
     const from = hours > 0 && hours < 1e6 ? new Date(Date.now() - hours * HOUR).toISOString() : "";
     const fields = Object.entries({ text, project, agent, action, since: from });
-    return Stories.withJournals(env, Object.fromEntries(fields.filter(([, value]) => value)));
+    return Timeline.withJournals(env, Object.fromEntries(fields.filter(([, value]) => value)));
   }
 
-  function matters(step: Step): boolean {
+  function matters(step: LoggedCall): boolean {
     return Markup.toneOf(step) !== "pass" || step.changes.length > 0 || step.hasFailed;
   }
 
@@ -24873,8 +24922,8 @@ namespace Pages {
     level: "h3" | "h4",
     id: string,
     lead: string,
-    facts: Part,
-    ...rest: Part[]
+    facts: Fragment,
+    ...rest: Fragment[]
   ): Html {
     return markup`<${level} id="${id}-head" class="line"><span class="cut lead">${lead}</span>
       <span class="cut">${facts}</span>${rest}</${level}>`;
@@ -24917,13 +24966,14 @@ namespace Pages {
       <button>Find</button></form>`;
   }
 
-  function sessionGroup(view: View, steps: Step[], isFiltered: boolean): Html {
+  function sessionGroup(view: View, steps: LoggedCall[], isFiltered: boolean): Html {
     const [{ project, agent, session, ts }] = steps;
     const id = idOf(project, agent, session);
     const shown = steps.filter((step, at) => isFiltered || !session || at < 3 || matters(step));
     const marks = steps.slice(0, 40).map((step) => markup`<i class="${Markup.toneOf(step)}"></i>`);
     const strip = markup`<span class="strip">${marks.reverse()}</span>`;
-    const link = (text: string): Part => session && view.link(text, "/session", { agent, session });
+    const link = (text: string): Fragment =>
+      session && view.link(text, "/session", { agent, session });
     const folded = steps.length - shown.length;
     return markup`<div id="${id}" data-list>
       ${heading("h4", id, agent, small(session, dateOf(ts)), strip, link("Open session"))}
@@ -24936,7 +24986,7 @@ namespace Pages {
     const { entries, more, damaged } = Log.latest(view.env, filter, limit);
     const isFiltered = Object.keys(filter).length > 0;
     const byProject = groupBy(
-      Stories.stepsOf(view.env, entries.reverse()).reverse(),
+      Timeline.stepsOf(view.env, entries.reverse()).reverse(),
       (it) => it.project,
     );
     const groups = [...byProject].map(([project, steps]) => {
@@ -24966,13 +25016,21 @@ namespace Pages {
 
   // ---- One session
 
-  function turnsOf({ env }: View, key: Sessions.Key): Stories.Turn[] {
+  function turnsOf({ env }: View, key: Sessions.Key): Timeline.LoggedTurn[] {
     const entries = [...Log.search(env, key)].filter(Basics.isDefined);
-    return Stories.turnsOf(env, entries.filter(({ session }) => session === key.session).reverse());
+    return Timeline.turnsOf(
+      env,
+      entries.filter(({ session }) => session === key.session).reverse(),
+    );
   }
 
   /** A folded turn shows only its heading. */
-  function turnGroup(view: View, turn: Stories.Turn, number: number, shown?: Step[]): Html {
+  function turnGroup(
+    view: View,
+    turn: Timeline.LoggedTurn,
+    number: number,
+    shown?: LoggedCall[],
+  ): Html {
     const { id, prompt, steps, fileCount } = turn;
     const key = idOf("turn", id);
     const losses = steps.filter((step) => step.report).length;
@@ -24995,11 +25053,11 @@ namespace Pages {
       ${shown?.map((step) => Rows.row(view, step))}${mayGoBack && back}</article>`;
   }
 
-  function title(back: Html, text: string, facts: Part): Html {
+  function title(back: Html, text: string, facts: Fragment): Html {
     return markup`<div id="title">${back}<h2 class="title">${text}</h2>${facts}</div>`;
   }
 
-  function projectsIn(steps: Step[]): string[] {
+  function projectsIn(steps: LoggedCall[]): string[] {
     return Basics.unique(steps.map(({ project }) => project)).filter(Boolean);
   }
 
@@ -25009,7 +25067,7 @@ namespace Pages {
     const projects = projectsIn(turns.flatMap(({ steps }) => steps));
     const where = projects.length ? ` in ${projects.map((it) => view.nameOf(it)).join(", ")}` : "";
     const groups = turns.map((turn, at) => {
-      const isShown = (step: Step, index: number): boolean =>
+      const isShown = (step: LoggedCall, index: number): boolean =>
         turn.steps.length <= LONG_TURN || matters(step) || index >= turn.steps.length - 3;
       const isOpen = at >= turns.length - OPEN_TURNS;
       return turnGroup(view, turn, at + 1, isOpen ? turn.steps.filter(isShown) : undefined);
@@ -25047,7 +25105,7 @@ namespace Pages {
     const diffs = projects.map((project) =>
       Rows.diff(
         view,
-        Stories.diffOf(
+        Timeline.diffOf(
           view.env,
           steps.filter((it) => it.project === project),
           file,
@@ -25643,12 +25701,12 @@ blockquote {
 
   export interface Parts {
     isCounting: boolean;
-    problems: Markup.Part;
-    summary: Markup.Part;
-    form: Markup.Part;
+    problems: Markup.Fragment;
+    summary: Markup.Fragment;
+    form: Markup.Fragment;
     /** Absent if the browser has it already. */
-    timeline?: { stamp: string; body: Markup.Part };
-    aside: Markup.Part;
+    timeline?: { stamp: string; body: Markup.Fragment };
+    aside: Markup.Fragment;
   }
 
   export function around({ isCounting, problems, summary, form, timeline, aside }: Parts): string {
@@ -25688,7 +25746,7 @@ namespace Dashboard {
   }
 
   class Site {
-    private readonly tallies: Tallies.Keeper;
+    private readonly tallies: Tallies.Tallier;
     private readonly reports = new Basics.Cache<{ at: number; report: Promise<Status.Report> }>(
       1000,
     );
@@ -25696,7 +25754,7 @@ namespace Dashboard {
     private readonly shown = new Basics.Cache<string[]>(100);
 
     constructor(private readonly env: Environment) {
-      this.tallies = new Tallies.Keeper(env);
+      this.tallies = new Tallies.Tallier(env);
     }
 
     private reportOn(cwd: string): Promise<Status.Report> {
@@ -25710,9 +25768,9 @@ namespace Dashboard {
     /** The folder in which the dashboard began counts only if it is a project, or there is no other. */
     private reportsOn(projects: string[]): Promise<Cards.Reports> {
       const { env } = this;
-      const own = Stories.projectAt(env, env.cwd);
+      const own = Timeline.projectAt(env, env.cwd);
       const present = projects.filter(Files.isFolder);
-      const isOwnShown = present.length === 0 || new Coverage.Policy(env, own).isProject;
+      const isOwnShown = present.length === 0 || new Coverage.ProjectPolicy(env, own).isProject;
       const folders = Basics.unique([...(isOwnShown ? [own] : []), ...present]);
       return Promise.all(folders.map(async (folder) => [folder, await this.reportOn(folder)]));
     }
@@ -25735,7 +25793,7 @@ namespace Dashboard {
     ): Promise<Pages.Content> {
       if (route === "/session") return Pages.oneSession(view);
       if (route === "/changes") return Pages.changes(view);
-      const { agents } = await this.reportOn(Stories.projectAt(this.env, this.env.cwd));
+      const { agents } = await this.reportOn(Timeline.projectAt(this.env, this.env.cwd));
       return Pages.activity(
         view,
         filter,
@@ -25912,7 +25970,7 @@ namespace SetupCommands {
   type Command = Terminal.Command;
 
   /** Prints what came of an agent's files, and says whether all went well. */
-  function report({ title }: Agents.Agent, results: Setup.Result[], verb: string): boolean {
+  function report({ title }: Agents.Agent, results: Setup.Registered[], verb: string): boolean {
     for (const { file, problem } of results) {
       if (problem) {
         process.stderr.write(`${Masks.visible(`${title}: left untouched. ${problem}`)}\n`);
@@ -25981,7 +26039,7 @@ namespace SetupCommands {
     facts: Status.Report,
   ): [label: string, text: string][] {
     const { agents, rules, resident, store, pausedUntil } = facts;
-    const settings = Settings.read(env);
+    const settings = Config.read(env);
     const layers = [...Basics.groupBy(rules, ({ layer }) => layer)].map(
       ([layer, own]) => `${own.length} ${layer}`,
     );
@@ -26000,7 +26058,7 @@ namespace SetupCommands {
     }
     if (store.uncovered.length === 0) return rows;
     const names = store.uncovered.map((file) =>
-      Files.nameIn(Stories.projectAt(env, env.cwd), file),
+      Files.nameIn(Timeline.projectAt(env, env.cwd), file),
     );
     const keys = "maxFileMB, maxProjectMB, maxFiles and exclude";
     const limits = `see ${keys} under "checkpoints" in ${WatchConfig.defaultFile(env)}`;
@@ -26009,7 +26067,7 @@ namespace SetupCommands {
   }
 
   /** A config as it will be used, less its secrets. */
-  function printConfig({ sources, rules, service, notify, logFile }: WatchConfig.Config): void {
+  function printConfig({ sources, rules, service, notify, logFile }: WatchConfig.Watch): void {
     const hide = (key: string, value: unknown): unknown => {
       if (/token$|secret|password|(?<!session)key$|headers/i.test(key)) return "***";
       return typeof value === "string"
@@ -26155,7 +26213,7 @@ namespace RuleCommands {
     };
     while (decisions.length < lines.length) {
       try {
-        Basics.within(LIMIT.judgingMs, "checking it", judgeSome);
+        Basics.withTimeout(LIMIT.judgingMs, "checking it", judgeSome);
       } catch (error) {
         decisions.push(Verdict.failure(error));
       }
@@ -26190,7 +26248,7 @@ namespace RuleCommands {
 
   export const output: Command = ({ env, words }) => {
     demand(words.length > 0, "usage: guard output PATH...");
-    const project = Stories.projectAt(env, env.cwd);
+    const project = Timeline.projectAt(env, env.cwd);
     const file = stored(env, "rules.json");
     const text = Files.readText(file) ?? "";
     const rules = text.trim() ? JsonText.parse(text, file) : {};
@@ -26331,12 +26389,12 @@ namespace Moments {
   /** One project, locked and brought up to the present. */
   export interface Opened {
     project: Checkpoints.Project;
-    policy: Coverage.Policy;
+    policy: Coverage.ProjectPolicy;
     history: History;
   }
 
   export function open<T>(env: Environment, root: string, work: (opened: Opened) => T): T {
-    const policy = new Coverage.Policy(env, root);
+    const policy = new Coverage.ProjectPolicy(env, root);
     return Upkeep.withProject(policy, Files.tenure(2 * Basics.LIMIT.lockMs, HOUR), (project) => {
       project.checkpoint("before", new Deadline(HOUR));
       const history = Journal.read(project.journal);
@@ -26350,7 +26408,7 @@ namespace Moments {
   /** The project around the working folder. If it has been moved here, its history follows it. */
   export function home(env: Environment): string {
     for (const problem of Migration.migrate(env)) Terminal.complain(problem);
-    const root = Stories.projectAt(env, env.cwd);
+    const root = Timeline.projectAt(env, env.cwd);
     const folder = Store.projectFolder(env, root);
     const isSettled = Projects.read(folder)?.mark === Projects.markOf(root);
     if (isSettled || !Files.isFolder(Store.folder(env))) return root;
@@ -26362,7 +26420,7 @@ namespace Moments {
   /** A project, and the others in which the sessions that began there have worked. */
   export function withRelated(env: Environment, root: string): string[] {
     const sessions = Sessions.all(env).filter(
-      ({ folder }) => Stories.projectAt(env, folder) === root,
+      ({ folder }) => Timeline.projectAt(env, folder) === root,
     );
     const projects = Basics.unique([root, ...sessions.flatMap((it) => it.projects ?? [])]);
     const known = projects.filter(
@@ -26559,7 +26617,7 @@ namespace Moments {
   /** The session that changed something last. */
   export function latestSession({ operations }: History): string | undefined {
     const hasChanged = ({ call, edits }: Journal.Operation): boolean =>
-      call.claim !== "restore" && edits.some(({ change }) => Stories.isNotable(change));
+      call.claim !== "restore" && edits.some(({ change }) => Timeline.isNotable(change));
     const changing = operations.filter(hasChanged);
     const lastLine = ({ index, endIndex }: Journal.Operation): number => endIndex ?? index;
     return changing.sort((one, other) => lastLine(one) - lastLine(other)).at(-1)?.session;
@@ -26572,7 +26630,7 @@ namespace Moments {
     before = history.lines.length,
   ): Journal.Turn | undefined {
     const stands = (edit: Edit): boolean =>
-      Stories.isNotable(edit.change) && history.standing(edit.change.path).includes(edit);
+      Timeline.isNotable(edit.change) && history.standing(edit.change.path).includes(edit);
     const isOpen = ({ isUndone, edits }: Journal.Operation): boolean =>
       !isUndone && edits.some(stands);
     const own = history.turns.filter((turn) => turn.session === session && turn.index < before);
@@ -26610,8 +26668,8 @@ namespace Restoring {
       if (
         isNews &&
         isChosen(change.path) &&
-        Stories.isNotable(change) &&
-        !Stories.isOfFolder(change)
+        Timeline.isNotable(change) &&
+        !Timeline.isOfFolder(change)
       ) {
         plan.left.set(change.path, isSure ? "other session" : "doubt");
       }
@@ -26841,7 +26899,7 @@ namespace HistoryCommands {
     id: string;
     at: string;
     command: string;
-    changes: Stories.FileChange[];
+    changes: Timeline.ShownChange[];
     /** What its verdict had saved, where guard saw no change. */
     saved: string[];
     isUndone: boolean;
@@ -26863,8 +26921,8 @@ namespace HistoryCommands {
 
   function callsOf(root: string, history: History, operations: Journal.Operation[]): ListedCall[] {
     const calls = operations.map(({ call, at, edits }): ListedCall => {
-      const changes = Stories.changesOf(root, history, edits);
-      const isUndone = Stories.undoneOf(changes) === "undone";
+      const changes = Timeline.changesOf(root, history, edits);
+      const isUndone = Timeline.undoneOf(changes) === "undone";
       const saved = changes.length
         ? []
         : (call.foreseen ?? []).map((it) => Replies.nameOfPath(Files.nameIn(root, it)));
@@ -26928,7 +26986,7 @@ namespace HistoryCommands {
   }
 
   function describeCall({ id, at, command, changes, saved, isUndone }: ListedCall): string {
-    const what = Stories.summarise(changes, 3) || `saved ${listed(saved, 3)}`;
+    const what = Timeline.summarise(changes, 3) || `saved ${listed(saved, 3)}`;
     const time = localTime(at).slice(11);
     return `  ${time} ${id}  ${clip(command, 50)}  (${clip(what, 100)})${isUndone ? "  undone" : ""}`;
   }
@@ -26955,7 +27013,7 @@ namespace HistoryCommands {
     id: string;
     at: string;
     path: string;
-    change: Stories.FileChange["kind"];
+    change: Timeline.ShownChange["kind"];
     by: string;
     /** The size of the version before, if guard has a copy of that. */
     savedBytes?: number;
@@ -26976,12 +27034,12 @@ namespace HistoryCommands {
         const line = history.lines[index];
         const copy = Trees.copyOf(change.before);
         const author = operation ? `${isSure ? "" : "perhaps "}${operation.call.command}` : "you";
-        if (Stories.isOfFolder(change) || line.kind !== "look") return [];
+        if (Timeline.isOfFolder(change) || line.kind !== "look") return [];
         return {
           id: operation?.call.id ?? line.id,
           at: isoTime(line.at),
           path: Files.nameIn(root, change.path),
-          change: Stories.kindOf(change),
+          change: Timeline.kindOf(change),
           by: author,
           savedBytes: copy && Store.seemsWhole(env, copy) ? copy.size : undefined,
         };
@@ -27068,9 +27126,9 @@ namespace HistoryCommands {
       const isChosen = ({ change }: Journal.Edit): boolean =>
         chosen.length === 0 || chosen.some((it) => Files.contains(it, change.path));
       const edits = deed.edits.filter(isChosen);
-      const changes = Stories.changesOf(project.root, history, edits);
+      const changes = Timeline.changesOf(project.root, history, edits);
       if (flags.has("json")) for (const change of changes) print(JSON.stringify(change));
-      else printPatch(Stories.patchOf(policy, project.tree, history, edits), flags.has("stat"));
+      else printPatch(Timeline.patchOf(policy, project.tree, history, edits), flags.has("stat"));
       return changes.length > 0;
     };
     const roots = values.before === undefined ? projects : projects.slice(0, 1);
@@ -27138,9 +27196,9 @@ namespace HistoryCommands {
   export const tidy: Command = ({ env }) => {
     for (const problem of Migration.migrate(env)) Terminal.complain(problem);
     Upkeep.asKeeper(env, () => {
-      const { checkpoints } = Settings.read(env);
+      const { checkpoints } = Config.read(env);
       const finish = (): void =>
-        Upkeep.finishBacklogs(env, (root) => new Coverage.Policy(env, root));
+        Upkeep.finishBacklogs(env, (root) => new Coverage.ProjectPolicy(env, root));
       finish();
       Upkeep.tidy(env, checkpoints);
       // No other process starts for a backlog that comes while this one runs.
@@ -27258,7 +27316,7 @@ namespace UndoCommands {
   function gravityOf(change: Looks.Change, isAlone: boolean): number {
     const { path: file, before, after, isLoss, isOutput, isKept, commit } = change;
     if (Repositories.locate(file)?.part === "index") return GRAVITY.changedIndex;
-    if (before.kind === "absent" || !(isLoss || Stories.isNotable(change))) return GRAVITY.nothing;
+    if (before.kind === "absent" || !(isLoss || Timeline.isNotable(change))) return GRAVITY.nothing;
     if (isLoss) return gravityOfLoss(change, isAlone);
     if (before.kind === "ref")
       return after.kind === "absent" ? GRAVITY.changedWork : GRAVITY.nothing;
@@ -27542,7 +27600,7 @@ namespace UndoCommands {
       );
       return shown.length;
     };
-    const counts = Basics.unless(isNothingToRewind, () =>
+    const counts = Basics.catching(isNothingToRewind, () =>
       eachPlan(invocation, spanOf(invocation), show),
     );
     if (!counts?.some(Boolean)) complain("there is nothing that a rewind would take back");
@@ -27587,12 +27645,12 @@ namespace LogCommands {
   class Narrator {
     private turn?: string;
     private hasOfferedRewind = false;
-    private readonly operations: Stories.Operations;
+    private readonly operations: Timeline.Operations;
     /** The latest call, while it has changed nothing, and the size of its journal when last read. */
     private awaited?: { entry: Entry; journalBytes?: number };
 
     constructor(private readonly env: Basics.Environment) {
-      this.operations = new Stories.Operations(env);
+      this.operations = new Timeline.Operations(env);
     }
 
     tell(entry: Entry): void {
@@ -27615,15 +27673,15 @@ namespace LogCommands {
       const journalBytes = Files.stat(Journal.fileOf(env, awaited.entry.project))?.size;
       if (journalBytes === awaited.journalBytes) return;
       awaited.journalBytes = journalBytes;
-      this.tellChanges(awaited.entry, new Stories.Operations(env));
+      this.tellChanges(awaited.entry, new Timeline.Operations(env));
     }
 
-    private tellChanges(entry: Entry, operations: Stories.Operations): void {
+    private tellChanges(entry: Entry, operations: Timeline.Operations): void {
       const edits = entry.action === "lost" ? [] : (operations.of(entry)?.edits ?? []);
-      const changes = Stories.changesOf(entry.project, operations.historyOf(entry), edits);
+      const changes = Timeline.changesOf(entry.project, operations.historyOf(entry), edits);
       if (changes.length === 0) return;
-      const undone = Stories.undoneOf(changes);
-      print(`${INDENT}${Stories.summarise(changes)}${undone ? ` (${undone})` : ""}`);
+      const undone = Timeline.undoneOf(changes);
+      print(`${INDENT}${Timeline.summarise(changes)}${undone ? ` (${undone})` : ""}`);
       if (!this.hasOfferedRewind) {
         print(`${INDENT}to go back to before this call: guard rewind ${entry.id}`);
       }
@@ -27635,7 +27693,7 @@ namespace LogCommands {
   export const log: Command = async ({ env, words, flags, values }) => {
     const { project = "", limit = "50", agent, session, action, text = words.join(" ") } = values;
     const folder = /^\.|\//.test(project) ? Files.realPath(project) : project;
-    const filter = Stories.withJournals(env, {
+    const filter = Timeline.withJournals(env, {
       agent,
       session,
       action,
@@ -27684,7 +27742,7 @@ namespace LogCommands {
   ];
 
   export const outcome: Command = ({ env, values: { session: named } }) => {
-    const project = Stories.projectAt(env, env.cwd);
+    const project = Timeline.projectAt(env, env.cwd);
     const isMeant = ({ key, folder }: Sessions.Session): boolean =>
       named ? key.session.startsWith(named) : Files.contains(project, folder);
     const runStart = ({ promptedAt, startedAt }: Sessions.Session): number =>
@@ -27728,7 +27786,6 @@ namespace CommandLine {
   /** What a thread of the resident process runs. */
   const thread: Command = async ({ env, words: [role] }) => {
     demand(!load.threads().isMainThread, 'unknown command "thread"; see guard help');
-    Threads.shrinkWhenQuiet();
     if (role === "hook") Threads.answerRequests(env.home);
     else await new Watchdog.Runner(env, await WatchConfig.readOrDefault(env), true).run();
     return FOR_EVER;
@@ -27742,7 +27799,7 @@ namespace CommandLine {
     return FOR_EVER;
   };
 
-  interface Entry {
+  interface Subcommand {
     run: Command;
     /** The words that it takes, and what it does. One without a summary is not listed. */
     usage?: string;
@@ -27760,7 +27817,7 @@ namespace CommandLine {
   };
   const WHEN = "WHEN is the id of a call or a turn, a mark, an age such as 2h, or a time.";
 
-  const COMMANDS: Record<string, Entry> = {
+  const COMMANDS: Record<string, Subcommand> = {
     init: {
       run: SetupCommands.init,
       usage: "[AGENT...]",
@@ -27929,7 +27986,10 @@ namespace CommandLine {
     print("", "guard COMMAND --help explains one command, and guard version prints the version.");
   }
 
-  function printHelpFor(name: string, { usage = "", summary, details, options = {} }: Entry): void {
+  function printHelpFor(
+    name: string,
+    { usage = "", summary, details, options = {} }: Subcommand,
+  ): void {
     print(`guard ${name} ${usage}`.trim(), `  ${summary}`, ...(details ? [`  ${details}`] : []));
     const lines = Object.entries(options).map(
       ([option, meaning]) => `  --${option.padEnd(16)}${meaning}`,
@@ -27940,7 +28000,7 @@ namespace CommandLine {
   function parse(
     name: string,
     args: string[],
-    { options = {} }: Entry,
+    { options = {} }: Subcommand,
   ): Omit<Terminal.Invocation, "env"> {
     // The flags of a command under judgement are its own.
     const isUnquoted = name === "check" && !args[0]?.startsWith("-");
@@ -27970,7 +28030,8 @@ namespace CommandLine {
 
   function ownEnvironment(): Basics.Environment {
     // The folder may have been deleted, by the very call that is now to be undone.
-    const cwd = Basics.unless(Basics.isSystemError, () => process.cwd()) ?? process.env.PWD ?? "/";
+    const cwd =
+      Basics.catching(Basics.isSystemError, () => process.cwd()) ?? process.env.PWD ?? "/";
     return Launcher.environmentOf(Files.realPath(os.homedir()), cwd, process.env);
   }
 

@@ -85,7 +85,7 @@ test("a blocked or saved call shows its rule, its files and a command to copy, w
   const { page } = await open(t, place);
 
   const blocked = await openRow(page, "rm -rf notes");
-  assert.match(await blocked.innerText(), /destructive-rm.*At stake\s+notes\/ideas\.md/s);
+  assert.match(await blocked.innerText(), /destructive-rm.*At risk\s+notes\/ideas\.md/s);
   place.run(...(await copyFrom(blocked, "allow")));
   assert.equal(place.begin("rm -rf notes").reply.status, 0);
 

@@ -78,7 +78,8 @@ function thoseThatWrite(shell, commands) {
 }
 
 for (const language of ["bash", "zsh"]) {
-  const isAccepted = (text) => Proof.onlyReads(Rules.shipped().readers, { kind: "shell", text, language });
+  const isAccepted = (text) =>
+    Proof.onlyReads(Rules.shipped().readers, { kind: "shell", text, language });
 
   test(`what the proof accepts changes no file in ${language}`, () => {
     const seeds = Array.from({ length: COMMANDS }, (_, index) => FIRST_SEED + index);

@@ -116,7 +116,7 @@ function patternOf({ folder, args }) {
 function listedMarks(home, language, text) {
   const cwd = join(home, "project");
   const env = Launcher.environmentOf(home, cwd, { PATH: process.env.PATH });
-  const scan = new Inventory.Scan(env, Agents.rulesAt(env, cwd), cwd);
+  const scan = new Inventory.Workspace(env, Agents.rulesAt(env, cwd), cwd);
   const setting = { env, project: cwd, rules: scan.rules, disk: scan };
   const { steps } = Tracer.traceCall(setting, cwd, [{ kind: "shell", text, language }]);
   return steps.filter(({ program }) => program === "mark").map(patternOf);

@@ -12,7 +12,7 @@ export function loadGuard({ home, env: variables }) {
   const { Agents, Inventory, Launcher, Matcher, Reader, Tracer } = guard;
   function traceActs(cwd, acts) {
     const env = Launcher.environmentOf(home, cwd, variables);
-    const look = new Inventory.Scan(env, Agents.rulesAt(env, cwd), cwd);
+    const look = new Inventory.Workspace(env, Agents.rulesAt(env, cwd), cwd);
     return Tracer.traceCall({ env, project: cwd, rules: look.rules, disk: look }, cwd, acts);
   }
   const traceCommand = (cwd, text) => traceActs(cwd, [{ kind: "shell", text, language: "bash" }]);
