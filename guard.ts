@@ -1234,7 +1234,7 @@ namespace Store {
   const { native } = Files;
   type Environment = Basics.Environment;
 
-  /** docs/checkpoints.md explains each. */
+  /** docs/undo.md explains each. */
   export interface Limits {
     enabled: boolean;
     maxFileMB: number;
@@ -1609,7 +1609,8 @@ namespace Repositories {
   export type Area = "objects" | "refs" | "index" | "state" | "incidental" | "other";
 
   const PARTS: Record<Exclude<Area, "other">, string> = {
-    incidental: "objects/info|info/refs|lfs/tmp|(?:FETCH|ORIG)_HEAD|COMMIT_EDITMSG|gc\\.\\w+",
+    incidental:
+      "objects/info/(?!alternates)[^/]+|info/refs|lfs/tmp|(?:FETCH|ORIG)_HEAD|COMMIT_EDITMSG|gc\\.\\w+",
     objects: "objects|lfs/objects|sharedindex\\.\\w+",
     refs: "HEAD|refs|packed-refs|logs|reftable",
     index: "index",
@@ -1746,19 +1747,27 @@ namespace Repositories {
     return values;
   }
 
+  /** Git compares a branch with its old value as it moves it, but not HEAD. */
+  function isHeadAt(git: GitRunner, gitDir: string, value?: RefValue): boolean {
+    const now = readRefs(git, gitDir);
+    if (!now || now.branch !== value?.label) return false;
+    return now.branch !== undefined || now.head === value?.commit;
+  }
+
   /** Moves a ref from one value to another, and says whether git did. No value means no ref. */
   export function moveRef(git: GitRunner, file: string, from?: RefValue, to?: RefValue): boolean {
     const { gitDir = "", name = "" } = refAt(file) ?? {};
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", "guard: restore"];
+    if (name === "HEAD" && !isHeadAt(git, gitDir, from)) return false;
     if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
     if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
     if (!name.startsWith(STASH)) {
       const expected = from?.commit ?? "";
       return to?.commit
-        ? run("update-ref", reason, name, to.commit, expected)
-        : run("update-ref", ["-d"], name, expected);
+        ? run("update-ref", [...reason, "--no-deref"], name, to.commit, expected)
+        : run("update-ref", ["-d", "--no-deref"], name, expected);
     }
     if (to?.commit) {
       return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
@@ -1780,7 +1789,7 @@ namespace Repositories {
 
 /**
  * Core. What guard last saw at each path of one project, kept in a file that only grows at its end.
- * Invariant 1 lives in `sightOf`: a path is absent only if guard saw that it was.
+ * Invariant 1 lives in `sightOf`: a path is absent only if guard saw that it was, at its latest look there.
  */
 namespace Trees {
   const { MB, Cache } = Basics;
@@ -1875,7 +1884,7 @@ namespace Trees {
       stats.mtimeMs === version.mtime &&
       stats.ino === version.inode &&
       (stats.mode & 0o7777) === version.mode;
-    return hasSameStamp || Repositories.isObjectFile(file);
+    return hasSameStamp || (stats.ino === version.inode && Repositories.isObjectFile(file));
   }
 
   /** Whether two versions are one file that nobody has written to, under whatever names. */
@@ -2183,6 +2192,12 @@ namespace Trees {
     return `${projectsFolder}/tree.jsonl`;
   }
 
+  /** Whether a file is a tree whose last batch was cut short. The next one is written over that. */
+  export function isTorn(file: string, size: number): boolean {
+    if (size === 0 || file !== fileIn(path.dirname(file))) return false;
+    return Files.bytesFrom(file, Math.max(0, size - BATCH_END.length)).toString() !== BATCH_END;
+  }
+
   const trees = new Cache<Tree>(6);
 
   /**
@@ -2220,7 +2235,8 @@ namespace Looks {
     /** It is to a file that holds refs, and the changes of the refs themselves say the same. */
     isToldByRefs?: boolean;
 
-    // The rest is the policy's opinion. It shapes reports and the order of eviction.
+    // The rest is the policy's opinion. It shapes reports, the order of eviction, and which refs a
+    // restore ties to files or rescues.
 
     /** Something has gone that only guard can bring back. */
     isLoss?: boolean;
@@ -2431,6 +2447,7 @@ namespace Looks {
     private enter({ node, stats, isBlind }: Folder, entriesLeft: number): number {
       if (this.entered.has(node)) return 0;
       const approach = { isBlind: isBlind || node.gap !== undefined, folderTime: stats.ctimeMs };
+      const isAsListed = node.listing?.ctime === stats.ctimeMs;
       const gap = this.list(node, stats, approach, entriesLeft);
       if (gap) {
         this.noteGap(node, gap);
@@ -2438,9 +2455,10 @@ namespace Looks {
       }
       if (node.gap) this.tree.update(node, { gap });
       this.entered.add(node);
-      const holdsObjects = Repositories.locate(node.path)?.part === "objects";
+      // Git's objects are read-only, so whatever replaces one changes their folder.
+      const holdsSameObjects = isAsListed && Repositories.locate(node.path)?.part === "objects";
       for (const child of node.children?.values() ?? []) {
-        if (holdsObjects && isFile(child)) this.noteFile(child);
+        if (holdsSameObjects && isFile(child)) this.noteFile(child);
         else if (child.gap !== "output") this.see(child, approach);
       }
       return node.children?.size ?? 0;
@@ -2647,7 +2665,7 @@ namespace Copies {
 
   export type Failure = "changed" | "failed" | "refused" | "no room";
 
-  export function isLasting(result: unknown): boolean {
+  function isLasting(result: unknown): boolean {
     return result === "refused" || result === "no room";
   }
 
@@ -2713,7 +2731,7 @@ namespace Copies {
 
   /** Copies for one look, until a deadline. */
   export class Copier {
-    /** Time ran out, and files are still to be copied. */
+    /** Time ran out or the disk failed, and files are still to be copied. */
     isUnfinished = false;
     private readonly tried = new Set<FileNode>();
     private sure = { ...ALWAYS };
@@ -2790,6 +2808,7 @@ namespace Copies {
       if (isLasting(result)) {
         for (const node of nodes.filter(Trees.isFile)) look.tree.amend(node, { isLeftOut: true });
       }
+      this.isUnfinished ||= result === "failed";
       if (typeof result === "string") return false;
       for (const [node, seen] of result) look.tree.update(node, { seen });
       return true;
@@ -3237,7 +3256,7 @@ namespace Checkpoints {
   type Change = Looks.Change;
   type RefsByRepository = Trees.Extras["refs"];
 
-  /** What the rest of guard tells the core. Invariants 1 to 3 hold whatever it answers. */
+  /** What the rest of guard tells the core. Whatever it answers, nothing is displaced without a copy. */
   export interface Policy extends Copies.Filter {
     readonly env: Environment;
     readonly project: string;
@@ -3716,7 +3735,7 @@ namespace Checkpoints {
       const result = set[0].seen.isLeftOut ? "refused" : Copies.copy(writer, set, "ordinary");
       if (typeof result !== "string")
         done.push(...[...result].map(([node, seen]) => ({ ...node, seen })));
-      else if (Copies.isLasting(result))
+      else if (result !== "changed")
         done.push(...set.map((it) => ({ ...it, seen: { ...it.seen, isLeftOut: true } })));
     }
     return done;
@@ -3863,7 +3882,7 @@ namespace Plans {
     path: string;
     present: Known;
     version: Known;
-    /** It may happen only if the steps at these paths do. */
+    /** It fails if a step at one of these paths has failed. A removal also waits for them. */
     needs: string[];
     /** The version is the very file that now stands at this other path. */
     from?: string;
@@ -4057,16 +4076,34 @@ namespace Ties {
   /** For each step that displaces what was moved there, the path that it came from. */
   export type Moves = Map<Step, string>;
 
-  /** A file that seems new, but is older than the turn, came from where guard does not look. */
+  /**
+   * Finds whether what stands at a step's path came from where guard does not look: it is another
+   * file than stood there, and older than the turn. Once a folder of unknown content has gone, an
+   * old mtime is sign enough.
+   */
+  function movedInFinder(draft: Draft): (step: Step) => boolean {
+    const { began, edits } = draft.request;
+    const hasUnknownGone = edits.some(
+      ({ change: { before, after } }) =>
+        before.kind === "folder" && before.hasGap && after.kind !== "folder",
+    );
+    return ({ path: file, present }) => {
+      const first = draft.editsOf.get(file)?.[0].change.before;
+      if (present.kind !== "file" || (first?.kind === "file" && first.inode === present.inode))
+        return false;
+      return Trees.isOlderThan(present, began) || (hasUnknownGone && present.mtime < began);
+    };
+  }
+
   export function findMoves(draft: Draft): Moves {
     const originOf = originFinder(draft);
+    const isMovedIn = movedInFinder(draft);
     const moves: Moves = new Map();
     for (const step of [...draft.steps.values()]) {
-      const { path: file, present, version } = step;
+      const { path: file, present } = step;
       const origin = originOf(file, present);
-      const isOld = version.kind === "absent" && Trees.isOlderThan(present, draft.request.began);
       if (origin !== undefined && origin !== file) moves.set(step, origin);
-      else if (isOld && !draft.isNamed(file)) draft.leave(file, "moved in");
+      else if (isMovedIn(step) && !draft.isForced(file)) draft.leave(file, "moved in");
     }
     return moves;
   }
@@ -4182,8 +4219,9 @@ namespace GitPlans {
       const goes = draft.steps.get(gitDir)?.version.kind === "absent";
       const newObjects = goes ? [] : stepsIn(draft, gitDir, "objects").filter(isRemoval);
       for (const step of newObjects) draft.steps.delete(step.path);
+      if (!draft.asFiles.has(gitDir)) planRefs(draft, gitDir);
+      else if (!goes) planRefFiles(draft, gitDir);
       if (draft.asFiles.has(gitDir)) keepWhole(draft, gitDir, goes);
-      else planRefs(draft, gitDir);
       if (!goes && stepsIn(draft, gitDir).length > 0) addGoneObjects(draft, gitDir);
     }
     return [...draft.asFiles].filter((gitDir) => stepsIn(draft, gitDir).length > 0);
@@ -4215,16 +4253,47 @@ namespace GitPlans {
     }
     leaveBranchesInUse(draft, gitDir);
     mergeIndex(draft, `${gitDir}/index`);
-    tieToFiles(draft, gitDir);
+    tieToFiles(draft, gitDir, stepsIn(draft, gitDir, "refs").filter(isRemoval));
+    tieRenames(draft, gitDir);
     rescueCommits(draft, gitDir);
+  }
+
+  /** A new ref may be an old one under another name, so it goes only if the others go back. */
+  function tieRenames(draft: Draft, gitDir: string): void {
+    const commitOf = (sight?: Trees.Sight): string | undefined =>
+      sight?.kind === "ref" ? sight.commit : undefined;
+    const earlierOf = (file: string): string | undefined =>
+      commitOf(draft.editsOf.get(file)?.find(isDeletion)?.change.before);
+    const isDeletion = ({ change }: Edit): boolean => change.after.kind === "absent";
+    const stranded = new Set([...draft.left.keys()].map(earlierOf));
+    const steps = stepsIn(draft, gitDir, "refs");
+    const needs = pathsOf(steps.filter((step) => !isRemoval(step)));
+    for (const step of steps.filter(isRemoval)) {
+      if (stranded.has(commitOf(step.present))) draft.leave(step.path, "together");
+      else step.needs = [...step.needs, ...needs];
+    }
+  }
+
+  /** The files that hold a living repository's refs go back all together, and spare later staging. */
+  function planRefFiles(draft: Draft, gitDir: string): void {
+    const isAlive = draft.sightOf(`${gitDir}/HEAD`).kind === "file";
+    if (!isAlive || stepsIn(draft, gitDir, "objects").length > 0) return;
+    if (draft.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(draft, `${gitDir}/index`);
+    const steps = stepsIn(draft, gitDir, "refs");
+    const needs = pathsOf(steps);
+    for (const step of steps) step.needs = needs;
+    tieToFiles(draft, gitDir, steps);
   }
 
   /** A branch that another worktree is on belongs to whoever works there. */
   function leaveBranchesInUse(draft: Draft, gitDir: string): void {
     for (const [other, refs] of Object.entries(draft.project.tree.state.refs)) {
       const goesBack = draft.editsOf.has(refPath(other, "HEAD")) || draft.asFiles.has(other);
-      if (commonDirOf(other) !== gitDir || goesBack || !refs?.branch) continue;
-      draft.withdraw([refPath(gitDir, refs.branch)], "other session");
+      if (commonDirOf(other) !== gitDir || goesBack) continue;
+      const now = refs ?? Repositories.readRefs(draft.git, other);
+      if (now?.branch) draft.withdraw([refPath(gitDir, now.branch)], "other session");
+      if (!now && other !== gitDir)
+        draft.withdraw(pathsOf(stepsIn(draft, gitDir, "refs")), "unknown");
     }
   }
 
@@ -4242,14 +4311,14 @@ namespace GitPlans {
    * A new stash or branch may be where a file's earlier content went. It is removed only if that
    * file goes back, and no ref moves if such a file cannot be written.
    */
-  function tieToFiles(draft: Draft, gitDir: string): void {
-    const wentIntoGit = ({ change }: Edit): boolean =>
-      !locate(change.path) && !!(change.isKept || change.commit);
+  function tieToFiles(draft: Draft, gitDir: string, removedRefs: Step[]): void {
+    // If git could not tell of its refs, any file may have.
+    const wentIntoGit = ({ change: { path: file, before, isKept, commit } }: Edit): boolean =>
+      !locate(file) && (draft.asFiles.has(gitDir) ? before.kind === "file" : !!(isKept || commit));
     const files = Basics.unique(
       draft.request.edits.filter(wentIntoGit).map((edit) => edit.change.path),
     );
     const steps = stepsIn(draft, gitDir, "refs", "index", "state");
-    const removedRefs = steps.filter((step) => refAt(step.path) && isRemoval(step));
     if (files.some((file) => draft.left.has(file)))
       draft.withdraw(pathsOf(removedRefs), "together");
     const needs = files.filter((file) => draft.steps.has(file));
@@ -4557,13 +4626,16 @@ namespace Restore {
       if (!stats || (isFolder && stats.isDirectory())) return above;
       return displaced.has(file) || displaced.has(Files.spelledOnDisk(file)) ? undefined : file;
     };
-    return steps.map((step) => {
-      const { path: file, version } = step;
+    const besides = new Map<string, string>();
+    for (const { path: file, version } of steps) {
       const isPut = version.kind !== "absent" && version.kind !== "ref";
       const obstacle = isPut ? obstacleAt(file, version.kind === "folder") : undefined;
-      if (obstacle === undefined) return step;
-      const beside = `${obstacle}.${suffix}${file.slice(obstacle.length)}`;
-      return { ...step, path: beside, present: Trees.ABSENT };
+      if (obstacle) besides.set(file, `${obstacle}.${suffix}${file.slice(obstacle.length)}`);
+    }
+    return steps.map((step) => {
+      const needs = step.needs.map((file) => besides.get(file) ?? file);
+      const beside = besides.get(step.path);
+      return beside ? { ...step, needs, path: beside, present: Trees.ABSENT } : { ...step, needs };
     });
   }
 
@@ -4592,7 +4664,7 @@ namespace Restore {
     const files = steps.filter((step) => !refAt(step.path));
     new Mover(project, id, files, failures).run();
     const refs = steps.filter((step) => refAt(step.path));
-    for (const step of withoutFailed(refs, failures)) moveRef(project, step, failures);
+    moveRefs(project, withoutFailed(refs, failures), failures);
 
     project.checkpoint("after", new Deadline(HOUR));
     for (const step of steps.filter((it) => !failures.has(it.path) && !isDone(project, it))) {
@@ -4613,12 +4685,38 @@ namespace Restore {
     return [...new Map(roots.map((root) => [root.path, root])).values()];
   }
 
-  /** Each file's bytes were checked in its draft. */
+  /** Each file's bytes were checked in its draft. Where no look reaches, the system's word stands. */
   function isDone({ tree }: Project, { path: file, version }: Step): boolean {
     const now = Checkpoints.sightOf(tree, file);
     if (now.kind === "file" && version.kind === "file") return now.size === version.size;
     if (now.kind === "ref") return Trees.isSame(version, now);
     return now.kind === "unknown" || now.kind === version.kind;
+  }
+
+  /**
+   * A ref goes only once the others are back. One that is in another's way, as `a/b` is in that of
+   * `a`, has to go first, and returns if what it needs then fails.
+   */
+  function moveRefs(project: Project, steps: Step[], failures: Map<string, string>): void {
+    const puts = steps.filter((step) => step.version.kind !== "absent");
+    const removals = steps.filter((step) => step.version.kind === "absent");
+    const isInTheWay = ({ path: file }: Step): boolean =>
+      puts.some((put) => overlap(put.path, file));
+    const early = removals.filter(isInTheWay);
+    for (const step of early) moveRef(project, step, failures);
+    const removed = early.filter((step) => !failures.has(step.path));
+    for (const step of puts) moveRef(project, step, failures);
+    const due = new Set(withoutFailed(removals, failures));
+    for (const step of removed.filter((it) => !due.has(it))) {
+      moveRef(project, { ...step, present: step.version, version: step.present }, failures);
+    }
+    for (const step of due) if (!removed.includes(step)) moveRef(project, step, failures);
+  }
+
+  /** Whether one path is or holds the other, as a disk that ignores case compares them. */
+  function overlap(...paths: [string, string]): boolean {
+    const [one, other] = paths.map(Files.folded);
+    return Files.contains(one, other) || Files.contains(other, one);
   }
 
   function moveRef({ env }: Project, step: Step, failures: Map<string, string>): void {
@@ -4650,7 +4748,7 @@ namespace Restore {
 
   /**
    * Changes the files. All that takes room is written as a draft first, and all that can be put in
-   * place is, before anything is removed.
+   * place is, before anything is removed. Only a file with other names is written in place.
    */
   class Mover {
     private readonly byPath: Map<string, Step>;
@@ -4723,8 +4821,7 @@ namespace Restore {
     }
 
     private isAwaited(needed: string, by: string): boolean {
-      const [one, other] = [needed, by].map(Files.folded);
-      const isInTheWay = Files.contains(one, other) || Files.contains(other, one);
+      const isInTheWay = overlap(needed, by);
       const step = this.byPath.get(needed);
       return step !== undefined && step.version.kind !== "absent" && !clears(step) && !isInTheWay;
     }
@@ -4748,6 +4845,7 @@ namespace Restore {
       const isOther =
         hasNamesake && path.basename(Files.spelledOnDisk(file)) !== path.basename(file);
       const stats = isOther ? undefined : lstat(file);
+      demand(stats || !Files.isUnreachable(file), "guard may not look there");
       if (stats?.isDirectory()) {
         if (Files.children(file)?.length) return;
         fs.rmdirSync(native(file));
@@ -4814,12 +4912,43 @@ namespace Restore {
       const isReachable = Files.isFolder(above) && Files.isReal(above);
       if (version.kind === "absent" || !isReachable || this.sources.has(file)) return;
       const stats = lstat(file);
-      if (stats && !this.mayWriteOver(step, stats)) return;
+      if (this.awaitsDatabase(step) || (stats && !this.mayWriteOver(step, stats))) return;
       fs.mkdirSync(native(path.dirname(file)), { recursive: true });
-      if (version.kind === "folder") putFolder(file, stats);
-      else if (from) this.moveBack(from, file, version);
-      else this.putDraft(step, stats);
+      this.withLogsAside(step, () => {
+        if (version.kind === "folder") putFolder(file, stats);
+        else if (from) this.moveBack(from, file, version);
+        else this.putDraft(step, stats);
+      });
       this.done.add(file);
+    }
+
+    /** A log of another moment would corrupt a database, so its own comes back only after it. */
+    private awaitsDatabase({ path: file, needs }: Step): boolean {
+      const database = Trees.databaseOf(file);
+      const isComing = this.byPath.get(database)?.version.kind === "file";
+      return database !== file && needs.includes(database) && isComing && !this.done.has(database);
+    }
+
+    /** For the same reason the logs that stand there leave before it, and return if it fails. */
+    private withLogsAside({ path: file, needs }: Step, put: () => void): void {
+      const isLog = (other: string): boolean =>
+        other !== file && Trees.databaseOf(other) === file && !this.sources.has(other);
+      const aside = new Map<string, string>();
+      try {
+        for (const log of needs.filter(isLog).flatMap((it) => this.byPath.get(it) ?? [])) {
+          const stats = lstat(log.path);
+          if (!stats) continue;
+          demand(this.isSaved(log, stats), `${log.path} has changed while guard was at work`);
+          const draft = this.newDraftFor(log.path);
+          fs.renameSync(native(log.path), native(draft));
+          aside.set(log.path, draft);
+        }
+        put();
+      } catch (error) {
+        for (const [log, draft] of aside) fs.renameSync(native(draft), native(log));
+        throw error;
+      }
+      for (const log of aside.keys()) this.noteCleared(log);
     }
 
     private mayWriteOver(step: Step, stats: fs.Stats): boolean {
@@ -5143,7 +5272,9 @@ namespace Upkeep {
     const named = lines.flatMap((line) => (line.kind === "begin" ? line.call.paths : []));
     const active = Checkpoints.rootsIn(tree).map((root) => root.path);
     const kept = new Set([...named, ...active]);
-    const isEnd = (above: string): boolean => kept.has(above) || !!tree.find(above)?.gap;
+    // Any other gap may pass, and what lies below it is then needed again.
+    const isEnd = (above: string): boolean =>
+      kept.has(above) || Basics.isOneOf(["output", "excluded"], tree.find(above)?.gap);
     for (const node of tree.filesBelow("/")) {
       const isKept = kept.has(Files.findUp(node.path, isEnd) ?? "");
       if (!isKept) tree.update(node, { seen: undefined, gap: "unlisted" });
@@ -5151,15 +5282,15 @@ namespace Upkeep {
     tree.write();
   }
 
-  /** For each journal and tree, how it begins and how long it is. */
+  /** For each journal and tree, how it begins and how much of it will stay as it is. */
   type Marks = Map<string, { start: string; size: number }>;
 
   function marksOf(env: Environment): Marks {
     const files = Store.projectFolders(env).flatMap((it) => [Trees.fileIn(it), Journal.fileIn(it)]);
-    const markOf = (file: string) => ({
-      start: Files.startOf(file, 80),
-      size: fs.statSync(file, { throwIfNoEntry: false })?.size ?? 0,
-    });
+    const markOf = (file: string) => {
+      const size = fs.statSync(file, { throwIfNoEntry: false })?.size ?? 0;
+      return { start: Files.startOf(file, 80), size: Trees.isTorn(file, size) ? 0 : size };
+    };
     return new Map(files.map((file) => [file, markOf(file)]));
   }
 
@@ -5184,10 +5315,9 @@ namespace Upkeep {
   }
 
   function hashesSince(env: Environment, earlier: Marks): string[] {
-    return [...marksOf(env)].flatMap(([file, { start, size }]) => {
+    return [...marksOf(env)].flatMap(([file, { start }]) => {
       const mark = earlier.get(file);
-      const from = mark?.start === start ? mark.size : 0;
-      return size > from ? hashesIn(file, from) : [];
+      return hashesIn(file, mark?.start === start ? mark.size : 0);
     });
   }
 
@@ -6459,7 +6589,7 @@ namespace Rules {
   const COMPUTED_CLASSES = ["agentSettings", "projectSettings", "protected", "output"] as const;
   export type PathClass = ShippedClass | (typeof COMPUTED_CLASSES)[number];
 
-  /** What a user may write. docs/rules.md explains each field. */
+  /** What a user may write. docs/verdict.md explains each field. */
   const USER_FIELDS = {
     name: string,
     pattern: optional(string),
@@ -6536,7 +6666,7 @@ namespace Rules {
       pollingCommands: strings,
       profiles: strings,
     }),
-    /** docs/rules.md explains each. */
+    /** docs/verdict.md explains each. */
     verbs: object({
       destroying: string,
       doubtful: string,
@@ -15319,7 +15449,7 @@ namespace Log {
   const { MB, DAY, stored } = Basics;
   type Environment = Basics.Environment;
 
-  /** A tool call, a loss, or a finding of the watchdog. docs/log.md describes each field. */
+  /** A tool call, a loss, or a finding of the watchdog. docs/start.md describes each field. */
   export interface Entry {
     ts: string;
     id: string;

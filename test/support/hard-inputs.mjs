@@ -32,7 +32,7 @@ export const HARD_INPUTS = [
     input: () => '{"tool_name":"Bash","tool_input":{"command":"l',
     reason: /cut off/,
   },
-  { name: "a binary payload", input: () => Buffer.from([255, 254, 0, 1]), reason: /not UTF-8/ },
+  { name: "a binary payload", input: () => Buffer.from([255, 254, 0, 1]), reason: /not JSON/ },
   {
     name: "a payload that is a list",
     input: () => "[]",
@@ -62,7 +62,7 @@ export const HARD_INPUTS = [
   {
     name: "a 15 MB payload with a late fault",
     input: () => `["${"x".repeat(15 * MB)}",]`,
-    reason: /trailing comma/,
+    reason: /not JSON/,
   },
   {
     name: "half a payload, with stdin left open",

@@ -1,0 +1,118 @@
+// Changes that belong together go back together or not at all, whatever fails between them.
+import assert from "node:assert/strict";
+import * as fs from "node:fs";
+import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { filesUnder, makeProject, withFaults } from "../support/checkpoints.mjs";
+
+const branchesOf = (place) => place.git("for-each-ref", "refs/heads");
+const withoutGit = (place) => withFaults(place, { fail: { operation: "git", at: 1, lasts: true } });
+
+for (const [from, to] of [
+  ["feature", "feature/next"],
+  ["topic/old", "topic"],
+]) {
+  test(`a rewind renames the branch ${to} back to ${from}`, () => {
+    const place = makeProject();
+    place.git("branch", "topic/old");
+    const before = [branchesOf(place), place.git("symbolic-ref", "HEAD")];
+    place.call(() => place.git("branch", "-m", from, to));
+    place.run("rewind");
+    assert.deepEqual([branchesOf(place), place.git("symbolic-ref", "HEAD")], before);
+  });
+}
+
+test("a renamed branch stays if git refuses its old name", () => {
+  const place = makeProject();
+  place.git("branch", "old");
+  place.call(() => place.git("branch", "-m", "old", "new"));
+  const renamed = branchesOf(place);
+  place.write(".git/refs/heads/old.lock", "");
+  assert.equal(place.attempt("rewind").status, 1);
+  assert.equal(branchesOf(place), renamed);
+});
+
+test("a renamed branch stays if the user has taken its old name", () => {
+  const place = makeProject();
+  place.git("branch", "old");
+  place.call(() => place.git("branch", "-m", "old", "new"));
+  place.git("branch", "old", place.git("commit-tree", "-m", "Mine", "HEAD^{tree}"));
+  const later = branchesOf(place);
+  place.attempt("rewind");
+  assert.equal(branchesOf(place), later);
+});
+
+test("removing a symbolic branch leaves the branch that it names", () => {
+  const place = makeProject();
+  const before = branchesOf(place);
+  place.call(() => place.git("symbolic-ref", "refs/heads/trunk", "refs/heads/feature"));
+  place.run("rewind");
+  assert.equal(branchesOf(place), before);
+});
+
+test("a stash that git could not tell of stays while the file that went into it does", () => {
+  const place = makeProject();
+  place.prompt();
+  const { end } = place.begin();
+  place.git("stash");
+  end(withoutGit(place));
+  place.write("src/app.js", "mine\n");
+  const stashes = place.git("stash", "list");
+  place.attempt("rewind");
+  const isBack = place.read("src/app.js") !== "mine\n";
+  assert.deepEqual([isBack, place.git("stash", "list")], [false, stashes]);
+});
+
+test("a database never stands beside the log of another moment, whichever rename fails", () => {
+  for (let at = 1, isExact = false; !isExact; at++) {
+    const place = makeProject();
+    const write = (content) => {
+      place.write("data/app.db", `SQLite format 3\0${content}`);
+      place.write("data/app.db-wal", content);
+    };
+    write("first");
+    place.call(() => write("second"));
+    const { status } = place.guard(
+      ["rewind"],
+      withFaults(place, { fail: { operation: "rename", at } }),
+    );
+    const moment = place.read("data/app.db").split("\0")[1];
+    const log = place.exists("data/app.db-wal") ? place.read("data/app.db-wal") : "first";
+    assert.equal(log, moment, `rename ${at}`);
+    isExact = status === 0 && moment === "first";
+  }
+});
+
+test("a file that was moved over another, from where guard does not look, stays", async () => {
+  const place = makeProject();
+  place.write("../elsewhere/results.csv", "the only results\n");
+  await sleep(100);
+  place.prompt();
+  place.call(() => place.move("../elsewhere/results.csv", "draft.txt"));
+  assert.match(place.attempt("rewind").text, /moved here/);
+  assert.equal(place.read("draft.txt"), "the only results\n");
+});
+
+test("the files of a moved folder that guard had not listed stay, though they have no sure age", async () => {
+  const place = makeProject();
+  place.configure({ exclude: ["raw"] });
+  fs.linkSync(place.write("raw/run.csv", "the only run\n"), place.path("../second-name"));
+  await sleep(100);
+  place.prompt();
+  place.call(() => place.move("raw", "moved"));
+  place.attempt("rewind");
+  assert.equal(place.read("moved/run.csv"), "the only run\n");
+});
+
+test("objects that a program has rewritten under their own names come back", () => {
+  const place = makeProject();
+  const { id } = place.call(() => {
+    for (const file of filesUnder(place.path(".git/objects"))) {
+      const { size } = fs.statSync(file);
+      fs.writeFileSync(`${file}.new`, Buffer.alloc(size, "x"));
+      fs.renameSync(`${file}.new`, file);
+    }
+  });
+  place.run("undo", id);
+  place.git("fsck", "--full");
+});
