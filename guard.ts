@@ -2665,7 +2665,8 @@ namespace Copies {
 
   export type Failure = "changed" | "failed" | "refused" | "no room";
 
-  function isLasting(result: unknown): boolean {
+  /** After any other failure, the next checkpoint tries again. */
+  export function isLasting(result: unknown): boolean {
     return result === "refused" || result === "no room";
   }
 
@@ -2731,7 +2732,7 @@ namespace Copies {
 
   /** Copies for one look, until a deadline. */
   export class Copier {
-    /** Time ran out or the disk failed, and files are still to be copied. */
+    /** Time ran out, and files are still to be copied. */
     isUnfinished = false;
     private readonly tried = new Set<FileNode>();
     private sure = { ...ALWAYS };
@@ -2808,7 +2809,6 @@ namespace Copies {
       if (isLasting(result)) {
         for (const node of nodes.filter(Trees.isFile)) look.tree.amend(node, { isLeftOut: true });
       }
-      this.isUnfinished ||= result === "failed";
       if (typeof result === "string") return false;
       for (const [node, seen] of result) look.tree.update(node, { seen });
       return true;
@@ -3232,7 +3232,7 @@ namespace Projects {
   }
 
   function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
-    if (!fs.existsSync(source)) return;
+    if (!fs.statSync(source, { throwIfNoEntry: false })) return;
     const opened = (file: string): string => JSON.stringify(file).slice(0, -1);
     const text = fs.readFileSync(source, "utf8");
     const moved = text
@@ -3321,7 +3321,7 @@ namespace Checkpoints {
     readonly env: Environment;
     readonly root: string;
     readonly journal: string;
-    /** The latest look at the whole tree met a gap, or a file without a copy that may matter. */
+    /** The latest look at the whole tree met a gap, or a file that may matter and is left out. */
     hasLeftOut = false;
     private day?: number;
 
@@ -3662,7 +3662,15 @@ namespace Checkpoints {
       at,
       isBlind,
     }));
-    return changes.filter((change) => !Trees.isSame(change.before, change.after));
+    // Git passes over a ref that it cannot read, so one is new only if a file of it is.
+    const fresh = new Set(signs.filter((it) => it.before.kind !== "file").map((it) => it.path));
+    const isPacked = signs.some((sign) => /\/(packed-refs$|reftable\/)/.test(sign.path));
+    const isSure = ({ path: file, before: earlierValue }: Change): boolean =>
+      earlierValue.kind !== "absent" ||
+      isPacked ||
+      file.includes(Repositories.STASH) ||
+      fresh.has(path.normalize(file));
+    return changes.filter((change) => !Trees.isSame(change.before, change.after) && isSure(change));
   }
 
   function asKnown(value?: Repositories.RefValue): Trees.Known {
@@ -3735,7 +3743,7 @@ namespace Checkpoints {
       const result = set[0].seen.isLeftOut ? "refused" : Copies.copy(writer, set, "ordinary");
       if (typeof result !== "string")
         done.push(...[...result].map(([node, seen]) => ({ ...node, seen })));
-      else if (result !== "changed")
+      else if (Copies.isLasting(result))
         done.push(...set.map((it) => ({ ...it, seen: { ...it.seen, isLeftOut: true } })));
     }
     return done;
@@ -3882,7 +3890,7 @@ namespace Plans {
     path: string;
     present: Known;
     version: Known;
-    /** It fails if a step at one of these paths has failed. A removal also waits for them. */
+    /** It waits for the steps at these paths, and fails if one of them does. */
     needs: string[];
     /** The version is the very file that now stands at this other path. */
     from?: string;
@@ -4089,7 +4097,9 @@ namespace Ties {
     );
     return ({ path: file, present }) => {
       const first = draft.editsOf.get(file)?.[0].change.before;
-      if (present.kind !== "file" || (first?.kind === "file" && first.inode === present.inode))
+      if (present.kind !== "file") return false;
+      // A version from an older store has no real inode.
+      if (first?.kind === "file" && (first.inode <= 0 || first.inode === present.inode))
         return false;
       return Trees.isOlderThan(present, began) || (hasUnknownGone && present.mtime < began);
     };
@@ -4101,22 +4111,29 @@ namespace Ties {
     const moves: Moves = new Map();
     for (const step of [...draft.steps.values()]) {
       const { path: file, present } = step;
-      const origin = originOf(file, present);
-      if (origin !== undefined && origin !== file) moves.set(step, origin);
+      // What was moved here may have been rewritten since.
+      const earlier = (draft.editsOf.get(file) ?? []).map(({ change }) => change.after);
+      const versions = present.kind === "file" ? [present, ...earlier] : [];
+      const origin = versions.map((it) => originOf(file, it)).find((it) => it && it !== file);
+      if (origin !== undefined) moves.set(step, origin);
       else if (isMovedIn(step) && !draft.isForced(file)) draft.leave(file, "moved in");
     }
     return moves;
   }
 
   /** What was moved leaves its new place only if it gets back to its old one. */
-  export function tieMoves(draft: Draft, moves: Moves): void {
+  export function leaveStranded(draft: Draft, moves: Moves): void {
+    const goesBack = (file: string): boolean => draft.steps.has(file) && !draft.left.has(file);
     const isStranded = ([{ path: file }, origin]: [Step, string]): boolean =>
-      draft.steps.has(file) && !draft.steps.has(origin) && !draft.isNamed(file);
+      draft.steps.has(file) && !goesBack(origin) && !draft.isNamed(file);
     // Leaving one file may strand the next, along a chain of moves.
     for (let stranded = [...moves].filter(isStranded); stranded.length > 0; ) {
       for (const [step] of stranded) draft.withdraw(Trees.setOf(step.path), "together");
       stranded = [...moves].filter(isStranded);
     }
+  }
+
+  export function tieMoves(draft: Draft, moves: Moves): void {
     for (const [step, origin] of moves) {
       const back = draft.steps.get(origin);
       if (back && draft.steps.has(step.path)) tie(step, back);
@@ -4369,7 +4386,10 @@ namespace Planner {
     GitPlans.leaveCommitted(draft);
     Ties.keepDatabasesWhole(draft);
     const moves = Ties.findMoves(draft);
+    // Which refs go back depends on the files that do, and a repository's own files may have moved.
+    Ties.leaveStranded(draft, moves);
     const repositories = GitPlans.planRepositories(draft);
+    Ties.leaveStranded(draft, moves);
     Ties.tieMoves(draft, moves);
     const { request, steps, left, created } = draft;
     return { id: request.id, steps: [...steps.values()], left, created, repositories };
@@ -4779,7 +4799,7 @@ namespace Restore {
       try {
         this.findTwins();
         for (const step of this.steps) this.attempt(step, () => this.draft(step));
-        for (let isMoving = true; isMoving; ) isMoving = this.pass();
+        for (let isMoving = true; isMoving; ) isMoving = this.pass(true) || this.pass(false);
         for (const step of this.pending()) this.failures.set(step.path, "something is in its way");
         for (const step of this.steps.toReversed()) this.attempt(step, () => this.setMode(step));
       } finally {
@@ -4806,14 +4826,16 @@ namespace Restore {
       );
     }
 
-    /** Returns whether it got anywhere. */
-    private pass(): boolean {
+    /** Returns whether it got anywhere. Steps that need each other get on only without patience. */
+    private pass(isPatient: boolean): boolean {
       const progress = (): number => this.done.size + this.failures.size + this.cleared.size;
       const before = progress();
-      for (const step of this.pending()) this.attempt(step, () => this.put(step));
-      // A removal waits for the steps that it needs, unless it is itself in their way.
+      // A step waits for those that it needs, unless it is itself in their way.
       const isReady = ({ path: file, needs }: Step): boolean =>
         needs.every((other) => this.done.has(other) || !this.isAwaited(other, file));
+      for (const step of this.pending()) {
+        if (!isPatient || isReady(step)) this.attempt(step, () => this.put(step));
+      }
       for (const step of this.pending().reverse().filter(clears).filter(isReady)) {
         this.attempt(step, () => this.clear(step));
       }
@@ -4831,9 +4853,9 @@ namespace Restore {
       if (this.cleared.has(file)) return false;
       if (present.kind === "link") return Files.linkTarget(file) === present.target;
       if (present.kind !== "file" || !present.hash) return false;
-      if (Trees.isCurrent(file, present, stats) && !present.isRacy) return true;
-      // Its other names have changed its ctime, or that could not be trusted.
-      return stats.isFile() && Files.hashOf(file) === present.hash;
+      // A write through a memory map may leave the stamp as it was, so the bytes decide.
+      const hasSameBytes = stats.isFile() && Files.hashOf(file) === present.hash;
+      return hasSameBytes && Files.stampOf(lstat(file)) === Files.stampOf(stats);
     }
 
     private clear(step: Step): void {
@@ -4985,14 +5007,27 @@ namespace Restore {
       const { path: file, version } = step;
       const draft = native(this.drafts.get(step) ?? "");
       const isShared = version.kind === "file" && version.isShared && stats?.ino === version.inode;
-      if (isShared && stats.nlink > 1) fs.copyFileSync(draft, native(file));
+      if (isShared && stats.nlink > 1) writeInPlace(file, stats, fs.readFileSync(draft));
       else fs.renameSync(draft, native(file));
     }
 
     private setMode({ path: file, version, from }: Step): void {
-      const hasMode = version.kind === "folder" || (version.kind === "file" && from !== undefined);
+      const isUndrafted = version.kind === "file" && (from !== undefined || version.isShared);
+      const hasMode = version.kind === "folder" || isUndrafted;
       if (hasMode && this.done.has(file)) fs.chmodSync(native(file), version.mode);
     }
+  }
+
+  /** What takes new room is written first, so that a full disk leaves the file as it was. */
+  function writeInPlace(file: string, { size }: fs.Stats, bytes: Buffer): void {
+    try {
+      fs.appendFileSync(native(file), bytes.subarray(size));
+    } catch (error) {
+      fs.truncateSync(native(file), size);
+      throw error;
+    }
+    fs.writeFileSync(native(file), bytes.subarray(0, size), { flag: "r+" });
+    fs.truncateSync(native(file), bytes.length);
   }
 
   function twinKey(version: Trees.FileVersion): string {

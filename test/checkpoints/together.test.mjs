@@ -116,3 +116,67 @@ test("objects that a program has rewritten under their own names come back", () 
   place.run("undo", id);
   place.git("fsck", "--full");
 });
+
+/** The agent has moved draft.txt to final.txt, and the user has then made another draft.txt. */
+function afterMoveAndNewDraft(more) {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.move("draft.txt", "final.txt"));
+  place.write("draft.txt", "mine\n");
+  place.call(() => more(place));
+  place.attempt("rewind");
+  return place;
+}
+
+test("a file that was moved and then rewritten stays while its old name is taken", () => {
+  const place = afterMoveAndNewDraft(({ write, move }) => {
+    write("final.tmp", "rewritten\n");
+    move("final.tmp", "final.txt");
+  });
+  assert.equal(place.read("final.txt"), "rewritten\n");
+});
+
+test("a moved file stays while its old name goes back only to the user's version", () => {
+  const place = afterMoveAndNewDraft(({ write }) => write("draft.txt", "the agent's\n"));
+  assert.deepEqual([place.read("draft.txt"), place.read("final.txt")], ["mine\n", "KEEP-draft\n"]);
+});
+
+test("a stash stays while a file that was moved over the stashed one does", () => {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.git("stash"));
+  place.call(() => place.move("draft.txt", "src/app.js"));
+  place.write("draft.txt", "mine\n");
+  const stashes = place.git("stash", "list");
+  place.attempt("rewind");
+  assert.equal(place.git("stash", "list"), stashes);
+});
+
+test("a branch that git could not read before a call does not count as created", () => {
+  const place = makeProject();
+  const commit = place.git("rev-parse", "HEAD");
+  place.write(".git/refs/heads/mine", "unreadable\n");
+  place.prompt();
+  place.call(() => {
+    place.write(".git/refs/heads/mine", `${commit}\n`);
+    place.write("README.md", "edited");
+  });
+  place.run("rewind");
+  assert.equal(place.git("rev-parse", "mine"), commit);
+});
+
+test("a file that was moved over another and edited is at one end, whichever rename fails", () => {
+  for (let at = 1, status = 1; status !== 0; at++) {
+    const place = makeProject();
+    place.call(() => {
+      place.move("draft.txt", "README.md");
+      fs.appendFileSync(place.path("README.md"), "more\n");
+    });
+    ({ status } = place.guard(
+      ["rewind"],
+      withFaults(place, { fail: { operation: "rename", at } }),
+    ));
+    const ends = ["draft.txt", "README.md"].filter(place.exists).map(place.read);
+    assert.match(ends.join(), /KEEP-draft/, `rename ${at}`);
+  }
+});
