@@ -60,7 +60,8 @@ for (const [id, { name }] of Object.entries(AGENTS)) {
     });
 
     await t.test("a call is judged in the folder where it would run", () => {
-      assert.match(heard.wipeFromDocs, /GUARD BLOCKED.*notes\/ideas\.md/s);
+      // It repeats the loss, so it becomes a question where the agent can ask.
+      assert.match(heard.wipeFromDocs, /\[destructive-rm\].*notes\/ideas\.md/s);
     });
 
     await t.test("a call that needs approval is refused when nobody can be asked", () => {

@@ -74,6 +74,7 @@ test("it works by keyboard alone, and a new call moves neither the focus nor an 
   await page.keyboard.type("rm ");
   await page.keyboard.press("Enter");
   await lists(page, ["rm old.txt", "rm -rf drafts"]);
+  await page.waitForLoadState();
   await page.keyboard.press("/");
   for (let control = 0; control < 7; control++) await page.keyboard.press("Tab");
   await page.keyboard.press("Enter");

@@ -92,7 +92,7 @@ test("in a read-only home verdicts stand, and a delete that cannot be saved is b
   home.write("notes/ideas.md", "mine");
   execFileSync("chmod", ["a-w", home.home]);
   t.after(() => execFileSync("chmod", ["u+w", home.home]));
-  assert.match(noticeOf(home.hook("ls")), /log cannot be written.*EACCES/);
+  assert.match(noticeOf(home.hook("ls")), /cannot be written here.*no copies and no log/);
   assert.equal(home.hook("./tool").status, 0);
   assertBlocked(home.hook("rm -rf notes"), /destructive-rm.*notes\/ideas\.md/s);
   assertBlocked(home.hook("rm notes/ideas.md"), /could not save/);

@@ -1,5 +1,5 @@
-// Runs the commands of the walk-through and the recipes as they are written, compares what they
-// print with the pages, and follows every relative link in the manual.
+// Runs the manual's commands as they are written, compares what they print with the pages, and
+// follows every relative link.
 //
 // In a `console` block, a line that starts with "$ " is a command, and the lines after it are its
 // output. A block whose language is followed by a path is written to that file. With PAGES_TO set
@@ -108,13 +108,13 @@ class Terminal {
   }
 }
 
-test("the walk-through, and the recipes after it, print what the pages show", async (t) => {
+test("the examples, one page after another, print what the pages show", async (t) => {
   const terminal = new Terminal();
   t.after(async () => {
     await terminal.run("guard uninstall");
     terminal.shell.stdin.end();
   });
-  for (const page of ["docs/walkthrough.md", "docs/recipes.md"]) {
+  for (const page of ["docs/start.md", "docs/undo.md", "docs/verdict.md", "docs/watchdog.md"]) {
     await t.test(page, async () => {
       const real = await terminal.follow(read(page));
       const { PAGES_TO } = process.env;
@@ -124,10 +124,10 @@ test("the walk-through, and the recipes after it, print what the pages show", as
   }
 });
 
-test("the output in the README is that of the walk-through", () => {
+test("the output in the README is that of the first page", () => {
   const blocks = [...read("README.md").matchAll(BLOCK)].filter(([, language]) => language !== "sh");
   assert.ok(blocks.length > 0);
-  for (const [, , , body] of blocks) assert.ok(read("docs/walkthrough.md").includes(body), body);
+  for (const [, , , body] of blocks) assert.ok(read("docs/start.md").includes(body), body);
 });
 
 /** As GitHub names them. */

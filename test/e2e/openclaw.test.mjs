@@ -16,7 +16,7 @@ const STUCK_MS = 10_000;
 let gateway;
 let serial = 0;
 
-/** The reference config. Only the port and `timeoutMin` differ from docs/openclaw.md. */
+/** A strict config, which also stops the service on a forbidden call. */
 const reference = (timeoutMin = 10) => ({
   adapter: { type: "openclaw", url: `ws://127.0.0.1:${PORT}`, intervalSec: 30 },
   rules: [

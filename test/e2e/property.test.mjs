@@ -72,8 +72,14 @@ async function callsOf(place) {
 async function undoUntilFound(place, markers) {
   let missing = markers;
   for (const id of markers.length ? await callsOf(place) : []) {
-    await place.inside([...THIS_GUARD, "undo", id]);
+    const { stdout } = await place.inside([...THIS_GUARD, "undo", id]);
     missing = await place.missing(missing);
+    // Where a later change conflicts, guard says to name the file.
+    const left = /(?<=^left ).*(?= alone, since a later change conflicts)/m.exec(stdout)?.[0];
+    if (left && missing.length) {
+      await place.inside([...THIS_GUARD, "undo", id, ...left.split(", ")]);
+      missing = await place.missing(missing);
+    }
     if (!missing.length) break;
   }
   return missing;

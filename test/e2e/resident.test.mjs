@@ -1,4 +1,4 @@
-// The resident process on every case in the fixtures. test/hook/resident-same-result.test.mjs compares a sample closely.
+// The resident process on every case in the fixtures. test/hook/resident-same-result.slow.mjs compares a sample closely.
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { ask, CASES, payloadOf } from "../support/both-ways.mjs";

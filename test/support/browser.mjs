@@ -60,7 +60,9 @@ export const commandsIn = (scope) => scope.locator("summary code").allTextConten
 
 /** Waits until `get` gives what is expected, and else fails with the difference. */
 export async function becomes(get, expected) {
-  const isExpected = async () => JSON.stringify(await get()) === JSON.stringify(expected);
+  // A look fails while the browser is between two pages.
+  const look = () => Promise.resolve(get()).catch(() => undefined);
+  const isExpected = async () => JSON.stringify(await look()) === JSON.stringify(expected);
   await eventually(isExpected).catch(async () => assert.deepEqual(await get(), expected));
 }
 

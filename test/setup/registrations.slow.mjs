@@ -1,4 +1,4 @@
-// init, status and uninstall for the agents beyond the first six. test/e2e runs the real programs.
+// init, status and uninstall for each kind of registration: plugins, TOML and shared hook files. test/e2e runs the real programs.
 import assert from "node:assert/strict";
 import { appendFileSync, mkdirSync, rmSync } from "node:fs";
 import { basename } from "node:path";

@@ -127,7 +127,9 @@ describe("what changes applies to the very next call", { concurrency: 2 }, () =>
 
   test("guard allow, guard pause and guard resume", async (t) => {
     const home = await installWorld(t);
-    const remove = () => byResident(home, () => session(home, "s").run("rm -rf notes"));
+    const noQuestions = { permission_mode: "bypassPermissions" };
+    const remove = () =>
+      byResident(home, () => session(home, "s", noQuestions).run("rm -rf notes"));
     assert.equal((await remove()).status, 2);
     succeeds(home.guard(["allow", home.log().at(-1).id]));
     assert.deepEqual([(await remove()).status, (await remove()).status], [0, 2]);

@@ -212,3 +212,14 @@ test("a faulty setting is named by status, and checkpoints go on", () => {
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
   assert.match(place.attempt("status").text, /maxFileMB|exclude/);
 });
+
+test("expiry keeps the copies below a folder that one look could not list", () => {
+  const place = makeProject();
+  place.configure({ days: 3 });
+  place.call(() => undefined);
+  for (const day of [1, 2, 3]) useOnDay(place, day);
+  const forbidden = place.path("notes");
+  place.prompt("Go on", withFaults(place, { clockShift: 4 * DAY, forbidden }));
+  tidy(place, 4 * DAY + HOUR);
+  assert.notDeepEqual(place.copiesOf("KEEP-ideas"), []);
+});

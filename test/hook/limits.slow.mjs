@@ -95,7 +95,8 @@ test("the watch config may have a byte-order mark and CRLF, and a fault in it is
     return home.guard(["status", home.write("mine.json", text)]).stdout;
   };
   assert.match(statusWith('{"type": "loop", "threshold": 77}'), /threshold\D+77/);
-  assert.match(statusWith('{"type": "loop"},'), /mine\.json: line 3, column 28: a trailing comma/);
+  assert.match(statusWith('{"type": "loop", "threshold": 78},'), /threshold\D+78/);
+  assert.match(statusWith('{"type" "loop"}'), /mine\.json: line 3/);
   assert.match(
     statusWith('{"type": "loop", "treshold": 7}'),
     /mine\.json: rules\[0\]: unknown key "treshold"/,
