@@ -61,6 +61,8 @@ const load = {
   http: (): typeof import("node:http") => require("node:http"),
   https: (): typeof import("node:https") => require("node:https"),
   net: (): typeof import("node:net") => require("node:net"),
+  performance: (): typeof import("node:perf_hooks").performance =>
+    require("node:perf_hooks").performance,
   querystring: (): typeof import("node:querystring") => require("node:querystring"),
   readline: (): typeof import("node:readline/promises") => require("node:readline/promises"),
   threads: (): typeof import("node:worker_threads") => require("node:worker_threads"),
@@ -685,6 +687,16 @@ namespace Files {
     }
   }
 
+  /** Waits until a file has reached the disk. */
+  export function flush(file: string): void {
+    const descriptor = fs.openSync(file, "r");
+    try {
+      fs.fsyncSync(descriptor);
+    } finally {
+      fs.closeSync(descriptor);
+    }
+  }
+
   /** Creates a file, and says whether this caller was the one that did. */
   export function claim(file: string, content = ""): boolean {
     makeFolder(path.dirname(file));
@@ -1283,16 +1295,6 @@ namespace Store {
     return Files.lstat(objectFile(env, hash))?.size === size;
   }
 
-  /** Waits until a copy has reached the disk. */
-  export function flush(env: Environment, { hash }: Copy): void {
-    const descriptor = fs.openSync(objectFile(env, hash), "r");
-    try {
-      fs.fsyncSync(descriptor);
-    } finally {
-      fs.closeSync(descriptor);
-    }
-  }
-
   const BLOCK_BYTES = 4096;
 
   /** What a file of this size takes of the disk. */
@@ -1852,8 +1854,8 @@ namespace Trees {
   export interface Node extends Facts {
     readonly path: string;
     children?: Map<string, Node>;
-    /** The folder's ctime when it was listed, and the number of names. */
-    listing?: { ctime: number; count: number };
+    /** The folder's stamp when it was listed, and the number of names. */
+    listing?: { ctime: number; inode: number; count: number };
   }
 
   export interface FileNode extends Node {
@@ -2328,6 +2330,11 @@ namespace Looks {
     return seen?.kind === "file" ? { ...version, ...heritageOf(seen, stats) } : version;
   }
 
+  /** The last listing, if it is of this very folder and still holds. */
+  function listingOf({ listing }: Node, stats: fs.Stats): Node["listing"] {
+    return listing?.ctime === stats.ctimeMs && listing.inode === stats.ino ? listing : undefined;
+  }
+
   export class Look {
     /** What stood at each path that may have changed. */
     private readonly earlier = new Map<string, Omit<Change, "after">>();
@@ -2447,7 +2454,7 @@ namespace Looks {
     private enter({ node, stats, isBlind }: Folder, entriesLeft: number): number {
       if (this.entered.has(node)) return 0;
       const approach = { isBlind: isBlind || node.gap !== undefined, folderTime: stats.ctimeMs };
-      const isAsListed = node.listing?.ctime === stats.ctimeMs;
+      const isAsListed = listingOf(node, stats) !== undefined;
       const gap = this.list(node, stats, approach, entriesLeft);
       if (gap) {
         this.noteGap(node, gap);
@@ -2471,7 +2478,7 @@ namespace Looks {
       approach: Approach,
       entriesLeft: number,
     ): Trees.Gap | undefined {
-      const known = node.listing?.ctime === stats.ctimeMs ? node.listing : undefined;
+      const known = listingOf(node, stats);
       const gap = this.reasonNotToList(node, known?.count ?? 0, entriesLeft);
       if (gap || (known && !node.gap && !this.reach.listsAnew)) return gap;
       const isSettled = Files.isSettled(stats.ctimeMs);
@@ -2480,7 +2487,8 @@ namespace Looks {
       const refusal = this.reasonNotToList(node, entries.length, entriesLeft);
       if (!refusal && node.gap === "unlisted") this.firstEntriesLeft -= entries.length;
       if (!refusal) this.adopt(node, entries, approach);
-      node.listing = isSettled ? { ctime: stats.ctimeMs, count: entries.length } : undefined;
+      const listing = { ctime: stats.ctimeMs, inode: stats.ino, count: entries.length };
+      node.listing = isSettled ? listing : undefined;
       return refusal;
     }
 
@@ -2632,7 +2640,11 @@ namespace Copies {
     if (isEasy) return allowed;
 
     rank(tree, filter, [...held, ...wanted], time);
-    const byPriority = Basics.groupBy(all, priorityOf);
+    // Of the files that git could not rank, the latest are the likeliest to be uncommitted.
+    const ranked = all.filter(({ seen }) => seen.priority);
+    const unranked = all.filter(({ seen }) => !seen.priority);
+    unranked.sort((one, other) => other.seen.mtime - one.seen.mtime);
+    const byPriority = Basics.groupBy([...ranked, ...unranked], priorityOf);
     const isLinkable = Files.lstat(root.path)?.dev === Files.lstat(path.dirname(tree.file))?.dev;
     const chosen = new Set<FileNode>();
     for (const node of Trees.PRIORITIES.flatMap((priority) => byPriority.get(priority) ?? [])) {
@@ -4058,50 +4070,54 @@ namespace Ties {
     return version.born > 0 ? [identity] : [`${identity}@${version.mtime}`, `${identity}/${name}`];
   }
 
+  /** What a version can be known by at another path. */
+  function keysOf(file: string, version: Trees.Known, byContent: boolean): string[] {
+    if (version.kind !== "file") return [];
+    return [...identitiesOf(file, version), ...(byContent ? Trees.contentKeysOf(version) : [])];
+  }
+
   /** Finds the path that a version was moved from, among those that the plan takes back. */
   export function originFinder(
     draft: Draft,
   ): (file: string, version: Trees.Known) => string | undefined {
     const origins = new Map<string, string>();
-    for (const [file, [{ change }]] of draft.editsOf) {
-      const { before } = change;
+    for (const [file, edits] of draft.editsOf) {
+      const versions = edits.map(({ change }) => change.before);
       const present = draft.sightOf(file);
-      if (before.kind !== "file" || isSame(before, present)) continue;
-      for (const key of identitiesOf(file, before)) origins.set(key, file);
+      if (versions[0].kind !== "file" || isSame(versions[0], present)) continue;
       // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
       const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
-      for (const key of mayBeRewritten ? Trees.contentKeysOf(before) : []) origins.set(key, file);
+      for (const key of versions.flatMap((it) => keysOf(file, it, mayBeRewritten))) {
+        origins.set(key, file);
+      }
     }
-    return (file, version) => {
-      const keys =
-        version.kind === "file"
-          ? [...identitiesOf(file, version), ...Trees.contentKeysOf(version)]
-          : [];
-      return keys.map((key) => origins.get(key)).find(Basics.isDefined);
-    };
+    return (file, version) =>
+      keysOf(file, version, true)
+        .map((key) => origins.get(key))
+        .find(Basics.isDefined);
   }
 
   /** For each step that displaces what was moved there, the path that it came from. */
   export type Moves = Map<Step, string>;
 
   /**
-   * Finds whether what stands at a step's path came from where guard does not look: it is another
+   * Finds whether a version at a path came from where guard does not look: it is another
    * file than stood there, and older than the turn. Once a folder of unknown content has gone, an
    * old mtime is sign enough.
    */
-  function movedInFinder(draft: Draft): (step: Step) => boolean {
+  function movedInFinder(draft: Draft): (file: string, version: Trees.Known) => boolean {
     const { began, edits } = draft.request;
     const hasUnknownGone = edits.some(
       ({ change: { before, after } }) =>
         before.kind === "folder" && before.hasGap && after.kind !== "folder",
     );
-    return ({ path: file, present }) => {
+    return (file, version) => {
       const first = draft.editsOf.get(file)?.[0].change.before;
-      if (present.kind !== "file") return false;
+      if (version.kind !== "file") return false;
       // A version from an older store has no real inode.
-      if (first?.kind === "file" && (first.inode <= 0 || first.inode === present.inode))
+      if (first?.kind === "file" && (first.inode <= 0 || first.inode === version.inode))
         return false;
-      return Trees.isOlderThan(present, began) || (hasUnknownGone && present.mtime < began);
+      return Trees.isOlderThan(version, began) || (hasUnknownGone && version.mtime < began);
     };
   }
 
@@ -4116,7 +4132,8 @@ namespace Ties {
       const versions = present.kind === "file" ? [present, ...earlier] : [];
       const origin = versions.map((it) => originOf(file, it)).find((it) => it && it !== file);
       if (origin !== undefined) moves.set(step, origin);
-      else if (isMovedIn(step) && !draft.isForced(file)) draft.leave(file, "moved in");
+      else if (versions.some((it) => isMovedIn(file, it)) && !draft.isForced(file))
+        draft.withdraw(Trees.setOf(file), "moved in");
     }
     return moves;
   }
@@ -4252,8 +4269,13 @@ namespace GitPlans {
       isInside(file) && seen?.kind !== "absent" && !draft.steps.has(file);
     const left = [...draft.left].filter(([file]) => isInside(file));
     const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
+    const steps = stepsIn(draft, gitDir);
+    // If one file cannot go, the folder cannot, and so none does.
+    for (const step of goes ? steps : []) {
+      step.needs = step.path === gitDir ? pathsOf(steps) : [gitDir];
+    }
     if (!isUsed && left.length === 0) return;
-    for (const step of stepsIn(draft, gitDir)) draft.steps.delete(step.path);
+    for (const step of steps) draft.steps.delete(step.path);
     for (const [file] of left) draft.left.delete(file);
     draft.left.set(gitDir, left.at(0)?.[1] ?? "user");
   }
@@ -4298,6 +4320,9 @@ namespace GitPlans {
     if (draft.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(draft, `${gitDir}/index`);
     const steps = stepsIn(draft, gitDir, "refs");
     const needs = pathsOf(steps);
+    const isHeadInUse = (file: string): boolean =>
+      Files.contains(gitDir, file) && file.endsWith("/HEAD") && draft.foreignEdits(file).length > 0;
+    if ([...draft.history.editsOf.keys()].some(isHeadInUse)) draft.withdraw(needs, "head moved");
     for (const step of steps) step.needs = needs;
     tieToFiles(draft, gitDir, steps);
   }
@@ -4673,12 +4698,13 @@ namespace Restore {
     const { id, steps } = plan;
     const { command, undoes, isStepBack } = purpose;
     const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
-    for (const copy of copies) Store.flush(project.env, copy);
+    for (const copy of copies) Files.flush(Store.objectFile(project.env, copy.hash));
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
     const relied = copies.map((copy) => copy.hash);
     const who = { agent: "guard", session: "guard" };
     const call: Journal.Call = { id, claim: "restore", ...who, command, paths, relied, isStepBack };
     project.begin(call, rootsFor(project, paths));
+    Files.flush(project.journal);
 
     const failures = new Map(plan.failures);
     const files = steps.filter((step) => !refAt(step.path));
@@ -23610,6 +23636,10 @@ namespace Threads {
   const GIVE_UP_MS = 3000;
   const MOST_THREADS = 12;
   const SPARE_THREAD_MS = 10_000;
+  /** A thread that is busy for less than this share of its time gives back more than the slack. */
+  const QUIET_SHARE = 0.02;
+  const QUIET_MS = 4000;
+  const SLACK_BYTES = 4 * Basics.MB;
 
   export type Role = "hook" | "watchdog";
 
@@ -23719,6 +23749,25 @@ namespace Threads {
       parentPort.postMessage(reply && Launcher.encodeReply(reply));
     });
     parentPort?.postMessage(undefined);
+  }
+
+  /** V8 keeps the room that a burst of calls has taken, until it is told to collect. */
+  export function shrinkWhenQuiet(): void {
+    const { getHeapStatistics, setFlagsFromString } = load.v8();
+    let least = getHeapStatistics().total_heap_size;
+    const { eventLoopUtilization } = load.performance();
+    let last = eventLoopUtilization();
+    const shrink = (): void => {
+      const isQuiet = eventLoopUtilization(last).utilization < QUIET_SHARE;
+      if (isQuiet && getHeapStatistics().total_heap_size > least + SLACK_BYTES) {
+        setFlagsFromString("--expose-gc");
+        // The first collection frees the objects, and the second the pages.
+        vm.runInNewContext("gc(); gc()");
+        least = getHeapStatistics().total_heap_size;
+      }
+      last = eventLoopUtilization();
+    };
+    setInterval(shrink, QUIET_MS).unref();
   }
 }
 
@@ -23918,6 +23967,7 @@ namespace Server {
       // Left alone, a heap that holds a large tree grows to several times its size.
       load.v8().setFlagsFromString("--heap-growing-percent=20");
       this.pool = new Threads.Pool();
+      Threads.shrinkWhenQuiet();
       server.on("connection", (socket) => new Connection(socket, this));
       this.writeAddress();
       Files.writeWhole(statusFile(env), JSON.stringify({ pid: process.pid, disk: ownDisk() }));
@@ -27951,6 +28001,7 @@ namespace CommandLine {
   /** What a thread of the resident process runs. */
   const thread: Command = async ({ env, words: [role] }) => {
     demand(!load.threads().isMainThread, 'unknown command "thread"; see guard help');
+    Threads.shrinkWhenQuiet();
     if (role === "hook") Threads.answerRequests(env.home);
     else await new Watchdog.Runner(env, await WatchConfig.readOrDefault(env), true).run();
     return FOR_EVER;

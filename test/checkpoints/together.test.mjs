@@ -129,10 +129,7 @@ function afterMoveAndNewDraft(more) {
 }
 
 test("a file that was moved and then rewritten stays while its old name is taken", () => {
-  const place = afterMoveAndNewDraft(({ write, move }) => {
-    write("final.tmp", "rewritten\n");
-    move("final.tmp", "final.txt");
-  });
+  const place = afterMoveAndNewDraft((it) => rewrite(it, "final.txt"));
   assert.equal(place.read("final.txt"), "rewritten\n");
 });
 
@@ -179,4 +176,68 @@ test("a file that was moved over another and edited is at one end, whichever ren
     const ends = ["draft.txt", "README.md"].filter(place.exists).map(place.read);
     assert.match(ends.join(), /KEEP-draft/, `rename ${at}`);
   }
+});
+
+function rewrite({ write, move }, name) {
+  write(`${name}.tmp`, "rewritten\n");
+  move(`${name}.tmp`, name);
+}
+
+test("a file that was rewritten and then moved stays while its old name is taken", () => {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => rewrite(place, "draft.txt"));
+  place.call(() => place.move("draft.txt", "final.txt"));
+  place.write("draft.txt", "mine\n");
+  place.attempt("rewind");
+  assert.equal(place.read("final.txt"), "rewritten\n");
+});
+
+async function projectBeside(name, content) {
+  const place = makeProject();
+  place.write("data/app.db-wal", "the log of the old one");
+  place.write(`../elsewhere/${name}`, content);
+  await sleep(100);
+  place.prompt();
+  return place;
+}
+
+test("a file that was moved in and then rewritten stays", async () => {
+  const place = await projectBeside("ideas.txt", "the only ideas\n");
+  place.call(() => place.move("../elsewhere/ideas.txt", "ideas.txt"));
+  place.call(() => rewrite(place, "ideas.txt"));
+  place.attempt("rewind");
+  assert.equal(place.read("ideas.txt"), "rewritten\n");
+});
+
+test("a database that was moved in does not get the log of the one that it replaced", async () => {
+  const place = await projectBeside("other.db", "SQLite format 3\0other");
+  place.call(() => {
+    place.move("../elsewhere/other.db", "data/app.db");
+    place.remove("data/app.db-wal");
+  });
+  place.attempt("rewind");
+  assert.deepEqual(fs.readdirSync(place.path("data")), ["app.db"]);
+});
+
+test("a branch that git could not tell of stays once the user is on it", () => {
+  const place = makeProject();
+  place.prompt();
+  const { end } = place.begin();
+  place.git("branch", "topic");
+  place.write("new.txt", "new");
+  end(withoutGit(place));
+  place.git("switch", "-q", "topic");
+  place.attempt("rewind");
+  assert.match(branchesOf(place), /topic/);
+});
+
+test("a new repository stays whole while one of its files cannot go", (t) => {
+  const place = makeProject();
+  place.call(() => place.git("clone", "-q", ".", "copy"));
+  const files = filesUnder(place.path("copy/.git"));
+  const descriptor = fs.openSync(place.path("copy/.git/config"), "a");
+  t.after(() => fs.closeSync(descriptor));
+  assert.equal(place.attempt("rewind").status, 1);
+  assert.deepEqual(filesUnder(place.path("copy/.git")), files);
 });
