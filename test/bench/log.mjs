@@ -6,6 +6,9 @@ import { ago, append, entry, logFile, startDashboard } from "../support/activity
 import { launchBrowser } from "../support/browser.mjs";
 import { eventually, makeHome, seeded } from "../support/home.mjs";
 
+// Each command is timed as a process of its own.
+process.env.COLD = "1";
+
 const LINES = Number(process.argv[2] ?? 1_000_000);
 const NEEDLE = "only-in-the-oldest-line";
 const COMMANDS = [
