@@ -4,6 +4,7 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import * as fs from "node:fs";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { HOUR, MB, makeProject, offeredId, withFaults } from "../support/checkpoints.mjs";
 
 /** A sparse file, so that it costs no time. */
@@ -66,9 +67,10 @@ test("a move out of an ignored tmp/ goes back there", () => {
 });
 
 for (const source of ["node_modules/left-pad/index.js", "../Documents/thesis.md"]) {
-  test(`a file that a program moved in from ${source} is not taken for its creation`, () => {
+  test(`a file that a program moved in from ${source} is not taken for its creation`, async () => {
     const place = makeProject();
-    place.prompt();
+    // The file must be older than the turn by more than a tick of the disk's clock.
+    await sleep(100);
     place.prompt();
     place.call(() => place.move(source, "arrived"));
     assert.match(place.run("rewind"), /left arrived alone, since it was moved here/);
