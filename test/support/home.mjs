@@ -77,12 +77,17 @@ export function makeHome({ world = false, name = "home", within = scratch } = {}
   };
 }
 
+/** Of one try, no more time counts than this, since another test may have blocked the process. */
+const LONGEST_TRY_MS = 5000;
+
 /** Waits until `get` returns something truthy, and returns that. */
 export async function eventually(get, what = "the condition", milliseconds = 15_000) {
-  for (const deadline = Date.now() + milliseconds; Date.now() < deadline; ) {
+  for (let left = milliseconds; left > 0; ) {
+    const started = Date.now();
     const value = await get();
     if (value) return value;
     await new Promise((done) => setTimeout(done, 20));
+    left -= Math.min(Date.now() - started, LONGEST_TRY_MS);
   }
   throw new Error(`gave up waiting for ${what}`);
 }
