@@ -155,7 +155,12 @@ export async function startGateway(box) {
     const play = model.add(script);
     const key = await (cron ? schedule(play.prompt) : send(play.prompt, channel, codeMode));
     const history = (limit) => call("chat.history", { sessionKey: key, limit });
-    const isOver = () => sleep(500).then(async () => !(await history(1)).sessionInfo.hasActiveRun);
+    // The gateway ends a run a moment before it records the status.
+    const isOver = async () => {
+      await sleep(500);
+      const { hasActiveRun, status } = (await history(1)).sessionInfo;
+      return !hasActiveRun && status !== "running";
+    };
     try {
       await eventually(() => play.turns.length, "the run to start", 120_000);
       await eventually(isOver, "the run to end", 60_000);
