@@ -11,7 +11,8 @@
  *
  *   Ground        Basics, Files, Json, Globs
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
- *                 Merges, Plans, Ties, GitPlans, Planner, Restore, Upkeep, Values, Reader, Proof
+ *                 Merges, Plans, FilePlans, GitPlans, Planner, Mutations, Staging, Restore,
+ *                 Upkeep, Values, Reader, Proof
  *   Settings      JsonText, Rules, Config, Masks
  *   Reading       Variables, Expansion, Arguments, Verbs, Effects, Walker, Builtins, Programs,
  *                 Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
@@ -31,10 +32,16 @@
  * invariants whatever the rest does:
  *
  *   1. Unknown is not absent. Nothing is removed on the strength of what guard could not see.
- *   2. guard holds its own bytes. A checkpoint records the disk, committed files too.
- *   3. A restore loses nothing. It displaces a file only once a checked copy is in the store.
+ *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
+ *      git. A file that it has no time or room for is recorded as having no copy.
+ *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
+ *      that stays until it expires or the user has it forgotten. Tied steps are all done, or none.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
+ *
+ * The core relies on four things: nobody else writes to ~/.guard; nobody writes into a git object
+ * in place; a process that has a file open for writing is visible to guard; and no other program
+ * replaces a file in the instant between guard's last look at it and its rename.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
  * which is the table of outcomes, and Hook, which is the path of one call.
@@ -479,6 +486,11 @@ namespace Files {
       if (test(folder)) return folder;
       if (folder === path.dirname(folder)) return undefined;
     }
+  }
+
+  export function foldersAbove(file: string): string[] {
+    const folder = path.dirname(file);
+    return folder === file ? [] : [folder, ...foldersAbove(folder)];
   }
 
   /** Whether no link lies on the way to a path, or at it. */
@@ -1282,12 +1294,14 @@ namespace Store {
 
   // ---- Copies
 
+  export const DAMAGED = "its copy in the store is damaged";
+
   /** Why a copy cannot be used, if it cannot. It is read to its end. */
   export function faultOf(env: Environment, { hash }: Copy): string | undefined {
     const object = objectFile(env, hash);
     if (!fs.existsSync(object)) return "its copy is no longer in the store";
     const found = catching(isSystemError, () => Files.hashOf(object));
-    return found === hash ? undefined : "its copy in the store is damaged";
+    return found === hash ? undefined : DAMAGED;
   }
 
   /** A quick test, which finds a copy that has gone or that a power cut has left empty. */
@@ -1665,7 +1679,7 @@ namespace Repositories {
 
   /** A lock or a draft, which would only be in git's way if it came back. */
   export function isTransient(file: string): boolean {
-    return /\.lock$|\/(?:tmp_|\.tmp-|\.guard-restoring)[^/]*$/.test(file);
+    return /\.lock$|\/(?:tmp_|\.tmp-)[^/]*$/.test(file);
   }
 
   // ---- Refs
@@ -1749,8 +1763,13 @@ namespace Repositories {
     return values;
   }
 
-  /** Git compares a branch with its old value as it moves it, but not HEAD. */
-  function isHeadAt(git: GitRunner, gitDir: string, value?: RefValue): boolean {
+  /** Git compares a branch with its old value as it moves it, but not HEAD or a stash. */
+  function isAt(git: GitRunner, gitDir: string, name: string, value?: RefValue): boolean {
+    if (name.startsWith(STASH)) {
+      const isIt = ({ commit }: Stash): boolean => name === `${STASH}/${commit}`;
+      return (readStashes(git, gitDir)?.some(isIt) ?? false) === (value !== undefined);
+    }
+    if (name !== "HEAD") return true;
     const now = readRefs(git, gitDir);
     if (!now || now.branch !== value?.label) return false;
     return now.branch !== undefined || now.head === value?.commit;
@@ -1762,7 +1781,7 @@ namespace Repositories {
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", "guard: restore"];
-    if (name === "HEAD" && !isHeadAt(git, gitDir, from)) return false;
+    if (!isAt(git, gitDir, name, from)) return false;
     if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
     if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
     if (!name.startsWith(STASH)) {
@@ -1892,6 +1911,11 @@ namespace Trees {
   /** Whether two versions are one file that nobody has written to, under whatever names. */
   export function isUntouched(one: FileVersion, other: FileVersion): boolean {
     return one.inode === other.inode && one.size === other.size && one.mtime === other.mtime;
+  }
+
+  /** A version that came from an older store has no real inode, and so may be any file. */
+  export function mayBeOneFile(earlier: FileVersion, later: FileVersion): boolean {
+    return earlier.inode <= 0 || earlier.inode === later.inode;
   }
 
   /** What a file is known by under another name. */
@@ -3902,8 +3926,6 @@ namespace Plans {
     path: string;
     present: Known;
     version: Known;
-    /** It waits for the steps at these paths, and fails if one of them does. */
-    needs: string[];
     /** The version is the very file that now stands at this other path. */
     from?: string;
     /** The commit that has the version, should guard have no copy. */
@@ -3928,6 +3950,7 @@ namespace Plans {
     /** `guard undo` takes the restore back by this. */
     id: string;
     steps: Step[];
+    ties: Ties;
     left: Map<string, Reason>;
     /** Files that the call created, which an undo leaves. */
     created: string[];
@@ -3951,9 +3974,38 @@ namespace Plans {
     return isSure ? "other session" : "doubt";
   }
 
+  /** Which steps are done only if others are. A plan, its check and its carrying out all ask here. */
+  export class Ties {
+    private readonly dependents = new Map<string, string[][]>();
+
+    /** Where the two lists are the same, all of the steps are done or none is. */
+    add(steps: string[], needs: string[]): void {
+      for (const need of needs) Basics.remember(this.dependents, need, () => []).push(steps);
+    }
+
+    /** The steps that fall with these, each with the one that it needed. */
+    fallWith(files: Iterable<string>): Map<string, string> {
+      const fallen = new Set(files);
+      const causes = new Map<string, string>();
+      const broken = new Set<string[]>();
+      for (const need of fallen) {
+        for (const steps of this.dependents.get(need) ?? []) {
+          if (broken.has(steps)) continue;
+          broken.add(steps);
+          for (const file of steps.filter((it) => !fallen.has(it))) {
+            fallen.add(file);
+            causes.set(file, need);
+          }
+        }
+      }
+      return causes;
+    }
+  }
+
   /** The project's tree must be up to date. */
   export class Draft {
     readonly steps = new Map<string, Step>();
+    readonly ties = new Ties();
     readonly left = new Map<string, Reason>();
     readonly created: string[] = [];
     /** The edits to take back, by their paths. */
@@ -4017,7 +4069,7 @@ namespace Plans {
       if (!present || present.kind === "unknown") this.leave(file, "unknown");
       else if (isSame(version, present) || version.kind === "special") this.steps.delete(file);
       else if (latest && !isSame(latest, present) && !this.isForced(file)) this.leave(file, "user");
-      else this.steps.set(file, { path: file, present, version, needs: [], commit });
+      else this.steps.set(file, { path: file, present, version, commit });
     }
 
     leave(file: string, reason: Reason): void {
@@ -4028,16 +4080,25 @@ namespace Plans {
       if (!isFolder) this.left.set(file, reason);
     }
 
-    /** Leaves those of the paths that have a step. */
+    /** Leaves those of the paths that have a step, and all that is tied to them. */
     withdraw(files: string[], reason: Reason): void {
-      for (const file of files) if (this.steps.has(file)) this.leave(file, reason);
+      const planned = files.filter((file) => this.steps.has(file));
+      for (const file of planned) this.leave(file, reason);
+      for (const file of this.ties.fallWith(planned).keys()) {
+        if (this.steps.has(file)) this.leave(file, "together");
+      }
+    }
+
+    /** Those of the paths that have a step go back together, or not at all. */
+    join(files: string[]): void {
+      const planned = files.filter((file) => this.steps.has(file));
+      this.ties.add(planned, planned);
     }
   }
 }
 
 /** Core. The files that go back together or not at all: those of a database, and a move's two ends. */
-namespace Ties {
-  const { contains } = Files;
+namespace FilePlans {
   const { databaseOf, isSame } = Trees;
   type Draft = Plans.Draft;
   type Step = Plans.Step;
@@ -4059,8 +4120,7 @@ namespace Ties {
       const first = draft.history.editsOf.get(file)?.find(({ index }) => index >= start);
       if (first) draft.want(file, first.change.before);
     }
-    const members = set.filter((file) => draft.steps.has(file));
-    for (const file of members) draft.steps.get(file)?.needs.push(...members);
+    draft.join(set);
   }
 
   /** A disk that gives no time of birth may give a deleted file's inode to the next new one. */
@@ -4097,9 +4157,6 @@ namespace Ties {
         .find(Basics.isDefined);
   }
 
-  /** For each step that displaces what was moved there, the path that it came from. */
-  export type Moves = Map<Step, string>;
-
   /**
    * Finds whether a version at a path came from where guard does not look: it is another
    * file than stood there, and older than the turn. Once a folder of unknown content has gone, an
@@ -4114,61 +4171,48 @@ namespace Ties {
     return (file, version) => {
       const first = draft.editsOf.get(file)?.[0].change.before;
       if (version.kind !== "file") return false;
-      // A version from an older store has no real inode.
-      if (first?.kind === "file" && (first.inode <= 0 || first.inode === version.inode))
-        return false;
+      if (first?.kind === "file" && Trees.mayBeOneFile(first, version)) return false;
       return Trees.isOlderThan(version, began) || (hasUnknownGone && version.mtime < began);
     };
   }
 
-  export function findMoves(draft: Draft): Moves {
+  /** For each step that displaces a moved file, where that came from. One from outside stays. */
+  function findOrigins(draft: Draft): Map<string, string> {
     const originOf = originFinder(draft);
     const isMovedIn = movedInFinder(draft);
-    const moves: Moves = new Map();
-    for (const step of [...draft.steps.values()]) {
-      const { path: file, present } = step;
+    const origins = new Map<string, string>();
+    for (const { path: file, present } of [...draft.steps.values()]) {
       // What was moved here may have been rewritten since.
       const earlier = (draft.editsOf.get(file) ?? []).map(({ change }) => change.after);
       const versions = present.kind === "file" ? [present, ...earlier] : [];
-      const origin = versions.map((it) => originOf(file, it)).find((it) => it && it !== file);
-      if (origin !== undefined) moves.set(step, origin);
-      else if (versions.some((it) => isMovedIn(file, it)) && !draft.isForced(file))
-        draft.withdraw(Trees.setOf(file), "moved in");
+      const isFromElsewhere = (version: Trees.Known): boolean =>
+        (originOf(file, version) ?? file) !== file;
+      const moved = versions.find((it) => isFromElsewhere(it) || isMovedIn(file, it));
+      if (moved && isFromElsewhere(moved)) origins.set(file, `${originOf(file, moved)}`);
+      else if (moved && !draft.isForced(file)) draft.withdraw(Trees.setOf(file), "moved in");
     }
-    return moves;
+    return origins;
   }
 
   /** What was moved leaves its new place only if it gets back to its old one. */
-  export function leaveStranded(draft: Draft, moves: Moves): void {
-    const goesBack = (file: string): boolean => draft.steps.has(file) && !draft.left.has(file);
-    const isStranded = ([{ path: file }, origin]: [Step, string]): boolean =>
-      draft.steps.has(file) && !goesBack(origin) && !draft.isNamed(file);
-    // Leaving one file may strand the next, along a chain of moves.
-    for (let stranded = [...moves].filter(isStranded); stranded.length > 0; ) {
-      for (const [step] of stranded) draft.withdraw(Trees.setOf(step.path), "together");
-      stranded = [...moves].filter(isStranded);
+  export function keepMovesWhole(draft: Draft): void {
+    const origins = findOrigins(draft);
+    const unnamed = [...origins].filter(([file]) => !draft.isNamed(file));
+    const stranded = unnamed.filter(([, it]) => !draft.steps.has(it) || draft.left.has(it));
+    for (const [file, origin] of unnamed) draft.ties.add(Trees.setOf(file), [origin]);
+    for (const [file] of stranded) draft.withdraw(Trees.setOf(file), "together");
+    for (const [file, origin] of origins) {
+      const [step, back] = [draft.steps.get(file), draft.steps.get(origin)];
+      if (!step || !back) continue;
+      draft.join([file, origin]);
+      if (isUnchangedSinceMove(step, back)) back.from ??= file;
     }
   }
 
-  export function tieMoves(draft: Draft, moves: Moves): void {
-    for (const [step, origin] of moves) {
-      const back = draft.steps.get(origin);
-      if (back && draft.steps.has(step.path)) tie(step, back);
-    }
-  }
-
-  /** `step` displaces what was moved from `back`. If that is unchanged, it is simply moved back. */
-  function tie(step: Step, back: Step): void {
-    const { present } = step;
-    const { version } = back;
-    step.needs.push(back.path);
-    if (present.kind !== "file" || version.kind !== "file" || back.from) return;
-    const isApart = !contains(step.path, back.path) && !contains(back.path, step.path);
-    const isTheFile =
-      Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
-    // Of two files that have taken each other's place, one needs a copy.
-    const mayBeCycle = step.from !== undefined;
-    if (isApart && isTheFile && !mayBeCycle) back.from = step.path;
+  /** Whether `step` displaces the very file that `back` wants, which then needs no copy. */
+  function isUnchangedSinceMove({ present }: Step, { version }: Step): boolean {
+    if (present.kind !== "file" || version.kind !== "file") return false;
+    return Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
   }
 }
 
@@ -4269,29 +4313,27 @@ namespace GitPlans {
       isInside(file) && seen?.kind !== "absent" && !draft.steps.has(file);
     const left = [...draft.left].filter(([file]) => isInside(file));
     const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
-    const steps = stepsIn(draft, gitDir);
-    // If one file cannot go, the folder cannot, and so none does.
-    for (const step of goes ? steps : []) {
-      step.needs = step.path === gitDir ? pathsOf(steps) : [gitDir];
-    }
+    const files = pathsOf(stepsIn(draft, gitDir));
+    if (goes) draft.join(files);
     if (!isUsed && left.length === 0) return;
-    for (const step of steps) draft.steps.delete(step.path);
-    for (const [file] of left) draft.left.delete(file);
+    draft.withdraw(files, "together");
+    for (const file of [...draft.left.keys()].filter(isInside)) draft.left.delete(file);
     draft.left.set(gitDir, left.at(0)?.[1] ?? "user");
   }
 
   function planRefs(draft: Draft, gitDir: string): void {
-    const head = refPath(gitDir, "HEAD");
-    const now = draft.sightOf(head);
+    const [head, index] = [refPath(gitDir, "HEAD"), `${gitDir}/index`];
+    const branchOf = (sight?: Trees.Sight): string[] =>
+      sight?.kind === "ref" && sight.label ? [refPath(commonDirOf(gitDir), sight.label)] : [];
+    const checkout = [head, ...pathsOf(stepsIn(draft, gitDir, "state"))];
     // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
     if (draft.foreignEdits(head).length > 0) {
-      const branch =
-        now.kind === "ref" && now.label ? [refPath(commonDirOf(gitDir), now.label)] : [];
-      draft.withdraw([head, ...branch, ...pathsOf(stepsIn(draft, gitDir, "state"))], "head moved");
-      draft.steps.delete(`${gitDir}/index`);
+      draft.withdraw([...checkout, ...branchOf(draft.sightOf(head))], "head moved");
+      draft.steps.delete(index);
     }
     leaveBranchesInUse(draft, gitDir);
-    mergeIndex(draft, `${gitDir}/index`);
+    mergeIndex(draft, index);
+    draft.join([...checkout, index, ...branchOf(draft.steps.get(head)?.version)]);
     tieToFiles(draft, gitDir, stepsIn(draft, gitDir, "refs").filter(isRemoval));
     tieRenames(draft, gitDir);
     rescueCommits(draft, gitDir);
@@ -4301,16 +4343,15 @@ namespace GitPlans {
   function tieRenames(draft: Draft, gitDir: string): void {
     const commitOf = (sight?: Trees.Sight): string | undefined =>
       sight?.kind === "ref" ? sight.commit : undefined;
+    const isDeletion = ({ change }: Edit): boolean => change.after.kind === "absent";
     const earlierOf = (file: string): string | undefined =>
       commitOf(draft.editsOf.get(file)?.find(isDeletion)?.change.before);
-    const isDeletion = ({ change }: Edit): boolean => change.after.kind === "absent";
     const stranded = new Set([...draft.left.keys()].map(earlierOf));
     const steps = stepsIn(draft, gitDir, "refs");
-    const needs = pathsOf(steps.filter((step) => !isRemoval(step)));
-    for (const step of steps.filter(isRemoval)) {
-      if (stranded.has(commitOf(step.present))) draft.leave(step.path, "together");
-      else step.needs = [...step.needs, ...needs];
-    }
+    const removals = steps.filter(isRemoval);
+    const renamed = removals.filter(({ present }) => stranded.has(commitOf(present)));
+    draft.ties.add(pathsOf(removals), pathsOf(steps.filter((step) => !isRemoval(step))));
+    draft.withdraw(pathsOf(renamed), "together");
   }
 
   /** The files that hold a living repository's refs go back all together, and spare later staging. */
@@ -4318,12 +4359,12 @@ namespace GitPlans {
     const isAlive = draft.sightOf(`${gitDir}/HEAD`).kind === "file";
     if (!isAlive || stepsIn(draft, gitDir, "objects").length > 0) return;
     if (draft.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(draft, `${gitDir}/index`);
-    const steps = stepsIn(draft, gitDir, "refs");
-    const needs = pathsOf(steps);
+    const steps = stepsIn(draft, gitDir, "refs", "index", "state");
     const isHeadInUse = (file: string): boolean =>
       Files.contains(gitDir, file) && file.endsWith("/HEAD") && draft.foreignEdits(file).length > 0;
-    if ([...draft.history.editsOf.keys()].some(isHeadInUse)) draft.withdraw(needs, "head moved");
-    for (const step of steps) step.needs = needs;
+    const isInUse = [...draft.history.editsOf.keys()].some(isHeadInUse);
+    if (isInUse) draft.withdraw(pathsOf(steps), "head moved");
+    draft.join(pathsOf(steps));
     tieToFiles(draft, gitDir, steps);
   }
 
@@ -4361,10 +4402,10 @@ namespace GitPlans {
       draft.request.edits.filter(wentIntoGit).map((edit) => edit.change.path),
     );
     const steps = stepsIn(draft, gitDir, "refs", "index", "state");
+    const planned = files.filter((file) => draft.steps.has(file));
+    draft.ties.add(pathsOf(steps), planned);
     if (files.some((file) => draft.left.has(file)))
       draft.withdraw(pathsOf(removedRefs), "together");
-    const needs = files.filter((file) => draft.steps.has(file));
-    for (const step of steps) step.needs = [...step.needs, ...needs];
   }
 
   /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
@@ -4376,7 +4417,7 @@ namespace GitPlans {
       const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
       const beside = refPath(commonDirOf(gitDir), `${name}-restored-${draft.request.id}`);
       const version: Trees.Known = { kind: "ref", commit: lost.commit };
-      draft.steps.set(beside, { path: beside, present: ABSENT, version, needs: [] });
+      draft.steps.set(beside, { path: beside, present: ABSENT, version });
     }
   }
 
@@ -4387,7 +4428,7 @@ namespace GitPlans {
       const place = index > draft.since && version.kind === "file" ? locate(file) : undefined;
       const isObject = place?.part === "objects" && place.gitDir === commonDirOf(gitDir);
       if (!isObject || draft.steps.has(file) || draft.sightOf(file).kind !== "absent") continue;
-      draft.steps.set(file, { path: file, present: ABSENT, version, needs: [], isOptional: true });
+      draft.steps.set(file, { path: file, present: ABSENT, version, isOptional: true });
     }
   }
 }
@@ -4409,15 +4450,11 @@ namespace Planner {
 
   function finish(draft: Draft): Plans.Plan {
     GitPlans.leaveCommitted(draft);
-    Ties.keepDatabasesWhole(draft);
-    const moves = Ties.findMoves(draft);
-    // Which refs go back depends on the files that do, and a repository's own files may have moved.
-    Ties.leaveStranded(draft, moves);
+    FilePlans.keepDatabasesWhole(draft);
+    FilePlans.keepMovesWhole(draft);
     const repositories = GitPlans.planRepositories(draft);
-    Ties.leaveStranded(draft, moves);
-    Ties.tieMoves(draft, moves);
-    const { request, steps, left, created } = draft;
-    return { id: request.id, steps: [...steps.values()], left, created, repositories };
+    const { request, steps, ties, left, created } = draft;
+    return { id: request.id, steps: [...steps.values()], ties, left, created, repositories };
   }
 
   /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
@@ -4454,7 +4491,7 @@ namespace Planner {
       else if (after.kind !== "folder" && !locate(file)) draft.created.push(file);
     }
     // A new folder goes with the files that were moved into it.
-    const above = new Set([...draft.steps.keys()].flatMap(foldersAbove));
+    const above = new Set([...draft.steps.keys()].flatMap(Files.foldersAbove));
     for (const { path: file, before } of changes) {
       if (before.kind === "absent" && above.has(file)) draft.want(file, before);
     }
@@ -4466,7 +4503,7 @@ namespace Planner {
     const pathsWhere = (kinds: string[]): Set<string> =>
       new Set(changes.filter(({ before }) => kinds.includes(before.kind)).map((it) => it.path));
     const [replaced, fresh] = [pathsWhere(["file", "link"]), pathsWhere(["absent"])];
-    const originOf = Ties.originFinder(draft);
+    const originOf = FilePlans.originFinder(draft);
     return ({ path: file, after }) => {
       const place = locate(file);
       const isInTheWay = Files.findUp(file, (above) => replaced.has(above)) !== undefined;
@@ -4500,29 +4537,512 @@ namespace Planner {
     }
     draft.want(file, version, commit);
   }
-
-  function foldersAbove(file: string): string[] {
-    const folder = path.dirname(file);
-    return folder === file ? [] : [folder, ...foldersAbove(folder)];
-  }
 }
 
 /**
- * Core. Checks a plan against the disk and the store, and carries it out. Invariant 3 lives here:
- * `isSaved` is asked right before each file is replaced or removed.
+ * Core. The only code that changes a project, by small mutations that each have a reverse.
+ * Invariant 3 lives here. What is displaced is first renamed to a slot in a scratch folder, and
+ * only `discard` deletes a slot, after it has found the same bytes in the store.
  */
-namespace Restore {
-  const { LIMIT, Deadline, HOUR, problemOf } = Basics;
+namespace Mutations {
+  const { isExpected, problemOf } = Basics;
   const { lstat, native } = Files;
+  type Environment = Basics.Environment;
+  type Known = Trees.Known;
+
+  /** Each fails, and changes nothing, unless it finds what it expects. */
+  export type Mutation = { path: string } & (
+    | Transfer
+    /** With no mode, a new folder gets the usual one. */
+    | { kind: "mkdir" | "rmdir"; mode?: number }
+    | { kind: "respell"; from: string }
+    | { kind: "chmod"; from: number; to: number }
+    /** A file with other names is written in place, so that it keeps them. */
+    | { kind: "write"; from: Store.Copy; to: Store.Copy }
+    | { kind: "ref"; from: Known; to: Known }
+  );
+
+  /** A file or a link goes out of its path to a slot, or comes in from one. */
+  interface Transfer {
+    kind: "out" | "in";
+    slot: string;
+    version: Known;
+    /** It may stay at its path as well, until the next version comes in over it in one step. */
+    lingers?: boolean;
+    over?: Known;
+  }
+
+  function reverseOf(mutation: Mutation): Mutation {
+    switch (mutation.kind) {
+      case "out":
+        return { ...mutation, kind: "in", over: mutation.version };
+      case "in":
+        return { ...mutation, kind: "out" };
+      case "mkdir":
+        return { ...mutation, kind: "rmdir" };
+      case "rmdir":
+        return { ...mutation, kind: "mkdir" };
+      case "respell":
+        return { ...mutation, path: mutation.from, from: mutation.path };
+      default:
+        return { ...mutation, from: mutation.to, to: mutation.from } as Mutation;
+    }
+  }
+
+  export const CHANGED = "it has changed while guard was at work";
+
+  function perform(env: Environment, mutation: Mutation): void {
+    const file = mutation.path;
+    const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
+    demand(isDirect, "a link now leads to it");
+    if (mutation.kind === "out") moveOut(file, mutation);
+    if (mutation.kind === "in") moveIn(file, mutation);
+    if (mutation.kind === "mkdir") makeFolder(file, mutation.mode);
+    if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
+    if (mutation.kind === "respell") respell(mutation.from, file);
+    if (mutation.kind === "chmod") setMode(file, mutation.to);
+    if (mutation.kind === "write") writeInPlace(env, file, mutation.from, mutation.to);
+    if (mutation.kind === "ref") moveRef(env, file, mutation.from, mutation.to);
+  }
+
+  /** Whether this very file, or such a link, stands at a path. */
+  function stands(file: string, version?: Known): boolean {
+    if (version?.kind === "link") return Files.linkTarget(file) === version.target;
+    const stats = lstat(file);
+    if (version?.kind !== "file" || !stats?.isFile()) return false;
+    return Trees.isUntouched(version, Trees.fileVersionOf(stats));
+  }
+
+  function moveOut(file: string, { slot, version, lingers }: Transfer): void {
+    demand(stands(file, version), CHANGED);
+    const isLinked = lingers && !problemOf(() => fs.linkSync(native(file), native(slot)));
+    if (!isLinked) fs.renameSync(native(file), native(slot));
+  }
+
+  function moveIn(file: string, { slot, over }: Transfer): void {
+    const stats = fs.lstatSync(native(file), { throwIfNoEntry: false });
+    demand(!stats || stands(file, over), "something is in its way");
+    fs.renameSync(native(slot), native(file));
+  }
+
+  function makeFolder(folder: string, mode?: number): void {
+    fs.mkdirSync(native(folder));
+    if (mode !== undefined) setMode(folder, mode);
+  }
+
+  /** On a disk that ignores case, both names mean one folder. */
+  function respell(from: string, to: string): void {
+    demand(Files.spelledOnDisk(to) === Files.spelledOnDisk(from), CHANGED);
+    fs.renameSync(native(from), native(to));
+  }
+
+  function setMode(file: string, mode: number): void {
+    demand(Files.isReal(file), CHANGED);
+    fs.chmodSync(native(file), mode);
+  }
+
+  /** What takes new room is written first, so that a full disk leaves the file as it was. */
+  function writeInPlace(env: Environment, file: string, from: Store.Copy, to: Store.Copy): void {
+    const bytes = fs.readFileSync(Store.objectFile(env, to.hash));
+    demand(Basics.sha256(bytes) === to.hash, Store.DAMAGED);
+    const hash = lstat(file)?.isFile() && Files.hashOf(file);
+    // It may just have been written under another of its names.
+    if (hash === to.hash) return;
+    demand(hash === from.hash, CHANGED);
+    try {
+      fs.appendFileSync(native(file), bytes.subarray(from.size));
+    } catch (error) {
+      fs.truncateSync(native(file), from.size);
+      throw error;
+    }
+    fs.writeFileSync(native(file), bytes.subarray(0, from.size), { flag: "r+" });
+    fs.truncateSync(native(file), to.size);
+  }
+
+  function moveRef(env: Environment, file: string, ...sides: [Known, Known]): void {
+    const git = new Repositories.GitRunner(env, new Basics.Deadline(Basics.HOUR));
+    const [from, to] = sides.map((side) => (side.kind === "ref" ? side : undefined));
+    const { gitDir } = Repositories.refAt(file) ?? {};
+    const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
+    const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
+    demand(isWhole, `guard could not bring back all of ${to?.commit}`);
+    demand(Repositories.moveRef(git, file, from, to), "git refused");
+  }
+
+  // ---- All or nothing
+
+  /** Why each of these paths could not be changed. */
+  export type Failures = Map<string, string>;
+
+  /** Returns whether it worked. */
+  export function attempt(failures: Failures, file: string, work: () => void): boolean {
+    const cause = problemOf(work);
+    const isFull = /^(ENOSPC|EDQUOT)/.test(cause ?? "");
+    if (cause) failures.set(file, isFull ? "the disk is full. Make room, and try again" : cause);
+    return cause === undefined;
+  }
+
+  interface Progress {
+    id: string;
+    mutations: Mutation[];
+  }
+
+  const DONE = ".";
+  const FAILED = "!";
+
+  function transfersAmong(mutations: Mutation[]): (Mutation & Transfer)[] {
+    return mutations.flatMap((it) => ("slot" in it ? it : []));
+  }
+
+  /** The first halves of moves. */
+  function departuresAmong(mutations: Mutation[]): Mutation[] {
+    const transfers = transfersAmong(mutations);
+    const awaited = new Set(transfers.filter(({ kind }) => kind === "in").map(({ slot }) => slot));
+    return transfers.filter(({ kind, slot }) => kind === "out" && awaited.has(slot));
+  }
+
+  /** Whether each file at these paths is one that the mutations move, and nobody writes to it. */
+  function isUndisturbed(mutations: Mutation[]): boolean {
+    const byPath = Basics.groupBy(transfersAmong(mutations), (it) => Files.folded(it.path));
+    const files = mutations.map((it) => it.path).filter((file) => lstat(file)?.isFile());
+    const isExpectedAt = (file: string): boolean =>
+      byPath.get(Files.folded(file))?.some(({ version }) => stands(file, version)) ?? true;
+    return files.every(isExpectedAt) && Files.writersOf(new Set(files)).size === 0;
+  }
+
+  /**
+   * While a restore runs, two files in its project's folder of the store let the next guard finish
+   * it. One lists its scratch folders. The other has its mutations on the first line, and on the
+   * second a mark for each that was tried.
+   */
+  export class Transaction {
+    private readonly scratchList: string;
+    private readonly progress: string;
+
+    constructor(
+      private readonly env: Environment,
+      project: string,
+    ) {
+      this.scratchList = `${Store.projectFolder(env, project)}/scratch.json`;
+      this.progress = `${Store.projectFolder(env, project)}/mutations`;
+    }
+
+    get isCutShort(): boolean {
+      return fs.existsSync(this.progress);
+    }
+
+    announce(scratchFolders: string[]): void {
+      Files.writeWhole(this.scratchList, JSON.stringify({ scratchFolders }));
+    }
+
+    /** Performs all of the mutations, or none. A phase runs to its end, to find all its failures. */
+    run(id: string, phases: Mutation[][]): Failures {
+      const failures: Failures = new Map();
+      const done: Mutation[] = [];
+      Files.writeWhole(this.progress, `${JSON.stringify({ id, mutations: phases.flat() })}\n`);
+      Files.flush(this.progress);
+      for (const phase of phases) {
+        for (const mutation of phase) {
+          if (attempt(failures, mutation.path, () => perform(this.env, mutation))) {
+            done.push(mutation);
+          }
+          const mark = failures.size > 0 ? FAILED : DONE;
+          attempt(failures, mutation.path, () => fs.appendFileSync(this.progress, mark));
+        }
+        if (failures.size > 0) break;
+      }
+      for (const mutation of failures.size > 0 ? done.reverse() : []) {
+        const problem = problemOf(() => perform(this.env, reverseOf(mutation)));
+        demand(!problem, `stopped half-way, at ${mutation.path}: ${problem}. Run it again`);
+      }
+      return failures;
+    }
+
+    /**
+     * Goes on from where a kill has stopped it, unless something had failed or others have been at
+     * its files since. A moved file that does not arrive returns. Returns the restore's id.
+     */
+    resume(): string | undefined {
+      const text = Files.readText(this.progress, Number.POSITIVE_INFINITY);
+      const [first, marks = ""] = text?.split("\n") ?? [];
+      const { id, mutations = [] } = (Json.tryParse(first) ?? {}) as Partial<Progress>;
+      const performAll = (some: Mutation[]): string | undefined =>
+        problemOf(() => {
+          for (const mutation of some) perform(this.env, mutation);
+        });
+      if (!marks.includes(FAILED) && Basics.catching(isExpected, () => isUndisturbed(mutations))) {
+        // The kill may have come between a mutation and its mark.
+        performAll(mutations.slice(marks.length, marks.length + 1));
+        performAll(mutations.slice(marks.length + 1));
+      }
+      for (const departure of departuresAmong(mutations)) performAll([reverseOf(departure)]);
+      return id;
+    }
+
+    /** Clears the scratch folders. Returns the slots that stay, since the store lacks their bytes. */
+    end(): string[] {
+      if (!fs.existsSync(this.scratchList)) return [];
+      Files.remove(this.progress);
+      const folders = Json.readOwn<{ scratchFolders: string[] }>(this.scratchList)?.scratchFolders;
+      for (const folder of folders ?? []) {
+        for (const slot of Files.allPathsIn(folder)) problemOf(() => discard(this.env, slot));
+        problemOf(() => fs.rmdirSync(native(folder)));
+      }
+      Files.remove(this.scratchList);
+      return (folders ?? []).flatMap(Files.pathsIn);
+    }
+  }
+
+  /** How the name of a slot ends that guard has filled from its store. */
+  export const DRAFT = ".draft";
+
+  /** The journal has a link's target. */
+  function discard(env: Environment, slot: string): void {
+    const stats = fs.lstatSync(native(slot));
+    const isSaved = (): boolean =>
+      stats.isFile() && !Store.faultOf(env, { hash: Files.hashOf(slot), size: stats.size });
+    if (slot.endsWith(DRAFT) || stats.isSymbolicLink() || isSaved()) fs.unlinkSync(native(slot));
+  }
+}
+
+/** Core. Turns steps into mutations, and writes the drafts that are to come in. */
+namespace Staging {
+  const { lstat, native } = Files;
+  const { CHANGED } = Mutations;
+  type Mutation = Mutations.Mutation;
+  type Step = Plans.Step;
+
+  /** All that is in the way leaves before anything comes, so that no step waits for another. */
+  export class Stage {
+    readonly failures: Mutations.Failures = new Map();
+    private readonly out: Mutation[] = [];
+    private readonly in: Mutation[] = [];
+    private readonly modes: Mutation[] = [];
+    /** In the order of their paths, so that a folder or a database comes before what needs it. */
+    private readonly files: Step[];
+    private readonly slots = new Map<string, string>();
+    /** The paths whose files are moved back. */
+    private readonly sources: Set<string | undefined>;
+    /** For a file with several names: where its content now is, by its hash and its inode. */
+    private readonly twins = new Map<string, string>();
+
+    constructor(
+      private readonly project: Checkpoints.Project,
+      id: string,
+      private readonly steps: Step[],
+    ) {
+      this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
+      this.sources = new Set(steps.map((step) => step.from));
+      const planned = new Set(steps.map((step) => step.path));
+      const homes = new Map<string, string>();
+      for (const [number, { path: file }] of this.files.entries()) {
+        const folder = path.dirname(file);
+        const home = Basics.remember(homes, folder, () => steadyFolderAt(folder, planned));
+        this.slots.set(file, Files.join(home, `.guard-restoring-${id}/${number}`));
+      }
+      const isShared = ({ version }: Step): unknown => version.kind === "file" && version.isShared;
+      for (const { path: file, seen } of steps.some(isShared) ? project.tree.filesBelow("/") : []) {
+        if (!planned.has(file)) this.twins.set(twinKey(seen), file);
+      }
+    }
+
+    get scratchFolders(): string[] {
+      return Basics.unique([...this.slots.values()].map(path.dirname));
+    }
+
+    /** Writes the drafts, and returns the phases. A database's logs leave before it does. */
+    prepare(): Mutation[][] {
+      for (const step of this.files) {
+        Mutations.attempt(this.failures, step.path, () => this.stage(step));
+      }
+      const { opening, removing } = foldersNow(this.files);
+      const { making, closing } = foldersToCome(this.files, new Set(removing.map((it) => it.path)));
+      const refs = refsInOrder(this.steps).map(({ path: file, present, version }): Mutation[] => [
+        { kind: "ref", path: file, from: present, to: version },
+      ]);
+      const leaving = this.out.toReversed();
+      return [opening, leaving, removing, making, this.in, [...this.modes, ...closing], ...refs];
+    }
+
+    private slotOf(file: string): string {
+      const slot = `${this.slots.get(file)}`;
+      Files.makeFolder(path.dirname(slot));
+      return slot;
+    }
+
+    private stage(step: Step): void {
+      const { path: file, present, version } = step;
+      const [from, to] = [Trees.copyOf(present), Trees.copyOf(version)];
+      if (from && to && this.keepsOtherNames(step)) {
+        this.in.push({ kind: "write", path: file, from, to });
+        this.stageMode(step, file);
+        return;
+      }
+      const isLeaving = present.kind === "file" || present.kind === "link";
+      const over = isLeaving ? this.stageLeaving(step) : undefined;
+      if (version.kind !== "file" && version.kind !== "link") return;
+      const slot = step.from ? this.slotOf(step.from) : this.draft(file, version);
+      const arriving = step.from ? version : asFound(slot, version);
+      this.in.push({ kind: "in", path: file, slot, version: arriving, over });
+      if (step.from) this.stageMode(step, step.from);
+    }
+
+    /** It has had other names all along. */
+    private keepsOtherNames({ path: file, version, from }: Step): boolean {
+      if (version.kind !== "file" || !version.isShared) return false;
+      const { ino, nlink = 0 } = lstat(file) ?? {};
+      return ino === version.inode && nlink > 1 && !from && !this.sources.has(file);
+    }
+
+    private stageMode({ path: file, version }: Step, standsAt: string): void {
+      if (version.kind === "file") this.modes.push(...chmod(file, modeOf(standsAt), version.mode));
+    }
+
+    /** Returns what leaves, if it lingers. */
+    private stageLeaving({ path: file, present, version }: Step): Trees.Known | undefined {
+      const isMovedBack = this.sources.has(file);
+      const leaving = isMovedBack ? present : asFound(file, present);
+      // A write through a memory map may leave the stamp as it was, so the bytes decide.
+      const needsCopy = present.kind === "file" && !isMovedBack;
+      demand(!needsCopy || (lstat(file)?.isFile() && Files.hashOf(file) === present.hash), CHANGED);
+      const lingers = needsCopy && version.kind === "file" && Trees.databaseOf(file) === file;
+      this.out.push({
+        kind: "out",
+        path: file,
+        slot: this.slotOf(file),
+        version: leaving,
+        lingers,
+      });
+      return lingers ? leaving : undefined;
+    }
+
+    private draft(file: string, version: Trees.Known): string {
+      const draft = this.slotOf(file) + Mutations.DRAFT;
+      if (version.kind === "link") fs.symlinkSync(native(version.target), native(draft));
+      if (version.kind === "file") this.draftFile(draft, version);
+      return draft;
+    }
+
+    private draftFile(draft: string, version: Trees.FileVersion): void {
+      const twin = version.isShared ? this.twins.get(twinKey(version)) : undefined;
+      const isLinked = twin && !Basics.problemOf(() => fs.linkSync(native(twin), native(draft)));
+      if (isLinked && Files.hashOf(draft) === version.hash) return;
+      if (isLinked) fs.unlinkSync(native(draft));
+      const object = Store.objectFile(this.project.env, `${version.hash}`);
+      fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
+      demand(Files.hashOf(draft) === version.hash, Store.DAMAGED);
+      fs.chmodSync(native(draft), version.mode);
+      this.twins.set(twinKey(version), draft);
+    }
+  }
+
+  export function inOrder(steps: Step[]): Step[] {
+    return steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
+  }
+
+  /** The nearest folder that the restore does not touch. A slot there is on the same disk. */
+  function steadyFolderAt(start: string, planned: Set<string>): string {
+    return Files.findUp(start, (folder) => !planned.has(folder) && isRealFolder(folder)) ?? "/";
+  }
+
+  function isRealFolder(folder: string): boolean {
+    return Files.isFolder(folder) && Files.isReal(folder);
+  }
+
+  /** A file's version with the stat data that it has now. */
+  function asFound(file: string, version: Trees.Known): Trees.Known {
+    return version.kind === "file" ? Trees.fileVersionOf(fs.lstatSync(native(file))) : version;
+  }
+
+  function modeOf(file: string): number {
+    return (lstat(file)?.mode ?? 0) & 0o7777;
+  }
+
+  function twinKey(version: Trees.FileVersion): string {
+    return `${version.hash}:${Trees.identityOf(version)}`;
+  }
+
+  // ---- Folders and refs
+
+  /** A folder is open to guard until all that it holds is back. */
+  const OPEN = 0o700;
+
+  function chmod(file: string, from: number, to: number): Mutation[] {
+    return from === to ? [] : [{ kind: "chmod", path: file, from, to }];
+  }
+
+  function foldersNow(steps: Step[]): Record<"opening" | "removing", Mutation[]> {
+    const opening: Mutation[] = [];
+    const removing: Mutation[] = [];
+    for (const { path: file, present, version } of steps) {
+      if (present.kind !== "folder") continue;
+      const mode = present.mode | OPEN;
+      opening.push(...chmod(file, present.mode, mode));
+      if (version.kind !== "folder") removing.push({ kind: "rmdir", path: file, mode });
+    }
+    return { opening, removing: removing.reverse() };
+  }
+
+  function foldersToCome(
+    steps: Step[],
+    removed: Set<string>,
+  ): Record<"making" | "closing", Mutation[]> {
+    const making: Mutation[] = [];
+    const closing: Mutation[] = [];
+    const spellings = new Map<string, string>();
+    for (const [folder, mode] of foldersFor(steps)) {
+      const spelled = Files.spelledOnDisk(folder, spellings);
+      const stays = isRealFolder(folder) && !removed.has(spelled);
+      const opened = mode === undefined ? undefined : mode | OPEN;
+      if (!stays) making.push({ kind: "mkdir", path: folder, mode: opened });
+      if (mode === undefined) continue;
+      const isMisspelled = stays && path.basename(spelled) !== path.basename(folder);
+      if (isMisspelled) making.push({ kind: "respell", path: folder, from: spelled });
+      closing.push(...chmod(folder, (stays ? modeOf(folder) : mode) | OPEN, mode));
+    }
+    return { making, closing: closing.reverse() };
+  }
+
+  /** The folders that are to be there, outermost first, each with its mode if it has a step. */
+  function foldersFor(steps: Step[]): Map<string, number | undefined> {
+    const folders = new Map<string, number | undefined>();
+    for (const { path: file, version } of steps.filter((it) => it.version.kind !== "absent")) {
+      for (const above of Files.foldersAbove(file).reverse())
+        folders.set(above, folders.get(above));
+      if (version.kind === "folder") folders.set(file, version.mode);
+    }
+    return folders;
+  }
+
+  /** A ref goes last, unless it is in another's way, as `a/b` is in that of `a`. */
+  function refsInOrder(steps: Step[]): Step[] {
+    const refs = steps.filter((step) => Repositories.refAt(step.path));
+    const puts = refs.filter((step) => step.version.kind !== "absent");
+    const removals = refs.filter((step) => step.version.kind === "absent");
+    const isInTheWay = (step: Step): boolean => puts.some((put) => overlap(put.path, step.path));
+    return Basics.unique([...removals.filter(isInTheWay), ...puts, ...removals]);
+  }
+
+  /** Whether one path is or holds the other, as a disk that ignores case compares them. */
+  function overlap(...paths: [string, string]): boolean {
+    const [one, other] = paths.map(Files.folded);
+    return Files.contains(one, other) || Files.contains(other, one);
+  }
+}
+
+/** Core. Checks a plan against the disk and the store, and carries out all of it that can be. */
+namespace Restore {
+  const { LIMIT, Deadline, HOUR } = Basics;
+  const { lstat } = Files;
   const { refAt } = Repositories;
   type Project = Checkpoints.Project;
   type Step = Plans.Step;
   type Known = Trees.Known;
+  type Failures = Mutations.Failures;
 
   /** A plan that has been checked. A dry run, a diff and the real thing all start from this. */
   export interface Checked extends Plans.Plan {
-    /** Why each of these paths cannot be restored. */
-    failures: Map<string, string>;
+    failures: Failures;
     /** The paths that get an older copy than the version that was lost, and when that was written. */
     aged: Map<string, number>;
   }
@@ -4535,9 +5055,7 @@ namespace Restore {
     const { failures } = checked;
     const steps = withOlderCopies(checked);
     const files = steps.filter((step) => !refAt(step.path));
-    for (const [file, writer] of Files.writersOf(new Set(files.map((step) => step.path)))) {
-      failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
-    }
+    noteWriters(files, failures);
     const moved = new Set(files.map((step) => step.from));
     const displaced = files.filter((it) => it.present.kind === "file" && !moved.has(it.path));
     for (const file of unsaved(project, displaced)) {
@@ -4550,11 +5068,18 @@ namespace Restore {
       const fault = faultOf(project, step);
       if (fault && !failures.has(step.path)) failures.set(step.path, fault);
     }
-    const possible = withoutBusyFolders(withoutFailed(steps, failures));
+    const possible = possibleOf(steps, checked);
     for (const step of steps) if (step.isOptional) failures.delete(step.path);
     const presentOf = (step: Step): Known => savedVersion(project, step);
-    const placed = besideObstacles(possible, `restored-${plan.id}`);
+    const placed = besideObstacles(possible, plan);
     return { ...checked, steps: placed.map((step) => ({ ...step, present: presentOf(step) })) };
+  }
+
+  function noteWriters(steps: Step[], failures: Failures): void {
+    const files = steps.filter(({ present }) => present.kind === "file").map((step) => step.path);
+    for (const [file, writer] of Files.writersOf(new Set(files))) {
+      failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
+    }
   }
 
   /** Saving gives a version its hash. If the file has changed meanwhile, the plan's version stays. */
@@ -4617,30 +5142,23 @@ namespace Restore {
       : fault;
   }
 
-  /** Whatever needs a step that fails, fails with it. A move back needs its file to be free. */
-  function withoutFailed(steps: Step[], failures: Map<string, string>): Step[] {
-    for (let count = -1; count !== failures.size; ) {
-      count = failures.size;
-      for (const { path: file, needs, from = "" } of steps) {
-        const failed = [...needs, from].find((other) => failures.has(other));
-        if (failed && !failures.has(file)) failures.set(file, `it belongs with ${failed}`);
-      }
+  /** Whatever is tied to a step that fails, fails with it. */
+  function possibleOf(steps: Step[], { ties, failures }: Checked): Step[] {
+    const needs = ties.fallWith(failures.keys());
+    for (const { path: file } of steps) {
+      if (needs.has(file)) failures.set(file, `it belongs with ${needs.get(file)}`);
     }
-    return steps.filter((step) => !failures.has(step.path));
-  }
-
-  /** Whether a step takes away what stands at its path, as opposed to writing over it. */
-  function clears({ present, version }: Step): boolean {
-    const changesKind = (present.kind === "folder") !== (version.kind === "folder");
-    return present.kind !== "absent" && (version.kind === "absent" || changesKind);
+    const possible = steps.filter((step) => !failures.has(step.path));
+    const files = withoutBusyFolders(possible.filter((step) => !refAt(step.path)));
+    return [...files, ...possible.filter((step) => refAt(step.path))];
   }
 
   /** A folder stays while it holds something that stays. A file that was to replace it goes beside. */
   function withoutBusyFolders(steps: Step[]): Step[] {
     const gone = new Set(steps.filter((it) => it.version.kind === "absent").map((it) => it.path));
     const kept: Step[] = [];
-    for (const step of insideOut(steps)) {
-      const isToGo = step.present.kind === "folder" && clears(step);
+    for (const step of Staging.inOrder(steps).reverse()) {
+      const isToGo = step.present.kind === "folder" && step.version.kind !== "folder";
       const children = isToGo ? Files.children(step.path) : [];
       const isBusy = !children?.every(({ name }) => gone.has(Files.join(step.path, name)));
       if (!isBusy) kept.push(step);
@@ -4650,15 +5168,8 @@ namespace Restore {
     return kept.reverse();
   }
 
-  /** The refs stay last, and in their order. */
-  function insideOut(steps: Step[]): Step[] {
-    const files = steps.filter((step) => !refAt(step.path));
-    const refs = steps.filter((step) => refAt(step.path));
-    return [...files.sort((one, other) => (one.path < other.path ? -1 : 1)), ...refs].reverse();
-  }
-
   /** Nothing that stays in the way is removed, and no link is written through. */
-  function besideObstacles(steps: Step[], suffix: string): Step[] {
+  function besideObstacles(steps: Step[], { id, ties }: Plans.Plan): Step[] {
     const displaced = new Set(
       steps.filter((it) => it.present.kind !== "absent").map((it) => it.path),
     );
@@ -4671,16 +5182,14 @@ namespace Restore {
       if (!stats || (isFolder && stats.isDirectory())) return above;
       return displaced.has(file) || displaced.has(Files.spelledOnDisk(file)) ? undefined : file;
     };
-    const besides = new Map<string, string>();
-    for (const { path: file, version } of steps) {
-      const isPut = version.kind !== "absent" && version.kind !== "ref";
-      const obstacle = isPut ? obstacleAt(file, version.kind === "folder") : undefined;
-      if (obstacle) besides.set(file, `${obstacle}.${suffix}${file.slice(obstacle.length)}`);
-    }
     return steps.map((step) => {
-      const needs = step.needs.map((file) => besides.get(file) ?? file);
-      const beside = besides.get(step.path);
-      return beside ? { ...step, needs, path: beside, present: Trees.ABSENT } : { ...step, needs };
+      const { path: file, version } = step;
+      const isPut = version.kind !== "absent" && version.kind !== "ref";
+      const obstacle = isPut && obstacleAt(file, version.kind === "folder");
+      if (!obstacle) return step;
+      const beside = `${obstacle}.restored-${id}${file.slice(obstacle.length)}`;
+      ties.add([file, beside], [file, beside]);
+      return { ...step, path: beside, present: Trees.ABSENT };
     });
   }
 
@@ -4706,19 +5215,46 @@ namespace Restore {
     project.begin(call, rootsFor(project, paths));
     Files.flush(project.journal);
 
-    const failures = new Map(plan.failures);
-    const files = steps.filter((step) => !refAt(step.path));
-    new Mover(project, id, files, failures).run();
-    const refs = steps.filter((step) => refAt(step.path));
-    moveRefs(project, withoutFailed(refs, failures), failures);
+    const result = { ...plan, failures: new Map(plan.failures) };
+    const done = performPossible(project, result, steps);
+    const { failures } = result;
 
     project.checkpoint("after", new Deadline(HOUR));
-    for (const step of steps.filter((it) => !failures.has(it.path) && !isDone(project, it))) {
+    for (const step of done.filter((it) => !isDone(project, it))) {
       failures.set(step.path, "it is not as guard left it");
     }
     for (const step of steps) if (step.isOptional) failures.delete(step.path);
     project.close(id, { undoes: failures.size ? [] : undoes });
-    return { ...plan, steps: steps.filter((step) => !failures.has(step.path)), failures };
+    return { ...result, steps: done.filter((step) => !failures.has(step.path)) };
+  }
+
+  /** If a step fails, all are reversed, and tried again without it and those tied to it. */
+  function performPossible(project: Project, plan: Checked, steps: Step[]): Step[] {
+    const transaction = new Mutations.Transaction(project.env, project.root);
+    const stage = new Staging.Stage(project, plan.id, steps);
+    transaction.announce(stage.scratchFolders);
+    const phases = stage.prepare();
+    noteWriters(steps, stage.failures);
+    const failed = stage.failures.size > 0 ? stage.failures : transaction.run(plan.id, phases);
+    for (const slot of transaction.end()) {
+      plan.failures.set(slot, "guard had no copy of this displaced file, so it stays here");
+    }
+    if (failed.size === 0) return steps;
+    for (const { path: file } of steps) {
+      const cause = failed.get(Files.findUp(file, (above) => failed.has(above)) ?? "");
+      if (cause) plan.failures.set(file, cause);
+    }
+    return performPossible(project, plan, possibleOf(steps, plan));
+  }
+
+  /** Finishes a restore that a kill has cut short, before a look can see half of it. */
+  export function resume(project: Project): void {
+    const transaction = new Mutations.Transaction(project.env, project.root);
+    const id = transaction.resume();
+    transaction.end();
+    if (id === undefined) return;
+    project.checkpoint("after", new Deadline(LIMIT.checkpointMs));
+    project.close(id, {});
   }
 
   /** Where else to look, so that these paths are seen. */
@@ -4737,338 +5273,6 @@ namespace Restore {
     if (now.kind === "file" && version.kind === "file") return now.size === version.size;
     if (now.kind === "ref") return Trees.isSame(version, now);
     return now.kind === "unknown" || now.kind === version.kind;
-  }
-
-  /**
-   * A ref goes only once the others are back. One that is in another's way, as `a/b` is in that of
-   * `a`, has to go first, and returns if what it needs then fails.
-   */
-  function moveRefs(project: Project, steps: Step[], failures: Map<string, string>): void {
-    const puts = steps.filter((step) => step.version.kind !== "absent");
-    const removals = steps.filter((step) => step.version.kind === "absent");
-    const isInTheWay = ({ path: file }: Step): boolean =>
-      puts.some((put) => overlap(put.path, file));
-    const early = removals.filter(isInTheWay);
-    for (const step of early) moveRef(project, step, failures);
-    const removed = early.filter((step) => !failures.has(step.path));
-    for (const step of puts) moveRef(project, step, failures);
-    const due = new Set(withoutFailed(removals, failures));
-    for (const step of removed.filter((it) => !due.has(it))) {
-      moveRef(project, { ...step, present: step.version, version: step.present }, failures);
-    }
-    for (const step of due) if (!removed.includes(step)) moveRef(project, step, failures);
-  }
-
-  /** Whether one path is or holds the other, as a disk that ignores case compares them. */
-  function overlap(...paths: [string, string]): boolean {
-    const [one, other] = paths.map(Files.folded);
-    return Files.contains(one, other) || Files.contains(other, one);
-  }
-
-  function moveRef({ env }: Project, step: Step, failures: Map<string, string>): void {
-    const git = new Repositories.GitRunner(env, new Deadline(HOUR));
-    const [from, to] = [step.present, step.version].map((it) =>
-      it.kind === "ref" ? it : undefined,
-    );
-    const { gitDir } = refAt(step.path) ?? {};
-    const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
-    const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
-    if (!isWhole) failures.set(step.path, `guard could not bring back all of ${to?.commit}`);
-    else if (!Repositories.moveRef(git, step.path, from, to))
-      failures.set(step.path, "git refused");
-  }
-
-  /** The name has the restore's id, so that no folder of the user's is taken for it. */
-  function draftsName(id: string): string {
-    return `.guard-restoring-${id}`;
-  }
-
-  /** Removes what a restore that was killed has left in the project. */
-  export function dropDrafts({ tree }: Project, { operations }: Journal.History): void {
-    const restores = operations.filter(({ call }) => call.claim === "restore");
-    const names = new Set(restores.map(({ call }) => draftsName(call.id)));
-    for (const { path: file } of tree.below(tree.top)) {
-      if (names.has(path.basename(file))) problemOf(() => Files.remove(file));
-    }
-  }
-
-  /**
-   * Changes the files. All that takes room is written as a draft first, and all that can be put in
-   * place is, before anything is removed. Only a file with other names is written in place.
-   */
-  class Mover {
-    private readonly byPath: Map<string, Step>;
-    private readonly drafts = new Map<Step, string>();
-    private readonly draftFolders = new Set<string>();
-    private readonly done = new Set<string>();
-    private readonly cleared = new Set<string>();
-    /** For a file with several names: where its content now is, by its hash and its inode. */
-    private readonly twins = new Map<string, string>();
-    /** The files that are still to be moved back from where they stand. */
-    private readonly sources: Set<string | undefined>;
-    /** The paths that get something, as a disk that ignores case compares them. */
-    private readonly namesakes: Set<string>;
-
-    constructor(
-      private readonly project: Project,
-      private readonly id: string,
-      private readonly steps: Step[],
-      private readonly failures: Map<string, string>,
-    ) {
-      this.byPath = new Map(steps.map((step) => [step.path, step]));
-      this.sources = new Set(steps.map((step) => step.from));
-      const puts = steps.filter((step) => step.version.kind !== "absent");
-      this.namesakes = new Set(puts.map((step) => Files.folded(step.path)));
-    }
-
-    run(): void {
-      try {
-        this.findTwins();
-        for (const step of this.steps) this.attempt(step, () => this.draft(step));
-        for (let isMoving = true; isMoving; ) isMoving = this.pass(true) || this.pass(false);
-        for (const step of this.pending()) this.failures.set(step.path, "something is in its way");
-        for (const step of this.steps.toReversed()) this.attempt(step, () => this.setMode(step));
-      } finally {
-        for (const folder of this.draftFolders) problemOf(() => Files.remove(folder));
-      }
-    }
-
-    private attempt(step: Step, work: () => void): void {
-      if (this.failures.has(step.path)) return;
-      try {
-        work();
-      } catch (error) {
-        if (!Basics.isExpected(error)) throw error;
-        const isFull = Basics.hasCode("ENOSPC", "EDQUOT")(error);
-        const cause = isFull ? "the disk is full. Make room, and try again" : Basics.causeOf(error);
-        this.failures.set(step.path, cause);
-      }
-    }
-
-    private pending(): Step[] {
-      return withoutFailed(
-        this.steps.filter((it) => !this.done.has(it.path)),
-        this.failures,
-      );
-    }
-
-    /** Returns whether it got anywhere. Steps that need each other get on only without patience. */
-    private pass(isPatient: boolean): boolean {
-      const progress = (): number => this.done.size + this.failures.size + this.cleared.size;
-      const before = progress();
-      // A step waits for those that it needs, unless it is itself in their way.
-      const isReady = ({ path: file, needs }: Step): boolean =>
-        needs.every((other) => this.done.has(other) || !this.isAwaited(other, file));
-      for (const step of this.pending()) {
-        if (!isPatient || isReady(step)) this.attempt(step, () => this.put(step));
-      }
-      for (const step of this.pending().reverse().filter(clears).filter(isReady)) {
-        this.attempt(step, () => this.clear(step));
-      }
-      return progress() > before;
-    }
-
-    private isAwaited(needed: string, by: string): boolean {
-      const isInTheWay = overlap(needed, by);
-      const step = this.byPath.get(needed);
-      return step !== undefined && step.version.kind !== "absent" && !clears(step) && !isInTheWay;
-    }
-
-    /** Whether all that would be lost by replacing or removing what stands here is in the store. */
-    private isSaved({ path: file, present }: Step, stats: fs.Stats): boolean {
-      if (this.cleared.has(file)) return false;
-      if (present.kind === "link") return Files.linkTarget(file) === present.target;
-      if (present.kind !== "file" || !present.hash) return false;
-      // A write through a memory map may leave the stamp as it was, so the bytes decide.
-      const hasSameBytes = stats.isFile() && Files.hashOf(file) === present.hash;
-      return hasSameBytes && Files.stampOf(lstat(file)) === Files.stampOf(stats);
-    }
-
-    private clear(step: Step): void {
-      const file = step.path;
-      if (this.sources.has(file) || this.cleared.has(file)) return;
-      demand(Files.isReal(path.dirname(file)) || !lstat(file), "a link now leads to it");
-      // What has come back under another spelling answers to this one too.
-      const hasNamesake = this.namesakes.has(Files.folded(file)) && step.version.kind === "absent";
-      const isOther =
-        hasNamesake && path.basename(Files.spelledOnDisk(file)) !== path.basename(file);
-      const stats = isOther ? undefined : lstat(file);
-      demand(stats || !Files.isUnreachable(file), "guard may not look there");
-      if (stats?.isDirectory()) {
-        if (Files.children(file)?.length) return;
-        fs.rmdirSync(native(file));
-      } else if (stats) {
-        demand(this.isSaved(step, stats), "it has changed while guard was at work");
-        fs.unlinkSync(native(file));
-      }
-      this.noteCleared(file);
-    }
-
-    private noteCleared(file: string): void {
-      this.cleared.add(file);
-      if (this.byPath.get(file)?.version.kind === "absent") this.done.add(file);
-    }
-
-    // ---- Drafts
-
-    private findTwins(): void {
-      const isShared = ({ version }: Step): boolean =>
-        version.kind === "file" && !!version.isShared;
-      if (!this.steps.some(isShared)) return;
-      for (const { path: file, seen } of this.project.tree.filesBelow("/")) {
-        if (!this.byPath.has(file)) this.twins.set(twinKey(seen), file);
-      }
-    }
-
-    /** On the disk of the step's path, in a folder that the restore does not touch. */
-    private newDraftFor(file: string): string {
-      const isSteady = (above: string): boolean =>
-        !this.byPath.has(above) && Files.isFolder(above) && Files.isReal(above);
-      const steady = Files.findUp(path.dirname(file), isSteady) ?? "/";
-      const folder = Files.join(steady, draftsName(this.id));
-      if (!this.draftFolders.has(folder)) Files.makeFolder(folder);
-      this.draftFolders.add(folder);
-      return `${folder}/${this.drafts.size}-${Basics.newId()}`;
-    }
-
-    private draft(step: Step): void {
-      const { path: file, version, from } = step;
-      if (from || (version.kind !== "file" && version.kind !== "link")) return;
-      const draft = this.newDraftFor(file);
-      if (version.kind === "link") fs.symlinkSync(native(version.target), native(draft));
-      else this.draftFile(draft, version);
-      this.drafts.set(step, draft);
-    }
-
-    private draftFile(draft: string, version: Trees.FileVersion): void {
-      const twin = version.isShared ? this.twins.get(twinKey(version)) : undefined;
-      const isLinked = twin && !problemOf(() => fs.linkSync(native(twin), native(draft)));
-      if (isLinked && Files.hashOf(draft) === version.hash) return;
-      Files.remove(draft);
-      const object = Store.objectFile(this.project.env, `${version.hash}`);
-      fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
-      demand(Files.hashOf(draft) === version.hash, "its copy in the store is damaged");
-      fs.chmodSync(native(draft), version.mode);
-      this.twins.set(twinKey(version), draft);
-    }
-
-    // ---- Putting in place
-
-    private put(step: Step): void {
-      const { path: file, version, from } = step;
-      const above = Files.findUp(path.dirname(file), lstat) ?? "/";
-      const isReachable = Files.isFolder(above) && Files.isReal(above);
-      if (version.kind === "absent" || !isReachable || this.sources.has(file)) return;
-      const stats = lstat(file);
-      if (this.awaitsDatabase(step) || (stats && !this.mayWriteOver(step, stats))) return;
-      fs.mkdirSync(native(path.dirname(file)), { recursive: true });
-      this.withLogsAside(step, () => {
-        if (version.kind === "folder") putFolder(file, stats);
-        else if (from) this.moveBack(from, file, version);
-        else this.putDraft(step, stats);
-      });
-      this.done.add(file);
-    }
-
-    /** A log of another moment would corrupt a database, so its own comes back only after it. */
-    private awaitsDatabase({ path: file, needs }: Step): boolean {
-      const database = Trees.databaseOf(file);
-      const isComing = this.byPath.get(database)?.version.kind === "file";
-      return database !== file && needs.includes(database) && isComing && !this.done.has(database);
-    }
-
-    /** For the same reason the logs that stand there leave before it, and return if it fails. */
-    private withLogsAside({ path: file, needs }: Step, put: () => void): void {
-      const isLog = (other: string): boolean =>
-        other !== file && Trees.databaseOf(other) === file && !this.sources.has(other);
-      const aside = new Map<string, string>();
-      try {
-        for (const log of needs.filter(isLog).flatMap((it) => this.byPath.get(it) ?? [])) {
-          const stats = lstat(log.path);
-          if (!stats) continue;
-          demand(this.isSaved(log, stats), `${log.path} has changed while guard was at work`);
-          const draft = this.newDraftFor(log.path);
-          fs.renameSync(native(log.path), native(draft));
-          aside.set(log.path, draft);
-        }
-        put();
-      } catch (error) {
-        for (const [log, draft] of aside) fs.renameSync(native(draft), native(log));
-        throw error;
-      }
-      for (const log of aside.keys()) this.noteCleared(log);
-    }
-
-    private mayWriteOver(step: Step, stats: fs.Stats): boolean {
-      const { path: file, version, from } = step;
-      if (version.kind === "folder") return stats.isDirectory();
-      if (stats.isDirectory()) return false;
-      // On a disk that ignores case, a file may stand in its own way.
-      const isItself =
-        from !== undefined && Files.spelledOnDisk(file) === Files.spelledOnDisk(from);
-      return isItself || this.isAlreadyWritten(step, stats) || this.isSaved(step, stats);
-    }
-
-    /** It is another name of a file that has just been written in place. */
-    private isAlreadyWritten({ path: file, version }: Step, stats: fs.Stats): boolean {
-      const isShared = version.kind === "file" && stats.nlink > 1 && stats.ino === version.inode;
-      return isShared && Files.hashOf(file) === version.hash;
-    }
-
-    private moveBack(from: string, to: string, version: Known): void {
-      const stats = lstat(from);
-      const isTheFile =
-        stats && version.kind === "file" && Trees.isUntouched(version, Trees.fileVersionOf(stats));
-      demand(
-        isTheFile && Files.isReal(path.dirname(from)),
-        `${from} has changed while guard was at work`,
-      );
-      fs.renameSync(native(from), native(to));
-      this.sources.delete(from);
-      this.noteCleared(from);
-    }
-
-    /** A file that has had other names all along is written in place, so that it keeps them. */
-    private putDraft(step: Step, stats?: fs.Stats): void {
-      const { path: file, version } = step;
-      const draft = native(this.drafts.get(step) ?? "");
-      const isShared = version.kind === "file" && version.isShared && stats?.ino === version.inode;
-      if (isShared && stats.nlink > 1) writeInPlace(file, stats, fs.readFileSync(draft));
-      else fs.renameSync(draft, native(file));
-    }
-
-    private setMode({ path: file, version, from }: Step): void {
-      const isUndrafted = version.kind === "file" && (from !== undefined || version.isShared);
-      const hasMode = version.kind === "folder" || isUndrafted;
-      if (hasMode && this.done.has(file)) fs.chmodSync(native(file), version.mode);
-    }
-  }
-
-  /** What takes new room is written first, so that a full disk leaves the file as it was. */
-  function writeInPlace(file: string, { size }: fs.Stats, bytes: Buffer): void {
-    try {
-      fs.appendFileSync(native(file), bytes.subarray(size));
-    } catch (error) {
-      fs.truncateSync(native(file), size);
-      throw error;
-    }
-    fs.writeFileSync(native(file), bytes.subarray(0, size), { flag: "r+" });
-    fs.truncateSync(native(file), bytes.length);
-  }
-
-  function twinKey(version: Trees.FileVersion): string {
-    return `${version.hash}:${Trees.identityOf(version)}`;
-  }
-
-  /** It stays open to guard until all that it holds is back. */
-  function putFolder(folder: string, stats?: fs.Stats): void {
-    if (!stats) {
-      fs.mkdirSync(native(folder), { mode: 0o700 });
-      return;
-    }
-    const spelled = Files.spelledOnDisk(folder);
-    if (spelled !== folder) fs.renameSync(native(spelled), native(folder));
-    fs.chmodSync(native(folder), stats.mode | 0o700);
   }
 }
 
@@ -5090,10 +5294,10 @@ namespace Upkeep {
     access: Checkpoints.Access,
     work: (project: Checkpoints.Project) => T,
   ): T {
-    const { project, result } = Checkpoints.open(policy, access, (it) => ({
-      project: it,
-      result: work(it),
-    }));
+    const { project, result } = Checkpoints.open(policy, access, (it) => {
+      Restore.resume(it);
+      return { project: it, result: work(it) };
+    });
     Basics.problemOf(() => tidySoon(project));
     return result;
   }
@@ -26906,7 +27110,6 @@ namespace Restoring {
   ): boolean {
     const { project, history } = opened;
     const runs = !isDryRun && !isEmpty(plan);
-    if (!isDryRun) Restore.dropDrafts(project, history);
     const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
     const result = runs
       ? Restore.carryOut(project, plan, { command, undoes, isStepBack: order.isStepBack })
@@ -27469,6 +27672,13 @@ namespace UndoCommands {
   function targetOf({ env, words }: Invocation): Moments.Target {
     const target = Moments.targetOf(env, words);
     const [root] = target.projects;
+    // Without an id, the same command would otherwise finish that restore and go further back.
+    if (target.id === undefined && new Mutations.Transaction(env, root).isCutShort) {
+      Moments.open(env, root, () => undefined);
+      throw new Basics.Refusal(
+        "has only dealt with a restore that was cut short; run it again for more",
+      );
+    }
     const isCovered = target.id !== undefined || Moments.hasHistory(env, root);
     demand(isCovered, `nothing is saved for ${root}: no agent has changed anything there`);
     return target;

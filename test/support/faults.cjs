@@ -4,7 +4,9 @@
 //   clockShift   milliseconds by which the clock is wrong
 //   freeBytes    what the disk is said to have free
 //   busy         { file, times }: another program rewrites this file while guard reads it, so many times
+//   writesBeforeRename  { file, text }: another program adds to this file right before guard renames it
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
+//   kill         { operation, at }: SIGKILL right before that use
 //   stall        { operation, at, lasts }: the same, but it takes five seconds by the monotonic clock; git then times out
 //   forbidden    a folder that this process may not read, as a Mac forbids ~/Documents to some apps
 //   readOnly     a folder on a read-only disk, as ~/.guard is in a sandbox
@@ -142,6 +144,16 @@ if (fail) {
   disturb(fail, () => {
     if (syscall === "git") return failedGit(128);
     throw Object.assign(new Error(`${code}: made to fail, ${syscall}`), { code, syscall });
+  });
+}
+
+if (faults.kill) disturb(faults.kill, () => process.kill(process.pid, "SIGKILL"));
+
+if (faults.writesBeforeRename) {
+  const { file, text } = faults.writesBeforeRename;
+  wrap("rename", (call, from) => {
+    if (from === file) real.appendFileSync(file, text);
+    return call();
   });
 }
 
