@@ -35,13 +35,15 @@
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
  *      git. A file that it has no time or room for is recorded as having no copy.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
- *      that stays until it expires or the user has it forgotten. Tied steps are all done, or none.
+ *      that stays until it expires or the user has it forgotten. Joined steps are all done, or
+ *      none. After a kill the next guard takes them back, unless others have changed them since.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
- * The core relies on four things: nobody else writes to ~/.guard; nobody writes into a git object
- * in place; a process that has a file open for writing is visible to guard; and no other program
- * replaces a file in the instant between guard's last look at it and its rename.
+ * The core relies on five things: nobody else writes to ~/.guard; nobody writes into a git object
+ * in place; a write changes a file's stat data, by the time of the next checkpoint; a process that
+ * has a file open for writing is visible to guard; and no other program changes a file in the
+ * instant between guard's last look at it and its own rename or write.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
  * which is the table of outcomes, and Hook, which is the path of one call.
@@ -544,41 +546,62 @@ namespace Files {
     return Object.values(DISK).includes(type) && !isInline;
   }
 
-  /** Those of the files that another process has open for writing, each with that process. */
-  export function writersOf(files: Set<string>): Map<string, string> {
-    if (files.size === 0) return new Map();
-    const found = fs.existsSync("/proc/self") ? openInProc(files) : openInLsof();
-    return new Map(found.filter(([file]) => files.has(file)));
+  /**
+   * Those of the paths that another process has open for writing, each with that process. It may
+   * have opened the file under another name, or one that has since gone from this path.
+   */
+  export function writersOf(files: string[]): Map<string, string> {
+    if (files.length === 0) return new Map();
+    const writers = new Map(fs.existsSync("/proc/self") ? openInProc() : openInLsof());
+    const writerOf = (file: string): [string, string][] => {
+      const writer = writers.get(file) ?? writers.get(inodeOf(lstat(file)));
+      return writer ? [[file, writer]] : [];
+    };
+    return new Map(files.flatMap(writerOf));
   }
 
-  type OpenFile = [file: string, writer: string];
+  /** A file that is open for writing, by its path or by its device and inode. */
+  type OpenFile = [key: string, writer: string];
 
-  function openInProc(files: Set<string>): OpenFile[] {
+  function inodeOf(stats?: { dev: number; ino: number }): string {
+    return stats ? `${stats.dev}:${stats.ino}` : "none";
+  }
+
+  function openInProc(): OpenFile[] {
     const ids = (children("/proc") ?? []).map(({ name }) => Number(name));
-    const writtenBy = (pid: number): OpenFile[] =>
-      pathsIn(`/proc/${pid}/fd`).flatMap((descriptor): OpenFile[] => {
-        const file = linkTarget(descriptor)?.replace(/ \(deleted\)$/, "") ?? "";
-        // The link's own mode says how the file was opened.
-        const isWritten = files.has(file) && Number(lstat(descriptor)?.mode) & fs.constants.S_IWUSR;
-        if (!isWritten) return [];
-        return [[file, `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`]];
-      });
+    const writtenBy = (pid: number): OpenFile[] => {
+      const writer = `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`;
+      // The link's own mode says how the file was opened.
+      const isWritten = (link: string): unknown => Number(lstat(link)?.mode) & fs.constants.S_IWUSR;
+      const keysOf = (link: string): string[] => {
+        const stats = catching(Basics.isSystemError, () => fs.statSync(link));
+        const name = linkTarget(link)?.replace(/ \(deleted\)$/, "") ?? "";
+        return stats ? [name, inodeOf(stats)] : [name];
+      };
+      const keys = pathsIn(`/proc/${pid}/fd`).filter(isWritten).flatMap(keysOf);
+      return keys.map((key) => [key, writer]);
+    };
     const others = ids.filter((pid) => pid > 0 && pid !== process.pid);
     return others.flatMap((pid) => catching(Basics.isSystemError, () => writtenBy(pid)) ?? []);
   }
 
-  /** Each line starts with a letter: p for a process, c its command, a a file's access, n its name. */
+  /**
+   * Each line starts with a letter: p for a process and c its command; then for each file, a its
+   * access, D its device, i its inode and n its name.
+   */
   function openInLsof(): OpenFile[] {
     const options = { encoding: "utf8", timeout: LIMIT.judgingMs, maxBuffer: 256 * MB } as const;
-    const { stdout, error } = childProcess.spawnSync("lsof", ["-nPw", "-Fpcan"], options);
+    const { stdout, error } = childProcess.spawnSync("lsof", ["-nPw", "-FpcaDin"], options);
     // It always lists this process, so silence is a failure.
     if (error || !stdout)
       throw new Refusal("lsof failed, so guard cannot tell which files are in use");
     const latest: Record<string, string> = {};
     return stdout.split("\n").flatMap((line): OpenFile[] => {
+      if (line[0] === "a") latest.i = "none";
       latest[line[0]] = line.slice(1);
       const isWritten = line[0] === "n" && /[wu]/.test(latest.a) && latest.p !== `${process.pid}`;
-      return isWritten ? [[latest.n, `${latest.c} (process ${latest.p})`]] : [];
+      const keys = [latest.n, inodeOf({ dev: Number(latest.D), ino: Number(latest.i) })];
+      return isWritten ? keys.map((key) => [key, `${latest.c} (process ${latest.p})`]) : [];
     });
   }
 
@@ -1304,6 +1327,12 @@ namespace Store {
     return found === hash ? undefined : DAMAGED;
   }
 
+  export function bytesOf(env: Environment, hash: string): Buffer {
+    const bytes = fs.readFileSync(objectFile(env, hash));
+    demand(Basics.sha256(bytes) === hash, DAMAGED);
+    return bytes;
+  }
+
   /** A quick test, which finds a copy that has gone or that a power cut has left empty. */
   export function seemsWhole(env: Environment, { hash, size }: Copy): boolean {
     return Files.lstat(objectFile(env, hash))?.size === size;
@@ -1419,7 +1448,7 @@ namespace Store {
 
     /** Writes down what was added, and that guard has run today. */
     settle(): void {
-      const stored = Json.readOwn<Ledger>(ledgerFile(this.env));
+      const stored = storedLedger(this.env);
       const ledger = asOfToday(stored);
       if (this.addedBytes !== 0 || ledger !== stored) {
         writeLedger(this.env, { ...ledger, bytes: ledger.bytes + this.addedBytes });
@@ -1446,6 +1475,12 @@ namespace Store {
     return folder(env, "ledger.json");
   }
 
+  /** It throws if the file cannot be read, since a new count of days would make all else seem old. */
+  function storedLedger(env: Environment): Ledger | undefined {
+    const ledger = Json.tryParse(Files.readText(ledgerFile(env)));
+    return Json.isObject(ledger) ? (ledger as unknown as Ledger) : undefined;
+  }
+
   function asOfToday(ledger?: Ledger): Ledger {
     const date = new Date().toISOString().slice(0, 10);
     if (!ledger) return { bytes: 0, day: 0, dates: [date], tidiedDay: 0 };
@@ -1454,7 +1489,7 @@ namespace Store {
   }
 
   export function readLedger(env: Environment): Ledger {
-    return asOfToday(Json.readOwn<Ledger>(ledgerFile(env)));
+    return asOfToday(storedLedger(env));
   }
 
   export function writeLedger(env: Environment, ledger: Ledger): void {
@@ -1810,7 +1845,8 @@ namespace Repositories {
 
 /**
  * Core. What guard last saw at each path of one project, kept in a file that only grows at its end.
- * Invariant 1 lives in `sightOf`: a path is absent only if guard saw that it was, at its latest look there.
+ * Invariant 1 begins in `sightOf` and `childOf`: a path is absent only if guard saw that it was, at
+ * its latest look there. Looks then records a change only where both sides are known.
  */
 namespace Trees {
   const { MB, Cache } = Basics;
@@ -2360,6 +2396,8 @@ namespace Looks {
   }
 
   export class Look {
+    /** The folders in which this look, or the one before, could not see everything. */
+    readonly blindFolders: string[] = [];
     /** What stood at each path that may have changed. */
     private readonly earlier = new Map<string, Omit<Change, "after">>();
     private readonly entered = new Set<Node>();
@@ -2408,6 +2446,7 @@ namespace Looks {
     /** Looks again at a file that changed while it was being copied. */
     again(node: Node): void {
       this.see(node, { isBlind: false });
+      if (node.seen?.kind === "folder") this.noteGap(node, "unlisted");
     }
 
     private see(node: Node, approach: Approach): void {
@@ -2480,6 +2519,7 @@ namespace Looks {
       const approach = { isBlind: isBlind || node.gap !== undefined, folderTime: stats.ctimeMs };
       const isAsListed = listingOf(node, stats) !== undefined;
       const gap = this.list(node, stats, approach, entriesLeft);
+      if (gap || approach.isBlind) this.blindFolders.push(node.path);
       if (gap) {
         this.noteGap(node, gap);
         return 0;
@@ -2771,7 +2811,7 @@ namespace Copies {
     /** Time ran out, and files are still to be copied. */
     isUnfinished = false;
     private readonly tried = new Set<FileNode>();
-    private sure = { ...ALWAYS };
+    private granted = { ...ALWAYS };
 
     constructor(
       private readonly look: Looks.Look,
@@ -2792,12 +2832,12 @@ namespace Copies {
     }
 
     copyAll(nodes: FileNode[], kind: Root["kind"]): void {
-      this.sure = { ...ALWAYS };
+      this.granted = { ...ALWAYS };
       let priority = nodes.at(0)?.seen.priority;
       for (const node of nodes) {
         // A crowd of files does not keep out all that comes after it in the list.
         if (node.seen.priority !== priority)
-          this.sure.files = Math.max(this.sure.files, HANDFUL.files);
+          this.granted.files = Math.max(this.granted.files, HANDFUL.files);
         priority = node.seen.priority;
         if (this.tried.has(node) || !this.hasTimeFor(node)) continue;
         const set = setAround(this.look.tree, node);
@@ -2807,9 +2847,10 @@ namespace Copies {
     }
 
     private hasTimeFor({ seen: { size } }: FileNode): boolean {
-      const isSure = this.sure.files > 0 && size <= this.sure.bytes;
-      if (isSure) this.sure = { files: this.sure.files - 1, bytes: this.sure.bytes - size };
-      const hasTime = isSure || size / BYTES_A_MS < this.deadline.msLeft;
+      const isGranted = this.granted.files > 0 && size <= this.granted.bytes;
+      if (isGranted)
+        this.granted = { files: this.granted.files - 1, bytes: this.granted.bytes - size };
+      const hasTime = isGranted || size / BYTES_A_MS < this.deadline.msLeft;
       this.isUnfinished ||= !hasTime;
       return hasTime;
     }
@@ -2821,8 +2862,10 @@ namespace Copies {
       const set = setAround(this.look.tree, node);
       for (const member of set) {
         const held = Trees.copyOf(member.seen);
-        const isDamaged = held && Store.faultOf(this.writer.env, held);
-        if (isDamaged) this.look.tree.amend(member, { hash: undefined });
+        // A write through a memory map may leave the stamp as it was, so the bytes decide.
+        const hash = held && Basics.catching(isSystemError, () => Files.hashOf(member.path));
+        const isUseless = held && (hash !== held.hash || Store.faultOf(this.writer.env, held));
+        if (isUseless) this.look.tree.amend(member, { hash: undefined });
       }
       return this.copySet(set, need);
     }
@@ -3255,8 +3298,8 @@ namespace Projects {
       if (isOtherName || !(isUnique || resembles(old, stored.project, project))) continue;
       const release = Files.lock(Store.lockFile(env, old), Files.tenure(1000));
       try {
-        for (const fileIn of [Trees.fileIn, Journal.fileIn]) {
-          copyWithNewPaths(fileIn(old), fileIn(folder), stored.project, project);
+        for (const file of Files.allPathsIn(old).filter((it) => !it.endsWith("/project.json"))) {
+          copyWithNewPaths(file, Files.join(folder, path.basename(file)), stored.project, project);
         }
         write(folder, { project, mark });
         Files.remove(old);
@@ -3268,7 +3311,6 @@ namespace Projects {
   }
 
   function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
-    if (!fs.statSync(source, { throwIfNoEntry: false })) return;
     const opened = (file: string): string => JSON.stringify(file).slice(0, -1);
     const text = fs.readFileSync(source, "utf8");
     const moved = text
@@ -3360,6 +3402,7 @@ namespace Checkpoints {
     /** The latest look at the whole tree met a gap, or a file that may matter and is left out. */
     hasLeftOut = false;
     private day?: number;
+    private readonly holder?: string;
 
     constructor(
       readonly policy: Policy,
@@ -3370,11 +3413,19 @@ namespace Checkpoints {
       this.env = policy.env;
       this.root = policy.project;
       this.journal = Journal.fileIn(folder);
+      this.holder = Files.linkTarget(Store.lockFile(this.env, folder));
+    }
+
+    /** A guard that stalls loses its lock, and the copies that it had made may then be swept. */
+    private demandLock(): void {
+      const holder = Files.linkTarget(Store.lockFile(this.env, this.folder));
+      demand(holder === this.holder, "this guard stalled, and another has taken over");
     }
 
     // ---- Events
 
     record(event: Journal.Event): void {
+      this.demandLock();
       this.day ??= Store.readLedger(this.env).day;
       Files.appendLine(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
     }
@@ -3416,6 +3467,7 @@ namespace Checkpoints {
 
     /** Small writes are left for the next tidying to count. */
     private writeTree(): void {
+      this.demandLock();
       const addedBytes = this.tree.write();
       if (Math.abs(addedBytes) > Basics.MB / 64) this.writer.count(addedBytes);
     }
@@ -3504,8 +3556,9 @@ namespace Checkpoints {
     }
 
     /**
-     * The one test of "is it saved?". All that the tree has at these paths gets a copy that is
-     * read back whole. Returns the paths for which that failed, or which are unknown.
+     * The one test of "is it saved?". All that the tree has at these paths, but for build output,
+     * gets a fresh copy or has its copy compared. Returns the paths for which that failed, or which
+     * are unknown.
      */
     secure(paths: string[], need: Copies.Need, deadline: Basics.Deadline): string[] {
       this.listRest(paths, deadline);
@@ -3533,7 +3586,7 @@ namespace Checkpoints {
       const { tree } = this;
       const { refs: earlierRefs, revision } = tree.state;
       const ofFiles = pass.look.changes();
-      const changes = [...ofFiles, ...compareRefs(this, ofFiles, triesUnknownRefs)];
+      const changes = [...ofFiles, ...compareRefs(this, pass.look, ofFiles, triesUnknownRefs)];
       if (changes.length > 0) {
         this.policy.assess(changes, tree, earlierRefs);
         this.record({ kind: "look", id: Basics.newId(), changes });
@@ -3648,7 +3701,12 @@ namespace Checkpoints {
   // ---- Refs
 
   /** Asks git about each repository whose refs may have moved, and returns the ones that have. */
-  function compareRefs({ env, tree }: Project, changes: Change[], triesUnknown: boolean): Change[] {
+  function compareRefs(
+    { env, tree }: Project,
+    look: Looks.Look,
+    changes: Change[],
+    triesUnknown: boolean,
+  ): Change[] {
     const earlier = tree.state.refs;
     const isTelling = ({ path: file, after }: Change): boolean =>
       locate(file)?.part === "refs" ||
@@ -3657,8 +3715,10 @@ namespace Checkpoints {
     const heads = [...tree.dirty].filter((file) => file.endsWith("/HEAD")).map(path.dirname);
     const fresh = heads.filter((it) => locate(`${it}/HEAD`)?.gitDir === it && !(it in earlier));
     const unknown = triesUnknown ? Object.keys(earlier).filter((it) => !earlier[it]) : [];
+    const places = look.blindFolders.flatMap((folder) => locate(folder) ?? []);
+    const blind = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
     const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
-    return unique([...signs.keys(), ...fresh, ...unknown]).flatMap((gitDir) => {
+    return unique([...signs.keys(), ...fresh, ...unknown, ...blind]).flatMap((gitDir) => {
       const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
       const now = isThere ? Repositories.readRefs(git, gitDir) : undefined;
       const { [gitDir]: before, ...others } = tree.state.refs;
@@ -3666,7 +3726,8 @@ namespace Checkpoints {
       const own = signs.get(gitDir) ?? [];
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
       for (const change of own) change.isToldByRefs = true;
-      return refChanges(gitDir, before, now, own);
+      const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
+      return refChanges(gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
     });
   }
 
@@ -3690,23 +3751,23 @@ namespace Checkpoints {
   ): Change[] {
     const [before, after] = [earlier, later].map((refs) => Repositories.valuesOf(gitDir, refs));
     const at = signs.reduce((latest, sign) => Math.max(latest, sign.at ?? 0), 0) || undefined;
-    const isBlind = signs.some((sign) => sign.isBlind) || undefined;
     const changes = unique([...before.keys(), ...after.keys()]).map((file) => ({
       path: file,
       before: asKnown(before.get(file)),
       after: asKnown(after.get(file)),
       at,
-      isBlind,
     }));
     // Git passes over a ref that it cannot read, so one is new only if a file of it is.
     const fresh = new Set(signs.filter((it) => it.before.kind !== "file").map((it) => it.path));
     const isPacked = signs.some((sign) => /\/(packed-refs$|reftable\/)/.test(sign.path));
-    const isSure = ({ path: file, before: earlierValue }: Change): boolean =>
+    const isEvident = ({ path: file, before: earlierValue }: Change): boolean =>
       earlierValue.kind !== "absent" ||
       isPacked ||
       file.includes(Repositories.STASH) ||
       fresh.has(path.normalize(file));
-    return changes.filter((change) => !Trees.isSame(change.before, change.after) && isSure(change));
+    return changes.filter(
+      (change) => !Trees.isSame(change.before, change.after) && isEvident(change),
+    );
   }
 
   function asKnown(value?: Repositories.RefValue): Trees.Known {
@@ -3978,7 +4039,14 @@ namespace Plans {
   export class Ties {
     private readonly dependents = new Map<string, string[][]>();
 
-    /** Where the two lists are the same, all of the steps are done or none is. */
+    /** The sets of steps of which all are done, or none. */
+    readonly joined: string[][] = [];
+
+    join(steps: string[]): void {
+      this.joined.push(steps);
+      this.add(steps, steps);
+    }
+
     add(steps: string[], needs: string[]): void {
       for (const need of needs) Basics.remember(this.dependents, need, () => []).push(steps);
     }
@@ -4003,7 +4071,7 @@ namespace Plans {
   }
 
   /** The project's tree must be up to date. */
-  export class Draft {
+  export class Builder {
     readonly steps = new Map<string, Step>();
     readonly ties = new Ties();
     readonly left = new Map<string, Reason>();
@@ -4089,10 +4157,9 @@ namespace Plans {
       }
     }
 
-    /** Those of the paths that have a step go back together, or not at all. */
-    join(files: string[]): void {
-      const planned = files.filter((file) => this.steps.has(file));
-      this.ties.add(planned, planned);
+    /** Ties together those of the paths that have a step. */
+    joinPlanned(files: string[]): void {
+      this.ties.join(files.filter((file) => this.steps.has(file)));
     }
   }
 }
@@ -4100,27 +4167,38 @@ namespace Plans {
 /** Core. The files that go back together or not at all: those of a database, and a move's two ends. */
 namespace FilePlans {
   const { databaseOf, isSame } = Trees;
-  type Draft = Plans.Draft;
+  type Builder = Plans.Builder;
   type Step = Plans.Step;
 
   /** All files of a database go back to one moment, or none does. */
-  export function keepDatabasesWhole(draft: Draft): void {
-    const sidecars = [...draft.history.editsOf.keys()].filter((it) => it !== databaseOf(it));
-    for (const set of Basics.unique(sidecars.map(databaseOf)).map(Trees.setOf)) {
-      if (!set.some((file) => draft.steps.has(file))) continue;
-      const [foreign] = draft.isNamed(set[0]) ? [] : set.flatMap((it) => draft.foreignEdits(it));
-      if (foreign) draft.withdraw(set, Plans.reasonFor(foreign));
-      else wantTogether(draft, set);
+  export function keepDatabasesWhole(plan: Builder): void {
+    const { steps, history } = plan;
+    const isSet = (set: string[]): boolean =>
+      set.slice(1).some((log) => history.editsOf.has(log) || Files.lstat(log));
+    const databases = Basics.unique([...steps.keys()].map(databaseOf));
+    for (const set of databases.map(Trees.setOf).filter(isSet)) {
+      const [foreign] = plan.isNamed(set[0]) ? [] : set.flatMap((it) => plan.foreignEdits(it));
+      if (foreign) plan.withdraw(set, Plans.reasonFor(foreign));
+      else if (hasMemberOfUnknownAge(plan, set)) plan.withdraw(set, "unknown");
+      else wantTogether(plan, set);
     }
   }
 
-  function wantTogether(draft: Draft, set: string[]): void {
-    const start = Math.min(...set.flatMap((file) => draft.editsOf.get(file)?.[0].index ?? []));
-    for (const file of set.filter((it) => !draft.steps.has(it))) {
-      const first = draft.history.editsOf.get(file)?.find(({ index }) => index >= start);
-      if (first) draft.want(file, first.change.before);
+  /** A file with no edit has been there all along, unless it may have come while guard did not look. */
+  function hasMemberOfUnknownAge(plan: Builder, set: string[]): boolean {
+    const edits = set.flatMap((file) => plan.editsOf.get(file) ?? []);
+    const isBlind = edits.some(({ change }) => change.isBlind);
+    const unedited = set.filter((file) => !plan.history.editsOf.has(file) && Files.lstat(file));
+    return unedited.some((file) => isBlind || plan.sightOf(file).kind !== "file");
+  }
+
+  function wantTogether(plan: Builder, set: string[]): void {
+    const start = Math.min(...set.flatMap((file) => plan.editsOf.get(file)?.[0].index ?? []));
+    for (const file of set.filter((it) => !plan.steps.has(it))) {
+      const first = plan.history.editsOf.get(file)?.find(({ index }) => index >= start);
+      if (first) plan.want(file, first.change.before);
     }
-    draft.join(set);
+    plan.joinPlanned(set);
   }
 
   /** A disk that gives no time of birth may give a deleted file's inode to the next new one. */
@@ -4138,12 +4216,12 @@ namespace FilePlans {
 
   /** Finds the path that a version was moved from, among those that the plan takes back. */
   export function originFinder(
-    draft: Draft,
+    plan: Builder,
   ): (file: string, version: Trees.Known) => string | undefined {
     const origins = new Map<string, string>();
-    for (const [file, edits] of draft.editsOf) {
+    for (const [file, edits] of plan.editsOf) {
       const versions = edits.map(({ change }) => change.before);
-      const present = draft.sightOf(file);
+      const present = plan.sightOf(file);
       if (versions[0].kind !== "file" || isSame(versions[0], present)) continue;
       // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
       const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
@@ -4162,14 +4240,14 @@ namespace FilePlans {
    * file than stood there, and older than the turn. Once a folder of unknown content has gone, an
    * old mtime is sign enough.
    */
-  function movedInFinder(draft: Draft): (file: string, version: Trees.Known) => boolean {
-    const { began, edits } = draft.request;
+  function movedInFinder(plan: Builder): (file: string, version: Trees.Known) => boolean {
+    const { began, edits } = plan.request;
     const hasUnknownGone = edits.some(
       ({ change: { before, after } }) =>
         before.kind === "folder" && before.hasGap && after.kind !== "folder",
     );
     return (file, version) => {
-      const first = draft.editsOf.get(file)?.[0].change.before;
+      const first = plan.editsOf.get(file)?.[0].change.before;
       if (version.kind !== "file") return false;
       if (first?.kind === "file" && Trees.mayBeOneFile(first, version)) return false;
       return Trees.isOlderThan(version, began) || (hasUnknownGone && version.mtime < began);
@@ -4177,34 +4255,34 @@ namespace FilePlans {
   }
 
   /** For each step that displaces a moved file, where that came from. One from outside stays. */
-  function findOrigins(draft: Draft): Map<string, string> {
-    const originOf = originFinder(draft);
-    const isMovedIn = movedInFinder(draft);
+  function findOrigins(plan: Builder): Map<string, string> {
+    const originOf = originFinder(plan);
+    const isMovedIn = movedInFinder(plan);
     const origins = new Map<string, string>();
-    for (const { path: file, present } of [...draft.steps.values()]) {
+    for (const { path: file, present } of [...plan.steps.values()]) {
       // What was moved here may have been rewritten since.
-      const earlier = (draft.editsOf.get(file) ?? []).map(({ change }) => change.after);
+      const earlier = (plan.editsOf.get(file) ?? []).map(({ change }) => change.after);
       const versions = present.kind === "file" ? [present, ...earlier] : [];
       const isFromElsewhere = (version: Trees.Known): boolean =>
         (originOf(file, version) ?? file) !== file;
       const moved = versions.find((it) => isFromElsewhere(it) || isMovedIn(file, it));
       if (moved && isFromElsewhere(moved)) origins.set(file, `${originOf(file, moved)}`);
-      else if (moved && !draft.isForced(file)) draft.withdraw(Trees.setOf(file), "moved in");
+      else if (moved && !plan.isForced(file)) plan.withdraw(Trees.setOf(file), "moved in");
     }
     return origins;
   }
 
   /** What was moved leaves its new place only if it gets back to its old one. */
-  export function keepMovesWhole(draft: Draft): void {
-    const origins = findOrigins(draft);
-    const unnamed = [...origins].filter(([file]) => !draft.isNamed(file));
-    const stranded = unnamed.filter(([, it]) => !draft.steps.has(it) || draft.left.has(it));
-    for (const [file, origin] of unnamed) draft.ties.add(Trees.setOf(file), [origin]);
-    for (const [file] of stranded) draft.withdraw(Trees.setOf(file), "together");
+  export function keepMovesWhole(plan: Builder): void {
+    const origins = findOrigins(plan);
+    const unnamed = [...origins].filter(([file]) => !plan.isNamed(file));
+    const stranded = unnamed.filter(([, it]) => !plan.steps.has(it) || plan.left.has(it));
+    for (const [file, origin] of unnamed) plan.ties.add(Trees.setOf(file), [origin]);
+    for (const [file] of stranded) plan.withdraw(Trees.setOf(file), "together");
     for (const [file, origin] of origins) {
-      const [step, back] = [draft.steps.get(file), draft.steps.get(origin)];
+      const [step, back] = [plan.steps.get(file), plan.steps.get(origin)];
       if (!step || !back) continue;
-      draft.join([file, origin]);
+      plan.joinPlanned([file, origin]);
       if (isUnchangedSinceMove(step, back)) back.from ??= file;
     }
   }
@@ -4221,12 +4299,12 @@ namespace GitPlans {
   const { groupBy, remember } = Basics;
   const { ABSENT } = Trees;
   const { commonDirOf, locate, refAt, refPath } = Repositories;
-  type Draft = Plans.Draft;
+  type Builder = Plans.Builder;
   type Step = Plans.Step;
   type Edit = Journal.Edit;
 
   /** Refs go back either one by one or as the files that hold them, never both ways. */
-  export function mayRestore({ asFiles, request }: Draft, file: string): boolean {
+  export function mayRestore({ asFiles, request }: Builder, file: string): boolean {
     const place = locate(file);
     if (!place || request.leavesGit) return !place;
     if (refAt(file)) return !asFiles.has(place.gitDir);
@@ -4236,36 +4314,36 @@ namespace GitPlans {
   // ---- The files of a working tree
 
   /** Where somebody else has moved HEAD since, the files that came or went with a commit stay. */
-  export function leaveCommitted(draft: Draft): void {
-    const files = [...draft.steps.keys()].filter((file) => !locate(file) && !draft.isNamed(file));
+  export function leaveCommitted(plan: Builder): void {
+    const files = [...plan.steps.keys()].filter((file) => !locate(file) && !plan.isNamed(file));
     const roots = new Map<string, string | undefined>();
     const rootOf = (file: string): string | undefined =>
       remember(roots, path.dirname(file), () => Files.gitRoot(path.dirname(file)));
     for (const [root, own] of groupBy(files, rootOf)) {
       const gitDir = root && Repositories.gitDirAt(root);
-      if (root && gitDir) leaveCommittedIn(draft, root, gitDir, own);
+      if (root && gitDir) leaveCommittedIn(plan, root, gitDir, own);
     }
   }
 
-  function leaveCommittedIn(draft: Draft, root: string, gitDir: string, files: string[]): void {
+  function leaveCommittedIn(plan: Builder, root: string, gitDir: string, files: string[]): void {
     const head = refPath(gitDir, "HEAD");
-    const later = draft.foreignEdits(head);
-    const session = draft.request.edits[0]?.by[0]?.session ?? "";
-    const editsOf = (file: string): Edit[] => draft.editsOf.get(file) ?? [];
+    const later = plan.foreignEdits(head);
+    const session = plan.request.edits[0]?.by[0]?.session ?? "";
+    const editsOf = (file: string): Edit[] => plan.editsOf.get(file) ?? [];
     for (const move of later.filter((edit) => !Journal.isWorkOf(session, edit))) {
       const isEarlier = (file: string): boolean =>
         editsOf(file).every(({ index }) => index <= move.index);
-      draft.withdraw(movedBy(draft, move, root, files.filter(isEarlier)), "committed");
+      plan.withdraw(movedBy(plan, move, root, files.filter(isEarlier)), "committed");
     }
     // Our own move of HEAD then stays too, and its files with it. What it destroyed comes back.
     const isIntact = (file: string): boolean => !editsOf(file).some(({ change }) => change.isLoss);
     for (const move of later.length ? editsOf(head) : []) {
-      draft.withdraw(movedBy(draft, move, root, files.filter(isIntact)), "head moved");
+      plan.withdraw(movedBy(plan, move, root, files.filter(isIntact)), "head moved");
     }
   }
 
   /** Those of the files that differ between the two ends of a move of HEAD. If git cannot tell, all. */
-  function movedBy({ git }: Draft, { change }: Edit, root: string, files: string[]): string[] {
+  function movedBy({ git }: Builder, { change }: Edit, root: string, files: string[]): string[] {
     const revisions = [change.before, change.after].flatMap(
       (it) => (it.kind === "ref" && it.commit) || [],
     );
@@ -4280,7 +4358,7 @@ namespace GitPlans {
 
   // ---- A repository's own folder
 
-  function stepsIn({ steps }: Draft, gitDir: string, ...parts: Repositories.Area[]): Step[] {
+  function stepsIn({ steps }: Builder, gitDir: string, ...parts: Repositories.Area[]): Step[] {
     return [...steps.values()].filter(({ path: file }) => {
       const place = locate(file);
       return place?.gitDir === gitDir && (parts.length === 0 || parts.includes(place.part));
@@ -4291,144 +4369,143 @@ namespace GitPlans {
   const isRemoval = (step: Step): boolean => step.version.kind === "absent";
 
   /** Returns the repositories that come back, or go, as a whole. */
-  export function planRepositories(draft: Draft): string[] {
-    const places = [...draft.editsOf.keys()].flatMap((file) => locate(file) ?? []);
+  export function planRepositories(plan: Builder): string[] {
+    const places = [...plan.editsOf.keys()].flatMap((file) => locate(file) ?? []);
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
-      const goes = draft.steps.get(gitDir)?.version.kind === "absent";
-      const newObjects = goes ? [] : stepsIn(draft, gitDir, "objects").filter(isRemoval);
-      for (const step of newObjects) draft.steps.delete(step.path);
-      if (!draft.asFiles.has(gitDir)) planRefs(draft, gitDir);
-      else if (!goes) planRefFiles(draft, gitDir);
-      if (draft.asFiles.has(gitDir)) keepWhole(draft, gitDir, goes);
-      if (!goes && stepsIn(draft, gitDir).length > 0) addGoneObjects(draft, gitDir);
+      const goes = plan.steps.get(gitDir)?.version.kind === "absent";
+      const newObjects = goes ? [] : stepsIn(plan, gitDir, "objects").filter(isRemoval);
+      for (const step of newObjects) plan.steps.delete(step.path);
+      if (!plan.asFiles.has(gitDir)) planRefs(plan, gitDir);
+      else if (!goes) planRefFiles(plan, gitDir);
+      if (plan.asFiles.has(gitDir)) keepWhole(plan, gitDir, goes);
+      if (!goes && stepsIn(plan, gitDir).length > 0) addGoneObjects(plan, gitDir);
     }
-    return [...draft.asFiles].filter((gitDir) => stepsIn(draft, gitDir).length > 0);
+    return [...plan.asFiles].filter((gitDir) => stepsIn(plan, gitDir).length > 0);
   }
 
   /** Half of one repository in another, or half of one left over, would be of use to nobody. */
-  function keepWhole(draft: Draft, gitDir: string, goes: boolean): void {
-    const { tree } = draft.project;
+  function keepWhole(plan: Builder, gitDir: string, goes: boolean): void {
+    const { tree } = plan.project;
     const isInside = (file: string): boolean => locate(file)?.gitDir === gitDir;
     const stays = ({ path: file, seen }: Trees.Node): boolean =>
-      isInside(file) && seen?.kind !== "absent" && !draft.steps.has(file);
-    const left = [...draft.left].filter(([file]) => isInside(file));
+      isInside(file) && seen?.kind !== "absent" && !plan.steps.has(file);
+    const left = [...plan.left].filter(([file]) => isInside(file));
     const isUsed = goes && [...tree.below(tree.find(gitDir))].some(stays);
-    const files = pathsOf(stepsIn(draft, gitDir));
-    if (goes) draft.join(files);
+    const files = pathsOf(stepsIn(plan, gitDir));
+    if (goes) plan.joinPlanned(files);
     if (!isUsed && left.length === 0) return;
-    draft.withdraw(files, "together");
-    for (const file of [...draft.left.keys()].filter(isInside)) draft.left.delete(file);
-    draft.left.set(gitDir, left.at(0)?.[1] ?? "user");
+    plan.withdraw(files, "together");
+    for (const file of [...plan.left.keys()].filter(isInside)) plan.left.delete(file);
+    plan.left.set(gitDir, left.at(0)?.[1] ?? "user");
   }
 
-  function planRefs(draft: Draft, gitDir: string): void {
+  function planRefs(plan: Builder, gitDir: string): void {
     const [head, index] = [refPath(gitDir, "HEAD"), `${gitDir}/index`];
     const branchOf = (sight?: Trees.Sight): string[] =>
       sight?.kind === "ref" && sight.label ? [refPath(commonDirOf(gitDir), sight.label)] : [];
-    const checkout = [head, ...pathsOf(stepsIn(draft, gitDir, "state"))];
+    const checkout = [head, ...pathsOf(stepsIn(plan, gitDir, "state"))];
     // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
-    if (draft.foreignEdits(head).length > 0) {
-      draft.withdraw([...checkout, ...branchOf(draft.sightOf(head))], "head moved");
-      draft.steps.delete(index);
+    if (plan.foreignEdits(head).length > 0) {
+      plan.withdraw([...checkout, ...branchOf(plan.sightOf(head))], "head moved");
+      plan.steps.delete(index);
     }
-    leaveBranchesInUse(draft, gitDir);
-    mergeIndex(draft, index);
-    draft.join([...checkout, index, ...branchOf(draft.steps.get(head)?.version)]);
-    tieToFiles(draft, gitDir, stepsIn(draft, gitDir, "refs").filter(isRemoval));
-    tieRenames(draft, gitDir);
-    rescueCommits(draft, gitDir);
+    leaveBranchesInUse(plan, gitDir);
+    plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
+    mergeIndex(plan, index);
+    tieToFiles(plan, gitDir, stepsIn(plan, gitDir, "refs").filter(isRemoval));
+    tieRenames(plan, gitDir);
+    rescueCommits(plan, gitDir);
   }
 
   /** A new ref may be an old one under another name, so it goes only if the others go back. */
-  function tieRenames(draft: Draft, gitDir: string): void {
+  function tieRenames(plan: Builder, gitDir: string): void {
     const commitOf = (sight?: Trees.Sight): string | undefined =>
       sight?.kind === "ref" ? sight.commit : undefined;
     const isDeletion = ({ change }: Edit): boolean => change.after.kind === "absent";
     const earlierOf = (file: string): string | undefined =>
-      commitOf(draft.editsOf.get(file)?.find(isDeletion)?.change.before);
-    const stranded = new Set([...draft.left.keys()].map(earlierOf));
-    const steps = stepsIn(draft, gitDir, "refs");
+      commitOf(plan.editsOf.get(file)?.find(isDeletion)?.change.before);
+    const stranded = new Set([...plan.left.keys()].map(earlierOf));
+    const steps = stepsIn(plan, gitDir, "refs");
     const removals = steps.filter(isRemoval);
     const renamed = removals.filter(({ present }) => stranded.has(commitOf(present)));
-    draft.ties.add(pathsOf(removals), pathsOf(steps.filter((step) => !isRemoval(step))));
-    draft.withdraw(pathsOf(renamed), "together");
+    plan.ties.add(pathsOf(removals), pathsOf(steps.filter((step) => !isRemoval(step))));
+    plan.withdraw(pathsOf(renamed), "together");
   }
 
   /** The files that hold a living repository's refs go back all together, and spare later staging. */
-  function planRefFiles(draft: Draft, gitDir: string): void {
-    const isAlive = draft.sightOf(`${gitDir}/HEAD`).kind === "file";
-    if (!isAlive || stepsIn(draft, gitDir, "objects").length > 0) return;
-    if (draft.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(draft, `${gitDir}/index`);
-    const steps = stepsIn(draft, gitDir, "refs", "index", "state");
+  function planRefFiles(plan: Builder, gitDir: string): void {
+    const isAlive = plan.sightOf(`${gitDir}/HEAD`).kind === "file";
+    if (!isAlive || stepsIn(plan, gitDir, "objects").length > 0) return;
+    const steps = stepsIn(plan, gitDir, "refs", "index", "state");
     const isHeadInUse = (file: string): boolean =>
-      Files.contains(gitDir, file) && file.endsWith("/HEAD") && draft.foreignEdits(file).length > 0;
-    const isInUse = [...draft.history.editsOf.keys()].some(isHeadInUse);
-    if (isInUse) draft.withdraw(pathsOf(steps), "head moved");
-    draft.join(pathsOf(steps));
-    tieToFiles(draft, gitDir, steps);
+      Files.contains(gitDir, file) && file.endsWith("/HEAD") && plan.foreignEdits(file).length > 0;
+    const isInUse = [...plan.history.editsOf.keys()].some(isHeadInUse);
+    if (isInUse) plan.withdraw(pathsOf(steps), "head moved");
+    plan.joinPlanned(pathsOf(steps));
+    if (plan.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(plan, `${gitDir}/index`);
+    tieToFiles(plan, gitDir, steps);
   }
 
   /** A branch that another worktree is on belongs to whoever works there. */
-  function leaveBranchesInUse(draft: Draft, gitDir: string): void {
-    for (const [other, refs] of Object.entries(draft.project.tree.state.refs)) {
-      const goesBack = draft.editsOf.has(refPath(other, "HEAD")) || draft.asFiles.has(other);
+  function leaveBranchesInUse(plan: Builder, gitDir: string): void {
+    for (const [other, refs] of Object.entries(plan.project.tree.state.refs)) {
+      const goesBack = plan.editsOf.has(refPath(other, "HEAD")) || plan.asFiles.has(other);
       if (commonDirOf(other) !== gitDir || goesBack) continue;
-      const now = refs ?? Repositories.readRefs(draft.git, other);
-      if (now?.branch) draft.withdraw([refPath(gitDir, now.branch)], "other session");
+      const now = refs ?? Repositories.readRefs(plan.git, other);
+      if (now?.branch) plan.withdraw([refPath(gitDir, now.branch)], "other session");
       if (!now && other !== gitDir)
-        draft.withdraw(pathsOf(stepsIn(draft, gitDir, "refs")), "unknown");
+        plan.withdraw(pathsOf(stepsIn(plan, gitDir, "refs")), "unknown");
     }
   }
 
-  function mergeIndex(draft: Draft, index: string): void {
-    const step = draft.steps.get(index);
+  function mergeIndex(plan: Builder, index: string): void {
+    const step = plan.steps.get(index);
     if (!step) return;
-    const changes = (draft.editsOf.get(index) ?? []).map((edit) => edit.change);
-    const version = Merges.index(draft.project, draft.git, changes, step.present);
-    if (version === step.present) draft.steps.delete(index);
+    const changes = (plan.editsOf.get(index) ?? []).map((edit) => edit.change);
+    const version = Merges.index(plan.project, plan.git, changes, step.present);
+    if (version === step.present) plan.steps.delete(index);
     else if (version) step.version = version;
-    else draft.leave(index, "unknown");
+    else plan.withdraw([index], "unknown");
   }
 
   /**
    * A new stash or branch may be where a file's earlier content went. It is removed only if that
    * file goes back, and no ref moves if such a file cannot be written.
    */
-  function tieToFiles(draft: Draft, gitDir: string, removedRefs: Step[]): void {
+  function tieToFiles(plan: Builder, gitDir: string, removedRefs: Step[]): void {
     // If git could not tell of its refs, any file may have.
     const wentIntoGit = ({ change: { path: file, before, isKept, commit } }: Edit): boolean =>
-      !locate(file) && (draft.asFiles.has(gitDir) ? before.kind === "file" : !!(isKept || commit));
+      !locate(file) && (plan.asFiles.has(gitDir) ? before.kind === "file" : !!(isKept || commit));
     const files = Basics.unique(
-      draft.request.edits.filter(wentIntoGit).map((edit) => edit.change.path),
+      plan.request.edits.filter(wentIntoGit).map((edit) => edit.change.path),
     );
-    const steps = stepsIn(draft, gitDir, "refs", "index", "state");
-    const planned = files.filter((file) => draft.steps.has(file));
-    draft.ties.add(pathsOf(steps), planned);
-    if (files.some((file) => draft.left.has(file)))
-      draft.withdraw(pathsOf(removedRefs), "together");
+    const steps = stepsIn(plan, gitDir, "refs", "index", "state");
+    const planned = files.filter((file) => plan.steps.has(file));
+    plan.ties.add(pathsOf(steps), planned);
+    if (files.some((file) => plan.left.has(file))) plan.withdraw(pathsOf(removedRefs), "together");
   }
 
   /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
-  function rescueCommits(draft: Draft, gitDir: string): void {
-    for (const file of draft.left.keys()) {
-      const lost = draft.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
+  function rescueCommits(plan: Builder, gitDir: string): void {
+    for (const file of plan.left.keys()) {
+      const lost = plan.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
       const ref = refAt(file);
       if (lost?.kind !== "ref" || ref?.gitDir !== gitDir) continue;
       const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
-      const beside = refPath(commonDirOf(gitDir), `${name}-restored-${draft.request.id}`);
+      const beside = refPath(commonDirOf(gitDir), `${name}-restored-${plan.request.id}`);
       const version: Trees.Known = { kind: "ref", commit: lost.commit };
-      draft.steps.set(beside, { path: beside, present: ABSENT, version });
+      plan.steps.set(beside, { path: beside, present: ABSENT, version });
     }
   }
 
   /** What goes back may need objects that `git gc` has pruned since. One too many does no harm. */
-  function addGoneObjects(draft: Draft, gitDir: string): void {
-    for (const { change, index } of draft.history.edits) {
+  function addGoneObjects(plan: Builder, gitDir: string): void {
+    for (const { change, index } of plan.history.edits) {
       const { path: file, before: version } = change;
-      const place = index > draft.since && version.kind === "file" ? locate(file) : undefined;
+      const place = index > plan.since && version.kind === "file" ? locate(file) : undefined;
       const isObject = place?.part === "objects" && place.gitDir === commonDirOf(gitDir);
-      if (!isObject || draft.steps.has(file) || draft.sightOf(file).kind !== "absent") continue;
-      draft.steps.set(file, { path: file, present: ABSENT, version, isOptional: true });
+      if (!isObject || plan.steps.has(file) || plan.sightOf(file).kind !== "absent") continue;
+      plan.steps.set(file, { path: file, present: ABSENT, version, isOptional: true });
     }
   }
 }
@@ -4437,73 +4514,73 @@ namespace GitPlans {
 namespace Planner {
   const { databaseOf, isSame } = Trees;
   const { locate, refAt } = Repositories;
-  type Draft = Plans.Draft;
+  type Builder = Plans.Builder;
   type Edit = Journal.Edit;
   type Change = Looks.Change;
 
-  function chosenPaths(draft: Draft): string[] {
-    const { paths } = draft.request;
+  function chosenPaths(plan: Builder): string[] {
+    const { paths } = plan.request;
     const isChosen = (file: string): boolean =>
-      paths.length === 0 || paths.some((it) => Files.contains(it, file)) || draft.isNamed(file);
-    return [...draft.editsOf.keys()].filter((it) => isChosen(it) && GitPlans.mayRestore(draft, it));
+      paths.length === 0 || paths.some((it) => Files.contains(it, file)) || plan.isNamed(file);
+    return [...plan.editsOf.keys()].filter((it) => isChosen(it) && GitPlans.mayRestore(plan, it));
   }
 
-  function finish(draft: Draft): Plans.Plan {
-    GitPlans.leaveCommitted(draft);
-    FilePlans.keepDatabasesWhole(draft);
-    FilePlans.keepMovesWhole(draft);
-    const repositories = GitPlans.planRepositories(draft);
-    const { request, steps, ties, left, created } = draft;
+  function finish(plan: Builder): Plans.Plan {
+    GitPlans.leaveCommitted(plan);
+    FilePlans.keepDatabasesWhole(plan);
+    FilePlans.keepMovesWhole(plan);
+    const repositories = GitPlans.planRepositories(plan);
+    const { request, steps, ties, left, created } = plan;
     return { id: request.id, steps: [...steps.values()], ties, left, created, repositories };
   }
 
   /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
-  export function rewind(draft: Draft): Plans.Plan {
-    for (const file of chosenPaths(draft)) {
-      const standing = draft.history.standing(file, draft.since);
-      const oldest = standing.findLastIndex((edit) => draft.isOurs(edit));
-      rewindPath(draft, file, standing.slice(0, oldest + 1));
+  export function rewind(plan: Builder): Plans.Plan {
+    for (const file of chosenPaths(plan)) {
+      const standing = plan.history.standing(file, plan.since);
+      const oldest = standing.findLastIndex((edit) => plan.isOurs(edit));
+      rewindPath(plan, file, standing.slice(0, oldest + 1));
     }
-    return finish(draft);
+    return finish(plan);
   }
 
-  function rewindPath(draft: Draft, file: string, newestFirst: Edit[]): void {
-    const isEnd = (edit: Edit): boolean => draft.isForeign(edit) && !draft.isForced(file);
+  function rewindPath(plan: Builder, file: string, newestFirst: Edit[]): void {
+    const isEnd = (edit: Edit): boolean => plan.isForeign(edit) && !plan.isForced(file);
     const { before: onTop, rest } = Basics.splitAt(newestFirst, isEnd);
-    const oldest = onTop.findLast((edit) => draft.isOurs(edit))?.change;
-    if (rest.length > 0) draft.leave(file, oldest ? "partly" : Plans.reasonFor(rest[0]));
-    if (oldest) draft.want(file, oldest.before, oldest.commit);
+    const oldest = onTop.findLast((edit) => plan.isOurs(edit))?.change;
+    if (rest.length > 0) plan.leave(file, oldest ? "partly" : Plans.reasonFor(rest[0]));
+    if (oldest) plan.want(file, oldest.before, oldest.commit);
   }
 
   /**
    * Puts back what the edits destroyed or changed. What they created stays, unless `isExact`, or
    * they moved HEAD or a merge, whose files then have no place.
    */
-  export function undo(draft: Draft, isExact: boolean): Plans.Plan {
-    const chosen = new Set(chosenPaths(draft));
-    const changes = Journal.netChanges(draft.request.edits).filter((it) => chosen.has(it.path));
+  export function undo(plan: Builder, isExact: boolean): Plans.Plan {
+    const chosen = new Set(chosenPaths(plan));
+    const changes = Journal.netChanges(plan.request.edits).filter((it) => chosen.has(it.path));
     const movesHead = ({ path: file }: Change): boolean =>
       refAt(file)?.name === "HEAD" || locate(file)?.part === "state";
-    const goes = isExact || changes.some(movesHead) ? () => true : belongsToOthers(draft, changes);
+    const goes = isExact || changes.some(movesHead) ? () => true : belongsToOthers(plan, changes);
     for (const change of changes) {
       const { path: file, before, after } = change;
-      if (before.kind !== "absent" || goes(change)) undoPath(draft, change);
-      else if (after.kind !== "folder" && !locate(file)) draft.created.push(file);
+      if (before.kind !== "absent" || goes(change)) undoPath(plan, change);
+      else if (after.kind !== "folder" && !locate(file)) plan.created.push(file);
     }
     // A new folder goes with the files that were moved into it.
-    const above = new Set([...draft.steps.keys()].flatMap(Files.foldersAbove));
+    const above = new Set([...plan.steps.keys()].flatMap(Files.foldersAbove));
     for (const { path: file, before } of changes) {
-      if (before.kind === "absent" && above.has(file)) draft.want(file, before);
+      if (before.kind === "absent" && above.has(file)) plan.want(file, before);
     }
-    return finish(draft);
+    return finish(plan);
   }
 
   /** Finds whether something new is part of another change, and so goes back with that. */
-  function belongsToOthers(draft: Draft, changes: Change[]): (change: Change) => boolean {
+  function belongsToOthers(plan: Builder, changes: Change[]): (change: Change) => boolean {
     const pathsWhere = (kinds: string[]): Set<string> =>
       new Set(changes.filter(({ before }) => kinds.includes(before.kind)).map((it) => it.path));
     const [replaced, fresh] = [pathsWhere(["file", "link"]), pathsWhere(["absent"])];
-    const originOf = FilePlans.originFinder(draft);
+    const originOf = FilePlans.originFinder(plan);
     return ({ path: file, after }) => {
       const place = locate(file);
       const isInTheWay = Files.findUp(file, (above) => replaced.has(above)) !== undefined;
@@ -4511,54 +4588,58 @@ namespace Planner {
       const isOfOldDatabase = file !== database && !fresh.has(database) && !!Files.lstat(database);
       const isInOldRepository = place !== undefined && !fresh.has(place.gitDir);
       const isOfWhole =
-        isInOldRepository && (place.part === "index" || draft.asFiles.has(place.gitDir));
+        isInOldRepository && (place.part === "index" || plan.asFiles.has(place.gitDir));
       return isInTheWay || isOfOldDatabase || isOfWhole || originOf(file, after) !== undefined;
     };
   }
 
   /** Each of our edits is taken out in turn, the newest first. What others did in between stays. */
-  function undoPath(draft: Draft, { path: file, before, commit }: Change): void {
-    let version = draft.sightOf(file);
-    if (draft.isForced(file) || version.kind === "unknown" || isSame(before, version)) {
-      draft.want(file, before, commit);
+  function undoPath(plan: Builder, { path: file, before, commit }: Change): void {
+    let version = plan.sightOf(file);
+    if (plan.isForced(file) || version.kind === "unknown" || isSame(before, version)) {
+      plan.want(file, before, commit);
       return;
     }
-    for (const { change } of (draft.editsOf.get(file) ?? []).toReversed()) {
+    for (const { change } of (plan.editsOf.get(file) ?? []).toReversed()) {
       // After a kill, the journal may hold one change twice.
       if (isSame(change.before, version)) continue;
       const earlier: Trees.Known | undefined = isSame(change.after, version)
         ? change.before
-        : Merges.text(draft.project, draft.git, change, version);
+        : Merges.text(plan.project, plan.git, change, version);
       if (!earlier) {
-        draft.leave(file, "conflict");
+        plan.leave(file, "conflict");
         return;
       }
       version = earlier;
     }
-    draft.want(file, version, commit);
+    plan.want(file, version, commit);
   }
 }
 
 /**
  * Core. The only code that changes a project, by small mutations that each have a reverse.
- * Invariant 3 lives here. What is displaced is first renamed to a slot in a scratch folder, and
- * only `discard` deletes a slot, after it has found the same bytes in the store.
+ * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder, and only `discard`
+ * deletes a slot, once it has found the same bytes in the store.
  */
 namespace Mutations {
-  const { isExpected, problemOf } = Basics;
+  const { problemOf } = Basics;
   const { lstat, native } = Files;
   type Environment = Basics.Environment;
   type Known = Trees.Known;
+  type FileVersion = Trees.FileVersion;
 
-  /** Each fails, and changes nothing, unless it finds what it expects. */
+  /**
+   * Each first checks that it finds what it expects. So the reverse of one that never happened
+   * changes nothing, and a rollback need not know how far a restore got.
+   */
   export type Mutation = { path: string } & (
     | Transfer
     /** With no mode, a new folder gets the usual one. */
     | { kind: "mkdir" | "rmdir"; mode?: number }
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
-    /** A file with other names is written in place, so that it keeps them. */
-    | { kind: "write"; from: Store.Copy; to: Store.Copy }
+    /** A file with other names gets no slot. It is written in place, so that it keeps them. */
+    | { kind: "write"; from: FileVersion; to: FileVersion }
     | { kind: "ref"; from: Known; to: Known }
   );
 
@@ -4567,9 +4648,11 @@ namespace Mutations {
     kind: "out" | "in";
     slot: string;
     version: Known;
-    /** It may stay at its path as well, until the next version comes in over it in one step. */
+    /** It stays at its path as well, until the next version comes in `over` it in one step. */
     lingers?: boolean;
     over?: Known;
+    /** It is to come in at another path. */
+    isMoved?: boolean;
   }
 
   function reverseOf(mutation: Mutation): Mutation {
@@ -4600,7 +4683,7 @@ namespace Mutations {
     if (mutation.kind === "mkdir") makeFolder(file, mutation.mode);
     if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
     if (mutation.kind === "respell") respell(mutation.from, file);
-    if (mutation.kind === "chmod") setMode(file, mutation.to);
+    if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
     if (mutation.kind === "write") writeInPlace(env, file, mutation.from, mutation.to);
     if (mutation.kind === "ref") moveRef(env, file, mutation.from, mutation.to);
   }
@@ -4619,15 +4702,29 @@ namespace Mutations {
     if (!isLinked) fs.renameSync(native(file), native(slot));
   }
 
-  function moveIn(file: string, { slot, over }: Transfer): void {
+  function moveIn(file: string, { slot, version, over }: Transfer): void {
     const stats = fs.lstatSync(native(file), { throwIfNoEntry: false });
     demand(!stats || stands(file, over), "something is in its way");
+    if (version.kind === "file") setMode(slot, version.mode);
     fs.renameSync(native(slot), native(file));
+  }
+
+  export function modeOf(file: string): number {
+    return fs.lstatSync(native(file)).mode & 0o7777;
+  }
+
+  function setMode(file: string, mode: number): void {
+    if (modeOf(file) !== mode) fs.chmodSync(native(file), mode);
   }
 
   function makeFolder(folder: string, mode?: number): void {
     fs.mkdirSync(native(folder));
     if (mode !== undefined) setMode(folder, mode);
+  }
+
+  function chmodFolder(folder: string, from: number, to: number): void {
+    demand(lstat(folder)?.isDirectory() && modeOf(folder) === from, CHANGED);
+    setMode(folder, to);
   }
 
   /** On a disk that ignores case, both names mean one folder. */
@@ -4636,27 +4733,20 @@ namespace Mutations {
     fs.renameSync(native(from), native(to));
   }
 
-  function setMode(file: string, mode: number): void {
-    demand(Files.isReal(file), CHANGED);
-    fs.chmodSync(native(file), mode);
-  }
-
-  /** What takes new room is written first, so that a full disk leaves the file as it was. */
-  function writeInPlace(env: Environment, file: string, from: Store.Copy, to: Store.Copy): void {
-    const bytes = fs.readFileSync(Store.objectFile(env, to.hash));
-    demand(Basics.sha256(bytes) === to.hash, Store.DAMAGED);
-    const hash = lstat(file)?.isFile() && Files.hashOf(file);
-    // It may just have been written under another of its names.
-    if (hash === to.hash) return;
-    demand(hash === from.hash, CHANGED);
-    try {
-      fs.appendFileSync(native(file), bytes.subarray(from.size));
-    } catch (error) {
-      fs.truncateSync(native(file), from.size);
-      throw error;
+  /** A write that was cut short leaves a mixture of the two versions, which is no new content. */
+  function writeInPlace(env: Environment, file: string, from: FileVersion, to: FileVersion): void {
+    const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(env, `${hash}`));
+    demand(lstat(file)?.ino === from.inode, CHANGED);
+    const found = fs.readFileSync(native(file));
+    const isMixture = (): boolean =>
+      found.length >= Math.min(old.length, wanted.length) &&
+      found.every((byte, at) => byte === old[at] || byte === wanted[at]);
+    demand(found.equals(old) || isMixture(), CHANGED);
+    if (!found.equals(wanted)) {
+      fs.writeFileSync(native(file), wanted, { flag: "r+" });
+      fs.truncateSync(native(file), wanted.length);
     }
-    fs.writeFileSync(native(file), bytes.subarray(0, from.size), { flag: "r+" });
-    fs.truncateSync(native(file), to.size);
+    setMode(file, to.mode);
   }
 
   function moveRef(env: Environment, file: string, ...sides: [Known, Known]): void {
@@ -4669,146 +4759,151 @@ namespace Mutations {
     demand(Repositories.moveRef(git, file, from, to), "git refused");
   }
 
+  /** Whether a mutation has failed only because it did not find what it expects. */
+  function isMismatch(error: unknown): boolean {
+    const isOfPath = Basics.hasCode("ENOENT", "EEXIST", "ENOTEMPTY", "ENOTDIR");
+    return error instanceof Basics.Refusal || isOfPath(error);
+  }
+
   // ---- All or nothing
 
   /** Why each of these paths could not be changed. */
   export type Failures = Map<string, string>;
 
-  /** Returns whether it worked. */
-  export function attempt(failures: Failures, file: string, work: () => void): boolean {
+  export function attempt(failures: Failures, file: string, work: () => void): void {
     const cause = problemOf(work);
     const isFull = /^(ENOSPC|EDQUOT)/.test(cause ?? "");
     if (cause) failures.set(file, isFull ? "the disk is full. Make room, and try again" : cause);
-    return cause === undefined;
   }
 
-  interface Progress {
+  /** What the next guard must know, should this one be killed. */
+  export interface Announcement {
     id: string;
-    mutations: Mutation[];
-  }
-
-  const DONE = ".";
-  const FAILED = "!";
-
-  function transfersAmong(mutations: Mutation[]): (Mutation & Transfer)[] {
-    return mutations.flatMap((it) => ("slot" in it ? it : []));
-  }
-
-  /** The first halves of moves. */
-  function departuresAmong(mutations: Mutation[]): Mutation[] {
-    const transfers = transfersAmong(mutations);
-    const awaited = new Set(transfers.filter(({ kind }) => kind === "in").map(({ slot }) => slot));
-    return transfers.filter(({ kind, slot }) => kind === "out" && awaited.has(slot));
-  }
-
-  /** Whether each file at these paths is one that the mutations move, and nobody writes to it. */
-  function isUndisturbed(mutations: Mutation[]): boolean {
-    const byPath = Basics.groupBy(transfersAmong(mutations), (it) => Files.folded(it.path));
-    const files = mutations.map((it) => it.path).filter((file) => lstat(file)?.isFile());
-    const isExpectedAt = (file: string): boolean =>
-      byPath.get(Files.folded(file))?.some(({ version }) => stands(file, version)) ?? true;
-    return files.every(isExpectedAt) && Files.writersOf(new Set(files)).size === 0;
+    scratchFolders: string[];
+    joined: string[][];
   }
 
   /**
-   * While a restore runs, two files in its project's folder of the store let the next guard finish
-   * it. One lists its scratch folders. The other has its mutations on the first line, and on the
-   * second a mark for each that was tried.
+   * One try at a restore. Its announcement, and a log of each phase before that begins, lie in the
+   * project's folder of the store. It counts once `end` has removed the log.
    */
   export class Transaction {
-    private readonly scratchList: string;
-    private readonly progress: string;
+    private readonly announcement: string;
+    private readonly log: string;
 
     constructor(
       private readonly env: Environment,
       project: string,
     ) {
-      this.scratchList = `${Store.projectFolder(env, project)}/scratch.json`;
-      this.progress = `${Store.projectFolder(env, project)}/mutations`;
+      this.announcement = `${Store.projectFolder(env, project)}/restoring.json`;
+      this.log = `${Store.projectFolder(env, project)}/restoring.jsonl`;
     }
 
-    get isCutShort(): boolean {
-      return fs.existsSync(this.progress);
+    announce(announcement: Announcement): void {
+      Files.writeWhole(this.announcement, JSON.stringify(announcement));
+      Files.flush(this.announcement);
     }
 
-    announce(scratchFolders: string[]): void {
-      Files.writeWhole(this.scratchList, JSON.stringify({ scratchFolders }));
+    private read(): Announcement | undefined {
+      const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
+      return Json.tryParse(text) as Announcement | undefined;
     }
 
     /** Performs all of the mutations, or none. A phase runs to its end, to find all its failures. */
-    run(id: string, phases: Mutation[][]): Failures {
+    run(phases: Mutation[][]): Failures {
       const failures: Failures = new Map();
-      const done: Mutation[] = [];
-      Files.writeWhole(this.progress, `${JSON.stringify({ id, mutations: phases.flat() })}\n`);
-      Files.flush(this.progress);
-      for (const phase of phases) {
-        for (const mutation of phase) {
-          if (attempt(failures, mutation.path, () => perform(this.env, mutation))) {
-            done.push(mutation);
-          }
-          const mark = failures.size > 0 ? FAILED : DONE;
-          attempt(failures, mutation.path, () => fs.appendFileSync(this.progress, mark));
-        }
-        if (failures.size > 0) break;
-      }
-      for (const mutation of failures.size > 0 ? done.reverse() : []) {
-        const problem = problemOf(() => perform(this.env, reverseOf(mutation)));
-        demand(!problem, `stopped half-way, at ${mutation.path}: ${problem}. Run it again`);
+      for (const phase of phases.filter((it) => it.length > 0)) {
+        attempt(failures, "/", () => {
+          Files.appendLine(this.log, JSON.stringify({ phase }));
+          Files.flush(this.log);
+          for (const it of phase) attempt(failures, it.path, () => perform(this.env, it));
+        });
+        if (failures.size === 0) continue;
+        this.rollBack(this.logged());
+        break;
       }
       return failures;
     }
 
+    private logged(): Mutation[] {
+      return Journal.allLines<{ phase: Mutation[] }>(this.log).flatMap(({ phase }) => phase);
+    }
+
+    /** If the disk fails here too, it throws. The log then stays, and the next guard tries again. */
+    private rollBack(mutations: Mutation[]): void {
+      const reverse = (it: Mutation): unknown =>
+        Basics.catching(isMismatch, () => perform(this.env, reverseOf(it)));
+      const fault = mutations
+        .toReversed()
+        .map((it) => problemOf(() => reverse(it)))
+        .find(Basics.isDefined);
+      demand(!fault, `a restore is half done, until the disk lets guard take it back: ${fault}`);
+    }
+
     /**
-     * Goes on from where a kill has stopped it, unless something had failed or others have been at
-     * its files since. A moved file that does not arrive returns. Returns the restore's id.
+     * Takes back a restore that was killed, and returns its id. A file that another program has
+     * been at since stays as it is, with those that are joined to it.
      */
-    resume(): string | undefined {
-      const text = Files.readText(this.progress, Number.POSITIVE_INFINITY);
-      const [first, marks = ""] = text?.split("\n") ?? [];
-      const { id, mutations = [] } = (Json.tryParse(first) ?? {}) as Partial<Progress>;
-      const performAll = (some: Mutation[]): string | undefined =>
-        problemOf(() => {
-          for (const mutation of some) perform(this.env, mutation);
-        });
-      if (!marks.includes(FAILED) && Basics.catching(isExpected, () => isUndisturbed(mutations))) {
-        // The kill may have come between a mutation and its mark.
-        performAll(mutations.slice(marks.length, marks.length + 1));
-        performAll(mutations.slice(marks.length + 1));
-      }
-      for (const departure of departuresAmong(mutations)) performAll([reverseOf(departure)]);
+    recover(): string | undefined {
+      if (!fs.existsSync(this.log)) return undefined;
+      const { id, joined = [] } = this.read() ?? {};
+      const mutations = this.logged();
+      const ties = new Plans.Ties();
+      for (const steps of joined) ties.join(steps);
+      const disturbed = disturbedAmong(mutations);
+      const staying = new Set([...disturbed, ...ties.fallWith(disturbed).keys()]);
+      // A moved file that has not arrived returns in any case, and so do the folders.
+      const stays = (it: Mutation): boolean =>
+        staying.has(it.path) && it.kind !== "rmdir" && !(it.kind === "out" && it.isMoved);
+      this.rollBack(mutations.filter((it) => !stays(it)));
       return id;
     }
 
-    /** Clears the scratch folders. Returns the slots that stay, since the store lacks their bytes. */
+    /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
     end(): string[] {
-      if (!fs.existsSync(this.scratchList)) return [];
-      Files.remove(this.progress);
-      const folders = Json.readOwn<{ scratchFolders: string[] }>(this.scratchList)?.scratchFolders;
-      for (const folder of folders ?? []) {
-        for (const slot of Files.allPathsIn(folder)) problemOf(() => discard(this.env, slot));
-        problemOf(() => fs.rmdirSync(native(folder)));
-      }
-      Files.remove(this.scratchList);
-      return (folders ?? []).flatMap(Files.pathsIn);
+      if (!fs.existsSync(this.announcement)) return [];
+      Files.remove(this.log);
+      const folders = this.read()?.scratchFolders ?? [];
+      const slots = folders.flatMap(Files.pathsIn);
+      const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(slots));
+      for (const slot of slots)
+        problemOf(() => discard(this.env, slot, writers?.has(slot) ?? true));
+      for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
+      Files.remove(this.announcement);
+      return folders.flatMap(Files.pathsIn);
     }
+  }
+
+  /** The paths that hold a file which these mutations do not know, or that a process writes to. */
+  function disturbedAmong(mutations: Mutation[]): string[] {
+    const transfers = mutations.flatMap((it) => ("slot" in it ? it : []));
+    const byName = Basics.groupBy(transfers, (it) => Files.folded(it.path));
+    const files = Basics.unique(transfers.map((it) => it.path));
+    const isForeign = (file: string): unknown =>
+      lstat(file)?.isFile() &&
+      !byName.get(Files.folded(file))?.some(({ version }) => stands(file, version));
+    const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(files));
+    return files.filter((file) => isForeign(file) || writers?.has(file));
   }
 
   /** How the name of a slot ends that guard has filled from its store. */
   export const DRAFT = ".draft";
 
-  /** The journal has a link's target. */
-  function discard(env: Environment, slot: string): void {
+  /** Deletes a slot if that loses nothing. The journal has a link's target. */
+  function discard(env: Environment, slot: string, mayBeInUse: boolean): void {
     const stats = fs.lstatSync(native(slot));
     const isSaved = (): boolean =>
-      stats.isFile() && !Store.faultOf(env, { hash: Files.hashOf(slot), size: stats.size });
-    if (slot.endsWith(DRAFT) || stats.isSymbolicLink() || isSaved()) fs.unlinkSync(native(slot));
+      slot.endsWith(DRAFT) ||
+      (stats.isFile() && !Store.faultOf(env, { hash: Files.hashOf(slot), size: stats.size }));
+    const isOnlyAName = stats.isSymbolicLink() || (stats.isFile() && stats.nlink > 1);
+    if (isOnlyAName || (!mayBeInUse && isSaved())) fs.unlinkSync(native(slot));
   }
 }
 
 /** Core. Turns steps into mutations, and writes the drafts that are to come in. */
 namespace Staging {
   const { lstat, native } = Files;
-  const { CHANGED } = Mutations;
+  const { CHANGED, modeOf } = Mutations;
   type Mutation = Mutations.Mutation;
   type Step = Plans.Step;
 
@@ -4817,7 +4912,6 @@ namespace Staging {
     readonly failures: Mutations.Failures = new Map();
     private readonly out: Mutation[] = [];
     private readonly in: Mutation[] = [];
-    private readonly modes: Mutation[] = [];
     /** In the order of their paths, so that a folder or a database comes before what needs it. */
     private readonly files: Step[];
     private readonly slots = new Map<string, string>();
@@ -4861,7 +4955,7 @@ namespace Staging {
         { kind: "ref", path: file, from: present, to: version },
       ]);
       const leaving = this.out.toReversed();
-      return [opening, leaving, removing, making, this.in, [...this.modes, ...closing], ...refs];
+      return [opening, leaving, removing, making, this.in, closing, ...refs];
     }
 
     private slotOf(file: string): string {
@@ -4872,10 +4966,11 @@ namespace Staging {
 
     private stage(step: Step): void {
       const { path: file, present, version } = step;
-      const [from, to] = [Trees.copyOf(present), Trees.copyOf(version)];
-      if (from && to && this.keepsOtherNames(step)) {
-        this.in.push({ kind: "write", path: file, from, to });
-        this.stageMode(step, file);
+      // A write through a memory map may leave the stamp as it was, so the bytes decide.
+      const needsCopy = present.kind === "file" && !this.sources.has(file);
+      demand(!needsCopy || (lstat(file)?.isFile() && Files.hashOf(file) === present.hash), CHANGED);
+      if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
+        this.in.push({ kind: "write", path: file, from: present, to: version });
         return;
       }
       const isLeaving = present.kind === "file" || present.kind === "link";
@@ -4884,35 +4979,16 @@ namespace Staging {
       const slot = step.from ? this.slotOf(step.from) : this.draft(file, version);
       const arriving = step.from ? version : asFound(slot, version);
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
-      if (step.from) this.stageMode(step, step.from);
     }
 
-    /** It has had other names all along. */
-    private keepsOtherNames({ path: file, version, from }: Step): boolean {
-      if (version.kind !== "file" || !version.isShared) return false;
-      const { ino, nlink = 0 } = lstat(file) ?? {};
-      return ino === version.inode && nlink > 1 && !from && !this.sources.has(file);
-    }
-
-    private stageMode({ path: file, version }: Step, standsAt: string): void {
-      if (version.kind === "file") this.modes.push(...chmod(file, modeOf(standsAt), version.mode));
-    }
-
-    /** Returns what leaves, if it lingers. */
+    /** Returns what leaves, if it lingers. A database's log must not. */
     private stageLeaving({ path: file, present, version }: Step): Trees.Known | undefined {
-      const isMovedBack = this.sources.has(file);
-      const leaving = isMovedBack ? present : asFound(file, present);
-      // A write through a memory map may leave the stamp as it was, so the bytes decide.
-      const needsCopy = present.kind === "file" && !isMovedBack;
-      demand(!needsCopy || (lstat(file)?.isFile() && Files.hashOf(file) === present.hash), CHANGED);
-      const lingers = needsCopy && version.kind === "file" && Trees.databaseOf(file) === file;
-      this.out.push({
-        kind: "out",
-        path: file,
-        slot: this.slotOf(file),
-        version: leaving,
-        lingers,
-      });
+      const isMoved = this.sources.has(file);
+      const leaving = isMoved ? present : asFound(file, present);
+      const isReplaced = present.kind === "file" && version.kind === "file" && !isMoved;
+      const lingers = isReplaced && Trees.databaseOf(file) === file;
+      const slot = this.slotOf(file);
+      this.out.push({ kind: "out", path: file, slot, version: leaving, lingers, isMoved });
       return lingers ? leaving : undefined;
     }
 
@@ -4936,6 +5012,12 @@ namespace Staging {
     }
   }
 
+  /** Whether the file that stands there has had other names all along. */
+  function keepsOtherNames({ path: file, from }: Step, version: Trees.FileVersion): boolean {
+    const { ino, nlink = 0 } = lstat(file) ?? {};
+    return version.isShared === true && ino === version.inode && nlink > 1 && !from;
+  }
+
   export function inOrder(steps: Step[]): Step[] {
     return steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
   }
@@ -4952,10 +5034,6 @@ namespace Staging {
   /** A file's version with the stat data that it has now. */
   function asFound(file: string, version: Trees.Known): Trees.Known {
     return version.kind === "file" ? Trees.fileVersionOf(fs.lstatSync(native(file))) : version;
-  }
-
-  function modeOf(file: string): number {
-    return (lstat(file)?.mode ?? 0) & 0o7777;
   }
 
   function twinKey(version: Trees.FileVersion): string {
@@ -5068,6 +5146,7 @@ namespace Restore {
       const fault = faultOf(project, step);
       if (fault && !failures.has(step.path)) failures.set(step.path, fault);
     }
+    keepExactVersions(steps, checked);
     const possible = possibleOf(steps, checked);
     for (const step of steps) if (step.isOptional) failures.delete(step.path);
     const presentOf = (step: Step): Known => savedVersion(project, step);
@@ -5076,8 +5155,7 @@ namespace Restore {
   }
 
   function noteWriters(steps: Step[], failures: Failures): void {
-    const files = steps.filter(({ present }) => present.kind === "file").map((step) => step.path);
-    for (const [file, writer] of Files.writersOf(new Set(files))) {
+    for (const [file, writer] of Files.writersOf(steps.map((step) => step.path))) {
       failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
     }
   }
@@ -5101,6 +5179,15 @@ namespace Restore {
     const isTooNew = ({ path: file, version }: Step): boolean =>
       aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
     return result.map((step) => (isTooNew(step) ? { ...step, version: Trees.ABSENT } : step));
+  }
+
+  /** A stash or a branch may have the very version of which guard has only an older copy. */
+  function keepExactVersions(steps: Step[], { ties, aged, failures }: Checked): void {
+    const needs = ties.fallWith(aged.keys());
+    for (const { path: file, version } of steps) {
+      const isRemovedRef = refAt(file) && version.kind === "absent";
+      if (isRemovedRef && needs.has(file)) failures.set(file, `it may hold ${needs.get(file)}`);
+    }
   }
 
   /** Beyond what checkpoints hold, a restore saves only so much. The smallest files come first. */
@@ -5188,7 +5275,7 @@ namespace Restore {
       const obstacle = isPut && obstacleAt(file, version.kind === "folder");
       if (!obstacle) return step;
       const beside = `${obstacle}.restored-${id}${file.slice(obstacle.length)}`;
-      ties.add([file, beside], [file, beside]);
+      ties.join([file, beside]);
       return { ...step, path: beside, present: Trees.ABSENT };
     });
   }
@@ -5232,12 +5319,13 @@ namespace Restore {
   function performPossible(project: Project, plan: Checked, steps: Step[]): Step[] {
     const transaction = new Mutations.Transaction(project.env, project.root);
     const stage = new Staging.Stage(project, plan.id, steps);
-    transaction.announce(stage.scratchFolders);
+    const { scratchFolders } = stage;
+    transaction.announce({ id: plan.id, scratchFolders, joined: plan.ties.joined });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
-    const failed = stage.failures.size > 0 ? stage.failures : transaction.run(plan.id, phases);
+    const failed = stage.failures.size > 0 ? stage.failures : transaction.run(phases);
     for (const slot of transaction.end()) {
-      plan.failures.set(slot, "guard had no copy of this displaced file, so it stays here");
+      plan.failures.set(slot, "this displaced file is in use or has no copy, so it stays here");
     }
     if (failed.size === 0) return steps;
     for (const { path: file } of steps) {
@@ -5247,14 +5335,12 @@ namespace Restore {
     return performPossible(project, plan, possibleOf(steps, plan));
   }
 
-  /** Finishes a restore that a kill has cut short, before a look can see half of it. */
-  export function resume(project: Project): void {
+  /** Takes back a restore that was killed, before a look can see half of it. */
+  export function recover(project: Project): void {
     const transaction = new Mutations.Transaction(project.env, project.root);
-    const id = transaction.resume();
+    const id = transaction.recover();
     transaction.end();
-    if (id === undefined) return;
-    project.checkpoint("after", new Deadline(LIMIT.checkpointMs));
-    project.close(id, {});
+    if (id !== undefined) project.close(id, {});
   }
 
   /** Where else to look, so that these paths are seen. */
@@ -5295,7 +5381,7 @@ namespace Upkeep {
     work: (project: Checkpoints.Project) => T,
   ): T {
     const { project, result } = Checkpoints.open(policy, access, (it) => {
-      Restore.resume(it);
+      Restore.recover(it);
       return { project: it, result: work(it) };
     });
     Basics.problemOf(() => tidySoon(project));
@@ -27068,7 +27154,7 @@ namespace Restoring {
   /** What to take back in one project. */
   export interface Order {
     request: Omit<Plans.Request, "id">;
-    plan(draft: Plans.Draft): Plans.Plan;
+    plan(builder: Plans.Builder): Plans.Plan;
     /** The calls that it takes back in full. */
     operations: Journal.Operation[];
     /** Changes that it passes over, and that are worth a word. */
@@ -27078,7 +27164,7 @@ namespace Restoring {
 
   export function check({ project, history }: Moments.Opened, order: Order, id: string): Checked {
     const paths = order.request.paths.map((file) => Moments.asRecorded(history, file));
-    const plan = order.plan(new Plans.Draft(project, history, { ...order.request, paths, id }));
+    const plan = order.plan(new Plans.Builder(project, history, { ...order.request, paths, id }));
     const planned = new Set(plan.steps.map((step) => step.path));
     const isChosen = (file: string): boolean =>
       paths.length === 0 || paths.some((it) => Files.contains(it, file));
@@ -27672,13 +27758,6 @@ namespace UndoCommands {
   function targetOf({ env, words }: Invocation): Moments.Target {
     const target = Moments.targetOf(env, words);
     const [root] = target.projects;
-    // Without an id, the same command would otherwise finish that restore and go further back.
-    if (target.id === undefined && new Mutations.Transaction(env, root).isCutShort) {
-      Moments.open(env, root, () => undefined);
-      throw new Basics.Refusal(
-        "has only dealt with a restore that was cut short; run it again for more",
-      );
-    }
     const isCovered = target.id !== undefined || Moments.hasHistory(env, root);
     demand(isCovered, `nothing is saved for ${root}: no agent has changed anything there`);
     return target;
@@ -27711,7 +27790,7 @@ namespace UndoCommands {
     const isExact = deed.operations.every(({ call }) => call.claim === "restore");
     return {
       request: { edits: deed.edits.filter(isTaken), paths, began: deed.at },
-      plan: (draft) => Planner.undo(draft, isExact),
+      plan: (builder) => Planner.undo(builder, isExact),
       operations: deed.operations,
       passedOver: deed.edits.filter(
         (edit) => !isTaken(edit) && edit.change.before.kind !== "absent",
@@ -27823,7 +27902,7 @@ namespace UndoCommands {
     const request = { edits: edits.sort((one, other) => one.index - other.index), paths, began: 0 };
     return {
       request,
-      plan: (draft) => Planner.undo(draft, false),
+      plan: (builder) => Planner.undo(builder, false),
       operations: [],
       passedOver: [],
       isStepBack: true,

@@ -2,7 +2,8 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { makeProject, withFaults } from "../support/checkpoints.mjs";
+import { equip, makeProject, withFaults } from "../support/checkpoints.mjs";
+import { makeHome } from "../support/home.mjs";
 
 const DATABASE = ["data/app.db", "data/app.db-wal"];
 
@@ -36,29 +37,24 @@ function afterBusyCall() {
 
 const killedAt = (place, operation, at) => withFaults(place, { kill: { operation, at } });
 
-test("the next hook finishes a rewind that was killed at any rename", () => {
-  const outcomes = new Set();
-  for (let at = 1, signal = "SIGKILL"; signal; at++) {
-    const { place, id, before, after } = afterBusyCall();
-    ({ signal } = place.guard(["rewind", id], killedAt(place, "rename", at)));
-    place.prompt();
-    const now = pictureOf(place);
-    const isRewound = now.notes === "folder";
-    assert.deepEqual(now, isRewound ? before : after, `rename ${at}`);
-    if (signal) outcomes.add(isRewound);
-  }
-  assert.equal(outcomes.size, 2, "kills came both before and after it began");
-});
-
-test("the next hook finishes a rewind that was killed between the files and the refs", () => {
-  for (let at = 1, signal = "SIGKILL"; signal; at += 2) {
-    const { place, id, before, after } = afterBusyCall();
-    ({ signal } = place.guard(["rewind", id], killedAt(place, "git", at)));
-    place.prompt();
-    const now = pictureOf(place);
-    assert.deepEqual(now, now.notes === "folder" ? before : after, `git ${at}`);
-  }
-});
+for (const [operation, stride] of [
+  ["rename", 1],
+  ["git", 2],
+]) {
+  test(`the next hook takes back a rewind that was killed at any use of ${operation}`, () => {
+    let halves = 0;
+    for (let at = 1, signal = "SIGKILL"; signal; at += stride) {
+      const { place, id, before, after } = afterBusyCall();
+      ({ signal } = place.guard(["rewind", id], killedAt(place, operation, at)));
+      const isHalf = Object.keys(place.tree()).some(isScratch) && !place.exists("moved/ideas.md");
+      halves += Number(isHalf);
+      place.prompt();
+      const now = pictureOf(place);
+      assert.deepEqual(now, now.notes === "folder" ? before : after, `${operation} ${at}`);
+    }
+    assert.ok(halves > 0, "no kill came in the middle");
+  });
+}
 
 test("tied files go back together or not at all, whichever rename fails", () => {
   const sets = [DATABASE, ["draft.txt", ".env"]];
@@ -95,21 +91,57 @@ function killedOnce(isReached) {
   }
 }
 
-test("a killed rewind goes no further once a program has used its database, and moved files return", () => {
+test("after a kill, a database that a program has used since stays, and all else is taken back", () => {
   const { place, after } = killedOnce((it) => !it.exists(DATABASE[1]));
   writeDatabase(place, "third");
   place.prompt();
   assert.deepEqual(DATABASE.map(place.read), ["SQLite format 3\0third", "third"]);
-  const now = pictureOf(place);
-  for (const name of Object.keys(after).filter((it) => /^(draft|moved|\.env)/.test(it))) {
-    assert.equal(now[name], after[name], name);
-  }
+  writeDatabase(place, "second");
+  assert.deepEqual(pictureOf(place), after);
 });
 
-test("running a killed rewind again does not go a turn further back", () => {
-  const { place, before } = killedOnce((it) => !it.exists("draft.txt"));
-  assert.match(place.attempt("rewind").text, /cut short/);
+test("a killed rewind can be run again, even after the recovery was killed too", () => {
+  const { place, before } = killedOnce((it) => !it.exists(DATABASE[1]));
+  assert.equal(place.guard(["rewind"], killedAt(place, "rename", 3)).signal, "SIGKILL");
+  place.run("rewind");
   assert.deepEqual(pictureOf(place), before);
+});
+
+test("a killed rewind is taken back where its project has been moved", () => {
+  const { place, id, before } = killedOnce((it) => !it.exists("draft.txt"));
+  place.move(".", "../elsewhere");
+  const { status, stderr } = place.guard(["rewind", id], { cwd: place.path("../elsewhere") });
+  assert.equal(status, 0, stderr);
+  place.move("../elsewhere", ".");
+  assert.deepEqual(pictureOf(place), before);
+});
+
+test("a file that is saved during a rewind stays, and the others go back", () => {
+  const place = makeProject();
+  const before = place.tree();
+  place.call(() => {
+    for (const name of [".env", "README.md", "draft.txt"]) place.write(name, "the agent's");
+    place.write("new.txt", "new");
+  });
+  const late = { file: place.path("new.txt"), to: place.path(".env"), text: ", and mine" };
+  place.guard(["rewind"], withFaults(place, { writesBeforeRename: late }));
+  const now = place.tree();
+  assert.equal(place.read(".env"), "the agent's, and mine");
+  assert.deepEqual(
+    [now["README.md"], now["draft.txt"]],
+    [before["README.md"], before["draft.txt"]],
+  );
+});
+
+test("a file with two names is whole after a kill at any step of its rewind", () => {
+  for (let killAt = 1, signal = "SIGKILL"; signal; killAt++) {
+    const place = equip(makeHome());
+    fs.linkSync(place.write("a.txt", "the user's own"), place.path("b.txt"));
+    place.call(() => place.write("a.txt", "AGENT"));
+    ({ signal } = place.guard(["rewind"], withFaults(place, { killAt })));
+    place.prompt();
+    assert.match(place.read("b.txt"), /^(AGENT|the user's own)$/, `step ${killAt}`);
+  }
 });
 
 test("a displaced file that was written to at the last moment is not deleted", () => {
@@ -118,7 +150,7 @@ test("a displaced file that was written to at the last moment is not deleted", (
   place.call(() => place.write("new.txt", "the agent's"));
   const { status, stderr } = place.guard(
     ["rewind"],
-    withFaults(place, { writesBeforeRename: { file, text: ", and mine" } }),
+    withFaults(place, { writesBeforeRename: { file, to: file, text: ", and mine" } }),
   );
   const [slot] = Object.keys(place.tree()).filter((name) => isScratch(name) && name.includes("/"));
   assert.equal(fs.readFileSync(place.path(slot), "utf8"), "the agent's, and mine");

@@ -241,3 +241,65 @@ test("a new repository stays whole while one of its files cannot go", (t) => {
   assert.equal(place.attempt("rewind").status, 1);
   assert.deepEqual(filesUnder(place.path("copy/.git")), files);
 });
+
+/** Runs `work` while guard may not list a folder. */
+function whileUnlisted(place, folder, work) {
+  return work(withFaults(place, { forbidden: place.path(folder) }));
+}
+
+test("a database does not go back beside a log that came while guard could not look", () => {
+  const place = makeProject();
+  place.prompt();
+  const { id, end } = whileUnlisted(place, "data", (faults) => place.begin("./tool", faults));
+  place.write("data/app.db", "SQLite format 3\0second");
+  place.write("data/app.db-wal", "second");
+  end({});
+  assert.match(place.attempt("undo", id, "data/app.db").text, /left data\/app\.db alone/);
+  assert.equal(place.read("data/app.db"), "SQLite format 3\0second");
+});
+
+test("a tag that was made while guard could not look stays, though the agent packs the refs", () => {
+  const place = makeProject();
+  whileUnlisted(place, ".git/refs/tags", (faults) => place.prompt("First", faults));
+  place.git("tag", "mine");
+  place.prompt();
+  place.call(() => {
+    place.git("pack-refs", "--all");
+    place.write("README.md", "edited");
+  });
+  place.run("rewind");
+  assert.equal(place.git("tag"), "mine");
+});
+
+test("a branch does not go back without its index", () => {
+  const place = makeProject();
+  const index = fs.readFileSync(place.path(".git/index"));
+  place.call(() => place.commit("src"));
+  const head = place.git("rev-parse", "HEAD");
+  for (const copy of place.copiesOf(index)) fs.rmSync(copy);
+  place.attempt("rewind");
+  assert.equal(place.git("rev-parse", "HEAD"), head);
+});
+
+test("a file that a process has open under another name stays", (t) => {
+  for (const faults of [{}, { noProc: true }]) {
+    const place = makeProject();
+    place.call(() => place.write("new.txt", "new"));
+    fs.linkSync(place.path("new.txt"), place.path("../other-name"));
+    const descriptor = fs.openSync(place.path("../other-name"), "a");
+    t.after(() => fs.closeSync(descriptor));
+    const { stderr } = place.guard(["rewind"], withFaults(place, faults));
+    assert.match(stderr, /new\.txt: .* has it open for writing/);
+  }
+});
+
+test("a ledger that cannot be read does not set the count of days back", () => {
+  const place = makeProject();
+  place.prompt();
+  const ledger = `${place.store}/ledger.json`;
+  place.write(ledger, { ...JSON.parse(place.read(ledger)), day: 40, tidiedDay: 40 });
+  const [journal] = filesUnder(place.store).filter((file) => file.endsWith("/journal.jsonl"));
+  const earlier = place.read(journal);
+  place.prompt("Go on", withFaults(place, { forbidden: ledger }));
+  assert.doesNotMatch(place.read(journal).slice(earlier.length), /"day":0/);
+});

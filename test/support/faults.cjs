@@ -4,7 +4,7 @@
 //   clockShift   milliseconds by which the clock is wrong
 //   freeBytes    what the disk is said to have free
 //   busy         { file, times }: another program rewrites this file while guard reads it, so many times
-//   writesBeforeRename  { file, text }: another program adds to this file right before guard renames it
+//   writesBeforeRename  { file, to, text }: right before guard first renames this file, another program adds to that one
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
 //   kill         { operation, at }: SIGKILL right before that use
 //   stall        { operation, at, lasts }: the same, but it takes five seconds by the monotonic clock; git then times out
@@ -150,9 +150,10 @@ if (fail) {
 if (faults.kill) disturb(faults.kill, () => process.kill(process.pid, "SIGKILL"));
 
 if (faults.writesBeforeRename) {
-  const { file, text } = faults.writesBeforeRename;
+  const { file, to, text } = faults.writesBeforeRename;
+  let renames = 0;
   wrap("rename", (call, from) => {
-    if (from === file) real.appendFileSync(file, text);
+    if (from === file && ++renames === 1) real.appendFileSync(to, text);
     return call();
   });
 }
