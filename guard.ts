@@ -937,7 +937,7 @@ namespace Json {
 
   /** Checks a value and gives it a type. `where` names it in a refusal. */
   export type Schema<T> = (value: unknown, where: string) => T;
-  export type Parsed<S> = S extends Schema<infer T> ? T : never;
+  export type Infer<S> = S extends Schema<infer T> ? T : never;
 
   function checked<T>(expected: string, test: (value: unknown) => boolean): Schema<T> {
     return (value, where) => {
@@ -1008,10 +1008,10 @@ namespace Json {
   }
 
   export type Shape = Record<string, Schema<unknown>>;
-  export type ParsedShape<S extends Shape> = { [Key in keyof S]: Parsed<S[Key]> };
+  export type InferShape<S extends Shape> = { [Key in keyof S]: Infer<S[Key]> };
 
   /** An object with just these keys. Those that stay undefined are left out. */
-  export function object<S extends Shape>(shape: S): Schema<ParsedShape<S>> {
+  export function object<S extends Shape>(shape: S): Schema<InferShape<S>> {
     const keys = Object.keys(shape);
     return (value, where) => {
       demand(isObject(value), `${where} must be an object`);
@@ -2314,7 +2314,7 @@ namespace Looks {
   }
 
   /** What a look leaves out. */
-  export interface Filter {
+  export interface LookPolicy {
     /** Unmistakable build output, among these names in its folder. */
     isOutput(file: string, isFolder: boolean, siblings: Set<string>): boolean;
     isExcluded(file: string): boolean;
@@ -2408,7 +2408,7 @@ namespace Looks {
 
     constructor(
       readonly tree: Trees.Tree,
-      private readonly filter: Filter,
+      private readonly filter: LookPolicy,
       private readonly reach: Reach,
     ) {
       this.firstEntriesLeft = reach.firstEntries;
@@ -2614,7 +2614,7 @@ namespace Copies {
   type Root = Trees.Root;
   type Deadline = Basics.Deadline;
 
-  export interface Filter extends Looks.Filter {
+  export interface CopyPolicy extends Looks.LookPolicy {
     readonly limits: Store.Limits;
     /** Whether a file may be copied because it lies below a root of this kind. */
     mayCopy(file: string, kind: Root["kind"]): boolean;
@@ -2658,7 +2658,7 @@ namespace Copies {
     return hash !== undefined || (older !== undefined && streak % Math.ceil(size / MB) !== 0);
   }
 
-  export function isAllowed(filter: Filter, kind: Root["kind"], node: FileNode): boolean {
+  export function isAllowed(filter: CopyPolicy, kind: Root["kind"], node: FileNode): boolean {
     const fits = node.seen.size <= filter.limits.maxFileMB * MB || isObjectFile(node.path);
     return fits && filter.mayCopy(node.path, kind);
   }
@@ -2667,7 +2667,7 @@ namespace Copies {
     return seen.priority ?? "work";
   }
 
-  function rank(tree: Trees.Tree, filter: Filter, nodes: FileNode[], time: Deadline): void {
+  function rank(tree: Trees.Tree, filter: CopyPolicy, nodes: FileNode[], time: Deadline): void {
     const unranked = nodes.filter(({ seen }) => !seen.priority);
     const isGits = ({ path: file }: FileNode): boolean => Repositories.locate(file) !== undefined;
     const files = unranked.filter((node) => !isGits(node)).map((node) => node.path);
@@ -2691,7 +2691,7 @@ namespace Copies {
    */
   export function choose(
     tree: Trees.Tree,
-    filter: Filter,
+    filter: CopyPolicy,
     root: Root,
     wanted: FileNode[],
     time: Deadline,
@@ -2816,7 +2816,7 @@ namespace Copies {
     constructor(
       private readonly look: Looks.Look,
       private readonly writer: Store.Writer,
-      private readonly filter: Filter,
+      private readonly filter: CopyPolicy,
       private readonly deadline: Deadline,
     ) {}
 
@@ -2903,7 +2903,7 @@ namespace Journal {
   const { remember } = Basics;
   type Change = Looks.Change;
 
-  export interface Call {
+  export interface CallRecord {
     id: string;
     /** A file tool is exact: like guard's own restore, it can only have changed its `paths`. */
     claim: "restore" | "exact" | "opaque";
@@ -2936,9 +2936,9 @@ namespace Journal {
     undoes?: string[];
   }
 
-  export type Event =
+  export type JournalEvent =
     | { kind: "look"; id: string; changes: Change[] }
-    | { kind: "begin"; call: Call }
+    | { kind: "begin"; call: CallRecord }
     | ({ kind: "end"; id: string } & Ending)
     /** `text` is its first line, masked. */
     | { kind: "prompt"; id: string; agent: string; session: string; text: string }
@@ -2948,7 +2948,7 @@ namespace Journal {
     | { kind: "report"; id: string; session: string; paths: string[]; request?: string }
     | { kind: "mark"; id: string; name: string };
 
-  export type Line = Event & { at: number; day: number };
+  export type Line = JournalEvent & { at: number; day: number };
 
   export function fileIn(projectsFolder: string): string {
     return `${projectsFolder}/journal.jsonl`;
@@ -3016,7 +3016,7 @@ namespace Journal {
 
   /** One call, and all that it did or may have done. */
   export interface Operation extends Ending {
-    call: Call;
+    call: CallRecord;
     /** That of its turn. A subagent's own may differ. */
     session: string;
     at: number;
@@ -3050,7 +3050,7 @@ namespace Journal {
     return isUsable ? startedAt - Number(change.at) : 0;
   }
 
-  const pathSets = new WeakMap<Call, Set<string>>();
+  const pathSets = new WeakMap<CallRecord, Set<string>>();
 
   function names({ call }: Operation, { path: file }: Change): boolean {
     const paths = pathSets.get(call) ?? new Set(call.paths);
@@ -3142,7 +3142,7 @@ namespace Journal {
       for (const operation of open) operation.isAbandoned = operation.endIndex === undefined;
     }
 
-    private addOperation(call: Call, at: number, index: number): Operation {
+    private addOperation(call: CallRecord, at: number, index: number): Operation {
       const turn = call.claim === "restore" ? undefined : this.turnOf(call, at, index);
       const { session } = turn ?? call;
       const ending = this.endings.get(call.id);
@@ -3153,7 +3153,7 @@ namespace Journal {
     }
 
     /** A subagent with a session of its own has no prompts, and works for its agent's latest. */
-    private turnOf(call: Call, at: number, index: number): Turn {
+    private turnOf(call: CallRecord, at: number, index: number): Turn {
       const { agent, session, turn: id, isSubagent } = call;
       const isMeant = (it: Turn): boolean =>
         isSubagent && !id ? it.agent === agent : it.session === session;
@@ -3335,7 +3335,7 @@ namespace Checkpoints {
   type RefsByRepository = Trees.Extras["refs"];
 
   /** What the rest of guard tells the core. Whatever it answers, nothing is displaced without a copy. */
-  export interface Policy extends Copies.Filter {
+  export interface Policy extends Copies.CopyPolicy {
     readonly env: Environment;
     readonly project: string;
     /** It changes whenever the answers may. */
@@ -3424,14 +3424,14 @@ namespace Checkpoints {
 
     // ---- Events
 
-    record(event: Journal.Event): void {
+    record(event: Journal.JournalEvent): void {
       this.demandLock();
       this.day ??= Store.readLedger(this.env).day;
       Files.appendLine(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
     }
 
     /** Opens a call. Until it ends, checkpoints also look at these roots. */
-    begin(call: Journal.Call, roots: Root[]): void {
+    begin(call: Journal.CallRecord, roots: Root[]): void {
       const { id, session, claim } = call;
       const isExact = claim === "exact" || undefined;
       const others = this.tree.state.calls.filter((it) => it.id !== id).slice(1 - MOST_OPEN_CALLS);
@@ -3453,7 +3453,7 @@ namespace Checkpoints {
     }
 
     /** Records that a turn begins or ends, and with that gives up the calls that never ended. */
-    turn(event: Journal.Event & { session: string }, deadline: Basics.Deadline): void {
+    turn(event: Journal.JournalEvent & { session: string }, deadline: Basics.Deadline): void {
       this.checkpoint(event.kind === "prompt" ? "thorough" : "after", deadline);
       this.record(event);
       const others = this.tree.state.calls.filter(({ session }) => session !== event.session);
@@ -3983,7 +3983,7 @@ namespace Plans {
   type Edit = Journal.Edit;
 
   /** One path or ref, what stands there, and what is to. */
-  export interface Step {
+  export interface PlanStep {
     path: string;
     present: Known;
     version: Known;
@@ -4010,7 +4010,7 @@ namespace Plans {
   export interface Plan {
     /** `guard undo` takes the restore back by this. */
     id: string;
-    steps: Step[];
+    steps: PlanStep[];
     ties: Ties;
     left: Map<string, Reason>;
     /** Files that the call created, which an undo leaves. */
@@ -4020,7 +4020,7 @@ namespace Plans {
   }
 
   /** What a plan is to take back. */
-  export interface Request {
+  export interface Selection {
     id: string;
     edits: Edit[];
     /** A folder stands for all that it holds. A file that is named here is always restored. */
@@ -4072,7 +4072,7 @@ namespace Plans {
 
   /** The project's tree must be up to date. */
   export class Builder {
-    readonly steps = new Map<string, Step>();
+    readonly steps = new Map<string, PlanStep>();
     readonly ties = new Ties();
     readonly left = new Map<string, Reason>();
     readonly created: string[] = [];
@@ -4088,7 +4088,7 @@ namespace Plans {
     constructor(
       readonly project: Checkpoints.Project,
       readonly history: Journal.History,
-      readonly request: Request,
+      readonly request: Selection,
     ) {
       const { edits } = request;
       this.ours = new Set(edits);
@@ -4168,7 +4168,7 @@ namespace Plans {
 namespace FilePlans {
   const { databaseOf, isSame } = Trees;
   type Builder = Plans.Builder;
-  type Step = Plans.Step;
+  type PlanStep = Plans.PlanStep;
 
   /** All files of a database go back to one moment, or none does. */
   export function keepDatabasesWhole(plan: Builder): void {
@@ -4288,7 +4288,7 @@ namespace FilePlans {
   }
 
   /** Whether `step` displaces the very file that `back` wants, which then needs no copy. */
-  function isUnchangedSinceMove({ present }: Step, { version }: Step): boolean {
+  function isUnchangedSinceMove({ present }: PlanStep, { version }: PlanStep): boolean {
     if (present.kind !== "file" || version.kind !== "file") return false;
     return Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
   }
@@ -4300,7 +4300,7 @@ namespace GitPlans {
   const { ABSENT } = Trees;
   const { commonDirOf, locate, refAt, refPath } = Repositories;
   type Builder = Plans.Builder;
-  type Step = Plans.Step;
+  type PlanStep = Plans.PlanStep;
   type Edit = Journal.Edit;
 
   /** Refs go back either one by one or as the files that hold them, never both ways. */
@@ -4358,15 +4358,15 @@ namespace GitPlans {
 
   // ---- A repository's own folder
 
-  function stepsIn({ steps }: Builder, gitDir: string, ...parts: Repositories.Area[]): Step[] {
+  function stepsIn({ steps }: Builder, gitDir: string, ...parts: Repositories.Area[]): PlanStep[] {
     return [...steps.values()].filter(({ path: file }) => {
       const place = locate(file);
       return place?.gitDir === gitDir && (parts.length === 0 || parts.includes(place.part));
     });
   }
 
-  const pathsOf = (steps: Step[]): string[] => steps.map((step) => step.path);
-  const isRemoval = (step: Step): boolean => step.version.kind === "absent";
+  const pathsOf = (steps: PlanStep[]): string[] => steps.map((step) => step.path);
+  const isRemoval = (step: PlanStep): boolean => step.version.kind === "absent";
 
   /** Returns the repositories that come back, or go, as a whole. */
   export function planRepositories(plan: Builder): string[] {
@@ -4472,7 +4472,7 @@ namespace GitPlans {
    * A new stash or branch may be where a file's earlier content went. It is removed only if that
    * file goes back, and no ref moves if such a file cannot be written.
    */
-  function tieToFiles(plan: Builder, gitDir: string, removedRefs: Step[]): void {
+  function tieToFiles(plan: Builder, gitDir: string, removedRefs: PlanStep[]): void {
     // If git could not tell of its refs, any file may have.
     const wentIntoGit = ({ change: { path: file, before, isKept, commit } }: Edit): boolean =>
       !locate(file) && (plan.asFiles.has(gitDir) ? before.kind === "file" : !!(isKept || commit));
@@ -4905,7 +4905,7 @@ namespace Staging {
   const { lstat, native } = Files;
   const { CHANGED, modeOf } = Mutations;
   type Mutation = Mutations.Mutation;
-  type Step = Plans.Step;
+  type PlanStep = Plans.PlanStep;
 
   /** All that is in the way leaves before anything comes, so that no step waits for another. */
   export class Stage {
@@ -4913,7 +4913,7 @@ namespace Staging {
     private readonly out: Mutation[] = [];
     private readonly in: Mutation[] = [];
     /** In the order of their paths, so that a folder or a database comes before what needs it. */
-    private readonly files: Step[];
+    private readonly files: PlanStep[];
     private readonly slots = new Map<string, string>();
     /** The paths whose files are moved back. */
     private readonly sources: Set<string | undefined>;
@@ -4923,7 +4923,7 @@ namespace Staging {
     constructor(
       private readonly project: Checkpoints.Project,
       id: string,
-      private readonly steps: Step[],
+      private readonly steps: PlanStep[],
     ) {
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
       this.sources = new Set(steps.map((step) => step.from));
@@ -4934,7 +4934,8 @@ namespace Staging {
         const home = Basics.remember(homes, folder, () => steadyFolderAt(folder, planned));
         this.slots.set(file, Files.join(home, `.guard-restoring-${id}/${number}`));
       }
-      const isShared = ({ version }: Step): unknown => version.kind === "file" && version.isShared;
+      const isShared = ({ version }: PlanStep): unknown =>
+        version.kind === "file" && version.isShared;
       for (const { path: file, seen } of steps.some(isShared) ? project.tree.filesBelow("/") : []) {
         if (!planned.has(file)) this.twins.set(twinKey(seen), file);
       }
@@ -4964,7 +4965,7 @@ namespace Staging {
       return slot;
     }
 
-    private stage(step: Step): void {
+    private stage(step: PlanStep): void {
       const { path: file, present, version } = step;
       // A write through a memory map may leave the stamp as it was, so the bytes decide.
       const needsCopy = present.kind === "file" && !this.sources.has(file);
@@ -4982,7 +4983,7 @@ namespace Staging {
     }
 
     /** Returns what leaves, if it lingers. A database's log must not. */
-    private stageLeaving({ path: file, present, version }: Step): Trees.Known | undefined {
+    private stageLeaving({ path: file, present, version }: PlanStep): Trees.Known | undefined {
       const isMoved = this.sources.has(file);
       const leaving = isMoved ? present : asFound(file, present);
       const isReplaced = present.kind === "file" && version.kind === "file" && !isMoved;
@@ -5013,12 +5014,12 @@ namespace Staging {
   }
 
   /** Whether the file that stands there has had other names all along. */
-  function keepsOtherNames({ path: file, from }: Step, version: Trees.FileVersion): boolean {
+  function keepsOtherNames({ path: file, from }: PlanStep, version: Trees.FileVersion): boolean {
     const { ino, nlink = 0 } = lstat(file) ?? {};
     return version.isShared === true && ino === version.inode && nlink > 1 && !from;
   }
 
-  export function inOrder(steps: Step[]): Step[] {
+  export function inOrder(steps: PlanStep[]): PlanStep[] {
     return steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
   }
 
@@ -5049,7 +5050,7 @@ namespace Staging {
     return from === to ? [] : [{ kind: "chmod", path: file, from, to }];
   }
 
-  function foldersNow(steps: Step[]): Record<"opening" | "removing", Mutation[]> {
+  function foldersNow(steps: PlanStep[]): Record<"opening" | "removing", Mutation[]> {
     const opening: Mutation[] = [];
     const removing: Mutation[] = [];
     for (const { path: file, present, version } of steps) {
@@ -5062,7 +5063,7 @@ namespace Staging {
   }
 
   function foldersToCome(
-    steps: Step[],
+    steps: PlanStep[],
     removed: Set<string>,
   ): Record<"making" | "closing", Mutation[]> {
     const making: Mutation[] = [];
@@ -5082,7 +5083,7 @@ namespace Staging {
   }
 
   /** The folders that are to be there, outermost first, each with its mode if it has a step. */
-  function foldersFor(steps: Step[]): Map<string, number | undefined> {
+  function foldersFor(steps: PlanStep[]): Map<string, number | undefined> {
     const folders = new Map<string, number | undefined>();
     for (const { path: file, version } of steps.filter((it) => it.version.kind !== "absent")) {
       for (const above of Files.foldersAbove(file).reverse())
@@ -5093,11 +5094,12 @@ namespace Staging {
   }
 
   /** A ref goes last, unless it is in another's way, as `a/b` is in that of `a`. */
-  function refsInOrder(steps: Step[]): Step[] {
+  function refsInOrder(steps: PlanStep[]): PlanStep[] {
     const refs = steps.filter((step) => Repositories.refAt(step.path));
     const puts = refs.filter((step) => step.version.kind !== "absent");
     const removals = refs.filter((step) => step.version.kind === "absent");
-    const isInTheWay = (step: Step): boolean => puts.some((put) => overlap(put.path, step.path));
+    const isInTheWay = (step: PlanStep): boolean =>
+      puts.some((put) => overlap(put.path, step.path));
     return Basics.unique([...removals.filter(isInTheWay), ...puts, ...removals]);
   }
 
@@ -5114,7 +5116,7 @@ namespace Restore {
   const { lstat } = Files;
   const { refAt } = Repositories;
   type Project = Checkpoints.Project;
-  type Step = Plans.Step;
+  type PlanStep = Plans.PlanStep;
   type Known = Trees.Known;
   type Failures = Mutations.Failures;
 
@@ -5149,26 +5151,26 @@ namespace Restore {
     keepExactVersions(steps, checked);
     const possible = possibleOf(steps, checked);
     for (const step of steps) if (step.isOptional) failures.delete(step.path);
-    const presentOf = (step: Step): Known => savedVersion(project, step);
+    const presentOf = (step: PlanStep): Known => savedVersion(project, step);
     const placed = besideObstacles(possible, plan);
     return { ...checked, steps: placed.map((step) => ({ ...step, present: presentOf(step) })) };
   }
 
-  function noteWriters(steps: Step[], failures: Failures): void {
+  function noteWriters(steps: PlanStep[], failures: Failures): void {
     for (const [file, writer] of Files.writersOf(steps.map((step) => step.path))) {
       failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
     }
   }
 
   /** Saving gives a version its hash. If the file has changed meanwhile, the plan's version stays. */
-  function savedVersion({ tree }: Project, { path: file, present }: Step): Known {
+  function savedVersion({ tree }: Project, { path: file, present }: PlanStep): Known {
     const now = tree.sightOf(file);
     return now.kind === "file" && Trees.isSame(present, now) ? now : present;
   }
 
   /** Where a version was never copied, the latest copy before it stands in. */
-  function withOlderCopies({ steps, aged }: Checked): Step[] {
-    const result = steps.map((step): Step => {
+  function withOlderCopies({ steps, aged }: Checked): PlanStep[] {
+    const result = steps.map((step): PlanStep => {
       const { path: file, version, from } = step;
       if (version.kind !== "file" || version.hash || !version.older || from) return step;
       const { hash, size, at } = version.older;
@@ -5176,13 +5178,13 @@ namespace Restore {
       return { ...step, version: { ...version, hash, size } };
     });
     // A file beside a database that came after the database's copy has no place beside that.
-    const isTooNew = ({ path: file, version }: Step): boolean =>
+    const isTooNew = ({ path: file, version }: PlanStep): boolean =>
       aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
     return result.map((step) => (isTooNew(step) ? { ...step, version: Trees.ABSENT } : step));
   }
 
   /** A stash or a branch may have the very version of which guard has only an older copy. */
-  function keepExactVersions(steps: Step[], { ties, aged, failures }: Checked): void {
+  function keepExactVersions(steps: PlanStep[], { ties, aged, failures }: Checked): void {
     const needs = ties.fallWith(aged.keys());
     for (const { path: file, version } of steps) {
       const isRemovedRef = refAt(file) && version.kind === "absent";
@@ -5191,11 +5193,11 @@ namespace Restore {
   }
 
   /** Beyond what checkpoints hold, a restore saves only so much. The smallest files come first. */
-  function unsaved(project: Project, steps: Step[]): string[] {
-    const costOf = ({ present }: Step): number =>
+  function unsaved(project: Project, steps: PlanStep[]): string[] {
+    const costOf = ({ present }: PlanStep): number =>
       present.kind === "file" && !present.hash ? present.size : 0;
     let bytesLeft = LIMIT.savedBytes;
-    const fits = (step: Step): boolean => {
+    const fits = (step: PlanStep): boolean => {
       bytesLeft -= costOf(step);
       return bytesLeft >= 0;
     };
@@ -5214,7 +5216,7 @@ namespace Restore {
 
   function faultOf(
     { env }: Project,
-    { path: file, version, present, from, commit }: Step,
+    { path: file, version, present, from, commit }: PlanStep,
   ): string | undefined {
     if (present.kind === "special") return "a pipe, a socket or a device stands there";
     if (version.kind === "folder" && version.hasGap && present.kind !== "folder") {
@@ -5230,7 +5232,7 @@ namespace Restore {
   }
 
   /** Whatever is tied to a step that fails, fails with it. */
-  function possibleOf(steps: Step[], { ties, failures }: Checked): Step[] {
+  function possibleOf(steps: PlanStep[], { ties, failures }: Checked): PlanStep[] {
     const needs = ties.fallWith(failures.keys());
     for (const { path: file } of steps) {
       if (needs.has(file)) failures.set(file, `it belongs with ${needs.get(file)}`);
@@ -5241,9 +5243,9 @@ namespace Restore {
   }
 
   /** A folder stays while it holds something that stays. A file that was to replace it goes beside. */
-  function withoutBusyFolders(steps: Step[]): Step[] {
+  function withoutBusyFolders(steps: PlanStep[]): PlanStep[] {
     const gone = new Set(steps.filter((it) => it.version.kind === "absent").map((it) => it.path));
-    const kept: Step[] = [];
+    const kept: PlanStep[] = [];
     for (const step of Staging.inOrder(steps).reverse()) {
       const isToGo = step.present.kind === "folder" && step.version.kind !== "folder";
       const children = isToGo ? Files.children(step.path) : [];
@@ -5256,7 +5258,7 @@ namespace Restore {
   }
 
   /** Nothing that stays in the way is removed, and no link is written through. */
-  function besideObstacles(steps: Step[], { id, ties }: Plans.Plan): Step[] {
+  function besideObstacles(steps: PlanStep[], { id, ties }: Plans.Plan): PlanStep[] {
     const displaced = new Set(
       steps.filter((it) => it.present.kind !== "absent").map((it) => it.path),
     );
@@ -5298,7 +5300,15 @@ namespace Restore {
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
     const relied = copies.map((copy) => copy.hash);
     const who = { agent: "guard", session: "guard" };
-    const call: Journal.Call = { id, claim: "restore", ...who, command, paths, relied, isStepBack };
+    const call: Journal.CallRecord = {
+      id,
+      claim: "restore",
+      ...who,
+      command,
+      paths,
+      relied,
+      isStepBack,
+    };
     project.begin(call, rootsFor(project, paths));
     Files.flush(project.journal);
 
@@ -5316,7 +5326,7 @@ namespace Restore {
   }
 
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
-  function performPossible(project: Project, plan: Checked, steps: Step[]): Step[] {
+  function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
     const transaction = new Mutations.Transaction(project.env, project.root);
     const stage = new Staging.Stage(project, plan.id, steps);
     const { scratchFolders } = stage;
@@ -5354,7 +5364,7 @@ namespace Restore {
   }
 
   /** Each file's bytes were checked in its draft. Where no look reaches, the system's word stands. */
-  function isDone({ tree }: Project, { path: file, version }: Step): boolean {
+  function isDone({ tree }: Project, { path: file, version }: PlanStep): boolean {
     const now = Checkpoints.sightOf(tree, file);
     if (now.kind === "file" && version.kind === "file") return now.size === version.size;
     if (now.kind === "ref") return Trees.isSame(version, now);
@@ -5442,7 +5452,7 @@ namespace Upkeep {
   const WORTH = { unused: 0, passing: 1, replaced: 2, current: 3, onlyCopy: 4, displaced: 5 };
 
   /** The worth of each copy that something refers to, by its hash. */
-  class Holdings extends Map<string, number> {
+  class Valuation extends Map<string, number> {
     private add(sight: Trees.Sight, worth: number): void {
       const hash = sight.kind === "file" ? (sight.hash ?? sight.older?.hash) : undefined;
       if (hash) this.addHash(hash, worth);
@@ -5477,7 +5487,7 @@ namespace Upkeep {
       }
     }
 
-    private addCall({ claim, relied = [] }: Journal.Call, hasEnded: boolean): void {
+    private addCall({ claim, relied = [] }: Journal.CallRecord, hasEnded: boolean): void {
       if (hasEnded && claim !== "restore") return;
       const worth = claim === "restore" ? WORTH.displaced : WORTH.onlyCopy;
       for (const hash of relied) this.addHash(hash, worth);
@@ -5566,18 +5576,18 @@ namespace Upkeep {
     for (const folder of Store.projectFolders(env)) expire(env, folder, day - limits.days);
 
     const marks = Store.whileAlone(env, () => marksOf(env));
-    const holdings = new Holdings();
+    const valuation = new Valuation();
     for (const folder of Store.projectFolders(env)) {
-      Trees.using(folder, (tree) => holdings.addTree(tree, estimate > ROOMY * capBytes));
-      holdings.addJournal(Journal.allLines(Journal.fileIn(folder)));
+      Trees.using(folder, (tree) => valuation.addTree(tree, estimate > ROOMY * capBytes));
+      valuation.addJournal(Journal.allLines(Journal.fileIn(folder)));
     }
-    for (const folder of Files.allPathsIn(Store.folder(env, "projects"))) holdings.addOld(folder);
+    for (const folder of Files.allPathsIn(Store.folder(env, "projects"))) valuation.addOld(folder);
     const counted = Store.readLedger(env).bytes;
     const objects = Files.allPathsIn(Store.folder(env, "objects")).flatMap(Files.allPathsIn);
     const copies = objects.map((file): Stored => {
       const hash = path.basename(file);
       const stats = lstat(file);
-      const worth = holdings.get(hash) ?? WORTH.unused;
+      const worth = valuation.get(hash) ?? WORTH.unused;
       return { hash, bytes: ownBytes(stats), worth, writtenAt: stats?.mtimeMs ?? 0 };
     });
     const unused = copies.filter(({ worth }) => worth === WORTH.unused);
@@ -6466,7 +6476,7 @@ namespace Proof {
   type Word = Reader.Word;
 
   /** What the proof needs to know of one thing that a tool call does. */
-  export interface Act {
+  export interface ActFacts {
     kind: string;
     text?: string;
     language?: string;
@@ -6485,7 +6495,7 @@ namespace Proof {
   /** A checkpoint costs less than reading a longer text twice. */
   const LONGEST_TEXT = 10_000;
 
-  export function onlyReads(readers: Readers, act: Act): boolean {
+  export function onlyReads(readers: Readers, act: ActFacts): boolean {
     const { kind, text = "", language, variables = {}, words } = act;
     if (kind !== "shell")
       return kind === "read" || (words !== undefined && isReader(readers, words));
@@ -6689,7 +6699,7 @@ namespace JsonText {
   const TRIVIA = /(?:\s+|\/\/[^\n]*|\/\*.*?\*\/)*/sy;
   const ATOM = /"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w$.+-]+/sy;
 
-  class Parser {
+  class JsonParser {
     private at = 0;
 
     constructor(private readonly text: string) {}
@@ -6773,7 +6783,7 @@ namespace JsonText {
 
   /** The value of a text with comments, bare keys, single quotes and trailing commas. */
   export function parseLoosely(text: string): unknown {
-    return new Parser(text).document().node.value;
+    return new JsonParser(text).document().node.value;
   }
 
   /** The same for one of guard's own files, which is named if it is faulty. */
@@ -6796,7 +6806,7 @@ namespace JsonText {
   export function withValue(text: string, value: unknown): string {
     const unit = /^[ \t]+(?=["\w])/m.exec(text)?.[0] ?? "  ";
     if (!text.trim()) return `${JSON.stringify(value, null, unit)}\n`;
-    const { before, node, after } = new Parser(text).document();
+    const { before, node, after } = new JsonParser(text).document();
     const edited = before + print(node, value, "", unit) + after;
     demand(util.isDeepStrictEqual(parseLoosely(edited), value), "its layout cannot be kept");
     return edited;
@@ -6898,7 +6908,7 @@ namespace Rules {
   ] as const;
 
   /** The ways of finding what a match puts at risk. Risks has a function for each. */
-  const STAKE_KINDS = [
+  const RISK_KINDS = [
     "files",
     "moved",
     "protected",
@@ -6915,7 +6925,7 @@ namespace Rules {
     "existing",
     "guard-process",
   ] as const;
-  export type RiskKind = (typeof STAKE_KINDS)[number];
+  export type RiskKind = (typeof RISK_KINDS)[number];
 
   const PATH_CLASSES = {
     unmistakable: strings,
@@ -6968,7 +6978,7 @@ namespace Rules {
     verbsOf: optional(string),
     /** It holds on other hosts too. */
     anywhere: optional(Json.boolean),
-    loses: optional(oneOf(STAKE_KINDS)),
+    loses: optional(oneOf(RISK_KINDS)),
     /** An everyday overwrite, which is saved without a word. */
     routine: optional(Json.boolean),
     /** It keeps guard itself running, and so holds during a pause. */
@@ -6981,7 +6991,7 @@ namespace Rules {
   /** "guard" marks a refusal of guard's own, such as a limit. */
   export type Layer = "shipped" | "user" | "project" | "untrusted" | "guard";
 
-  export interface Rule extends Partial<Json.Parsed<typeof shippedRule>> {
+  export interface Rule extends Partial<Json.Infer<typeof shippedRule>> {
     name: string;
     severity: Severity;
     layer: Layer;
@@ -6999,7 +7009,7 @@ namespace Rules {
     /** Long options, where the program accepts any unambiguous start of one. */
     abbreviates: optional(strings),
   });
-  export type FlagTable = Partial<Json.Parsed<typeof flagTable>>;
+  export type FlagTable = Partial<Json.Infer<typeof flagTable>>;
 
   const shippedFile = object({
     rules: listOf(shippedRule),
@@ -7043,10 +7053,10 @@ namespace Rules {
     ),
   });
 
-  let shippedData: Json.Parsed<typeof shippedFile> | undefined;
+  let shippedData: Json.Infer<typeof shippedFile> | undefined;
 
   /** The rules.json beside guard.js, checked on first use. */
-  export function shipped(): Json.Parsed<typeof shippedFile> {
+  export function shipped(): Json.Infer<typeof shippedFile> {
     const file = path.join(__dirname, "rules.json");
     shippedData ??= shippedFile(Json.parse(Files.readText(file) ?? "", file), file);
     return shippedData;
@@ -7192,7 +7202,7 @@ namespace Rules {
     }
   }
 
-  type UserRule = Json.Parsed<typeof userRule>;
+  type UserRule = Json.Infer<typeof userRule>;
 
   /** Untrusted words reach the model, so they are kept short. */
   function brief(text: string, length: number): string {
@@ -7295,7 +7305,7 @@ namespace Config {
     ),
   };
 
-  export type Values = Json.ParsedShape<typeof FIELDS> & { problem?: string };
+  export type Values = Json.InferShape<typeof FIELDS> & { problem?: string };
 
   /** A faulty file gives the defaults, and its `problem`. */
   export function read(env: Basics.Environment): Values {
@@ -9757,10 +9767,10 @@ namespace Programs {
 
   // ---- Copying and moving
 
-  type Transfer = "copy" | "move" | "link" | "mirror";
+  type CopyMode = "copy" | "move" | "link" | "mirror";
 
   /** The last operand is the destination, under each way of reading the flags. */
-  export function transfer(shell: Shell, step: Step, how: Transfer, args = step.args): Result {
+  export function transfer(shell: Shell, step: Step, how: CopyMode, args = step.args): Result {
     if (args.has("--help")) return UNKNOWN;
     const [folder] = args.valuesOf("-t|--target-directory");
     const namesIn = (reading: Arguments.Operand[]): Value[] => {
@@ -9780,7 +9790,7 @@ namespace Programs {
     return "";
   }
 
-  function transferAll(shell: Shell, step: Step, how: Transfer, names: Value[]): void {
+  function transferAll(shell: Shell, step: Step, how: CopyMode, names: Value[]): void {
     const sources = names.slice(0, -1);
     const destination = names[names.length - 1];
     const host = /^[^/]+:/.exec(show(destination))?.[0];
@@ -9808,7 +9818,7 @@ namespace Programs {
   }
 
   /** Whether a folder's content is copied, and not the folder. A Mac's `cp` and GNU's differ on `dir/`. */
-  function contentForms(program: string, how: Transfer, source: string): boolean[] {
+  function contentForms(program: string, how: CopyMode, source: string): boolean[] {
     if (source.endsWith("/.")) return [true];
     if (program === "rsync") return [source.endsWith("/")];
     return how === "copy" && (program === "ditto" || source.endsWith("/"))
@@ -9818,24 +9828,24 @@ namespace Programs {
 
   export const REMOTE_HOME = "/home/remote";
 
-  function goesInto(shell: Shell, { args }: Step, how: Transfer, to: Value): boolean {
+  function goesInto(shell: Shell, { args }: Step, how: CopyMode, to: Value): boolean {
     if (args.has("-T|--no-target-directory")) return false;
     const isLink = Files.linkTarget(show(locate(shell, to, false))) !== undefined;
     if (how === "link" && isLink && args.has("-n|-h")) return false;
     return show(to).endsWith("/") || isFolder(shell, locate(shell, to));
   }
 
-  interface OneTransfer {
+  interface Placement {
     shell: Shell;
     /** The shell on the destination's host. */
     there: Shell;
     step: Step;
-    how: Transfer;
+    how: CopyMode;
     source: Value;
     target: Value;
   }
 
-  function transferOne(one: OneTransfer): void {
+  function transferOne(one: Placement): void {
     const { shell, there, step, how, source, target } = one;
     const into = locate(there, target, false);
     const keepsExisting =
@@ -9860,14 +9870,14 @@ namespace Programs {
     }
   }
 
-  function link({ shell, step, source, target }: OneTransfer, into: Value): void {
+  function link({ shell, step, source, target }: Placement, into: Value): void {
     affect(shell, step, { kind: "overwrite", name: target, text: UNKNOWN, replacesLink: true });
     shell.trace.resolvedFolders.clear();
     const isSymbolic = step.args.has("-s|--symbolic") && isKnown(source);
     Effects.make(shell, into, isSymbolic ? { link: source } : {});
   }
 
-  function move(one: OneTransfer, from: Value, into: Value, text: Value): void {
+  function move(one: Placement, from: Value, into: Value, text: Value): void {
     const { shell, there, step, source, target } = one;
     affect(there, step, { kind: "overwrite", name: target, text, replacesLink: true });
     affect(shell, step, { kind: "move", name: source, text: into });
@@ -9877,12 +9887,12 @@ namespace Programs {
     moved.set(into, [from, ...(moved.get(from) ?? []).slice(-100)]);
   }
 
-  function mirror({ there, step, target }: OneTransfer): void {
+  function mirror({ there, step, target }: Placement): void {
     affect(there, step, { kind: "wipe", name: concat(target, "/") });
   }
 
   /** Copying a folder onto another overwrites the files that both have. */
-  function copyFolder(one: OneTransfer, from: string, below = ""): void {
+  function copyFolder(one: Placement, from: string, below = ""): void {
     const { shell, there, step, target } = one;
     for (const { name, type } of Effects.childrenOf(shell.trace, from + below) ?? []) {
       const inTarget = concat(target, `${below}/${name}`);
@@ -11928,7 +11938,7 @@ namespace Scripts {
 
   // ---- Interpreters
 
-  interface Language {
+  interface Interpreter {
     comment: InlineCode.Comment;
     /** The flags that take code. */
     inline: string;
@@ -11936,13 +11946,13 @@ namespace Scripts {
     checks?: string;
   }
 
-  const JAVASCRIPT: Language = {
+  const JAVASCRIPT: Interpreter = {
     comment: "//",
     inline: "-e|--eval|-p|--print",
     checks: "-c|--check|--test",
   };
 
-  function interpret(shell: Shell, step: Step, language: Language, args = step.args): Result {
+  function interpret(shell: Shell, step: Step, language: Interpreter, args = step.args): Result {
     const flags = Wrappers.ownFlags(args);
     if (flags.has(language.checks ?? "")) return UNKNOWN;
     const inline = flags.valuesOf(language.inline);
@@ -11963,7 +11973,7 @@ namespace Scripts {
     return Walker.printed(Walker.inEachShell(shell, started(shell, []), walk));
   }
 
-  function runProgramFile(shell: Shell, step: Step, language: Language, argv: Value[]): Value {
+  function runProgramFile(shell: Shell, step: Step, language: Interpreter, argv: Value[]): Value {
     const file = locate(shell, argv[0]);
     const { surroundings } = shell.trace;
     // Rules name some programs by their file, as in `python manage.py flush`.
@@ -12663,7 +12673,7 @@ namespace Inventory {
 
   /** Answers that outlive a call, each for as long as the files that it came from are unchanged. */
   class Memory {
-    readonly filters = new Memo<string[]>();
+    readonly filters = new Memo<string[] | undefined>();
     readonly index = new Memo<Index | undefined>();
     readonly edits = new Memo<Map<string, Uncommitted> | undefined>();
     readonly refs = new Memo<Refs | undefined>();
@@ -12707,9 +12717,10 @@ namespace Inventory {
       return { gitDir: this.gitDir, workTree: this.root };
     }
 
-    /** For commands that read or write working files, and so would run the repository's filters. */
-    get disarmedPlace(): GitPlace {
-      return { ...this.place, disarmed: this.filters() };
+    /** For commands that would run the repository's filters. Undefined if git cannot name those. */
+    get disarmedPlace(): GitPlace | undefined {
+      const disarmed = this.filters();
+      return disarmed && { ...this.place, disarmed };
     }
 
     lines(subcommand: string, command?: GitCommand): string[] | undefined {
@@ -12723,9 +12734,9 @@ namespace Inventory {
       return [...own, `${home}/.gitconfig`, `${xdg}/git/config`, `${xdg}/git/ignore`];
     }
 
-    private filters(): string[] {
+    private filters(): string[] | undefined {
       const command = { flags: ["-z", "--name-only", "--get-regexp", "^filter\\."], okCodes: [1] };
-      const ask = (): string[] => this.lines("config", command) ?? [];
+      const ask = (): string[] | undefined => this.lines("config", command);
       // An included file may change while the files that guard knows of do not.
       const hasInclude = this.settingsFiles.some((file) =>
         /\[include/i.test(Files.peekText(file) ?? ""),
@@ -12783,7 +12794,8 @@ namespace Inventory {
 
     private readStatus(): Map<string, Uncommitted> | undefined {
       const flags = ["-z", "--porcelain=v2", "-uno", "--no-renames", "--ignore-submodules=all"];
-      const lines = this.git.lines(this.disarmedPlace, "status", { flags });
+      const place = this.disarmedPlace;
+      const lines = place && this.git.lines(place, "status", { flags });
       const edits = lines
         ?.filter((line) => /^[1u] /.test(line))
         .map((line) => this.parseEdit(line));
@@ -14160,7 +14172,7 @@ namespace Migration {
     settings: Record<string, { version?: OldVersion }>;
   }
 
-  type OldCall = Omit<Journal.Call, "claim" | "paths"> & {
+  type OldCall = Omit<Journal.CallRecord, "claim" | "paths"> & {
     claim: string;
     paths?: string[];
     undoes?: string[];
@@ -14289,7 +14301,7 @@ namespace Migration {
       const lines = this.old.flatMap((line) => {
         const { at, day } = line;
         const changes = this.changesOf(line);
-        const look: Journal.Event[] = changes.length
+        const look: Journal.JournalEvent[] = changes.length
           ? [{ kind: "look", id: Basics.newId(), changes }]
           : [];
         return [...look, ...this.eventsOf(line)].map((event) => ({ at, day, ...event }));
@@ -14300,12 +14312,14 @@ namespace Migration {
       return [...lines, { at, day, kind: "look", id: lastId, changes: [...this.objects.values()] }];
     }
 
-    private eventsOf({ event }: OldLine): Journal.Event[] {
+    private eventsOf({ event }: OldLine): Journal.JournalEvent[] {
       if (event.kind === "check") return [];
       if (event.kind === "prompt") return [{ ...event, id: Basics.newId(), agent: "", text: "" }];
       if (event.kind === "end") {
         const { id, reported: paths } = event;
-        const report: Journal.Event[] = paths ? [{ kind: "report", id, session: "", paths }] : [];
+        const report: Journal.JournalEvent[] = paths
+          ? [{ kind: "report", id, session: "", paths }]
+          : [];
         return [{ kind: "end", id, undoes: this.undoes.get(id) }, ...report];
       }
       const { undoes, paths = [], ...call } = event.call;
@@ -14429,6 +14443,7 @@ namespace Migration {
       const gitDir = lstat(`${commonDir}/objects`) ? commonDir : vault;
       const workTree = lstat(root) ? root : folder;
       const place = new Inventory.Repository(this.git, workTree, gitDir).disarmedPlace;
+      demand(place, "git config failed");
       const variables = {
         GIT_INDEX_FILE: `${folder}.index`,
         GIT_ALTERNATE_OBJECT_DIRECTORIES: JSON.stringify(`${vault}/objects`),
@@ -16507,7 +16522,7 @@ namespace Plugins {
   // The functions here run inside other programs, as the text of a module. So each may use only its
   // arguments, and the types are what guard needs of each program's own.
 
-  interface Answer {
+  interface HookOutput {
     refusal?: string;
     endsRun?: boolean;
     question?: string;
@@ -16519,13 +16534,13 @@ namespace Plugins {
 
   interface Hook {
     /** Any failure before a call blocks it. After one, it is passed over. */
-    ask(payload: object, timeout?: number): Promise<Answer>;
-    tell(event: string, payload: object): Promise<Answer>;
-    tellUsage(who: object, counts: Count[], cost: Count, model?: string): Promise<Answer>;
+    ask(payload: object, timeout?: number): Promise<HookOutput>;
+    tell(event: string, payload: object): Promise<HookOutput>;
+    tellUsage(who: object, counts: Count[], cost: Count, model?: string): Promise<HookOutput>;
   }
 
   function connect(execFile: typeof childProcess.execFile, file: string, agent: string): Hook {
-    const answerIn = (stdout: string): Answer => {
+    const answerIn = (stdout: string): HookOutput => {
       const reply = stdout.startsWith("{") ? JSON.parse(stdout) : {};
       const { permissionDecision, permissionDecisionReason, additionalContext } =
         reply.hookSpecificOutput ?? {};
@@ -16537,7 +16552,7 @@ namespace Plugins {
         forModel: additionalContext,
       };
     };
-    const run = (args: string[], payload: object, timeout = 30_000): Promise<Answer> =>
+    const run = (args: string[], payload: object, timeout = 30_000): Promise<HookOutput> =>
       new Promise((resolve) => {
         const child = execFile(file, [agent, ...args], { timeout }, (error, stdout, stderr) => {
           const refusal = stderr.trim() || "GUARD BLOCKED: guard did not answer. Try again.";
@@ -16632,7 +16647,10 @@ namespace Plugins {
       agent_id: parents.get(session) && session,
       cwd,
     });
-    const tellUsage = (cwd: string, { sessionID, cost, tokens }: ModelReply): Promise<Answer> => {
+    const tellUsage = (
+      cwd: string,
+      { sessionID, cost, tokens }: ModelReply,
+    ): Promise<HookOutput> => {
       const { input, output, reasoning, cache } = tokens;
       return hook.tellUsage(
         who(sessionID, cwd),
@@ -18722,7 +18740,7 @@ namespace Calls {
     fault?: unknown;
   }
 
-  export interface Result extends Sender, Identity {
+  export interface ToolResult extends Sender, Identity {
     kind: "result" | "approval";
     outcome?: string;
     /** How long the tool ran, less any wait for the human. */
@@ -18735,7 +18753,7 @@ namespace Calls {
   export type TurnEnd = Sender & { kind: "end"; leaks?: Masks.Leaks; hasBackground: boolean };
 
   export type Event =
-    | Result
+    | ToolResult
     | TurnEnd
     | (Sender & { kind: "prompt"; text: string })
     | (Sender & { kind: "other" })
@@ -18776,12 +18794,12 @@ namespace Calls {
     return fields.map((field) => holder.text(field)).find(Boolean) ?? "";
   }
 
-  export interface Parsed {
+  export interface Received {
     payload: Payload;
     fault?: unknown;
   }
 
-  export function parse(input: string | Error, source: string): Parsed {
+  export function parse(input: string | Error, source: string): Received {
     try {
       if (input instanceof Error) throw input;
       const value = Json.parse(input.replace(/^\ufeff/, ""), source);
@@ -18954,7 +18972,7 @@ namespace Calls {
   export function readCall(
     env: Environment,
     registeredAs: string,
-    { payload, fault }: Parsed,
+    { payload, fault }: Received,
     folders?: Map<string, string>,
   ): Call {
     const sender = senderOf(env, registeredAs, "PreToolUse", payload, folders);
@@ -19539,7 +19557,7 @@ namespace Covering {
     reading: Reading | undefined,
     isExact: boolean,
     decision: Decision,
-  ): Pick<Journal.Call, "paths" | "foreseen" | "authored" | "relied"> {
+  ): Pick<Journal.CallRecord, "paths" | "foreseen" | "authored" | "relied"> {
     const changes = reading?.changes ?? [];
     const files = decision.files.filter((item) => !item.isUnsure).map((item) => item.path);
     const named = [...pathsOf(changes), ...(reading ? operandsOf(reading) : [])];
@@ -19568,7 +19586,7 @@ namespace Events {
   type Environment = Basics.Environment;
   type Session = Sessions.Session;
   type OpenCall = Sessions.OpenCall;
-  type Words = Required<Agents.Words>;
+  type BothWords = Required<Agents.Words>;
   type Reply = Replies.Reply;
 
   /** Tells the watchdog. */
@@ -19649,7 +19667,7 @@ namespace Events {
   /** What looking at one project has brought. */
   interface Looked {
     revision: number;
-    reports: Words[];
+    reports: BothWords[];
   }
 
   /** Runs `work` on a project, and then reports what the session's calls have lost there. */
@@ -19694,7 +19712,7 @@ namespace Events {
     { turn, open }: Session,
     loss: Losses.Loss,
     request?: string,
-  ): Words {
+  ): BothWords {
     const { env, root } = project;
     const { id, command, paths } = loss;
     const isLatest = id === open.findLast((call) => call.endedBy === (request ?? ""))?.id;
@@ -19775,7 +19793,7 @@ namespace Events {
   function deliver(
     env: Environment,
     sender: Calls.Sender,
-    reports: Words[],
+    reports: BothWords[],
     listens: boolean,
   ): Reply {
     const { key } = sender;
@@ -19789,7 +19807,11 @@ namespace Events {
    * By the agent's id for the call or, where it has none, by its arguments or its tool. Of several
    * that fit, one that only read goes first, so that the others stay open until the last result.
    */
-  function callOf({ open }: Session, result: Calls.Result, request?: string): OpenCall | undefined {
+  function callOf(
+    { open }: Session,
+    result: Calls.ToolResult,
+    request?: string,
+  ): OpenCall | undefined {
     const fits = (call: OpenCall): boolean => {
       if (result.callId) return call.callId === result.callId;
       return Calls.hasInput(result)
@@ -19801,7 +19823,7 @@ namespace Events {
     return repeated ?? waiting.find((call) => !call.project) ?? waiting.at(-1);
   }
 
-  function afterCall(arrival: Arrival, result: Calls.Result, session?: Session): Reply {
+  function afterCall(arrival: Arrival, result: Calls.ToolResult, session?: Session): Reply {
     const { env } = arrival;
     const { key, callId: call, tool, outcome } = result;
     const open = session && callOf(session, result, arrival.id);
@@ -19830,9 +19852,13 @@ namespace Events {
   }
 
   /** A call that only reads has no checkpoint of its own, but a command may be running beside it. */
-  function lossesInBackground(arrival: Arrival, sender: Calls.Sender, session: Session): Words[] {
+  function lossesInBackground(
+    arrival: Arrival,
+    sender: Calls.Sender,
+    session: Session,
+  ): BothWords[] {
     const open = session.open.filter((call) => call.isBackground);
-    const look = (root: string): Words[] =>
+    const look = (root: string): BothWords[] =>
       inProject(arrival, sender, { ...session, open }, { root }, (project, deadline) =>
         project.checkpoint("after", deadline),
       )?.reports ?? [];
@@ -19840,7 +19866,7 @@ namespace Events {
   }
 
   /** Takes the checkpoint after a call. The call stays in its session, in case guard is asked again. */
-  function endCall(arrival: Arrival, result: Calls.Result): Looked | undefined {
+  function endCall(arrival: Arrival, result: Calls.ToolResult): Looked | undefined {
     const { env, id: request = "" } = arrival;
     const { key, cwd, durationMs, isBackground } = result;
     let ended: OpenCall | undefined;
@@ -20178,7 +20204,7 @@ namespace Hook {
       project: Checkpoints.Project,
       decision: Decision,
       isExact: boolean,
-    ): Journal.Call {
+    ): Journal.CallRecord {
       const { key, subagent, claim, tool } = this.call;
       const subject = this.loggableSubject;
       const command = claim === "opaque" && subject ? subject : `${tool} ${subject}`.trim();
@@ -20705,7 +20731,7 @@ namespace Prices {
 
 /** The watchdog's one model of a run, and the adapters that report runs. */
 namespace Runs {
-  export interface Call {
+  export interface RunCall {
     id: string;
     name: string;
     at: number;
@@ -20732,9 +20758,9 @@ namespace Runs {
     startedAt: number;
     lastAt: number;
     cwd?: string;
-    calls: Call[];
+    calls: RunCall[];
     /** Those of earlier runs that the source still shows. */
-    earlierCalls: Call[];
+    earlierCalls: RunCall[];
     /** When the model replied without a call, and when it started subagents. */
     repliedAt: number[];
     delegatedAt: number[];
@@ -20808,7 +20834,7 @@ namespace Runs {
   }
 
   /** The run keeps only as many calls as the rules need. */
-  export function addCall(run: Run, call: Call, keep: number): void {
+  export function addCall(run: Run, call: RunCall, keep: number): void {
     const isDelegate = ({ tools }: Agents.Agent): boolean =>
       Globs.fits(tools.delegate ?? "-", call.name);
     append(run.calls, call, keep);
@@ -20819,9 +20845,9 @@ namespace Runs {
   }
 
   /** The run has gone on from the calls that began more than `parallelMs` before this one. */
-  export function goOnFrom(run: Run, call: Call, parallelMs = 0): void {
+  export function goOnFrom(run: Run, call: RunCall, parallelMs = 0): void {
     // Code Mode's `wait` returns while the call that it waits for goes on.
-    const isLeft = ({ state, at }: Call): boolean =>
+    const isLeft = ({ state, at }: RunCall): boolean =>
       state === "running" && at < call.at - parallelMs && call.name !== "wait";
     for (const other of run.calls.filter(isLeft)) other.state = "idle";
     revise(run);
@@ -20861,7 +20887,7 @@ namespace Messages {
     costUsd?: number;
   }
 
-  export type ToolCall = Pick<Runs.Call, "id" | "name" | "arguments">;
+  export type ToolCall = Pick<Runs.RunCall, "id" | "name" | "arguments">;
 
   const ROLES = ["user", "assistant", "toolResult", "system"] as const;
   const OTHER_ROLES: Record<string, string> = {
@@ -20944,10 +20970,10 @@ namespace Messages {
   }
 
   /** Adds messages to one run. */
-  export class Converter {
+  export class RunBuilder {
     /** Until a result names its call, a call runs only while it is the last that was said. */
     private hasIds = false;
-    private latestCalls: Runs.Call[] = [];
+    private latestCalls: Runs.RunCall[] = [];
 
     constructor(
       readonly run: Run,
@@ -20966,7 +20992,7 @@ namespace Messages {
       Runs.addUsage(run, timestamp, usage?.totalTokens, usage?.costUsd);
     }
 
-    private setLatest(state: Runs.Call["state"]): void {
+    private setLatest(state: Runs.RunCall["state"]): void {
       for (const call of this.latestCalls) call.state = state;
     }
 
@@ -20993,8 +21019,8 @@ namespace Messages {
   }
 
   function read(messages: AgentMessage[], run: Run): Run {
-    const converter = new Converter(run);
-    for (const message of messages) converter.add(message);
+    const builder = new RunBuilder(run);
+    for (const message of messages) builder.add(message);
     return run;
   }
 
@@ -21018,7 +21044,7 @@ namespace Messages {
   }
 
   /** An adapter in the public form, which docs/watchdog.md explains. */
-  export interface Adapter<Config = unknown> {
+  export interface PublicAdapter<Config = unknown> {
     connect(config: Config, host: Runs.Host): Promise<void>;
     poll(): Promise<AgentState | AgentState[]>;
     abort(state: AgentState, reason: string): Promise<void>;
@@ -21027,7 +21053,7 @@ namespace Messages {
   }
 
   /** Each action gets back the state that its run was made from. */
-  export function converting<Config>(inner: Adapter<Config>): Runs.Adapter<Config> {
+  export function converting<Config>(inner: PublicAdapter<Config>): Runs.Adapter<Config> {
     const states = new WeakMap<Run, AgentState>();
     const stateOf = (run: Run): AgentState => states.get(run) as AgentState;
     const convert = (state: AgentState): Run => {
@@ -21158,7 +21184,7 @@ namespace OpenClaw {
     }
   }
 
-  interface Session {
+  interface GatewaySession {
     run: Run;
     /** The ids of the rows of history that have been read. */
     seen: Set<string>;
@@ -21201,7 +21227,7 @@ namespace OpenClaw {
     private gateway!: Gateway;
     /** The one session to watch, if not all. */
     private only = "";
-    private readonly sessions = new Map<string, Session>();
+    private readonly sessions = new Map<string, GatewaySession>();
 
     async connect(config: Options, host: Runs.Host): Promise<void> {
       const local = localGateway(host.env);
@@ -21241,7 +21267,7 @@ namespace OpenClaw {
       demand(mayAbort, "the gateway did not grant the scope operator.admin, which aborting needs");
     }
 
-    private session(key: string): Session {
+    private session(key: string): GatewaySession {
       return remember(this.sessions, key, () => ({
         run: Runs.begin(key, "", 0),
         seen: new Set(),
@@ -21314,7 +21340,7 @@ namespace OpenClaw {
     }
 
     /** The latest rows, or many more if those do not reach back to what has been read. */
-    private async historyOf(sessionKey: string, { seen }: Session): Promise<Foreign> {
+    private async historyOf(sessionKey: string, { seen }: GatewaySession): Promise<Foreign> {
       const history = await this.gateway.request("chat.history", { sessionKey, limit: 30 });
       const oldest = history.at("messages.0");
       const hasGap =
@@ -21322,7 +21348,7 @@ namespace OpenClaw {
       return hasGap ? this.gateway.request("chat.history", { sessionKey, limit: 1000 }) : history;
     }
 
-    private currentRun(key: string, session: Session, history: Foreign): Run {
+    private currentRun(key: string, session: GatewaySession, history: Foreign): Run {
       const startedAt = startOf(history);
       const inFlight = history.text("inFlightRun.runId");
       const runId =
@@ -21444,7 +21470,7 @@ namespace HookFeed {
   const { MB, MINUTE, HOUR, remember, sum } = Basics;
   const { revise } = Runs;
   type Run = Runs.Run;
-  type Line<Kind> = Extract<Log.FeedLine, { kind: Kind }>;
+  type LineOf<Kind> = Extract<Log.FeedLine, { kind: Kind }>;
 
   /** The id of the one run of a session whose agent reports no prompts. */
   const NO_TURN = "first";
@@ -21456,10 +21482,10 @@ namespace HookFeed {
   /** Parallel calls reach the hook one by one, within about this long. */
   const PARALLEL_MS = 5000;
 
-  const STATE_AFTER: Record<string, Runs.Call["state"]> = { blocked: "blocked", asked: "idle" };
+  const STATE_AFTER: Record<string, Runs.RunCall["state"]> = { blocked: "blocked", asked: "idle" };
 
   /** One agent session, and its current run. */
-  class Session {
+  class FeedSession {
     run: Run;
     seenAt = 0;
     private isAborted = false;
@@ -21472,7 +21498,7 @@ namespace HookFeed {
       private readonly host: Runs.Host,
       first: Log.FeedLine,
     ) {
-      this.run = Session.runFrom(first);
+      this.run = FeedSession.runFrom(first);
       const forHuman = Masks.visible(`guard's watchdog runs on its defaults: ${host.configFault}`);
       if (host.configFault)
         Basics.problemOf(() => Sessions.leaveNotice(host.env, first, { forHuman }, "news"));
@@ -21486,7 +21512,7 @@ namespace HookFeed {
     take(line: Log.FeedLine): void {
       const { cwd, maxTokens, id } = this.run;
       if (line.turn !== undefined && line.turn !== id) {
-        this.run = revise(Session.runFrom(line), { cwd });
+        this.run = revise(FeedSession.runFrom(line), { cwd });
         this.isAborted = false;
       }
       this.seenAt = Date.parse(line.ts);
@@ -21503,7 +21529,7 @@ namespace HookFeed {
       revise(this.run, { isRunning: false });
     }
 
-    private addCall({ entry, isDelegating }: Line<"call">): void {
+    private addCall({ entry, isDelegating }: LineOf<"call">): void {
       const { run } = this;
       const { id, tool: name, command, hash: fingerprint, action, cwd } = entry;
       if (entry.rule === "watchdog") this.markAborted();
@@ -21537,10 +21563,10 @@ namespace HookFeed {
     }
 
     /** An agent that gives its calls no id is matched by the tool. */
-    private answer(line: Line<"result" | "approval">): void {
-      const isMeant = ({ id, name }: Runs.Call): boolean =>
+    private answer(line: LineOf<"result" | "approval">): void {
+      const isMeant = ({ id, name }: Runs.RunCall): boolean =>
         line.call ? id === line.call : !line.tool || name === line.tool;
-      const isOpen = ({ state, id }: Runs.Call): boolean =>
+      const isOpen = ({ state, id }: Runs.RunCall): boolean =>
         state !== "finished" && (state !== "blocked" || id === line.call);
       const call = this.run.calls.findLast((each) => isOpen(each) && isMeant(each));
       if (!call) return;
@@ -21601,7 +21627,7 @@ namespace HookFeed {
     private tail?: Files.Tail;
     private watcher?: fs.FSWatcher;
     private readonly began = Date.now();
-    private readonly sessions = new Map<string, Session>();
+    private readonly sessions = new Map<string, FeedSession>();
     private readAllAt = 0;
 
     async connect(_: unknown, host: Runs.Host): Promise<void> {
@@ -21620,7 +21646,7 @@ namespace HookFeed {
 
     async poll(): Promise<Run[]> {
       const now = Date.now();
-      const active = new Set<Session | undefined>();
+      const active = new Set<FeedSession | undefined>();
       for (const text of this.tail?.lines() ?? []) active.add(this.take(Json.tryParse(text), now));
       // A reply may be written down just after the hook that it led to.
       const readsAll = now - this.readAllAt > 1000;
@@ -21634,7 +21660,7 @@ namespace HookFeed {
       return [...this.sessions.values()].map((session) => session.run);
     }
 
-    private take(raw: unknown, now: number): Session | undefined {
+    private take(raw: unknown, now: number): FeedSession | undefined {
       const line = Log.asFeedLine(raw);
       const ageMs = now - Date.parse(line?.ts ?? "");
       if (!line || !(ageMs < LONGEST_CALL_MS)) return undefined;
@@ -21646,7 +21672,7 @@ namespace HookFeed {
       const session = remember(
         this.sessions,
         `${line.agent}:${line.session}`,
-        () => new Session(this.host, line),
+        () => new FeedSession(this.host, line),
       );
       session.take(line);
       if (line.kind === "end" && line.leaks && session.seenAt >= this.began) {
@@ -21713,7 +21739,7 @@ namespace LogFile {
     private tail?: Files.Tail;
     /** Stands for the time of the lines that were there at the start and carry none. */
     private oldTime?: number;
-    private converter?: Messages.Converter;
+    private builder?: Messages.RunBuilder;
     /** Tells apart runs that began in the same instant. */
     private serial = 0;
 
@@ -21732,22 +21758,22 @@ namespace LogFile {
         if (message) this.take(message, ended);
       }
       this.oldTime = undefined;
-      return this.converter ? [...ended, this.converter.run] : [];
+      return this.builder ? [...ended, this.builder.run] : [];
     }
 
     private take(message: Messages.AgentMessage, ended: Run[]): void {
       const { role, timestamp, toolCalls, stopReason } = message;
       const hasCalls = Boolean(toolCalls?.length);
-      if (role === "user" || !this.converter || (!this.converter.run.isRunning && hasCalls)) {
-        const last = this.converter?.run;
+      if (role === "user" || !this.builder || (!this.builder.run.isRunning && hasCalls)) {
+        const last = this.builder?.run;
         if (last && !this.oldTime && ended.length < 1000)
           ended.push(Runs.revise(last, { isRunning: false }));
         this.serial = timestamp === last?.startedAt ? this.serial + 1 : 0;
         const run = Runs.begin(this.config.path, `${timestamp} ${this.serial}`, timestamp);
-        this.converter = new Messages.Converter(run, this.keep);
+        this.builder = new Messages.RunBuilder(run, this.keep);
       }
-      this.converter.add(message);
-      if (!hasCalls && stopReason && stopReason !== "toolUse") this.converter.run.isRunning = false;
+      this.builder.add(message);
+      if (!hasCalls && stopReason && stopReason !== "toolUse") this.builder.run.isRunning = false;
     }
 
     private parse(line: string): Json.Foreign {
@@ -21807,7 +21833,7 @@ namespace HttpSource {
     timeoutSec: number;
   }
 
-  export class Adapter implements Messages.Adapter<Options> {
+  export class Adapter implements Messages.PublicAdapter<Options> {
     private config!: Options;
     /** For messages that carry no time. Those of the first poll are history. */
     private firstSeen?: Map<string, number>;
@@ -21897,14 +21923,14 @@ namespace HttpSource {
 namespace WatchRules {
   const { MINUTE, LIMIT } = Basics;
   const { integer, oneOf, optional, positive, withDefault } = Json;
-  type Call = Runs.Call;
+  type RunCall = Runs.RunCall;
 
   /** All that a rule may look at. */
-  export interface View {
+  export interface RunView {
     env: Basics.Environment;
     run: Runs.Run;
     /** The calls that are new since the last look. */
-    fresh: Call[];
+    fresh: RunCall[];
     todayUsd: number;
     now: number;
     /** How long the machine has been awake since a time. */
@@ -21923,15 +21949,15 @@ namespace WatchRules {
     call?: string;
   }
 
-  function argumentsOf(call: Call): Json.Foreign {
+  function argumentsOf(call: RunCall): Json.Foreign {
     return new Json.Foreign(call.arguments);
   }
 
-  function commandOf(call: Call): string {
+  function commandOf(call: RunCall): string {
     return argumentsOf(call).text("command", "cmd");
   }
 
-  export function describeCall({ env }: View, call: Call): string {
+  export function describeCall({ env }: RunView, call: RunCall): string {
     const subject =
       argumentsOf(call).text("file_path", "path", "filePath", "command", "cmd") ||
       JSON.stringify(call.arguments ?? {});
@@ -21943,7 +21969,7 @@ namespace WatchRules {
     return holds ? [{ message }] : [];
   }
 
-  function isPolling(call: Call): boolean {
+  function isPolling(call: RunCall): boolean {
     const names = [call.name, `${call.name}:${argumentsOf(call).text("action")}`];
     if (names.some((name) => Rules.isListed("waitingTools", name))) return true;
     const commands = Globs.regex(
@@ -21955,15 +21981,15 @@ namespace WatchRules {
   // ---- stuck-tool
 
   /** The calls that are running, less those that wait for a subagent. */
-  export function pendingCalls({ calls }: Runs.Run): Call[] {
-    const waitsForOthers = (call: Call): boolean =>
+  export function pendingCalls({ calls }: Runs.Run): RunCall[] {
+    const waitsForOthers = (call: RunCall): boolean =>
       call.isDelegating || Rules.isListed("delegatingTools", call.name);
     return calls.filter((call) => call.state === "running" && !waitsForOthers(call));
   }
 
   /** The call after which the run has only polled a command that goes on in the background. */
-  function awaitedCall({ calls }: Runs.Run): Call[] {
-    const beginsWork = (call: Call): boolean =>
+  function awaitedCall({ calls }: Runs.Run): RunCall[] {
+    const beginsWork = (call: RunCall): boolean =>
       !isPolling(call) || (commandOf(call) !== "" && call.isStillRunning === true);
     const [start, ...polls] = calls.slice(Math.max(0, calls.findLastIndex(beginsWork)));
     if (polls.length === 0) return [];
@@ -21971,7 +21997,7 @@ namespace WatchRules {
     return asking.findLast(({ state }) => state === "finished")?.isStillRunning ? [start] : [];
   }
 
-  function findStuckCall(view: View, { timeoutMin }: { timeoutMin: number }): Finding[] {
+  function findStuckCall(view: RunView, { timeoutMin }: { timeoutMin: number }): Finding[] {
     const calls = [...pendingCalls(view.run), ...awaitedCall(view.run)];
     const [call] = calls.sort((one, other) => one.at - other.at);
     if (!call) return [];
@@ -21986,15 +22012,15 @@ namespace WatchRules {
   export const LONGEST_CYCLE = 50;
 
   /** Once a run reports results, a call counts when it has one, or when it did not run and another followed. */
-  function endedCalls({ calls }: Runs.Run): Call[] {
-    const hasEnded = ({ state }: Call, at: number): boolean =>
+  function endedCalls({ calls }: Runs.Run): RunCall[] {
+    const hasEnded = ({ state }: RunCall, at: number): boolean =>
       state === "idle" ? at < calls.length - 1 : state !== "running";
     const hasResults = calls.some(({ state }) => state === "finished");
     return hasResults ? calls.slice(0, calls.findLastIndex(hasEnded) + 1) : calls;
   }
 
   /** What each call amounts to. One that changed the project is known by the state that it left. */
-  function keysOf(calls: Call[]): string[] {
+  function keysOf(calls: RunCall[]): string[] {
     let revision: number | undefined;
     return calls.map((call) => {
       const hasChanged = revision !== undefined && (call.revision ?? revision) !== revision;
@@ -22009,7 +22035,7 @@ namespace WatchRules {
    * polling.
    */
   function findLoop(
-    view: View,
+    view: RunView,
     { threshold, match }: { threshold: number; match: "arguments" | "tool" },
   ): Finding[] {
     const longest = match === "tool" ? 1 : LONGEST_CYCLE;
@@ -22035,7 +22061,7 @@ namespace WatchRules {
   /**
    * The command has already run, so guard cannot tell what it deleted, and only logs such a rule.
    */
-  function findByRules(view: View, call: Call): Finding[] {
+  function findByRules(view: RunView, call: RunCall): Finding[] {
     const { env, run } = view;
     const cwd = run.cwd ?? "/unknown/project";
     const workspace = new Inventory.Workspace(env, Agents.rulesAt(env, env.home), cwd);
@@ -22072,10 +22098,10 @@ namespace WatchRules {
     return [{ message, onlyLog: !certain, call: call.id }];
   }
 
-  function findForbidden(view: View, { patterns }: { patterns?: string[] }): Finding[] {
+  function findForbidden(view: RunView, { patterns }: { patterns?: string[] }): Finding[] {
     const calls = view.fresh.filter((call) => patterns || !call.isJudged);
     if (calls.length === 0) return [];
-    const check = (call: Call): Finding[] => {
+    const check = (call: RunCall): Finding[] => {
       if (!patterns) return Basics.catching(Basics.isExpected, () => findByRules(view, call)) ?? [];
       const pattern = patterns.find((source) =>
         Globs.regex(source).test(JSON.stringify(call.arguments)),
@@ -22089,7 +22115,10 @@ namespace WatchRules {
 
   // ---- Limits
 
-  function findFullContext(view: View, settings: { pct: number; maxTokens?: number }): Finding[] {
+  function findFullContext(
+    view: RunView,
+    settings: { pct: number; maxTokens?: number },
+  ): Finding[] {
     const maxTokens = settings.maxTokens ?? view.run.maxTokens ?? 200_000;
     const { tokens } = view.run;
     return findingIf(
@@ -22099,7 +22128,7 @@ namespace WatchRules {
   }
 
   function findOverspending(
-    view: View,
+    view: RunView,
     { maxUsd, per }: { maxUsd: number; per: "run" | "day" },
   ): Finding[] {
     const { costUsd, estimatedFor, tokens } = view.run;
@@ -22116,7 +22145,10 @@ namespace WatchRules {
     return isUnpriced ? [{ message, onlyLog: true }] : [];
   }
 
-  function findLongRun({ now, run, awakeSince }: View, { maxMin }: { maxMin: number }): Finding[] {
+  function findLongRun(
+    { now, run, awakeSince }: RunView,
+    { maxMin }: { maxMin: number },
+  ): Finding[] {
     return [
       {
         message: `the run has lasted more than ${maxMin} min`,
@@ -22143,7 +22175,7 @@ namespace WatchRules {
     );
   }
 
-  function findHighRate({ run, now }: View, settings: Rate): Finding[] {
+  function findHighRate({ run, now }: RunView, settings: Rate): Finding[] {
     return findTooMany(
       [...run.calls.map(({ at }) => at), ...run.repliedAt],
       "calls",
@@ -22152,12 +22184,12 @@ namespace WatchRules {
     );
   }
 
-  function findStorm({ run, now }: View, settings: Rate): Finding[] {
+  function findStorm({ run, now }: RunView, settings: Rate): Finding[] {
     return findTooMany(run.delegatedAt, "subagents started", now, settings);
   }
 
   function findBlocks(
-    { run: { blockedCalls } }: View,
+    { run: { blockedCalls } }: RunView,
     { maxCalls }: { maxCalls: number },
   ): Finding[] {
     return findingIf(
@@ -22166,7 +22198,7 @@ namespace WatchRules {
     );
   }
 
-  function findLeak({ run }: View, settings: { personal: boolean }): Finding[] {
+  function findLeak({ run }: RunView, settings: { personal: boolean }): Finding[] {
     const { credentials, personal } = run.leaks;
     if (credentials) return [{ message: `the agent's reply holds a credential (${credentials})` }];
     return findingIf(
@@ -22179,12 +22211,12 @@ namespace WatchRules {
 
   /** From the mildest to the strictest. */
   export const ACTIONS = ["log", "warn", "abort", "restart", "stop"] as const;
-  export type Action = (typeof ACTIONS)[number];
+  export type WatchAction = (typeof ACTIONS)[number];
 
   /** One rule of a config, ready to run. */
-  export interface Rule {
+  export interface WatchRule {
     type: string;
-    action: Action;
+    action: WatchAction;
     /** The one type of adapter to which it applies, if not to all. */
     adapter?: string;
     /** As written, with the defaults filled in. */
@@ -22194,7 +22226,7 @@ namespace WatchRules {
     /** How many of the latest calls it needs: always, and while they repeat. */
     callsNeeded: number;
     callsNeededInLoop: number;
-    check(view: View): Finding[];
+    check(view: RunView): Finding[];
   }
 
   const COMMON = {
@@ -22205,15 +22237,15 @@ namespace WatchRules {
 
   function watchRule<Shape extends Json.Shape>(kind: {
     settings: Shape;
-    check(view: View, settings: Json.ParsedShape<Shape>): Finding[];
+    check(view: RunView, settings: Json.InferShape<Shape>): Finding[];
     afterwards?: boolean;
-    callsNeeded?(settings: Json.ParsedShape<Shape>): number;
-    callsNeededInLoop?(settings: Json.ParsedShape<Shape>): number;
-  }): Json.Schema<Rule> {
+    callsNeeded?(settings: Json.InferShape<Shape>): number;
+    callsNeededInLoop?(settings: Json.InferShape<Shape>): number;
+  }): Json.Schema<WatchRule> {
     return (value, where) => {
       const given = Json.object({ ...COMMON, ...kind.settings })(value, where);
-      const { type, action, adapter } = given as Json.ParsedShape<typeof COMMON>;
-      const settings = given as Json.ParsedShape<Shape>;
+      const { type, action, adapter } = given as Json.InferShape<typeof COMMON>;
+      const settings = given as Json.InferShape<Shape>;
       return {
         type,
         action,
@@ -22296,7 +22328,7 @@ namespace WatchRules {
     }),
   };
 
-  export const anyRule: Json.Schema<Rule> = (value, where) => {
+  export const anyRule: Json.Schema<WatchRule> = (value, where) => {
     const types = Object.keys(KINDS) as (keyof typeof KINDS)[];
     const type = oneOf(types)(new Json.Foreign(value).text("type"), `${where}: "type"`);
     return KINDS[type](value, where);
@@ -22342,7 +22374,7 @@ namespace WatchConfig {
     /** Why the defaults stand in for what the file says. */
     fault?: string;
     sources: Source[];
-    rules: WatchRules.Rule[];
+    rules: WatchRules.WatchRule[];
     prices: Prices.Table;
     service?: string;
     serviceScope?: "user" | "system";
@@ -22366,13 +22398,13 @@ namespace WatchConfig {
 
   function builtIn<Shape extends Json.Shape>(
     shape: Shape,
-    make: () => Runs.Adapter<NoInfer<Json.ParsedShape<Shape>>>,
+    make: () => Runs.Adapter<NoInfer<Json.InferShape<Shape>>>,
     defaultIntervalSec: number,
   ): Json.Schema<Source> {
     const common = { type: string, intervalSec: withDefault(positive, defaultIntervalSec) };
     return (value, where) => {
       const settings = object({ ...common, ...shape })(value, where);
-      const { type, intervalSec } = settings as Json.ParsedShape<typeof common>;
+      const { type, intervalSec } = settings as Json.InferShape<typeof common>;
       return { type, intervalSec, settings, make: async () => make() };
     };
   }
@@ -22545,12 +22577,15 @@ namespace WatchConfig {
     return present.length ? present : sources;
   }
 
-  export function rulesFor({ rules }: Watch, { type }: Source): WatchRules.Rule[] {
+  export function rulesFor({ rules }: Watch, { type }: Source): WatchRules.WatchRule[] {
     return rules.filter(({ adapter }) => adapter === undefined || path.basename(adapter) === type);
   }
 
   /** Why an adapter cannot serve a rule in full, if it cannot. */
-  export function shortfall({ type, settings }: Source, rule: WatchRules.Rule): string | undefined {
+  export function shortfall(
+    { type, settings }: Source,
+    rule: WatchRules.WatchRule,
+  ): string | undefined {
     if (type === "hooks") {
       const isHobbled = rule.type === "stuck-tool" && rule.action !== "log";
       return isHobbled ? "only reports, since a hook cannot end a hung call" : undefined;
@@ -22620,13 +22655,13 @@ namespace Systemd {
  */
 namespace Actions {
   const { MINUTE, causeOf } = Basics;
-  type Action = WatchRules.Action;
+  type WatchAction = WatchRules.WatchAction;
 
   export interface Violation extends WatchRules.Finding {
     /** It is the same in every watchdog, and after a restart. */
     key: string;
-    rule: Pick<WatchRules.Rule, "type" | "settings">;
-    action: Action;
+    rule: Pick<WatchRules.WatchRule, "type" | "settings">;
+    action: WatchAction;
     run: Runs.Run;
     adapterType: string;
     adapter: Runs.Adapter;
@@ -22778,7 +22813,7 @@ namespace Watchdog {
   const { HEARTBEAT_MS } = Processes;
   type Environment = Basics.Environment;
   type Run = Runs.Run;
-  type View = WatchRules.View;
+  type RunView = WatchRules.RunView;
 
   /** A running session, for `guard status` and the dashboard. */
   export interface Summary {
@@ -22794,7 +22829,7 @@ namespace Watchdog {
     isEstimate: boolean;
   }
 
-  export interface Status {
+  export interface WatchStatus {
     pid: number;
     configFile: string;
     /** It runs in the resident process, and gives way to a `guard watch`. */
@@ -22809,8 +22844,8 @@ namespace Watchdog {
   }
 
   /** The watchdog that follows a config file now. */
-  export function holderOf(env: Environment, configFile: string): Status | undefined {
-    return Processes.read<Status>(statusFile(env, configFile));
+  export function holderOf(env: Environment, configFile: string): WatchStatus | undefined {
+    return Processes.read<WatchStatus>(statusFile(env, configFile));
   }
 
   /** Takes back this process's word that it follows a config file. */
@@ -22818,8 +22853,8 @@ namespace Watchdog {
     if (holderOf(env, configFile)?.pid === process.pid) Files.remove(statusFile(env, configFile));
   }
 
-  export function running(env: Environment): Status[] {
-    return Processes.running<Status>(env, "watch-");
+  export function running(env: Environment): WatchStatus[] {
+    return Processes.running<WatchStatus>(env, "watch-");
   }
 
   /** Knows when the machine slept: it is asked every few seconds, so a long gap was a sleep. */
@@ -22912,7 +22947,7 @@ namespace Watchdog {
     connected = false;
     problem?: string;
     readonly sessions = new Map<string, Watched>();
-    private readonly rules: WatchRules.Rule[];
+    private readonly rules: WatchRules.WatchRule[];
     private runs: Run[] = [];
     private failures = 0;
     private wake = (): void => undefined;
@@ -23032,7 +23067,7 @@ namespace Watchdog {
       return watched;
     }
 
-    private viewOf(run: Run, watched: Watched): View {
+    private viewOf(run: Run, watched: Watched): RunView {
       const { env, clock, began, spending } = this.shared;
       const calls = [...run.earlierCalls, ...run.calls];
       const fresh = calls.filter(
@@ -23063,7 +23098,7 @@ namespace Watchdog {
     }
 
     /** The strictest first. */
-    private findings(view: View, rules: WatchRules.Rule[]): Breach[] {
+    private findings(view: RunView, rules: WatchRules.WatchRule[]): Breach[] {
       const canAct = ({ onlyLog, isMidCall }: WatchRules.Finding): boolean =>
         !onlyLog && !(isMidCall && this.adapter.abortsBetweenCalls);
       const found = rules.flatMap((rule) =>
@@ -23085,7 +23120,7 @@ namespace Watchdog {
     /** The default rules do not act beside a `guard watch` of the user's on the same kind of source. */
     private get isLeftToUsersConfig(): boolean {
       const { env, config } = this.shared;
-      const follows = ({ configFile, adapters }: Status): boolean =>
+      const follows = ({ configFile, adapters }: WatchStatus): boolean =>
         configFile !== config.file && adapters.some(({ type }) => type === this.source.type);
       return (
         config.isDefault &&
@@ -23115,7 +23150,7 @@ namespace Watchdog {
       watched.queue = watched.queue.then(() => this.shared.actor.act(violation));
     }
 
-    private summarise(view: View, watched: Watched): void {
+    private summarise(view: RunView, watched: Watched): void {
       const {
         sessionKey: session,
         isRunning,
@@ -23191,7 +23226,7 @@ namespace Watchdog {
       return Promise.all(this.followers.map((follower) => follower.follow()));
     }
 
-    private get other(): Status | undefined {
+    private get other(): WatchStatus | undefined {
       const holder = holderOf(this.env, this.config.file);
       return holder && holder.pid !== process.pid && !holder.isResident ? holder : undefined;
     }
@@ -23223,7 +23258,7 @@ namespace Watchdog {
       const summaries = this.followers.flatMap(({ sessions }) =>
         [...sessions.values()].flatMap((watched) => watched.summary ?? []),
       );
-      const status: Status = {
+      const status: WatchStatus = {
         pid: process.pid,
         configFile: this.config.file,
         isResident: this.isResident,
@@ -24074,7 +24109,7 @@ namespace Server {
   const HEARTBEAT_MS = 250;
   const PASSWORD_BYTES = 16;
 
-  export interface Status {
+  export interface ServerStatus {
     pid: number;
     /** Which machine, and which view of its disks. */
     disk: string;
@@ -24088,13 +24123,13 @@ namespace Server {
     return [os.hostname(), Files.linkTarget("/proc/self/ns/mnt")].join(" ");
   }
 
-  export function running(env: Environment): Status | undefined {
-    return Processes.read<Status>(statusFile(env));
+  export function running(env: Environment): ServerStatus | undefined {
+    return Processes.read<ServerStatus>(statusFile(env));
   }
 
   /** One in a container, or outside this one, counts: only one runs. */
   function isTaken(env: Environment): boolean {
-    const disk = Json.readOwn<Status>(statusFile(env))?.disk;
+    const disk = Json.readOwn<ServerStatus>(statusFile(env))?.disk;
     const isElsewhere =
       disk !== undefined && disk !== ownDisk() && Processes.isFresh(statusFile(env));
     return isElsewhere || running(env) !== undefined;
@@ -24113,7 +24148,7 @@ namespace Server {
    * spared.
    */
   export function end(env: Environment, first: NodeJS.Signals = "SIGTERM"): void {
-    const pid = Json.readOwn<Status>(statusFile(env))?.pid;
+    const pid = Json.readOwn<ServerStatus>(statusFile(env))?.pid;
     for (const file of [Launcher.addressFile(env), statusFile(env)]) Files.remove(file);
     if (!pid || !Basics.isAlive(pid)) return;
     const { stdout } = childProcess.spawnSync("ps", ["-ww", "-o", "args=", "-p", `${pid}`]);
@@ -24671,7 +24706,7 @@ namespace Status {
     agents: AgentRow[];
     rules: { name: string; layer: Rules.Layer; severity: Rules.Severity }[];
     resident: { pid: number } | null;
-    watchdog: Watchdog.Status | null;
+    watchdog: Watchdog.WatchStatus | null;
     /** The next call of a guarded agent starts one. */
     watchdogStarts: boolean;
     store: { bytes: number; capBytes: number; writable: boolean; uncovered: string[] };
@@ -24682,7 +24717,7 @@ namespace Status {
     problems: string[];
   }
 
-  export interface Options {
+  export interface Inquiry {
     configFile?: string;
     firedAt?(agent: string): string | undefined;
   }
@@ -24748,7 +24783,7 @@ namespace Status {
     return Basics.catching(Basics.isSystemError, find)?.ts;
   }
 
-  async function agentRow(env: Environment, agent: Agent, { firedAt }: Options): Promise<AgentRow> {
+  async function agentRow(env: Environment, agent: Agent, { firedAt }: Inquiry): Promise<AgentRow> {
     const { name, title } = agent;
     const own = agentProblem(agent, await Setup.installOf(env, agent));
     const problem = own ? `${title}: ${own}` : hookProblem(env);
@@ -24809,7 +24844,7 @@ namespace Status {
     return config.isDefault ? [] : config.sources.flatMap(notesFor);
   }
 
-  export async function gather(env: Environment, options: Options = {}): Promise<Report> {
+  export async function gather(env: Environment, options: Inquiry = {}): Promise<Report> {
     const agents = await Promise.all(
       Setup.presentAgents(env).map((agent) => agentRow(env, agent, options)),
     );
@@ -26240,13 +26275,13 @@ namespace Dashboard {
   /** How long what `guard status` says of a project is kept. */
   const REPORT_MS = 1500;
 
-  interface Answer {
+  interface HttpReply {
     status: number;
     type: string;
     body: string;
   }
 
-  function plain(status: number, body: string): Answer {
+  function plain(status: number, body: string): HttpReply {
     return { status, type: "text/plain", body };
   }
 
@@ -26307,7 +26342,7 @@ namespace Dashboard {
     }
 
     /** `seen` is the stamp of the rows that the browser has. */
-    async answer(route: string, { seen, ...query }: Query): Promise<Answer> {
+    async answer(route: string, { seen, ...query }: Query): Promise<HttpReply> {
       if (!["/", "/session", "/changes"].includes(route)) return plain(404, "Not found.");
       const whole = this.tallies.of({});
       const view = new Markup.View(this.env, query, [...whole.hits.keys()].sort());
@@ -26336,7 +26371,7 @@ namespace Dashboard {
     { method, headers }: http.IncomingMessage,
     query: Query,
     token: string,
-  ): Answer | undefined {
+  ): HttpReply | undefined {
     if (!/^(127\.0\.0\.1|localhost):\d+$/.test(headers.host ?? "")) {
       return plain(403, "Wrong host.");
     }
@@ -26374,7 +26409,7 @@ namespace Dashboard {
     const server = load.http().createServer(async (request, response) => {
       const [route, search] = (request.url ?? "").split(/\?(.*)/s);
       const query = Object.fromEntries(new URLSearchParams(search));
-      const failure = (error: unknown): Answer =>
+      const failure = (error: unknown): HttpReply =>
         plain(500, `guard could not answer: ${Basics.causeOf(error)}`);
       const { status, type, body } =
         refusal(request, query, token) ?? (await site.answer(route, query).catch(failure));
@@ -27149,11 +27184,11 @@ namespace Restoring {
   const { complain, print } = Terminal;
   const { describeRef, locate, refAt } = Repositories;
   type Checked = Restore.Checked;
-  type Step = Plans.Step;
+  type PlanStep = Plans.PlanStep;
 
   /** What to take back in one project. */
   export interface Order {
-    request: Omit<Plans.Request, "id">;
+    request: Omit<Plans.Selection, "id">;
     plan(builder: Plans.Builder): Plans.Plan;
     /** The calls that it takes back in full. */
     operations: Journal.Operation[];
@@ -27231,12 +27266,12 @@ namespace Restoring {
       return Basics.unique(this.plan.steps.flatMap((step) => this.lineOf(step) ?? []));
     }
 
-    private say(step: Step | undefined, what: string): string {
+    private say(step: PlanStep | undefined, what: string): string {
       const verb = step?.version.kind === "absent" ? "remove" : "restore";
       return this.isToCome ? `would ${verb} ${what}` : `${verb}d ${what}`;
     }
 
-    private lineOf(step: Step): string | undefined {
+    private lineOf(step: PlanStep): string | undefined {
       const { path: file, present, version, from } = step;
       const place = locate(file);
       if (place) return this.lineInRepository(step, place);
@@ -27255,7 +27290,7 @@ namespace Restoring {
     }
 
     private lineInRepository(
-      step: Step,
+      step: PlanStep,
       { gitDir, part }: Repositories.Location,
     ): string | undefined {
       const { path: file, present, version, isOptional } = step;
@@ -27283,7 +27318,7 @@ namespace Restoring {
     }
 
     /** HEAD moves with its branch, which has a line of its own. */
-    private lineOfRef(step: Step, of: string): string | undefined {
+    private lineOfRef(step: PlanStep, of: string): string | undefined {
       const { path: file, present, version } = step;
       const name = this.nameOf(file) + of;
       const at = (side: Trees.Known): string =>
@@ -27332,7 +27367,7 @@ namespace Restoring {
   /** Says so where a branch goes back behind commits that a remote has. */
   function pushedCommitsOf(
     { env }: Checkpoints.Project,
-    { path: file, present, version }: Step,
+    { path: file, present, version }: PlanStep,
   ): string[] {
     const ref = refAt(file);
     if (!ref?.name.startsWith("refs/heads/") || present.kind !== "ref") return [];
@@ -28304,7 +28339,7 @@ namespace CommandLine {
     return FOR_EVER;
   };
 
-  interface Subcommand {
+  interface CommandSpec {
     run: Command;
     /** The words that it takes, and what it does. One without a summary is not listed. */
     usage?: string;
@@ -28322,7 +28357,7 @@ namespace CommandLine {
   };
   const WHEN = "WHEN is the id of a call or a turn, a mark, an age such as 2h, or a time.";
 
-  const COMMANDS: Record<string, Subcommand> = {
+  const COMMANDS: Record<string, CommandSpec> = {
     init: {
       run: SetupCommands.init,
       usage: "[AGENT...]",
@@ -28493,7 +28528,7 @@ namespace CommandLine {
 
   function printHelpFor(
     name: string,
-    { usage = "", summary, details, options = {} }: Subcommand,
+    { usage = "", summary, details, options = {} }: CommandSpec,
   ): void {
     print(`guard ${name} ${usage}`.trim(), `  ${summary}`, ...(details ? [`  ${details}`] : []));
     const lines = Object.entries(options).map(
@@ -28505,7 +28540,7 @@ namespace CommandLine {
   function parse(
     name: string,
     args: string[],
-    { options = {} }: Subcommand,
+    { options = {} }: CommandSpec,
   ): Omit<Terminal.Invocation, "env"> {
     // The flags of a command under judgement are its own.
     const isUnquoted = name === "check" && !args[0]?.startsWith("-");

@@ -1,5 +1,5 @@
-// Checks what keeps guard.ts auditable: its characters, its imports, its map, and that each section
-// uses only those above it. With --table it prints each section's lines and exports.
+// Checks what keeps guard.ts auditable: its characters, its imports, its map, its names, and that each
+// section uses only those above it. With --table it prints each section's lines and exports.
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 
@@ -40,6 +40,15 @@ for (const [index, { name, body }] of sections.entries()) {
   const below = names.slice(index + 1).filter(isUsed);
   assert.deepEqual(below, [], `${name} uses ${below}, which stands below it`);
 }
+
+// A word means one thing. Each adapter has these two, and an alias only shortens another's name.
+const SHARED_NAMES = ["Adapter", "Options"];
+const declarations = source.matchAll(
+  /^ {2}(?:export )?(?:interface|class|type) (\w+)\b(?!.*\.\1;)/gm,
+);
+const types = [...declarations].map(([, name]) => name).filter((it) => !SHARED_NAMES.includes(it));
+const repeated = types.filter((name, index) => types.indexOf(name) !== index);
+assert.deepEqual(repeated, [], `two types have the name ${repeated}`);
 
 // With the rule above, the core then uses nothing that follows it.
 assert.match(map, /^ \* {3}Ground.*\n \* {3}Core /, "the core must come first, after the ground");

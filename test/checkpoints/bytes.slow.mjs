@@ -67,6 +67,18 @@ test("the loss of lines that a filter strips is reported, and that of line ends 
   assert.equal(reportOn("with CRLF"), "");
 });
 
+test("no filter runs, even where git fails to name the filters", () => {
+  const place = makeProject();
+  place.git("config", "filter.marking.clean", `touch ${place.path("../ran")}; cat`);
+  place.write(".git/info/attributes", "* filter=marking\n");
+  fs.utimesSync(place.path("README.md"), 0, 0);
+  const stub = '#!/bin/sh\ncase "$*" in *" config "*) exit 128;; esac\nPATH=$REST exec git "$@"\n';
+  fs.chmodSync(place.write("../stubs/git", stub.replace("$REST", place.env.PATH)), 0o755);
+  const env = { ...place.env, PATH: `${place.path("../stubs")}:${place.env.PATH}` };
+  assert.equal(place.begin("git reset --hard", { env }).action, "blocked");
+  assert.equal(place.exists("../ran"), false);
+});
+
 test("a profile that a script replaced by a link into the project comes back, and the target stays", () => {
   const place = makeProject();
   place.write("dot/bashrc", "# the project's\n");
