@@ -36,7 +36,8 @@
  *      git. A file that it has no time or room for is recorded as having no copy.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has it forgotten. Joined steps are all done, or
- *      none. After a kill the next guard takes them back, unless others have changed them since.
+ *      none: after a failure or a kill they are taken back, as soon as the disk and git allow,
+ *      unless another program has changed one of them meanwhile.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
@@ -1798,16 +1799,14 @@ namespace Repositories {
     return values;
   }
 
-  /** Git compares a branch with its old value as it moves it, but not HEAD or a stash. */
-  function isAt(git: GitRunner, gitDir: string, name: string, value?: RefValue): boolean {
-    if (name.startsWith(STASH)) {
-      const isIt = ({ commit }: Stash): boolean => name === `${STASH}/${commit}`;
-      return (readStashes(git, gitDir)?.some(isIt) ?? false) === (value !== undefined);
-    }
-    if (name !== "HEAD") return true;
-    const now = readRefs(git, gitDir);
-    if (!now || now.branch !== value?.label) return false;
-    return now.branch !== undefined || now.head === value?.commit;
+  /** Whether a ref has a value, if git can tell. Of a HEAD that is on a branch, only that counts. */
+  export function isAt(git: GitRunner, file: string, value?: RefValue): boolean | undefined {
+    const { gitDir = "", name } = refAt(file) ?? {};
+    const refs = readRefs(git, gitDir);
+    if (!refs) return undefined;
+    const now = valuesOf(gitDir, refs).get(file);
+    if (name === "HEAD" && (now?.label || value?.label)) return now?.label === value?.label;
+    return now?.commit === value?.commit;
   }
 
   /** Moves a ref from one value to another, and says whether git did. No value means no ref. */
@@ -1816,7 +1815,8 @@ namespace Repositories {
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", "guard: restore"];
-    if (!isAt(git, gitDir, name, from)) return false;
+    // Git compares a branch with its old value as it moves it, but not HEAD or a stash.
+    if ((name === "HEAD" || name.startsWith(STASH)) && !isAt(git, file, from)) return false;
     if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
     if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
     if (!name.startsWith(STASH)) {
@@ -1828,12 +1828,19 @@ namespace Repositories {
     if (to?.commit) {
       return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
     }
+    return dropStash(git, gitDir, `${from?.commit}`);
+  }
+
+  function dropStash(git: GitRunner, gitDir: string, commit: string): boolean {
     const stashes = readStashes(git, gitDir) ?? [];
-    const index = stashes.findIndex((stash) => stash.commit === from?.commit);
+    const index = stashes.findIndex((stash) => stash.commit === commit);
     if (index < 0) return false;
-    return stashes.length === 1
-      ? run("update-ref", ["-d"], STASH)
-      : run("reflog delete", ["--updateref", "--rewrite", `${STASH}@{${index}}`]);
+    const flags = ["--updateref", "--rewrite", `${STASH}@{${index}}`];
+    const lines =
+      stashes.length === 1
+        ? git.lines({ gitDir }, "update-ref", { flags: ["-d", STASH, commit] })
+        : git.lines({ gitDir }, "reflog delete", { flags });
+    return lines !== undefined;
   }
 
   /** "branch wip", "tag v1", "stash" or "HEAD". */
@@ -2395,6 +2402,11 @@ namespace Looks {
     return listing?.ctime === stats.ctimeMs && listing.inode === stats.ino ? listing : undefined;
   }
 
+  /** Git's objects are read-only, so whatever replaces one changes their folder. */
+  function holdsOnlyObjects(folder: string): boolean {
+    return Repositories.locate(folder)?.part === "objects" && !folder.endsWith("/info");
+  }
+
   export class Look {
     /** The folders in which this look, or the one before, could not see everything. */
     readonly blindFolders: string[] = [];
@@ -2526,8 +2538,7 @@ namespace Looks {
       }
       if (node.gap) this.tree.update(node, { gap });
       this.entered.add(node);
-      // Git's objects are read-only, so whatever replaces one changes their folder.
-      const holdsSameObjects = isAsListed && Repositories.locate(node.path)?.part === "objects";
+      const holdsSameObjects = isAsListed && holdsOnlyObjects(node.path);
       for (const child of node.children?.values() ?? []) {
         if (holdsSameObjects && isFile(child)) this.noteFile(child);
         else if (child.gap !== "output") this.see(child, approach);
@@ -3417,7 +3428,7 @@ namespace Checkpoints {
     }
 
     /** A guard that stalls loses its lock, and the copies that it had made may then be swept. */
-    private demandLock(): void {
+    demandLock(): void {
       const holder = Files.linkTarget(Store.lockFile(this.env, this.folder));
       demand(holder === this.holder, "this guard stalled, and another has taken over");
     }
@@ -4005,6 +4016,7 @@ namespace Plans {
     | "moved in"
     | "head moved"
     | "together"
+    | "unseen work"
     | "unknown";
 
   export interface Plan {
@@ -4049,6 +4061,10 @@ namespace Plans {
 
     add(steps: string[], needs: string[]): void {
       for (const need of needs) Basics.remember(this.dependents, need, () => []).push(steps);
+    }
+
+    isNeeded(file: string): boolean {
+      return this.dependents.has(file);
     }
 
     /** The steps that fall with these, each with the one that it needed. */
@@ -4413,8 +4429,36 @@ namespace GitPlans {
     plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
     mergeIndex(plan, index);
     tieToFiles(plan, gitDir, stepsIn(plan, gitDir, "refs").filter(isRemoval));
+    leaveUnseenWork(plan, gitDir);
     tieRenames(plan, gitDir);
     rescueCommits(plan, gitDir);
+  }
+
+  /** A new stash or branch stays if it may hold the work on a file that guard does not look at. */
+  function leaveUnseenWork(plan: Builder, gitDir: string): void {
+    const { project, git } = plan;
+    const isOwn = commonDirOf(Repositories.gitDirAt(project.root) ?? "") === gitDir;
+    const root = isOwn ? project.root : path.dirname(gitDir);
+    const head =
+      plan.steps.get(refPath(gitDir, "HEAD"))?.version ?? plan.sightOf(refPath(gitDir, "HEAD"));
+    const kept = head.kind === "ref" && head.commit ? ["--not", head.commit] : [];
+    const isOutput = (file: string): boolean => project.tree.nearest(file).gap === "output";
+    for (const { path: ref, present } of stepsIn(plan, gitDir, "refs").filter(isRemoval)) {
+      if (present.kind !== "ref") continue;
+      const format = [
+        "-z",
+        "--format=",
+        "--name-only",
+        "-m",
+        "--no-renames",
+        "--no-show-signature",
+      ];
+      const names = git.lines({ gitDir }, "log", {
+        flags: [...format, `${present.commit}`, ...kept, "--"],
+      });
+      const files = names?.map((name) => Files.join(root, name));
+      if (!files || !project.unwatched(files).every(isOutput)) plan.withdraw([ref], "unseen work");
+    }
   }
 
   /** A new ref may be an old one under another name, so it goes only if the others go back. */
@@ -4618,8 +4662,8 @@ namespace Planner {
 
 /**
  * Core. The only code that changes a project, by small mutations that each have a reverse.
- * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder, and only `discard`
- * deletes a slot, once it has found the same bytes in the store.
+ * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder. Only `discard`
+ * deletes a slot, once it has found that the store or another name keeps the bytes.
  */
 namespace Mutations {
   const { problemOf } = Basics;
@@ -4629,8 +4673,8 @@ namespace Mutations {
   type FileVersion = Trees.FileVersion;
 
   /**
-   * Each first checks that it finds what it expects. So the reverse of one that never happened
-   * changes nothing, and a rollback need not know how far a restore got.
+   * Each first checks that it finds what it expects. So a rollback need not know how far a phase
+   * got: it reverses whatever it finds done.
    */
   export type Mutation = { path: string } & (
     | Transfer
@@ -4660,7 +4704,8 @@ namespace Mutations {
       case "out":
         return { ...mutation, kind: "in", over: mutation.version };
       case "in":
-        return { ...mutation, kind: "out" };
+        // Once it has stood in the project, a draft may hold anything.
+        return { ...mutation, kind: "out", slot: mutation.slot.replace(/\.draft$/, ".used") };
       case "mkdir":
         return { ...mutation, kind: "rmdir" };
       case "rmdir":
@@ -4672,12 +4717,24 @@ namespace Mutations {
     }
   }
 
+  /** A mutation has not found what it expects, as opposed to failing at its work. */
+  class Mismatch extends Basics.Refusal {}
+
   export const CHANGED = "it has changed while guard was at work";
+
+  function expect(condition: unknown, complaint = CHANGED): void {
+    if (!condition) throw new Mismatch(complaint);
+  }
+
+  function isMismatch(error: unknown): boolean {
+    const isOfPath = Basics.hasCode("ENOENT", "EEXIST", "ENOTEMPTY", "ENOTDIR");
+    return error instanceof Mismatch || isOfPath(error);
+  }
 
   function perform(env: Environment, mutation: Mutation): void {
     const file = mutation.path;
     const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
-    demand(isDirect, "a link now leads to it");
+    expect(isDirect, "a link now leads to it");
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
     if (mutation.kind === "mkdir") makeFolder(file, mutation.mode);
@@ -4697,14 +4754,14 @@ namespace Mutations {
   }
 
   function moveOut(file: string, { slot, version, lingers }: Transfer): void {
-    demand(stands(file, version), CHANGED);
+    expect(stands(file, version) && !lstat(slot));
     const isLinked = lingers && !problemOf(() => fs.linkSync(native(file), native(slot)));
     if (!isLinked) fs.renameSync(native(file), native(slot));
   }
 
   function moveIn(file: string, { slot, version, over }: Transfer): void {
     const stats = fs.lstatSync(native(file), { throwIfNoEntry: false });
-    demand(!stats || stands(file, over), "something is in its way");
+    expect(!stats || stands(file, over), "something is in its way");
     if (version.kind === "file") setMode(slot, version.mode);
     fs.renameSync(native(slot), native(file));
   }
@@ -4723,25 +4780,25 @@ namespace Mutations {
   }
 
   function chmodFolder(folder: string, from: number, to: number): void {
-    demand(lstat(folder)?.isDirectory() && modeOf(folder) === from, CHANGED);
+    expect(lstat(folder)?.isDirectory() && modeOf(folder) === from);
     setMode(folder, to);
   }
 
   /** On a disk that ignores case, both names mean one folder. */
   function respell(from: string, to: string): void {
-    demand(Files.spelledOnDisk(to) === Files.spelledOnDisk(from), CHANGED);
+    expect(Files.spelledOnDisk(to) === Files.spelledOnDisk(from));
     fs.renameSync(native(from), native(to));
   }
 
   /** A write that was cut short leaves a mixture of the two versions, which is no new content. */
   function writeInPlace(env: Environment, file: string, from: FileVersion, to: FileVersion): void {
     const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(env, `${hash}`));
-    demand(lstat(file)?.ino === from.inode, CHANGED);
+    expect(lstat(file)?.ino === from.inode);
     const found = fs.readFileSync(native(file));
     const isMixture = (): boolean =>
       found.length >= Math.min(old.length, wanted.length) &&
       found.every((byte, at) => byte === old[at] || byte === wanted[at]);
-    demand(found.equals(old) || isMixture(), CHANGED);
+    expect(found.equals(old) || isMixture());
     if (!found.equals(wanted)) {
       fs.writeFileSync(native(file), wanted, { flag: "r+" });
       fs.truncateSync(native(file), wanted.length);
@@ -4755,14 +4812,12 @@ namespace Mutations {
     const { gitDir } = Repositories.refAt(file) ?? {};
     const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
     const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
-    demand(isWhole, `guard could not bring back all of ${to?.commit}`);
-    demand(Repositories.moveRef(git, file, from, to), "git refused");
-  }
-
-  /** Whether a mutation has failed only because it did not find what it expects. */
-  function isMismatch(error: unknown): boolean {
-    const isOfPath = Basics.hasCode("ENOENT", "EEXIST", "ENOTEMPTY", "ENOTDIR");
-    return error instanceof Basics.Refusal || isOfPath(error);
+    if (isWhole && Repositories.moveRef(git, file, from, to)) return;
+    const isThere = lstat(`${gitDir}/HEAD`) !== undefined;
+    expect(isThere && Repositories.isAt(git, file, from) !== false);
+    throw new Basics.Refusal(
+      isWhole ? "git refused" : `guard could not bring back all of ${to?.commit}`,
+    );
   }
 
   // ---- All or nothing
@@ -4791,12 +4846,10 @@ namespace Mutations {
     private readonly announcement: string;
     private readonly log: string;
 
-    constructor(
-      private readonly env: Environment,
-      project: string,
-    ) {
-      this.announcement = `${Store.projectFolder(env, project)}/restoring.json`;
-      this.log = `${Store.projectFolder(env, project)}/restoring.jsonl`;
+    constructor(private readonly project: Checkpoints.Project) {
+      const folder = Store.projectFolder(project.env, project.root);
+      this.announcement = `${folder}/restoring.json`;
+      this.log = `${folder}/restoring.jsonl`;
     }
 
     announce(announcement: Announcement): void {
@@ -4804,70 +4857,80 @@ namespace Mutations {
       Files.flush(this.announcement);
     }
 
-    private read(): Announcement | undefined {
+    private read(): Announcement {
       const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
-      return Json.tryParse(text) as Announcement | undefined;
+      return { id: "", scratchFolders: [], joined: [], ...(Json.tryParse(text) as object) };
+    }
+
+    private perform(mutation: Mutation): void {
+      this.project.demandLock();
+      perform(this.project.env, mutation);
     }
 
     /** Performs all of the mutations, or none. A phase runs to its end, to find all its failures. */
     run(phases: Mutation[][]): Failures {
       const failures: Failures = new Map();
       for (const phase of phases.filter((it) => it.length > 0)) {
+        this.project.demandLock();
+        // A failure under "/" is one of every step.
         attempt(failures, "/", () => {
           Files.appendLine(this.log, JSON.stringify({ phase }));
           Files.flush(this.log);
-          for (const it of phase) attempt(failures, it.path, () => perform(this.env, it));
+          for (const it of phase) attempt(failures, it.path, () => this.perform(it));
         });
         if (failures.size === 0) continue;
-        this.rollBack(this.logged());
+        this.rollBack(failures);
         break;
       }
       return failures;
     }
 
-    private logged(): Mutation[] {
-      return Journal.allLines<{ phase: Mutation[] }>(this.log).flatMap(({ phase }) => phase);
-    }
-
-    /** If the disk fails here too, it throws. The log then stays, and the next guard tries again. */
-    private rollBack(mutations: Mutation[]): void {
-      const reverse = (it: Mutation): unknown =>
-        Basics.catching(isMismatch, () => perform(this.env, reverseOf(it)));
-      const fault = mutations
-        .toReversed()
-        .map((it) => problemOf(() => reverse(it)))
-        .find(Basics.isDefined);
-      demand(!fault, `a restore is half done, until the disk lets guard take it back: ${fault}`);
-    }
-
     /**
-     * Takes back a restore that was killed, and returns its id. A file that another program has
-     * been at since stays as it is, with those that are joined to it.
+     * A file that another program has been at since guard changed it stays as it is, with those
+     * that are joined to it. If the disk or git fails, it throws, and the log stays for another try.
      */
-    recover(): string | undefined {
-      if (!fs.existsSync(this.log)) return undefined;
-      const { id, joined = [] } = this.read() ?? {};
-      const mutations = this.logged();
+    private rollBack(failures: Failures): void {
+      const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
+      const mutations = lines.flatMap(({ phase }) => phase);
       const ties = new Plans.Ties();
-      for (const steps of joined) ties.join(steps);
-      const disturbed = disturbedAmong(mutations);
+      for (const steps of this.read().joined) ties.join(steps);
+      const disturbed = disturbedAmong(mutations.filter((it) => !failures.has(it.path)));
       const staying = new Set([...disturbed, ...ties.fallWith(disturbed).keys()]);
       // A moved file that has not arrived returns in any case, and so do the folders.
       const stays = (it: Mutation): boolean =>
         staying.has(it.path) && it.kind !== "rmdir" && !(it.kind === "out" && it.isMoved);
-      this.rollBack(mutations.filter((it) => !stays(it)));
+      const reverse = (it: Mutation): unknown =>
+        Basics.catching(isMismatch, () => this.perform(reverseOf(it)));
+      const faults = mutations
+        .toReversed()
+        .flatMap((it) => (stays(it) ? [] : (problemOf(() => reverse(it)) ?? [])));
+      demand(
+        faults.length === 0,
+        `a restore is half done, until guard can take it back: ${faults[0]}`,
+      );
+    }
+
+    /** Takes back a restore that was cut short, if there is one, and returns its id. */
+    recover(): string | undefined {
+      if (!fs.existsSync(this.log)) return undefined;
+      const { id, scratchFolders } = this.read();
+      const isInReach = [this.project.root, ...scratchFolders].some(lstat);
+      demand(isInReach, "a restore is half done, and its disk is not there");
+      this.rollBack(new Map());
       return id;
     }
 
     /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
     end(): string[] {
       if (!fs.existsSync(this.announcement)) return [];
+      this.project.demandLock();
       Files.remove(this.log);
-      const folders = this.read()?.scratchFolders ?? [];
+      const folders = this.read().scratchFolders;
       const slots = folders.flatMap(Files.pathsIn);
       const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(slots));
-      for (const slot of slots)
-        problemOf(() => discard(this.env, slot, writers?.has(slot) ?? true));
+      for (const slot of slots) {
+        problemOf(() => discard(this.project.env, slot, writers?.has(slot) ?? true));
+      }
       for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
       Files.remove(this.announcement);
       return folders.flatMap(Files.pathsIn);
@@ -4886,14 +4949,11 @@ namespace Mutations {
     return files.filter((file) => isForeign(file) || writers?.has(file));
   }
 
-  /** How the name of a slot ends that guard has filled from its store. */
-  export const DRAFT = ".draft";
-
-  /** Deletes a slot if that loses nothing. The journal has a link's target. */
+  /** Deletes a slot if that loses nothing. A draft came from the store, and the journal has a link. */
   function discard(env: Environment, slot: string, mayBeInUse: boolean): void {
     const stats = fs.lstatSync(native(slot));
     const isSaved = (): boolean =>
-      slot.endsWith(DRAFT) ||
+      slot.endsWith(".draft") ||
       (stats.isFile() && !Store.faultOf(env, { hash: Files.hashOf(slot), size: stats.size }));
     const isOnlyAName = stats.isSymbolicLink() || (stats.isFile() && stats.nlink > 1);
     if (isOnlyAName || (!mayBeInUse && isSaved())) fs.unlinkSync(native(slot));
@@ -4922,9 +4982,9 @@ namespace Staging {
 
     constructor(
       private readonly project: Checkpoints.Project,
-      id: string,
       private readonly steps: PlanStep[],
     ) {
+      const scratch = `.guard-restoring-${Basics.newId()}`;
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
       this.sources = new Set(steps.map((step) => step.from));
       const planned = new Set(steps.map((step) => step.path));
@@ -4932,7 +4992,7 @@ namespace Staging {
       for (const [number, { path: file }] of this.files.entries()) {
         const folder = path.dirname(file);
         const home = Basics.remember(homes, folder, () => steadyFolderAt(folder, planned));
-        this.slots.set(file, Files.join(home, `.guard-restoring-${id}/${number}`));
+        this.slots.set(file, Files.join(home, `${scratch}/${number}`));
       }
       const isShared = ({ version }: PlanStep): unknown =>
         version.kind === "file" && version.isShared;
@@ -4994,7 +5054,7 @@ namespace Staging {
     }
 
     private draft(file: string, version: Trees.Known): string {
-      const draft = this.slotOf(file) + Mutations.DRAFT;
+      const draft = `${this.slotOf(file)}.draft`;
       if (version.kind === "link") fs.symlinkSync(native(version.target), native(draft));
       if (version.kind === "file") this.draftFile(draft, version);
       return draft;
@@ -5232,14 +5292,19 @@ namespace Restore {
   }
 
   /** Whatever is tied to a step that fails, fails with it. */
-  function possibleOf(steps: PlanStep[], { ties, failures }: Checked): PlanStep[] {
+  function possibleOf(steps: PlanStep[], plan: Checked): PlanStep[] {
+    const { ties, failures } = plan;
     const needs = ties.fallWith(failures.keys());
     for (const { path: file } of steps) {
       if (needs.has(file)) failures.set(file, `it belongs with ${needs.get(file)}`);
     }
     const possible = steps.filter((step) => !failures.has(step.path));
     const files = withoutBusyFolders(possible.filter((step) => !refAt(step.path)));
-    return [...files, ...possible.filter((step) => refAt(step.path))];
+    const kept = [...files, ...possible.filter((step) => refAt(step.path))];
+    const paths = new Set(kept.map((step) => step.path));
+    const missed = possible.filter((step) => !paths.has(step.path) && ties.isNeeded(step.path));
+    for (const step of missed) failures.set(step.path, "something new is in it");
+    return missed.length > 0 ? possibleOf(possible, plan) : kept;
   }
 
   /** A folder stays while it holds something that stays. A file that was to replace it goes beside. */
@@ -5295,6 +5360,7 @@ namespace Restore {
   export function carryOut(project: Project, plan: Checked, purpose: Purpose): Checked {
     const { id, steps } = plan;
     const { command, undoes, isStepBack } = purpose;
+    recover(project);
     const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
     for (const copy of copies) Files.flush(Store.objectFile(project.env, copy.hash));
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
@@ -5327,8 +5393,8 @@ namespace Restore {
 
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
-    const transaction = new Mutations.Transaction(project.env, project.root);
-    const stage = new Staging.Stage(project, plan.id, steps);
+    const transaction = new Mutations.Transaction(project);
+    const stage = new Staging.Stage(project, steps);
     const { scratchFolders } = stage;
     transaction.announce({ id: plan.id, scratchFolders, joined: plan.ties.joined });
     const phases = stage.prepare();
@@ -5345,12 +5411,14 @@ namespace Restore {
     return performPossible(project, plan, possibleOf(steps, plan));
   }
 
-  /** Takes back a restore that was killed, before a look can see half of it. */
+  /** Takes back a restore that was cut short. It throws if that cannot be done yet. */
   export function recover(project: Project): void {
-    const transaction = new Mutations.Transaction(project.env, project.root);
+    const transaction = new Mutations.Transaction(project);
     const id = transaction.recover();
     transaction.end();
-    if (id !== undefined) project.close(id, {});
+    if (id === undefined) return;
+    project.close(id, {});
+    Projects.settle(project.env, project.root, true);
   }
 
   /** Where else to look, so that these paths are seen. */
@@ -5391,7 +5459,8 @@ namespace Upkeep {
     work: (project: Checkpoints.Project) => T,
   ): T {
     const { project, result } = Checkpoints.open(policy, access, (it) => {
-      Restore.recover(it);
+      // Checkpoints go on even if this fails. Only another restore has to wait for it.
+      Basics.problemOf(() => Restore.recover(it));
       return { project: it, result: work(it) };
     });
     Basics.problemOf(() => tidySoon(project));
@@ -6911,6 +6980,7 @@ namespace Rules {
   const RISK_KINDS = [
     "files",
     "moved",
+    "git-objects",
     "protected",
     "edits",
     "path-edits",
@@ -15017,6 +15087,23 @@ namespace Risks {
     return isDisposable ? [riskAt(call, source)] : [];
   }
 
+  /** Other programs replace a file by a rename, or give it the bytes that it has. A redirect is "". */
+  const WRITING_IN_PLACE = "shred|srm|truncate|dd|fallocate|";
+
+  /** The store holds git's objects as hard links, which a write in place spoils too. */
+  function spoilsObjects(
+    call: Situation,
+    step: Effects.Step,
+    { kind, path: file }: FileEffect,
+  ): boolean {
+    const isByFileTool = step.program === "" && kind === "delete";
+    if (!Globs.fits(WRITING_IN_PLACE, step.program) || isByFileTool) return false;
+    if (isKnown(file)) return Repositories.isObjectFile(file) && lstat(file) !== undefined;
+    if (!Values.has(file, "listed") || step.program === "" || knownStart(file) === "") return false;
+    const { files = [], refs = [] } = riskOfPattern(call, file);
+    return refs.length > 0 || files.some((item) => Repositories.isObjectFile(item.path));
+  }
+
   /** A change to a path that the user protects, or to a folder with one in it. */
   function protectedRisks({ workspace }: Situation, effect: FileEffect): AtRisk[] {
     if (workspace.rules.paths("protected").isEmpty) return [];
@@ -15327,6 +15414,10 @@ namespace Risks {
         : eachFileEffect(fileRisks)(call, match, isLenient);
     },
     moved: eachFileEffect(movedRisks),
+    "git-objects": (call, { step, effects }) =>
+      effects.filter(Effects.isFileEffect).some((it) => step && spoilsObjects(call, step, it))
+        ? [{ isIrreversible: true }]
+        : [],
     protected: eachFileEffect(protectedRisks),
     edits: inRepository(allEdits, always),
     "path-edits": inRepository(pathEdits, namesPaths),
@@ -15594,7 +15685,8 @@ namespace Verdict {
     const origin = match.step?.origin ?? {};
     if (origin.garbled) {
       const detail = `The shell text cannot be read (${origin.garbled}), and this rule could apply to it.`;
-      const applies = isStrict(rule) && !isLenient(call, origin) && rule.loses !== "protected";
+      const isOfAnyWrite = rule.loses === "protected" || rule.loses === "git-objects";
+      const applies = isStrict(rule) && !isLenient(call, origin) && !isOfAnyWrite;
       return { action: applies ? "blocked" : "allowed", rule, detail, risks };
     }
     const outcome = outcomeOf(call, worth, match, risks);
@@ -27345,6 +27437,7 @@ namespace Restoring {
     "moved in": "since it was moved here from a place that guard does not cover",
     "head moved": "since somebody else has moved HEAD since",
     together: "since it was moved or stashed there, and its old place stays as it is",
+    "unseen work": "since it may hold work on files that guard does not cover",
     unknown: "since guard cannot see what stands there now",
   };
 

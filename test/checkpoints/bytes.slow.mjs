@@ -176,3 +176,22 @@ test("a second worktree adds next to nothing to the store", () => {
   place.send("UserPromptSubmit", { cwd: place.path("../second"), session_id: "second" });
   assert.ok(place.storeStatus().bytes - before < MB / 4);
 });
+
+test("a write into git's objects is blocked, since it would spoil their linked copies", () => {
+  const place = makeProject();
+  const verdictOn = (command) => place.attempt("check", command).text;
+  for (const command of [
+    "shred -f .git/objects/*/*",
+    "find . -type f -exec shred -fu {} +",
+    "find .git -type f | xargs truncate -s0",
+    "for f in .git/objects/*/*; do : > $f; done",
+  ])
+    assert.match(verdictOn(command), /^blocked.*overwrite-git-objects/, command);
+  for (const command of [
+    "shred -u .env",
+    "find . -name '*.log' -exec truncate -s0 {} +",
+    "find . -type f -exec sed -i s/a/b/ {} +",
+    "rm -f .git/objects/*/*",
+  ])
+    assert.doesNotMatch(verdictOn(command), /overwrite-git-objects/, command);
+});

@@ -1,8 +1,9 @@
 // A restore that is killed, or meets a failure, at any step leaves each set of tied changes whole.
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { equip, makeProject, withFaults } from "../support/checkpoints.mjs";
+import { equip, filesUnder, makeProject, withFaults } from "../support/checkpoints.mjs";
 import { makeHome } from "../support/home.mjs";
 
 const DATABASE = ["data/app.db", "data/app.db-wal"];
@@ -155,4 +156,41 @@ test("a displaced file that was written to at the last moment is not deleted", (
   const [slot] = Object.keys(place.tree()).filter((name) => isScratch(name) && name.includes("/"));
   assert.equal(fs.readFileSync(place.path(slot), "utf8"), "the agent's, and mine");
   assert.deepEqual([status, stderr.includes(slot)], [1, true]);
+});
+
+test("a second try does not write over a moved file that the first could not return", () => {
+  const place = makeProject();
+  place.configure({ maxFileMB: 0.001 });
+  const only = "the only copy".repeat(1000);
+  place.write("notes/run.log", only);
+  place.call(() => {
+    place.move("notes", "archive");
+    for (const name of ["package.json", "src/app.js", "src/util.js"]) place.write(name, "edited");
+  });
+  const [file, to] = ["archive/ideas.md", "archive/run.log"].map(place.path);
+  place.guard(["rewind"], withFaults(place, { writesBeforeRename: { file, to, text: "new" } }));
+  assert.ok(filesUnder(place.project).some((it) => place.read(it) === only));
+});
+
+test("a killed rewind waits to be taken back until git works, and hooks go on meanwhile", () => {
+  for (let at = 1; ; at++) {
+    const { place, id, after } = afterBusyCall();
+    assert.ok(place.guard(["rewind", id], killedAt(place, "git", at)).signal);
+    if (pictureOf(place).git[0] === after.git[0]) continue;
+    const failing = withFaults(place, { fail: { operation: "git", at: 1, lasts: true } });
+    assert.equal(place.prompt("Go on", failing).status, 0);
+    place.prompt();
+    assert.deepEqual(pictureOf(place), after);
+    return;
+  }
+});
+
+test("an edit of a restored file that keeps its size and time survives the recovery", () => {
+  const { place } = killedOnce((it) => it.read(DATABASE[0]).endsWith("first"));
+  const file = place.path(DATABASE[0]);
+  execFileSync("touch", ["-r", file, place.path("../time")]);
+  place.write(DATABASE[0], "SQLite format 3\0FIRST");
+  execFileSync("touch", ["-r", place.path("../time"), file]);
+  place.prompt();
+  assert.ok(filesUnder(place.project).some((it) => place.read(it).endsWith("FIRST")));
 });

@@ -303,3 +303,13 @@ test("a ledger that cannot be read does not set the count of days back", () => {
   place.prompt("Go on", withFaults(place, { forbidden: ledger }));
   assert.doesNotMatch(place.read(journal).slice(earlier.length), /"day":0/);
 });
+
+test("a stash stays if it holds work in a folder that checkpoints leave out", () => {
+  const place = makeProject();
+  place.configure({ exclude: ["docs"] });
+  place.write("docs/guide.md", "a day's work");
+  place.call(() => place.git("stash"));
+  const stashes = place.git("stash", "list");
+  assert.match(place.attempt("rewind").text, /left stash alone/);
+  assert.equal(place.git("stash", "list"), stashes);
+});
