@@ -41,10 +41,10 @@
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
- * The core relies on five things: nobody else writes to ~/.guard; nobody writes into a git object
- * in place; a write changes a file's stat data, by the time of the next checkpoint; a process that
- * has a file open for writing is visible to guard; and no other program changes a file in the
- * instant between guard's last look at it and its own rename or write.
+ * The core relies on six things: nobody else writes to ~/.guard; nobody writes into a git object
+ * in place; a write changes a file's stat data, by the time of the next checkpoint; a file keeps
+ * its inode number; a process that has a file open for writing is visible to guard; and no other
+ * program changes a file or a ref between guard's last look at it and its own next action on it.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
  * which is the table of outcomes, and Hook, which is the path of one call.
@@ -436,10 +436,7 @@ namespace Files {
     type: "file" | "folder" | "link";
   }
 
-  export function typeOf(entry: {
-    isDirectory(): boolean;
-    isSymbolicLink(): boolean;
-  }): Child["type"] {
+  function typeOf(entry: { isDirectory(): boolean; isSymbolicLink(): boolean }): Child["type"] {
     if (entry.isDirectory()) return "folder";
     return entry.isSymbolicLink() ? "link" : "file";
   }
@@ -494,6 +491,11 @@ namespace Files {
   export function foldersAbove(file: string): string[] {
     const folder = path.dirname(file);
     return folder === file ? [] : [folder, ...foldersAbove(folder)];
+  }
+
+  /** The device that a path is on, or would be. */
+  export function deviceAt(file: string): number {
+    return Number(lstat(findUp(file, lstat) ?? "/")?.dev);
   }
 
   /** Whether no link lies on the way to a path, or at it. */
@@ -773,7 +775,16 @@ namespace Files {
       else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
       else Basics.pause(2);
     }
+    ownLocks.set(file, holder);
     return () => release(file, holder);
+  }
+
+  const ownLocks = new Basics.Cache<string>(100);
+
+  /** A guard that stalls loses its lock to another, and must then change nothing more. */
+  export function demandLock(file: string): void {
+    const isOwn = ownLocks.has(file) && linkTarget(file) === ownLocks.get(file);
+    demand(isOwn, "this guard stalled, and another has taken over");
   }
 
   export function isLocked(file: string): boolean {
@@ -1396,7 +1407,7 @@ namespace Store {
       return this.withDraft((draft) => {
         fs.copyFileSync(native(file), draft, fs.constants.COPYFILE_FICLONE);
         fs.chmodSync(draft, 0o600);
-        return this.adopt(draft, diskBytes(size));
+        return this.admit(draft, diskBytes(size));
       });
     }
 
@@ -1405,12 +1416,12 @@ namespace Store {
       const isRefused = hasCode("EXDEV", "EPERM", "EMLINK", "ENOSYS", "ENOTSUP");
       const keep = (draft: string): Copy => {
         fs.linkSync(native(file), draft);
-        return this.adopt(draft, 0);
+        return this.admit(draft, 0);
       };
       return catching(isRefused, () => this.withDraft(keep));
     }
 
-    private adopt(draft: string, addedBytes: number): Copy {
+    private admit(draft: string, addedBytes: number): Copy {
       const copy = { hash: Files.hashOf(draft), size: fs.statSync(draft).size };
       if (faultOf(this.env, copy)) this.enter(draft, copy.hash, addedBytes);
       else fs.unlinkSync(draft);
@@ -1448,7 +1459,7 @@ namespace Store {
     }
 
     /** Writes down what was added, and that guard has run today. */
-    settle(): void {
+    writeDown(): void {
       const stored = storedLedger(this.env);
       const ledger = asOfToday(stored);
       if (this.addedBytes !== 0 || ledger !== stored) {
@@ -1461,7 +1472,7 @@ namespace Store {
 
   // ---- The ledger
 
-  export interface Ledger {
+  interface Ledger {
     /** What the store takes of the disk. It is an estimate, which each tidying corrects. */
     bytes: number;
     /** On how many different dates guard has run. Age is counted so, since a clock can be wrong. */
@@ -1499,8 +1510,8 @@ namespace Store {
 
   // ---- Locks
 
-  export function lockFile(env: Environment, projectsFolder: string): string {
-    return folder(env, `locks/${path.basename(projectsFolder)}`);
+  export function lockFile(env: Environment, historyFolder: string): string {
+    return folder(env, `locks/${path.basename(historyFolder)}`);
   }
 
   /** Its holder is the only process that may remove copies, and finishes what calls leave over. */
@@ -1514,13 +1525,13 @@ namespace Store {
    */
   export function whileLocked<T>(
     env: Environment,
-    projectsFolder: string,
+    historyFolder: string,
     { patience, longestMs }: Files.Tenure,
     work: () => T,
   ): T {
     const sweep = folder(env, "sweep.lock");
     for (;;) {
-      const release = Files.lock(lockFile(env, projectsFolder), { patience, longestMs });
+      const release = Files.lock(lockFile(env, historyFolder), { patience, longestMs });
       try {
         if (!Files.lstat(sweep)) return work();
       } finally {
@@ -1542,7 +1553,13 @@ namespace Store {
   const SWEEP_WAIT_MS = 300;
   const SWEEP_TRIES = 100;
 
-  /** Runs `work` while no project is locked. Only here may a copy be removed. */
+  /** It fails unless it is called within `whileAlone`. */
+  export function removeCopy(env: Environment, hash: string): void {
+    Files.demandLock(folder(env, "sweep.lock"));
+    Files.remove(objectFile(env, hash));
+  }
+
+  /** Runs `work` while no project is locked. */
   export function whileAlone<T>(env: Environment, work: () => T): T {
     for (let tries = 0; tries < SWEEP_TRIES; tries++) {
       const release = Files.lock(
@@ -1610,7 +1627,7 @@ namespace Repositories {
     ];
   }
 
-  /** Runs git with no lock, no network, and none of the programs that a repository configures. */
+  /** Runs git with no optional lock, no network, and none of the programs that a repository configures. */
   export class GitRunner {
     constructor(
       readonly env: Basics.Environment,
@@ -1715,12 +1732,13 @@ namespace Repositories {
 
   /** A lock or a draft, which would only be in git's way if it came back. */
   export function isTransient(file: string): boolean {
-    return /\.lock$|\/(?:tmp_|\.tmp-)[^/]*$/.test(file);
+    const isDraft = /\/(?:tmp_|\.tmp-)[^/]*$/.test(file) && locate(file)?.part === "objects";
+    return isDraft || file.endsWith(".lock");
   }
 
   // ---- Refs
 
-  export interface Stash {
+  interface Stash {
     commit: string;
     message: string;
   }
@@ -1903,7 +1921,10 @@ namespace Trees {
   export const ABSENT: Known = { kind: "absent" };
   const UNKNOWN: Sight = { kind: "unknown" };
 
-  /** Why guard does not know a path, or does not know all that a folder holds. */
+  /**
+   * Why guard does not know a path, or does not know all that a folder holds. "output" is what
+   * nobody would miss: build output, and git's locks and drafts.
+   */
   export type Gap = "output" | "excluded" | "unreadable" | "large" | "slow" | "unlisted";
 
   /** The facts of a node that are stored. */
@@ -2096,7 +2117,7 @@ namespace Trees {
     }
 
     /** The node at a path, made if need be. */
-    reach(file: string): Node {
+    ensure(file: string): Node {
       let node = this.top;
       for (const name of file.split("/")) node = name ? this.childOf(node, name) : node;
       return node;
@@ -2187,7 +2208,7 @@ namespace Trees {
       this.edition = edition;
       this.state = { ...this.state, ...state };
       if (folder === undefined) return;
-      const parent = nodes.some(([, facts]) => facts) ? this.reach(folder) : this.find(folder);
+      const parent = nodes.some(([, facts]) => facts) ? this.ensure(folder) : this.find(folder);
       if (!parent) return;
       parent.listing = undefined;
       for (const [name, facts] of nodes) {
@@ -2257,8 +2278,8 @@ namespace Trees {
     }
   }
 
-  export function fileIn(projectsFolder: string): string {
-    return `${projectsFolder}/tree.jsonl`;
+  export function fileIn(historyFolder: string): string {
+    return `${historyFolder}/tree.jsonl`;
   }
 
   /** Whether a file is a tree whose last batch was cut short. The next one is written over that. */
@@ -2273,8 +2294,8 @@ namespace Trees {
    * Runs `work` on the tree in a project's folder of the store. The tree stays in memory only if it
    * ends up as the file has it.
    */
-  export function using<T>(projectsFolder: string, work: (tree: Tree) => T): T {
-    const file = fileIn(projectsFolder);
+  export function using<T>(historyFolder: string, work: (tree: Tree) => T): T {
+    const file = fileIn(historyFolder);
     const cached = trees.get(file);
     trees.delete(file);
     const tree = cached?.catchUp() ? cached : new Tree(file);
@@ -2292,7 +2313,7 @@ namespace Looks {
   type Node = Trees.Node;
   type Known = Trees.Known;
 
-  /** Both sides are known. What was unknown on either side is no change. */
+  /** Both sides were seen, though not always by two looks in a row. What is unknown is no change. */
   export interface Change {
     path: string;
     before: Known;
@@ -2451,7 +2472,7 @@ namespace Looks {
     private walk(top: string, mostEntries: number, isBlind: boolean): void {
       let entriesLeft = mostEntries;
       this.folders = [];
-      this.see(this.tree.reach(top), { isBlind });
+      this.see(this.tree.ensure(top), { isBlind });
       for (const folder of this.folders) entriesLeft -= this.enter(folder, entriesLeft);
     }
 
@@ -2561,7 +2582,7 @@ namespace Looks {
       if (!entries) return "unreadable";
       const refusal = this.reasonNotToList(node, entries.length, entriesLeft);
       if (!refusal && node.gap === "unlisted") this.firstEntriesLeft -= entries.length;
-      if (!refusal) this.adopt(node, entries, approach);
+      if (!refusal) this.reconcile(node, entries, approach);
       const listing = { ctime: stats.ctimeMs, inode: stats.ino, count: entries.length };
       node.listing = isSettled ? listing : undefined;
       return refusal;
@@ -2575,7 +2596,7 @@ namespace Looks {
       return isLate || count >= this.firstEntriesLeft ? "unlisted" : undefined;
     }
 
-    private adopt(folder: Node, entries: Files.Child[], approach: Approach): void {
+    private reconcile(folder: Node, entries: Files.Child[], approach: Approach): void {
       const names = new Set(entries.map(({ name }) => name));
       for (const [name, child] of folder.children ?? []) {
         if (names.has(name)) continue;
@@ -2639,7 +2660,7 @@ namespace Copies {
   }
 
   /** How many paths below a root are looked at, and how much of that is copied. */
-  export type Budget = Amount & { entries: number };
+  type Budget = Amount & { entries: number };
 
   export function budgetOf({ kind }: Root, limits: Store.Limits): Budget {
     if (kind === "alone") return { entries: 0, files: 1, bytes: LIMIT.savedBytes };
@@ -2648,11 +2669,11 @@ namespace Copies {
     return { entries: LIMIT.treeEntries, files: limits.maxFiles, bytes: limits.maxProjectMB * MB };
   }
 
-  export function bytesOf(nodes: FileNode[]): number {
+  function bytesOf(nodes: FileNode[]): number {
     return sum(nodes.map(({ seen }) => seen.size));
   }
 
-  export function needsCopy({ seen }: FileNode): boolean {
+  function needsCopy({ seen }: FileNode): boolean {
     return !seen.hash || seen.isRacy === true;
   }
 
@@ -2750,7 +2771,7 @@ namespace Copies {
   /** Why a file is copied: a checkpoint has it, a verdict needs it, or a restore displaces it. */
   export type Need = "ordinary" | "verdict" | "restore";
 
-  export type Failure = "changed" | "failed" | "refused" | "no room";
+  type Failure = "changed" | "failed" | "refused" | "no room";
 
   /** After any other failure, the next checkpoint tries again. */
   export function isLasting(result: unknown): boolean {
@@ -2961,8 +2982,8 @@ namespace Journal {
 
   export type Line = JournalEvent & { at: number; day: number };
 
-  export function fileIn(projectsFolder: string): string {
-    return `${projectsFolder}/journal.jsonl`;
+  export function fileIn(historyFolder: string): string {
+    return `${historyFolder}/journal.jsonl`;
   }
 
   export function fileOf(env: Basics.Environment, project: string): string {
@@ -2988,7 +3009,7 @@ namespace Journal {
   }
 
   /** How far back a call's beginning is looked for. */
-  export const LONGEST_CALL_LINES = 5000;
+  const LONGEST_CALL_LINES = 5000;
 
   /** Reads back to a time, and on to where the calls that were then under way began. */
   export function read(
@@ -3232,7 +3253,7 @@ namespace Projects {
   type Environment = Basics.Environment;
 
   /** project.json */
-  export interface ProjectFile {
+  interface ProjectFile {
     project: string;
     /** The folder's inode and time of birth, which a move on one disk leaves as they are. */
     mark?: string;
@@ -3240,12 +3261,12 @@ namespace Projects {
     wasTaken?: boolean;
   }
 
-  export function read(projectsFolder: string): ProjectFile | undefined {
-    return Json.readOwn<ProjectFile>(`${projectsFolder}/project.json`);
+  export function read(historyFolder: string): ProjectFile | undefined {
+    return Json.readOwn<ProjectFile>(`${historyFolder}/project.json`);
   }
 
-  export function write(projectsFolder: string, identity: ProjectFile): void {
-    Files.writeWhole(`${projectsFolder}/project.json`, JSON.stringify(identity));
+  export function write(historyFolder: string, identity: ProjectFile): void {
+    Files.writeWhole(`${historyFolder}/project.json`, JSON.stringify(identity));
   }
 
   export function markOf(project: string): string | undefined {
@@ -3275,10 +3296,10 @@ namespace Projects {
   }
 
   /** A folder gets a new mark when a call replaces it, or when it is mounted or copied anew. */
-  function isStillHome(projectsFolder: string, stored: ProjectFile, isAfterCall: boolean): boolean {
+  function isStillHome(historyFolder: string, stored: ProjectFile, isAfterCall: boolean): boolean {
     if (stored.wasTaken || !stored.mark || (isAfterCall && !hasMovedNearby(stored))) return true;
     const isEmpty = Files.children(stored.project)?.length === 0;
-    return isEmpty || resembles(projectsFolder, stored.project, stored.project);
+    return isEmpty || resembles(historyFolder, stored.project, stored.project);
   }
 
   function hasMovedNearby({ project, mark }: ProjectFile): boolean {
@@ -3287,12 +3308,12 @@ namespace Projects {
   }
 
   /** Whether a file at the top of a folder has the size and the time that it had in the project. */
-  function resembles(projectsFolder: string, project: string, folder: string): boolean {
+  function resembles(historyFolder: string, project: string, folder: string): boolean {
     const isAsSeen = ([name, { seen }]: [string, Trees.Node]): boolean => {
       const stats = Files.lstat(Files.join(folder, name));
       return seen?.kind === "file" && seen.size === stats?.size && seen.mtime === stats.mtimeMs;
     };
-    return Trees.using(projectsFolder, (tree) =>
+    return Trees.using(historyFolder, (tree) =>
       [...(tree.find(project)?.children ?? [])].some(isAsSeen),
     );
   }
@@ -3364,7 +3385,7 @@ namespace Checkpoints {
    * A look after a call copies only what has changed. One before a call also goes on with what
    * there was no time for. A thorough one, as at a prompt, tries everything again.
    */
-  export type Effort = "after" | "before" | "thorough";
+  type Effort = "after" | "before" | "thorough";
 
   export type Access = Files.Tenure & { isAfterCall?: boolean };
 
@@ -3381,7 +3402,7 @@ namespace Checkpoints {
         demand(mayBeTaken || Files.lstat(root), hasMoved(root));
         const writer = new Store.Writer(env, limits);
         const result = work(new Project(policy, tree, writer, folder));
-        Basics.problemOf(() => writer.settle());
+        Basics.problemOf(() => writer.writeDown());
         return result;
       });
     });
@@ -3392,8 +3413,8 @@ namespace Checkpoints {
   }
 
   /** While this file is there, a project has files that there was no time to copy. */
-  export function backlogFile(projectsFolder: string): string {
-    return `${projectsFolder}/backlog`;
+  export function backlogFile(historyFolder: string): string {
+    return `${historyFolder}/backlog`;
   }
 
   /** Where a look at the whole tree begins. */
@@ -3413,7 +3434,6 @@ namespace Checkpoints {
     /** The latest look at the whole tree met a gap, or a file that may matter and is left out. */
     hasLeftOut = false;
     private day?: number;
-    private readonly holder?: string;
 
     constructor(
       readonly policy: Policy,
@@ -3424,13 +3444,10 @@ namespace Checkpoints {
       this.env = policy.env;
       this.root = policy.project;
       this.journal = Journal.fileIn(folder);
-      this.holder = Files.linkTarget(Store.lockFile(this.env, folder));
     }
 
-    /** A guard that stalls loses its lock, and the copies that it had made may then be swept. */
     demandLock(): void {
-      const holder = Files.linkTarget(Store.lockFile(this.env, this.folder));
-      demand(holder === this.holder, "this guard stalled, and another has taken over");
+      Files.demandLock(Store.lockFile(this.env, this.folder));
     }
 
     // ---- Events
@@ -3771,10 +3788,11 @@ namespace Checkpoints {
     // Git passes over a ref that it cannot read, so one is new only if a file of it is.
     const fresh = new Set(signs.filter((it) => it.before.kind !== "file").map((it) => it.path));
     const isPacked = signs.some((sign) => /\/(packed-refs$|reftable\/)/.test(sign.path));
+    const isStashed = signs.some((sign) => sign.path.endsWith(`/logs/${Repositories.STASH}`));
     const isEvident = ({ path: file, before: earlierValue }: Change): boolean =>
       earlierValue.kind !== "absent" ||
       isPacked ||
-      file.includes(Repositories.STASH) ||
+      (file.includes(Repositories.STASH) && isStashed) ||
       fresh.has(path.normalize(file));
     return changes.filter(
       (change) => !Trees.isSame(change.before, change.after) && isEvident(change),
@@ -3819,10 +3837,10 @@ namespace Checkpoints {
     while (sets.length > 0) {
       const done = copySlice(writer, sets);
       withProject(({ tree }) => {
-        for (const { path: file, seen } of done) adopt(tree, file, seen);
+        for (const { path: file, seen } of done) acceptCopy(tree, file, seen);
         tree.write();
       });
-      writer.settle();
+      writer.writeDown();
     }
   }
 
@@ -3857,7 +3875,7 @@ namespace Checkpoints {
     return done;
   }
 
-  function adopt(tree: Trees.Tree, file: string, seen: Trees.FileVersion): void {
+  function acceptCopy(tree: Trees.Tree, file: string, seen: Trees.FileVersion): void {
     const node = tree.find(file);
     const isWaiting = Trees.isFile(node) && !node.seen.hash && node.seen.ctime === seen.ctime;
     if (isWaiting && Trees.isUntouched(node.seen, seen)) tree.update(node, { seen });
@@ -4029,6 +4047,8 @@ namespace Plans {
     created: string[];
     /** The repositories that come back, or go, as a whole. */
     repositories: string[];
+    /** The copies of git's new objects, which the refs that it moves or removes may lead to. */
+    objects: string[];
   }
 
   /** What a plan is to take back. */
@@ -4092,6 +4112,7 @@ namespace Plans {
     readonly ties = new Ties();
     readonly left = new Map<string, Reason>();
     readonly created: string[] = [];
+    readonly objects: string[] = [];
     /** The edits to take back, by their paths. */
     readonly editsOf: Map<string, Edit[]>;
     /** The line before the first of them. */
@@ -4389,14 +4410,21 @@ namespace GitPlans {
     const places = [...plan.editsOf.keys()].flatMap((file) => locate(file) ?? []);
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
       const goes = plan.steps.get(gitDir)?.version.kind === "absent";
-      const newObjects = goes ? [] : stepsIn(plan, gitDir, "objects").filter(isRemoval);
-      for (const step of newObjects) plan.steps.delete(step.path);
+      if (!goes) keepNewObjects(plan, gitDir);
       if (!plan.asFiles.has(gitDir)) planRefs(plan, gitDir);
       else if (!goes) planRefFiles(plan, gitDir);
       if (plan.asFiles.has(gitDir)) keepWhole(plan, gitDir, goes);
       if (!goes && stepsIn(plan, gitDir).length > 0) addGoneObjects(plan, gitDir);
     }
     return [...plan.asFiles].filter((gitDir) => stepsIn(plan, gitDir).length > 0);
+  }
+
+  /** They stay in the repository and in the store, so that the restore can be taken back. */
+  function keepNewObjects(plan: Builder, gitDir: string): void {
+    for (const { path: file, present } of stepsIn(plan, gitDir, "objects").filter(isRemoval)) {
+      plan.steps.delete(file);
+      if (present.kind === "file" && present.hash) plan.objects.push(present.hash);
+    }
   }
 
   /** Half of one repository in another, or half of one left over, would be of use to nobody. */
@@ -4434,37 +4462,46 @@ namespace GitPlans {
     rescueCommits(plan, gitDir);
   }
 
-  /** A new stash or branch stays if it may hold the work on a file that guard does not look at. */
+  /**
+   * A new branch stays if it may hold the work on a file that guard does not look at, and a new
+   * stash also if guard did not see a file go into it.
+   */
   function leaveUnseenWork(plan: Builder, gitDir: string): void {
-    const { project, git } = plan;
+    const { project } = plan;
+    const head = refPath(gitDir, "HEAD");
+    const checkedOut = commitOf(plan.steps.get(head)?.version ?? plan.sightOf(head));
+    const isWork = (file: string): boolean => project.tree.nearest(file).gap !== "output";
+    for (const { path: ref, present } of stepsIn(plan, gitDir, "refs").filter(isRemoval)) {
+      const commit = commitOf(present);
+      if (!commit) continue;
+      const isStash = ref.includes(`//${Repositories.STASH}`);
+      const base = isStash ? `${commit}^` : checkedOut;
+      const files = changedIn(plan, gitDir, base ? `${base}..${commit}` : commit)?.filter(isWork);
+      const areSeen = files?.every((file) => !isStash || plan.editsOf.has(file));
+      if (!files || !areSeen || project.unwatched(files).length > 0)
+        plan.withdraw([ref], "unseen work");
+    }
+  }
+
+  /** The files that a range of commits changes, if git can tell. */
+  function changedIn(
+    { project, git }: Builder,
+    gitDir: string,
+    range: string,
+  ): string[] | undefined {
     const isOwn = commonDirOf(Repositories.gitDirAt(project.root) ?? "") === gitDir;
     const root = isOwn ? project.root : path.dirname(gitDir);
-    const head =
-      plan.steps.get(refPath(gitDir, "HEAD"))?.version ?? plan.sightOf(refPath(gitDir, "HEAD"));
-    const kept = head.kind === "ref" && head.commit ? ["--not", head.commit] : [];
-    const isOutput = (file: string): boolean => project.tree.nearest(file).gap === "output";
-    for (const { path: ref, present } of stepsIn(plan, gitDir, "refs").filter(isRemoval)) {
-      if (present.kind !== "ref") continue;
-      const format = [
-        "-z",
-        "--format=",
-        "--name-only",
-        "-m",
-        "--no-renames",
-        "--no-show-signature",
-      ];
-      const names = git.lines({ gitDir }, "log", {
-        flags: [...format, `${present.commit}`, ...kept, "--"],
-      });
-      const files = names?.map((name) => Files.join(root, name));
-      if (!files || !project.unwatched(files).every(isOutput)) plan.withdraw([ref], "unseen work");
-    }
+    const form = ["-z", "--format=", "--name-only", "--no-renames", "--no-show-signature"];
+    const flags = [...form, "--root", "--diff-merges=first-parent", range, "--"];
+    return git.lines({ gitDir }, "log", { flags })?.map((name) => Files.join(root, name));
+  }
+
+  function commitOf(sight?: Trees.Sight): string | undefined {
+    return sight?.kind === "ref" ? sight.commit : undefined;
   }
 
   /** A new ref may be an old one under another name, so it goes only if the others go back. */
   function tieRenames(plan: Builder, gitDir: string): void {
-    const commitOf = (sight?: Trees.Sight): string | undefined =>
-      sight?.kind === "ref" ? sight.commit : undefined;
     const isDeletion = ({ change }: Edit): boolean => change.after.kind === "absent";
     const earlierOf = (file: string): string | undefined =>
       commitOf(plan.editsOf.get(file)?.find(isDeletion)?.change.before);
@@ -4574,8 +4611,16 @@ namespace Planner {
     FilePlans.keepDatabasesWhole(plan);
     FilePlans.keepMovesWhole(plan);
     const repositories = GitPlans.planRepositories(plan);
-    const { request, steps, ties, left, created } = plan;
-    return { id: request.id, steps: [...steps.values()], ties, left, created, repositories };
+    const { request, steps, ties, left, created, objects } = plan;
+    return {
+      id: request.id,
+      steps: [...steps.values()],
+      ties,
+      left,
+      created,
+      repositories,
+      objects,
+    };
   }
 
   /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
@@ -4661,7 +4706,7 @@ namespace Planner {
 }
 
 /**
- * Core. The only code that changes a project, by small mutations that each have a reverse.
+ * Core. The only code that changes a user's files, by small mutations that each have a reverse.
  * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder. Only `discard`
  * deletes a slot, once it has found that the store or another name keeps the bytes.
  */
@@ -4832,10 +4877,16 @@ namespace Mutations {
   }
 
   /** What the next guard must know, should this one be killed. */
-  export interface Announcement {
+  interface Announcement {
     id: string;
-    scratchFolders: string[];
+    /** Each with the device that it is on. */
+    scratchFolders: Record<string, number>;
     joined: string[][];
+  }
+
+  /** While this file is there, a restore is under way or has to be taken back. */
+  export function logIn(historyFolder: string): string {
+    return `${historyFolder}/restoring.jsonl`;
   }
 
   /**
@@ -4849,7 +4900,7 @@ namespace Mutations {
     constructor(private readonly project: Checkpoints.Project) {
       const folder = Store.projectFolder(project.env, project.root);
       this.announcement = `${folder}/restoring.json`;
-      this.log = `${folder}/restoring.jsonl`;
+      this.log = logIn(folder);
     }
 
     announce(announcement: Announcement): void {
@@ -4859,7 +4910,7 @@ namespace Mutations {
 
     private read(): Announcement {
       const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
-      return { id: "", scratchFolders: [], joined: [], ...(Json.tryParse(text) as object) };
+      return { id: "", scratchFolders: {}, joined: [], ...(Json.tryParse(text) as object) };
     }
 
     private perform(mutation: Mutation): void {
@@ -4886,16 +4937,24 @@ namespace Mutations {
     }
 
     /**
-     * A file that another program has been at since guard changed it stays as it is, with those
-     * that are joined to it. If the disk or git fails, it throws, and the log stays for another try.
+     * A file that another program has changed stays as it is, with those that are joined to it. If
+     * the disk or git fails, or a file is in use, it throws, and the log stays for another try.
      */
     private rollBack(failures: Failures): void {
+      const { scratchFolders, joined } = this.read();
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
       const mutations = lines.flatMap(({ phase }) => phase);
-      const ties = new Plans.Ties();
-      for (const steps of this.read().joined) ties.join(steps);
-      const disturbed = disturbedAmong(mutations.filter((it) => !failures.has(it.path)));
-      const staying = new Set([...disturbed, ...ties.fallWith(disturbed).keys()]);
+      const transfers = mutations.flatMap((it) => ("slot" in it ? it : []));
+      for (const folder of new Set(transfers.map(({ slot }) => path.dirname(slot)))) {
+        const isOnDisk = lstat(folder) || Files.deviceAt(folder) === scratchFolders[folder];
+        demand(isOnDisk, `${HALF_DONE}: the disk of ${folder} is not there`);
+      }
+      const tried = transfers.filter((it) => !failures.has(it.path));
+      const disturbed = withJoined(disturbedAmong(tried), joined);
+      const writers = Files.writersOf(
+        tried.map((it) => it.path).filter((it) => !disturbed.has(it)),
+      );
+      const staying = withJoined([...disturbed, ...writers.keys()], joined);
       // A moved file that has not arrived returns in any case, and so do the folders.
       const stays = (it: Mutation): boolean =>
         staying.has(it.path) && it.kind !== "rmdir" && !(it.kind === "out" && it.isMoved);
@@ -4904,20 +4963,15 @@ namespace Mutations {
       const faults = mutations
         .toReversed()
         .flatMap((it) => (stays(it) ? [] : (problemOf(() => reverse(it)) ?? [])));
-      demand(
-        faults.length === 0,
-        `a restore is half done, until guard can take it back: ${faults[0]}`,
-      );
+      const inUse = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
+      demand(faults.length + inUse.length === 0, `${HALF_DONE}: ${faults[0] ?? inUse[0]}`);
     }
 
     /** Takes back a restore that was cut short, if there is one, and returns its id. */
     recover(): string | undefined {
-      if (!fs.existsSync(this.log)) return undefined;
-      const { id, scratchFolders } = this.read();
-      const isInReach = [this.project.root, ...scratchFolders].some(lstat);
-      demand(isInReach, "a restore is half done, and its disk is not there");
+      if (!fs.lstatSync(this.log, { throwIfNoEntry: false })) return undefined;
       this.rollBack(new Map());
-      return id;
+      return this.read().id;
     }
 
     /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
@@ -4925,7 +4979,7 @@ namespace Mutations {
       if (!fs.existsSync(this.announcement)) return [];
       this.project.demandLock();
       Files.remove(this.log);
-      const folders = this.read().scratchFolders;
+      const folders = Object.keys(this.read().scratchFolders);
       const slots = folders.flatMap(Files.pathsIn);
       const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(slots));
       for (const slot of slots) {
@@ -4937,19 +4991,24 @@ namespace Mutations {
     }
   }
 
-  /** The paths that hold a file which these mutations do not know, or that a process writes to. */
-  function disturbedAmong(mutations: Mutation[]): string[] {
-    const transfers = mutations.flatMap((it) => ("slot" in it ? it : []));
+  const HALF_DONE = "a restore is half done, and guard cannot take it back yet";
+
+  /** The paths that hold a file which these transfers do not know. */
+  function disturbedAmong(transfers: (Transfer & { path: string })[]): string[] {
     const byName = Basics.groupBy(transfers, (it) => Files.folded(it.path));
-    const files = Basics.unique(transfers.map((it) => it.path));
     const isForeign = (file: string): unknown =>
       lstat(file)?.isFile() &&
       !byName.get(Files.folded(file))?.some(({ version }) => stands(file, version));
-    const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(files));
-    return files.filter((file) => isForeign(file) || writers?.has(file));
+    return transfers.map((it) => it.path).filter(isForeign);
   }
 
-  /** Deletes a slot if that loses nothing. A draft came from the store, and the journal has a link. */
+  function withJoined(files: string[], joined: string[][]): Set<string> {
+    const ties = new Plans.Ties();
+    for (const steps of joined) ties.join(steps);
+    return new Set([...files, ...ties.fallWith(files).keys()]);
+  }
+
+  /** Deletes a slot if that loses nothing. A draft is a copy, and the journal has a link's target. */
   function discard(env: Environment, slot: string, mayBeInUse: boolean): void {
     const stats = fs.lstatSync(native(slot));
     const isSaved = (): boolean =>
@@ -5001,8 +5060,9 @@ namespace Staging {
       }
     }
 
-    get scratchFolders(): string[] {
-      return Basics.unique([...this.slots.values()].map(path.dirname));
+    get scratchFolders(): Record<string, number> {
+      const folders = Basics.unique([...this.slots.values()].map(path.dirname));
+      return Object.fromEntries(folders.map((folder) => [folder, Files.deviceAt(folder)]));
     }
 
     /** Writes the drafts, and returns the phases. A database's logs leave before it does. */
@@ -5349,7 +5409,7 @@ namespace Restore {
 
   // ---- Carrying out
 
-  export interface Purpose {
+  interface Purpose {
     command: string;
     /** The calls that count as undone, if nothing fails. */
     undoes: string[];
@@ -5364,7 +5424,11 @@ namespace Restore {
     const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
     for (const copy of copies) Files.flush(Store.objectFile(project.env, copy.hash));
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
-    const relied = copies.map((copy) => copy.hash);
+    // To reverse a write in place takes both versions.
+    const shared = steps.flatMap(({ version }) =>
+      version.kind === "file" && version.isShared ? (version.hash ?? []) : [],
+    );
+    const relied = [...copies.map((copy) => copy.hash), ...shared, ...plan.objects];
     const who = { agent: "guard", session: "guard" };
     const call: Journal.CallRecord = {
       id,
@@ -5689,6 +5753,7 @@ namespace Upkeep {
     const file = Journal.fileIn(folder);
     const firstDay = /"day":(\d+)/.exec(Files.startOf(file, 100))?.[1];
     if (firstDay === undefined || Number(firstDay) >= oldestDay) return;
+    if (lstat(Mutations.logIn(folder))) return;
     Store.whileLocked(env, folder, Files.tenure(PATIENCE_MS), () => {
       const { rest } = Basics.splitAt(Journal.allLines(file), (line) => line.day >= oldestDay);
       if (rest.length === 0) return Files.remove(folder);
@@ -5737,7 +5802,7 @@ namespace Upkeep {
         const going = batch.filter(({ hash }) => !spared.has(hash));
         const current = going.filter(({ worth }) => worth >= WORTH.current);
         disown(env, new Set(current.map(({ hash }) => hash)), true);
-        for (const { hash } of going) Files.remove(Store.objectFile(env, hash));
+        for (const { hash } of going) Store.removeCopy(env, hash);
         Files.remove(Store.folder(env, "drafts"));
         marks = marksOf(env);
       });
@@ -5789,9 +5854,9 @@ namespace Upkeep {
         .filter((it) => it.kind === "file");
       const hashes = new Set(files.flatMap(({ hash, older }) => hash ?? older?.hash ?? []));
       disown(env, hashes);
-      const objects = [...hashes].map((hash) => Store.objectFile(env, hash)).filter(lstat);
-      const freed = sum(objects.map((object) => ownBytes(lstat(object))));
-      for (const object of objects) Files.remove(object);
+      const objects = [...hashes].flatMap((hash) => lstat(Store.objectFile(env, hash)) ?? []);
+      const freed = sum(objects.map(ownBytes));
+      for (const hash of hashes) Store.removeCopy(env, hash);
       const ledger = Store.readLedger(env);
       if (freed) Store.writeLedger(env, { ...ledger, bytes: Math.max(0, ledger.bytes - freed) });
       return objects.length;
@@ -5820,13 +5885,13 @@ namespace Values {
    * - listed: a name from a listing of files, and so not empty.
    */
   const TRAITS = ["secret", "token", "environment", "download", "listed"] as const;
-  export type Trait = (typeof TRAITS)[number];
+  type Trait = (typeof TRAITS)[number];
 
   interface Hole {
     readonly traits: readonly Trait[];
   }
 
-  export interface Uncertain {
+  interface Uncertain {
     readonly parts: readonly (string | Hole)[];
   }
 
@@ -6012,7 +6077,7 @@ namespace Reader {
     target: Word;
   }
 
-  export interface Arm {
+  interface Arm {
     patterns: Word[];
     body: Syntax;
     fallsThrough: boolean;
@@ -6545,7 +6610,7 @@ namespace Proof {
   type Word = Reader.Word;
 
   /** What the proof needs to know of one thing that a tool call does. */
-  export interface ActFacts {
+  interface ActFacts {
     kind: string;
     text?: string;
     language?: string;
@@ -6554,7 +6619,7 @@ namespace Proof {
   }
 
   /** The lists of rules.json that it rests on. */
-  export interface Readers {
+  interface Readers {
     /** Programs that only read, whatever they are given. */
     always: string;
     /** Programs that only read as long as they get no flag but these. */
@@ -6943,7 +7008,7 @@ namespace Rules {
   const SEVERITIES = ["off", "info", "warning", "ask", "critical"] as const;
   export type Severity = (typeof SEVERITIES)[number];
 
-  export function rank(severity: Severity): number {
+  function rank(severity: Severity): number {
     return SEVERITIES.indexOf(severity);
   }
 
@@ -7375,7 +7440,7 @@ namespace Config {
     ),
   };
 
-  export type Values = Json.InferShape<typeof FIELDS> & { problem?: string };
+  type Values = Json.InferShape<typeof FIELDS> & { problem?: string };
 
   /** A faulty file gives the defaults, and its `problem`. */
   export function read(env: Basics.Environment): Values {
@@ -7420,7 +7485,7 @@ namespace Masks {
   }
 
   /** Masks by shape, by position, and by how random a word looks. */
-  export function hideSecrets(text: string): string {
+  function hideSecrets(text: string): string {
     const ifRandom = (word: string): string => (looksRandom(word) ? "***" : word);
     const byPlace = hide(hideCredentials(text), shapesOf("positions", "gi"));
     return byPlace
@@ -8348,7 +8413,7 @@ namespace Verbs {
   }
 
   /** What is known of a tool that guard has never heard of. */
-  export interface Tool {
+  interface Tool {
     server: string;
     name: string;
     /** The arguments that choose what it does. A tool that lists only filters by them. */
@@ -8635,7 +8700,7 @@ namespace Effects {
   }
 
   /** Without its folder or version. An npm package such as `@railway/cli` counts as its program. */
-  export function programName(word: Value): string {
+  function programName(word: Value): string {
     const name = path.basename(show(word).replace(/^@([\w-]+)\/cli\b/, "$1"));
     return name.slice(0, 100).replace(/(?<=.)[@:].*|\.exe$/s, "");
   }
@@ -8681,7 +8746,7 @@ namespace Effects {
   }
 
   /** A name made absolute, with no look at the disk. */
-  export function spelled(shell: Shell, name: Value): Value {
+  function spelled(shell: Shell, name: Value): Value {
     const file = absolute(shell.folder, name);
     return isKnown(file) ? path.normalize(file) : file;
   }
@@ -9056,7 +9121,7 @@ namespace Walker {
     return { ...inner, ok: withFacts(inner.ok), failed: withFacts(inner.failed ?? inner.ok) };
   }
 
-  export function doubtful(context: Context): Context {
+  function doubtful(context: Context): Context {
     return { ...context, origin: { ...context.origin, isDoubtful: true } };
   }
 
@@ -10639,7 +10704,7 @@ namespace Git {
     return shell.scope.get(SLOT.branch)?.[0] ?? stored() ?? UNKNOWN;
   }
 
-  export function makeRepository(shell: Shell, name: Value): Result {
+  function makeRepository(shell: Shell, name: Value): Result {
     const folder = locate(shell, name);
     const isNew = !Effects.exists(shell, concat(folder, "/.git"));
     Effects.makeFolder(shell, folder);
@@ -10647,7 +10712,7 @@ namespace Git {
     return UNKNOWN;
   }
 
-  export function clone(shell: Shell, given: Parsed): Result {
+  function clone(shell: Shell, given: Parsed): Result {
     const [source = "", name] = given.withValues("-b|--branch|--depth|-o|--filter").words;
     const implied = Values.edit(source, (text) => path.basename(text, ".git"));
     return makeRepository(shell, name ?? implied);
@@ -10877,7 +10942,7 @@ namespace Wrappers {
   }
 
   /** Runs shell text in a new shell. */
-  export function runApart(shell: Shell, text: Value, input: Value = ""): Effects.Flow {
+  function runApart(shell: Shell, text: Value, input: Value = ""): Effects.Flow {
     const context = { ...shell, loopExits: [], returns: [] };
     return apart(shell.scope.state, Walker.runText(context, inFolder(shell), text, input));
   }
@@ -12459,7 +12524,7 @@ namespace Matcher {
     effects: Effect[];
   }
 
-  export interface Matches {
+  interface Matches {
     matches: Match[];
     /** For the human. The matches stand. */
     problems: string[];
@@ -13028,7 +13093,7 @@ namespace Inventory {
   }
 
   /** Everything at or below one path, apart from the files that git holds. */
-  export interface Holdings {
+  interface Holdings {
     /** Irreplaceable files and links. */
     files: Item[];
     /** Named like build output, and ignored by that name. */
@@ -13509,7 +13574,7 @@ namespace Generated {
   type Workspace = Inventory.Workspace;
   type Item = Inventory.Item;
 
-  export interface Candidate {
+  interface Candidate {
     path: string;
     /** A program was seen to make it, or a committed script deletes it by name. */
     isProgramMade: boolean;
@@ -13975,7 +14040,7 @@ namespace Losses {
   // ---- A session's own work
 
   /** How a file came to hold what only an agent wrote, and at which line. */
-  export interface Authorship {
+  interface Authorship {
     /** What was only replaced in most part may still hold some of the user's. */
     kind: "created" | "edited" | "replaced";
     /** Where the agent first wrote what it holds. */
@@ -14283,7 +14348,7 @@ namespace Migration {
             () => convertSaves(writer, own),
           ),
       );
-      writer.settle();
+      writer.writeDown();
       if (ofFormat2.length === 0) [Store.folder(env, "vaults"), projects].forEach(Files.remove);
       if (ofFormat1.length === 0) [stored(env, "objects"), saved].forEach(Files.remove);
       return [...ofFormat2, ...ofFormat1];
@@ -15461,7 +15526,7 @@ namespace Verdict {
 
   /** From the mildest to the strictest. */
   const ACTIONS = ["allowed", "logged", "warned", "saved", "asked", "blocked"] as const;
-  export type Action = (typeof ACTIONS)[number];
+  type Action = (typeof ACTIONS)[number];
 
   const ACTION_OF: Record<Rules.Severity, Action> = {
     off: "allowed",
@@ -15855,7 +15920,7 @@ namespace Verdict {
   }
 
   /** What the human has said of a stopped call, or can be asked. */
-  export interface Appeal {
+  interface Appeal {
     /** Why it may run all the same. */
     leave?: string;
     canAsk: boolean;
@@ -15934,7 +15999,7 @@ namespace Log {
     loss?: string;
   }
 
-  export const MOST_FILES = 20;
+  const MOST_FILES = 20;
 
   export function activityFile(env: Environment): string {
     return stored(env, "activity.jsonl");
@@ -16069,7 +16134,7 @@ namespace Log {
     }
   }
 
-  export interface Page {
+  interface Page {
     entries: Entry[];
     damaged: number;
     /** There are older matches. */
@@ -16462,7 +16527,7 @@ namespace Registrations {
 
   export type Settings = Record<string, unknown>;
 
-  export function valueAt(settings: unknown, keys: string): unknown {
+  function valueAt(settings: unknown, keys: string): unknown {
     return new Json.Foreign(settings).at(keys).raw;
   }
 
@@ -17076,7 +17141,7 @@ namespace Agents {
   type Foreign = Json.Foreign;
 
   /** "inert" tools change no file and show no secret. Each value is a rule word, as in `a|b`. */
-  export type ToolKind =
+  type ToolKind =
     | "shell"
     | "powershell"
     | "write"
@@ -17104,7 +17169,7 @@ namespace Agents {
   export type Words = Sessions.Words;
 
   /** Where a line of a transcript has a reply's tokens. Each field is a dotted path. */
-  export interface UsageFields {
+  interface UsageFields {
     /** What holds the counts. A line without it records none. */
     counts: string;
     input: string;
@@ -18113,7 +18178,7 @@ namespace Agents {
   /**
    * The settings that only the user may change: where they are by default, and where they are now.
    */
-  export function protectedPaths(env: Environment): Rules.AgentPaths {
+  function protectedPaths(env: Environment): Rules.AgentPaths {
     const pathsOf = (agent: Agent): string[] => {
       const folders = agent.settings.length
         ? [path.join(env.home, agent.folder), folderOf(env, agent)]
@@ -18398,7 +18463,7 @@ namespace Tools {
   type Act = Tracer.Act;
   type Input = Json.Foreign;
 
-  export interface Use {
+  interface Use {
     env: Environment;
     agent: Agents.Agent;
     cwd: string;
@@ -18815,7 +18880,7 @@ namespace Calls {
   }
 
   /** What ties a call to its result. */
-  export interface Identity {
+  interface Identity {
     tool: string;
     /** The agent's own name for the call, if it has one. */
     callId: string;
@@ -18886,7 +18951,7 @@ namespace Calls {
     return fields.map((field) => holder.text(field)).find(Boolean) ?? "";
   }
 
-  export interface Received {
+  interface Received {
     payload: Payload;
     fault?: unknown;
   }
@@ -19146,7 +19211,7 @@ namespace Replies {
     return `The rule can be changed in ${file}.`;
   }
 
-  export interface Answer {
+  interface Answer {
     env: Basics.Environment;
     call: Calls.Call;
     decision: Decision;
@@ -20514,7 +20579,7 @@ namespace WebSockets {
   /** What a fragment counts for at least, so that endless empty ones reach the limit too. */
   const FRAGMENT_COST = 64;
 
-  export interface Frame {
+  interface Frame {
     opcode: number;
     payload: Buffer;
   }
@@ -20661,7 +20726,7 @@ namespace WebSockets {
     demand(!chosen, "the server chose an extension or protocol that was not offered");
   }
 
-  export interface Listener {
+  interface Listener {
     opened?(): void;
     message(data: string | Buffer): void;
     /** It is called once. */
@@ -21117,7 +21182,7 @@ namespace Messages {
   }
 
   /** The run is what follows the user's last message. */
-  export function toRun(state: AgentState): Run {
+  function toRun(state: AgentState): Run {
     demand(Array.isArray(state?.messages), "poll() must return states with `messages`");
     const { sessionKey, isRunning, cwd, maxTokens } = state;
     const messages = state.messages.flatMap(
@@ -21172,7 +21237,7 @@ namespace OpenClaw {
   type Foreign = Json.Foreign;
   type Run = Runs.Run;
 
-  export interface Options {
+  interface Options {
     url?: string;
     token?: string;
     sessionKey?: string;
@@ -21916,7 +21981,7 @@ namespace HttpSource {
   type AgentState = Messages.AgentState;
   type Foreign = Json.Foreign;
 
-  export interface Options {
+  interface Options {
     url: string;
     headers?: Record<string, string>;
     abortUrl?: string;
@@ -24058,7 +24123,7 @@ namespace Threads {
   const QUIET_MS = 4000;
   const SLACK_BYTES = 4 * Basics.MB;
 
-  export type Role = "hook" | "watchdog";
+  type Role = "hook" | "watchdog";
 
   export function start(role: Role): workerThreads.Worker {
     // Left alone, a burst of calls grows the young heap by tens of megabytes, for good.
@@ -24201,7 +24266,7 @@ namespace Server {
   const HEARTBEAT_MS = 250;
   const PASSWORD_BYTES = 16;
 
-  export interface ServerStatus {
+  interface ServerStatus {
     pid: number;
     /** Which machine, and which view of its disks. */
     disk: string;
@@ -24783,7 +24848,7 @@ namespace Status {
 
   const OLDEST_GIT = "2.31";
 
-  export interface AgentRow {
+  interface AgentRow {
     name: string;
     title: string;
     guarded: boolean;
@@ -24809,7 +24874,7 @@ namespace Status {
     problems: string[];
   }
 
-  export interface Inquiry {
+  interface Inquiry {
     configFile?: string;
     firedAt?(agent: string): string | undefined;
   }
@@ -26331,7 +26396,7 @@ blockquote {
 
   export const SCRIPT = `(${inBrowser})();`;
 
-  export interface Parts {
+  interface Parts {
     isCounting: boolean;
     problems: Markup.Fragment;
     summary: Markup.Fragment;
@@ -27050,7 +27115,7 @@ namespace Moments {
   }
 
   /** A project, and the others in which the sessions that began there have worked. */
-  export function withRelated(env: Environment, root: string): string[] {
+  function withRelated(env: Environment, root: string): string[] {
     const sessions = Sessions.all(env).filter(
       ({ folder }) => Timeline.projectAt(env, folder) === root,
     );
@@ -27437,7 +27502,7 @@ namespace Restoring {
     "moved in": "since it was moved here from a place that guard does not cover",
     "head moved": "since somebody else has moved HEAD since",
     together: "since it was moved or stashed there, and its old place stays as it is",
-    "unseen work": "since it may hold work on files that guard does not cover",
+    "unseen work": "since it may hold work that no checkpoint has",
     unknown: "since guard cannot see what stands there now",
   };
 

@@ -194,3 +194,22 @@ test("an edit of a restored file that keeps its size and time survives the recov
   place.prompt();
   assert.ok(filesUnder(place.project).some((it) => place.read(it).endsWith("FIRST")));
 });
+
+test("a killed rewind is taken back once a program has closed its database", () => {
+  const { place, after } = killedOnce((it) => !it.exists(DATABASE[1]));
+  const descriptor = fs.openSync(place.path(DATABASE[0]), "r+");
+  place.prompt();
+  assert.equal(place.exists(DATABASE[1]), false);
+  fs.closeSync(descriptor);
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a killed rewind is taken back even after its history would have expired", () => {
+  const { place, after } = killedOnce((it) => !it.exists("draft.txt"));
+  const ledger = `${place.store}/ledger.json`;
+  place.write(ledger, { ...JSON.parse(place.read(ledger)), day: 100 });
+  place.run("tidy");
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});

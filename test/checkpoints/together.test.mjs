@@ -313,3 +313,22 @@ test("a stash stays if it holds work in a folder that checkpoints leave out", ()
   assert.match(place.attempt("rewind").text, /left stash alone/);
   assert.equal(place.git("stash", "list"), stashes);
 });
+
+test("a stash stays if it holds an edit that no checkpoint has seen", () => {
+  const place = makeProject();
+  place.call(() => {
+    place.write("docs/guide.md", "saved while the call waited");
+    place.git("stash");
+  });
+  const stashes = place.git("stash", "list");
+  place.attempt("rewind");
+  assert.equal(place.git("stash", "list"), stashes);
+});
+
+test("a branch that is named like git's drafts comes back with its repository", () => {
+  const place = makeProject();
+  place.git("branch", "tmp_backup");
+  const before = branchesOf(place);
+  place.run("undo", place.call(() => place.remove(".git")).id);
+  assert.equal(branchesOf(place), before);
+});
