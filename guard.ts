@@ -36,15 +36,17 @@
  *      git. A file that it has no time or room for is recorded as having no copy.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has it forgotten. Joined steps are all done, or
- *      none: after a failure or a kill they are taken back, as soon as the disk and git allow,
- *      unless another program has changed one of them meanwhile.
+ *      none: after a failure or a kill they are taken back, as soon as the disk, git and
+ *      their writers allow, unless another program has changed one of them meanwhile.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
  *
- * The core relies on six things: nobody else writes to ~/.guard; nobody writes into a git object
- * in place; a write changes a file's stat data, by the time of the next checkpoint; a file keeps
- * its inode number; a process that has a file open for writing is visible to guard; and no other
- * program changes a file or a ref between guard's last look at it and its own next action on it.
+ * The core relies on these:
+ *
+ *   - Nobody else writes to ~/.guard or to a restore's scratch folder, or into a git object.
+ *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
+ *   - A process that has a file open for writing is visible to guard.
+ *   - Nothing changes a file or a ref between guard's last look at it and its next action on it.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
  * which is the table of outcomes, and Hook, which is the path of one call.
@@ -619,12 +621,15 @@ namespace Files {
     return `${stats.size}:${stats.mtimeMs}:${stats.ino}:${stats.mode}@${stats.ctimeMs}`;
   }
 
+  /** Some disks count in whole seconds, or in twos. */
+  export const COARSE_TICK_MS = 2100;
+
   /**
    * Whether the file's stamp can be trusted. A file changed within the last tick of its disk's
-   * clock could change again and keep the stamp. Some disks count in whole seconds, or in twos.
+   * clock could change again and keep the stamp.
    */
   export function isSettled(ctimeMs: number): boolean {
-    const tickMs = ctimeMs % 1000 === 0 ? 2100 : 15;
+    const tickMs = ctimeMs % 1000 === 0 ? COARSE_TICK_MS : 15;
     return Math.abs(Date.now() - ctimeMs) > tickMs;
   }
 
@@ -1514,7 +1519,7 @@ namespace Store {
     return folder(env, `locks/${path.basename(historyFolder)}`);
   }
 
-  /** Its holder is the only process that may remove copies, and finishes what calls leave over. */
+  /** Its holder is the only process that tidies, and that finishes what calls leave over. */
   export function keepersLock(env: Environment): string {
     return folder(env, "tidy.lock");
   }
@@ -1982,6 +1987,10 @@ namespace Trees {
     return earlier.inode <= 0 || earlier.inode === later.inode;
   }
 
+  export function lacksBirth({ inode, born }: FileVersion): boolean {
+    return inode > 0 && born <= 0;
+  }
+
   /** What a file is known by under another name. */
   export function identityOf({ inode, born }: FileVersion): string {
     return `${inode}:${born}`;
@@ -2002,7 +2011,7 @@ namespace Trees {
   /** The disk's clock lags the program's by up to a tick. */
   const CLOCK_LAG_MS = 50;
 
-  /** Whether a file existed before a time, under whatever name, and has no other name now. */
+  /** Whether a file surely existed before a time, under whatever name, and has no other name now. */
   export function isOlderThan(sight: Sight, time: number): boolean {
     if (sight.kind !== "file" || sight.isShared || sight.born <= 0) return false;
     // On a Mac, a new file that is given an old mtime gets that as its time of birth too.
@@ -4045,7 +4054,7 @@ namespace Plans {
     left: Map<string, Reason>;
     /** Files that the call created, which an undo leaves. */
     created: string[];
-    /** The repositories that come back, or go, as a whole. */
+    /** The repositories whose own files come back or go, as opposed to single refs. */
     repositories: string[];
     /** The copies of git's new objects, which the refs that it moves or removes may lead to. */
     objects: string[];
@@ -4067,7 +4076,7 @@ namespace Plans {
     return isSure ? "other session" : "doubt";
   }
 
-  /** Which steps are done only if others are. A plan, its check and its carrying out all ask here. */
+  /** Which steps are tried only if others can be done. Those that are joined also roll back as one. */
   export class Ties {
     private readonly dependents = new Map<string, string[][]>();
 
@@ -4221,12 +4230,16 @@ namespace FilePlans {
     }
   }
 
-  /** A file with no edit has been there all along, unless it may have come while guard did not look. */
+  /** Whether one of the files may have come or changed while guard did not look. */
   function hasMemberOfUnknownAge(plan: Builder, set: string[]): boolean {
     const edits = set.flatMap((file) => plan.editsOf.get(file) ?? []);
     const isBlind = edits.some(({ change }) => change.isBlind);
-    const unedited = set.filter((file) => !plan.history.editsOf.has(file) && Files.lstat(file));
-    return unedited.some((file) => isBlind || plan.sightOf(file).kind !== "file");
+    const isUnrecorded = (file: string): boolean => {
+      const latest = plan.history.editsOf.get(file)?.at(-1)?.change.after;
+      const present = plan.sightOf(file);
+      return latest ? !isSame(latest, present) : isBlind || present.kind !== "file";
+    };
+    return set.some((file) => !plan.steps.has(file) && Files.lstat(file) && isUnrecorded(file));
   }
 
   function wantTogether(plan: Builder, set: string[]): void {
@@ -4274,8 +4287,8 @@ namespace FilePlans {
 
   /**
    * Finds whether a version at a path came from where guard does not look: it is another
-   * file than stood there, and older than the turn. Once a folder of unknown content has gone, an
-   * old mtime is sign enough.
+   * file than stood there, and older than the turn. Once a folder of unknown content has gone, or
+   * where the disk gives no time of birth, an old mtime is sign enough.
    */
   function movedInFinder(plan: Builder): (file: string, version: Trees.Known) => boolean {
     const { began, edits } = plan.request;
@@ -4287,7 +4300,9 @@ namespace FilePlans {
       const first = plan.editsOf.get(file)?.[0].change.before;
       if (version.kind !== "file") return false;
       if (first?.kind === "file" && Trees.mayBeOneFile(first, version)) return false;
-      return Trees.isOlderThan(version, began) || (hasUnknownGone && version.mtime < began);
+      const isAgeUnknown = hasUnknownGone || Trees.lacksBirth(version);
+      const isWrittenEarlier = version.mtime < began - (hasUnknownGone ? 0 : Files.COARSE_TICK_MS);
+      return Trees.isOlderThan(version, began) || (isAgeUnknown && isWrittenEarlier);
     };
   }
 
@@ -4405,7 +4420,7 @@ namespace GitPlans {
   const pathsOf = (steps: PlanStep[]): string[] => steps.map((step) => step.path);
   const isRemoval = (step: PlanStep): boolean => step.version.kind === "absent";
 
-  /** Returns the repositories that come back, or go, as a whole. */
+  /** Returns the repositories whose own files come back or go. */
   export function planRepositories(plan: Builder): string[] {
     const places = [...plan.editsOf.keys()].flatMap((file) => locate(file) ?? []);
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
@@ -4463,37 +4478,48 @@ namespace GitPlans {
   }
 
   /**
-   * A new branch stays if it may hold the work on a file that guard does not look at, and a new
+   * A ref stays if it may hold the only work on a file that guard does not look at, and a new
    * stash also if guard did not see a file go into it.
    */
   function leaveUnseenWork(plan: Builder, gitDir: string): void {
     const { project } = plan;
     const head = refPath(gitDir, "HEAD");
-    const checkedOut = commitOf(plan.steps.get(head)?.version ?? plan.sightOf(head));
+    const now = plan.sightOf(head);
+    const checkedOut = commitOf(plan.steps.get(head)?.version ?? now);
+    // The work on the present branch is in the working files too.
+    const present = [head, refPath(gitDir, (now.kind === "ref" && now.label) || "HEAD")];
     const isWork = (file: string): boolean => project.tree.nearest(file).gap !== "output";
-    for (const { path: ref, present } of stepsIn(plan, gitDir, "refs").filter(isRemoval)) {
-      const commit = commitOf(present);
+    for (const step of stepsIn(plan, gitDir, "refs").filter((it) => !present.includes(it.path))) {
+      const commit = commitOf(step.present);
       if (!commit) continue;
-      const isStash = ref.includes(`//${Repositories.STASH}`);
-      const base = isStash ? `${commit}^` : checkedOut;
-      const files = changedIn(plan, gitDir, base ? `${base}..${commit}` : commit)?.filter(isWork);
+      const isStash = step.path.includes(`//${Repositories.STASH}`);
+      const base = isStash ? `${commit}^` : (commitOf(step.version) ?? checkedOut);
+      const files = changedIn(plan, gitDir, base ? [commit, `^${base}`] : [commit])?.filter(isWork);
       const areSeen = files?.every((file) => !isStash || plan.editsOf.has(file));
-      if (!files || !areSeen || project.unwatched(files).length > 0)
-        plan.withdraw([ref], "unseen work");
+      const isKnown = files && areSeen && project.unwatched(files).length === 0;
+      if (!isKnown) plan.withdraw([step.path], "unseen work");
     }
   }
 
-  /** The files that a range of commits changes, if git can tell. */
-  function changedIn(
-    { project, git }: Builder,
-    gitDir: string,
-    range: string,
-  ): string[] | undefined {
+  function workTreeOf({ project }: Builder, gitDir: string): string {
     const isOwn = commonDirOf(Repositories.gitDirAt(project.root) ?? "") === gitDir;
-    const root = isOwn ? project.root : path.dirname(gitDir);
+    return isOwn ? project.root : path.dirname(gitDir);
+  }
+
+  /** The files that a range of commits gives new content, if git can tell. */
+  function changedIn(plan: Builder, gitDir: string, range: string[]): string[] | undefined {
+    const root = workTreeOf(plan, gitDir);
     const form = ["-z", "--format=", "--name-only", "--no-renames", "--no-show-signature"];
-    const flags = [...form, "--root", "--diff-merges=first-parent", range, "--"];
-    return git.lines({ gitDir }, "log", { flags })?.map((name) => Files.join(root, name));
+    const flags = [
+      ...form,
+      "--root",
+      "--diff-merges=first-parent",
+      "--diff-filter=d",
+      "--ignore-missing",
+      ...range,
+      "--",
+    ];
+    return plan.git.lines({ gitDir }, "log", { flags })?.map((name) => Files.join(root, name));
   }
 
   function commitOf(sight?: Trees.Sight): string | undefined {
@@ -4515,14 +4541,19 @@ namespace GitPlans {
 
   /** The files that hold a living repository's refs go back all together, and spare later staging. */
   function planRefFiles(plan: Builder, gitDir: string): void {
-    const isAlive = plan.sightOf(`${gitDir}/HEAD`).kind === "file";
-    if (!isAlive || stepsIn(plan, gitDir, "objects").length > 0) return;
+    if (plan.sightOf(`${gitDir}/HEAD`).kind !== "file") return;
     const steps = stepsIn(plan, gitDir, "refs", "index", "state");
+    plan.joinPlanned(pathsOf(steps));
+    // Objects have gone, and that history comes back whatever has happened to the working files.
+    if (stepsIn(plan, gitDir, "objects").length > 0) return;
+    const { tree } = plan.project;
     const isHeadInUse = (file: string): boolean =>
       Files.contains(gitDir, file) && file.endsWith("/HEAD") && plan.foreignEdits(file).length > 0;
-    const isInUse = [...plan.history.editsOf.keys()].some(isHeadInUse);
-    if (isInUse) plan.withdraw(pathsOf(steps), "head moved");
-    plan.joinPlanned(pathsOf(steps));
+    const hidesWork = ({ gap }: Trees.Node): boolean => gap !== undefined && gap !== "output";
+    if ([...plan.history.editsOf.keys()].some(isHeadInUse))
+      plan.withdraw(pathsOf(steps), "head moved");
+    const nodes = [...tree.below(tree.find(workTreeOf(plan, gitDir)))];
+    if (nodes.some(hidesWork)) plan.withdraw(pathsOf(steps), "unseen work");
     if (plan.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(plan, `${gitDir}/index`);
     tieToFiles(plan, gitDir, steps);
   }
@@ -4642,15 +4673,16 @@ namespace Planner {
   }
 
   /**
-   * Puts back what the edits destroyed or changed. What they created stays, unless `isExact`, or
+   * Puts back what the edits destroyed or changed. What they created stays, unless `removesAll`, or
    * they moved HEAD or a merge, whose files then have no place.
    */
-  export function undo(plan: Builder, isExact: boolean): Plans.Plan {
+  export function undo(plan: Builder, removesAll: boolean): Plans.Plan {
     const chosen = new Set(chosenPaths(plan));
     const changes = Journal.netChanges(plan.request.edits).filter((it) => chosen.has(it.path));
     const movesHead = ({ path: file }: Change): boolean =>
       refAt(file)?.name === "HEAD" || locate(file)?.part === "state";
-    const goes = isExact || changes.some(movesHead) ? () => true : belongsToOthers(plan, changes);
+    const goes =
+      removesAll || changes.some(movesHead) ? () => true : belongsToOthers(plan, changes);
     for (const change of changes) {
       const { path: file, before, after } = change;
       if (before.kind !== "absent" || goes(change)) undoPath(plan, change);
@@ -4762,7 +4794,7 @@ namespace Mutations {
     }
   }
 
-  /** A mutation has not found what it expects, as opposed to failing at its work. */
+  /** A mutation has not found what it expects, at its path or in its slot. */
   class Mismatch extends Basics.Refusal {}
 
   export const CHANGED = "it has changed while guard was at work";
@@ -4780,6 +4812,7 @@ namespace Mutations {
     const file = mutation.path;
     const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
     expect(isDirect, "a link now leads to it");
+    demand(!Files.isUnreachable(file), "guard may not look there");
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
     if (mutation.kind === "mkdir") makeFolder(file, mutation.mode);
@@ -5863,12 +5896,25 @@ namespace Upkeep {
     });
   }
 
+  /** A restore that was cut short can still be taken back afterwards. */
+  function forgettable(historyFolder: string): string[] {
+    const isPending = lstat(Mutations.logIn(historyFolder)) !== undefined;
+    return isPending
+      ? [Trees.fileIn(historyFolder), Journal.fileIn(historyFolder)]
+      : [historyFolder];
+  }
+
   export function forgetAll(env: Environment): void {
     Store.whileAlone(env, () => {
-      const parts = Files.allPathsIn(Store.folder(env)).filter((file) => !file.endsWith(".lock"));
+      const isKept = (file: string): boolean => /\.lock$|\/histories$/.test(file);
+      const parts = Files.allPathsIn(Store.folder(env)).filter((file) => !isKept(file));
       const ofFormat1 = ["saved", "objects"].map((name) => Basics.stored(env, name));
       // The histories go first, so that a kill leaves none that speaks of a copy that has gone.
-      for (const part of [Store.folder(env, "histories"), ...parts, ...ofFormat1])
+      for (const part of [
+        ...Store.projectFolders(env).flatMap(forgettable),
+        ...parts,
+        ...ofFormat1,
+      ])
         Files.remove(part);
     });
   }
@@ -27980,10 +28026,10 @@ namespace UndoCommands {
     const isNamed = ({ change }: Edit): boolean =>
       paths.some((it) => Files.contains(it, change.path));
     const isTaken = (edit: Edit): boolean => edit.isSure || isNamed(edit) || isDestroyed(edit);
-    const isExact = deed.operations.every(({ call }) => call.claim === "restore");
+    const removesAll = deed.operations.every(({ call }) => call.claim === "restore");
     return {
       request: { edits: deed.edits.filter(isTaken), paths, began: deed.at },
-      plan: (builder) => Planner.undo(builder, isExact),
+      plan: (builder) => Planner.undo(builder, removesAll),
       operations: deed.operations,
       passedOver: deed.edits.filter(
         (edit) => !isTaken(edit) && edit.change.before.kind !== "absent",

@@ -332,3 +332,43 @@ test("a branch that is named like git's drafts comes back with its repository", 
   place.run("undo", place.call(() => place.remove(".git")).id);
   assert.equal(branchesOf(place), before);
 });
+
+test("a stash that git could not tell of stays if checkpoints leave a folder out", () => {
+  const place = makeProject();
+  place.configure({ exclude: ["docs"] });
+  place.write("docs/guide.md", "a day's work");
+  place.prompt();
+  const { end } = place.begin();
+  place.git("stash");
+  end(withoutGit(place));
+  const stashes = place.git("stash", "list");
+  place.attempt("rewind");
+  assert.equal(place.git("stash", "list"), stashes);
+});
+
+test("a branch stays if it has the only commit of work in a folder that checkpoints leave out", () => {
+  const place = makeProject();
+  place.configure({ exclude: ["docs"] });
+  place.git("branch", "other");
+  place.write("docs/guide.md", "a day's work");
+  place.call(() => {
+    place.commit("docs");
+    place.git("switch", "-q", "other");
+  });
+  place.attempt("rewind");
+  assert.equal(place.git("show", "feature:docs/guide.md"), "a day's work");
+});
+
+test("a database does not go back beside a log that came back while guard could not look", () => {
+  const place = makeProject();
+  place.write("data/app.db-wal", "first");
+  place.call(() => {
+    place.write("data/app.db", "SQLite format 3\0second");
+    place.remove("data/app.db-wal");
+  });
+  place.write("data/other", "so that the folder is listed again");
+  whileUnlisted(place, "data", (faults) => place.prompt("Next", faults));
+  place.write("data/app.db-wal", "third");
+  place.attempt("rewind");
+  assert.equal(place.read("data/app.db"), "SQLite format 3\0second");
+});

@@ -205,11 +205,18 @@ export function playAuthors(random, story) {
   const hasMeddled = edits.some(({ name, author }) => name.startsWith("#") && author !== "A");
   const hasSince = (when) =>
     edits.some((edit) => edit.step === when && !onTop(edits, edit.name).includes(edit));
+  const followsWrite = (when) => {
+    const start = day.calls.findLast((call) => call.step < when).step;
+    return edits.some((it) => it.step > start && it.step < when && !it.name.startsWith("#"));
+  };
   for (const { name } of hasMeddled ? [] : edits) {
     const own = onTop(edits, name);
     const isClear = own.length > 0 && !own.some((edit) => edit.isContested) && !isFolder(name);
-    // A stash stays where it holds the earlier content of a file that cannot go back.
-    const isHeld = name.startsWith("#stash") && own.some((edit) => hasSince(edit.step));
+    // A stash stays where it holds the earlier content of a file that cannot go back, or content
+    // that its own call wrote, and that no checkpoint has therefore seen.
+    const isHeld =
+      name.startsWith("#stash") &&
+      own.some(({ step: when }) => hasSince(when) || followsWrite(when));
     if (isClear && !isHeld) assert.equal(after[name], own[0].before, `${name} did not go back`);
   }
   discard(place);
