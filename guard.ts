@@ -46,6 +46,7 @@
  *   - Nobody else writes to ~/.guard or to a restore's scratch folder, or into a git object.
  *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
  *   - A process that has a file open for writing is visible to guard.
+ *   - A git that guard has started ends before the next guard recovers from this one's kill.
  *   - Nothing changes a file or a ref between guard's last look at it and its next action on it.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
@@ -1325,6 +1326,11 @@ namespace Store {
   /** The folder of one project's tree and journal. */
   export function projectFolder(env: Environment, project: string): string {
     return folder(env, `histories/${Basics.sha256(project).slice(0, 20)}`);
+  }
+
+  /** While this file is there, a restore is under way or has to be taken back. */
+  export function restoreLog(historyFolder: string): string {
+    return `${historyFolder}/restoring.jsonl`;
   }
 
   /** It throws if they cannot be listed, since a copy that nothing seems to need is removed. */
@@ -2903,9 +2909,10 @@ namespace Copies {
       const set = setAround(this.look.tree, node);
       for (const member of set) {
         const held = Trees.copyOf(member.seen);
-        // A write through a memory map may leave the stamp as it was, so the bytes decide.
+        // A write through a memory map may leave the stamp as it was. A failed read proves nothing.
         const hash = held && Basics.catching(isSystemError, () => Files.hashOf(member.path));
-        const isUseless = held && (hash !== held.hash || Store.faultOf(this.writer.env, held));
+        const isOutdated = hash !== undefined && hash !== held?.hash;
+        const isUseless = held && (isOutdated || Store.faultOf(this.writer.env, held));
         if (isUseless) this.look.tree.amend(member, { hash: undefined });
       }
       return this.copySet(set, need);
@@ -3304,9 +3311,10 @@ namespace Projects {
     if (mark) fetchFromOldPath(env, project, mark);
   }
 
-  /** A folder gets a new mark when a call replaces it, or when it is mounted or copied anew. */
+  /** A folder gets a new mark when a call or a restore replaces it, or when it is mounted or copied anew. */
   function isStillHome(historyFolder: string, stored: ProjectFile, isAfterCall: boolean): boolean {
     if (stored.wasTaken || !stored.mark || (isAfterCall && !hasMovedNearby(stored))) return true;
+    if (Files.lstat(Store.restoreLog(historyFolder))) return true;
     const isEmpty = Files.children(stored.project)?.length === 0;
     return isEmpty || resembles(historyFolder, stored.project, stored.project);
   }
@@ -3503,7 +3511,7 @@ namespace Checkpoints {
     }
 
     /** Small writes are left for the next tidying to count. */
-    private writeTree(): void {
+    writeTree(): void {
       this.demandLock();
       const addedBytes = this.tree.write();
       if (Math.abs(addedBytes) > Basics.MB / 64) this.writer.count(addedBytes);
@@ -3593,7 +3601,7 @@ namespace Checkpoints {
     }
 
     /**
-     * The one test of "is it saved?". All that the tree has at these paths, but for build output,
+     * The one way to a sure "it is saved". All that the tree has at these paths, but for build output,
      * gets a fresh copy or has its copy compared. Returns the paths for which that failed, or which
      * are unknown.
      */
@@ -3754,6 +3762,8 @@ namespace Checkpoints {
     const unknown = triesUnknown ? Object.keys(earlier).filter((it) => !earlier[it]) : [];
     const places = look.blindFolders.flatMap((folder) => locate(folder) ?? []);
     const blind = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
+    // The files of refs only make sense together, so if one was not seen, all are in doubt.
+    for (const sign of [...blind].flatMap((gitDir) => signs.get(gitDir) ?? [])) sign.isBlind = true;
     const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
     return unique([...signs.keys(), ...fresh, ...unknown, ...blind]).flatMap((gitDir) => {
       const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
@@ -3764,7 +3774,7 @@ namespace Checkpoints {
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
       for (const change of own) change.isToldByRefs = true;
       const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
-      return refChanges(gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
+      return refChanges(tree, gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
     });
   }
 
@@ -3781,6 +3791,7 @@ namespace Checkpoints {
   }
 
   function refChanges(
+    tree: Trees.Tree,
     gitDir: string,
     earlier: Repositories.Refs,
     later: Repositories.Refs,
@@ -3794,18 +3805,20 @@ namespace Checkpoints {
       after: asKnown(after.get(file)),
       at,
     }));
-    // Git passes over a ref that it cannot read, so one is new only if a file of it is.
-    const fresh = new Set(signs.filter((it) => it.before.kind !== "file").map((it) => it.path));
-    const isPacked = signs.some((sign) => /\/(packed-refs$|reftable\/)/.test(sign.path));
-    const isStashed = signs.some((sign) => sign.path.endsWith(`/logs/${Repositories.STASH}`));
-    const isEvident = ({ path: file, before: earlierValue }: Change): boolean =>
-      earlierValue.kind !== "absent" ||
-      isPacked ||
-      (file.includes(Repositories.STASH) && isStashed) ||
-      fresh.has(path.normalize(file));
-    return changes.filter(
-      (change) => !Trees.isSame(change.before, change.after) && isEvident(change),
-    );
+    // Git passes over a ref that it cannot read, so one is new only if no file of it was there.
+    const earlierFiles = new Map(signs.map((sign) => [sign.path, sign.before]));
+    const isNew = (ref: string): boolean => {
+      const isStash = ref.includes(`//${Repositories.STASH}`);
+      if (isStash) return signs.some((sign) => /\/(refs\/stash$|reftable\/)/.test(sign.path));
+      const loose = path.normalize(ref);
+      return !Basics.isOneOf(
+        ["file", "unknown"],
+        (earlierFiles.get(loose) ?? tree.sightOf(loose)).kind,
+      );
+    };
+    const isEvident = (change: Change): boolean =>
+      change.before.kind !== "absent" || isNew(change.path);
+    return changes.filter((it) => !Trees.isSame(it.before, it.after) && isEvident(it));
   }
 
   function asKnown(value?: Repositories.RefValue): Trees.Known {
@@ -3845,9 +3858,9 @@ namespace Checkpoints {
     const writer = new Store.Writer(policy.env, policy.limits);
     while (sets.length > 0) {
       const done = copySlice(writer, sets);
-      withProject(({ tree }) => {
-        for (const { path: file, seen } of done) acceptCopy(tree, file, seen);
-        tree.write();
+      withProject((project) => {
+        for (const { path: file, seen } of done) acceptCopy(project.tree, file, seen);
+        project.writeTree();
       });
       writer.writeDown();
     }
@@ -4126,7 +4139,7 @@ namespace Plans {
     readonly editsOf: Map<string, Edit[]>;
     /** The line before the first of them. */
     readonly since: number;
-    /** The repositories whose refs git could not tell, so that their files stand in. */
+    /** The repositories whose refs go back as files: git could not tell them, or they came or went. */
     readonly asFiles: Set<string>;
     readonly git: Repositories.GitRunner;
     private readonly ours: Set<Edit>;
@@ -4759,8 +4772,7 @@ namespace Mutations {
     | { kind: "mkdir" | "rmdir"; mode?: number }
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
-    /** A file with other names gets no slot. It is written in place, so that it keeps them. */
-    | { kind: "write"; from: FileVersion; to: FileVersion }
+    | Overwrite
     | { kind: "ref"; from: Known; to: Known }
   );
 
@@ -4774,6 +4786,15 @@ namespace Mutations {
     over?: Known;
     /** It is to come in at another path. */
     isMoved?: boolean;
+  }
+
+  /** A file with other names is written in place, so that it keeps them. */
+  interface Overwrite {
+    kind: "write";
+    from: FileVersion;
+    to: FileVersion;
+    /** For bytes that are neither version. */
+    slot: string;
   }
 
   function reverseOf(mutation: Mutation): Mutation {
@@ -4819,7 +4840,7 @@ namespace Mutations {
     if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
-    if (mutation.kind === "write") writeInPlace(env, file, mutation.from, mutation.to);
+    if (mutation.kind === "write") writeInPlace(env, file, mutation);
     if (mutation.kind === "ref") moveRef(env, file, mutation.from, mutation.to);
   }
 
@@ -4868,8 +4889,8 @@ namespace Mutations {
     fs.renameSync(native(from), native(to));
   }
 
-  /** A write that was cut short leaves a mixture of the two versions, which is no new content. */
-  function writeInPlace(env: Environment, file: string, from: FileVersion, to: FileVersion): void {
+  /** A write that was cut short leaves a mixture of the two versions. So may an edit, so it is kept. */
+  function writeInPlace(env: Environment, file: string, { from, to, slot }: Overwrite): void {
     const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(env, `${hash}`));
     expect(lstat(file)?.ino === from.inode);
     const found = fs.readFileSync(native(file));
@@ -4878,6 +4899,7 @@ namespace Mutations {
       found.every((byte, at) => byte === old[at] || byte === wanted[at]);
     expect(found.equals(old) || isMixture());
     if (!found.equals(wanted)) {
+      if (!found.equals(old)) fs.writeFileSync(native(`${slot}.${Basics.newId()}`), found);
       fs.writeFileSync(native(file), wanted, { flag: "r+" });
       fs.truncateSync(native(file), wanted.length);
     }
@@ -4917,11 +4939,6 @@ namespace Mutations {
     joined: string[][];
   }
 
-  /** While this file is there, a restore is under way or has to be taken back. */
-  export function logIn(historyFolder: string): string {
-    return `${historyFolder}/restoring.jsonl`;
-  }
-
   /**
    * One try at a restore. Its announcement, and a log of each phase before that begins, lie in the
    * project's folder of the store. It counts once `end` has removed the log.
@@ -4933,7 +4950,7 @@ namespace Mutations {
     constructor(private readonly project: Checkpoints.Project) {
       const folder = Store.projectFolder(project.env, project.root);
       this.announcement = `${folder}/restoring.json`;
-      this.log = logIn(folder);
+      this.log = Store.restoreLog(folder);
     }
 
     announce(announcement: Announcement): void {
@@ -4977,27 +4994,29 @@ namespace Mutations {
       const { scratchFolders, joined } = this.read();
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
       const mutations = lines.flatMap(({ phase }) => phase);
-      const transfers = mutations.flatMap((it) => ("slot" in it ? it : []));
-      for (const folder of new Set(transfers.map(({ slot }) => path.dirname(slot)))) {
-        const isOnDisk = lstat(folder) || Files.deviceAt(folder) === scratchFolders[folder];
-        demand(isOnDisk, `${HALF_DONE}: the disk of ${folder} is not there`);
+      const slots = mutations.flatMap((it) => ("slot" in it ? it.slot : []));
+      for (const folder of new Set(slots.map(path.dirname))) {
+        const wasDeleted =
+          lstat(this.project.root) && Files.deviceAt(folder) === scratchFolders[folder];
+        demand(lstat(folder) || wasDeleted, `${HALF_DONE}: ${folder} is not there`);
       }
-      const tried = transfers.filter((it) => !failures.has(it.path));
+      const tried = mutations.flatMap((it) =>
+        "version" in it && !failures.has(it.path) ? it : [],
+      );
       const disturbed = withJoined(disturbedAmong(tried), joined);
       const writers = Files.writersOf(
         tried.map((it) => it.path).filter((it) => !disturbed.has(it)),
       );
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
-      // A moved file that has not arrived returns in any case, and so do the folders.
-      const stays = (it: Mutation): boolean =>
-        staying.has(it.path) && it.kind !== "rmdir" && !(it.kind === "out" && it.isMoved);
-      const reverse = (it: Mutation): unknown =>
-        Basics.catching(isMismatch, () => this.perform(reverseOf(it)));
-      const faults = mutations
-        .toReversed()
-        .flatMap((it) => (stays(it) ? [] : (problemOf(() => reverse(it)) ?? [])));
-      const inUse = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
-      demand(faults.length + inUse.length === 0, `${HALF_DONE}: ${faults[0] ?? inUse[0]}`);
+      const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
+      for (const mutation of mutations.toReversed()) {
+        if (isLeftDone(mutation, staying, obstacles.length > 0)) continue;
+        const fault = problemOf(() =>
+          Basics.catching(isMismatch, () => this.perform(reverseOf(mutation))),
+        );
+        if (fault) obstacles.push(fault);
+      }
+      demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
     }
 
     /** Takes back a restore that was cut short, if there is one, and returns its id. */
@@ -5025,6 +5044,17 @@ namespace Mutations {
   }
 
   const HALF_DONE = "a restore is half done, and guard cannot take it back yet";
+
+  /** The owner's rights, which guard gives itself on a folder while it works there. */
+  export const OPEN = 0o700;
+
+  function isLeftDone(mutation: Mutation, staying: Set<string>, needsAnotherTry: boolean): boolean {
+    // A folder stays open for that try.
+    if (mutation.kind === "chmod" && needsAnotherTry) return (mutation.from & OPEN) !== OPEN;
+    // A moved file that has not arrived returns in any case, and so do the folders.
+    const returns = mutation.kind === "rmdir" || (mutation.kind === "out" && mutation.isMoved);
+    return staying.has(mutation.path) && !returns;
+  }
 
   /** The paths that hold a file which these transfers do not know. */
   function disturbedAmong(transfers: (Transfer & { path: string })[]): string[] {
@@ -5055,7 +5085,7 @@ namespace Mutations {
 /** Core. Turns steps into mutations, and writes the drafts that are to come in. */
 namespace Staging {
   const { lstat, native } = Files;
-  const { CHANGED, modeOf } = Mutations;
+  const { CHANGED, OPEN, modeOf } = Mutations;
   type Mutation = Mutations.Mutation;
   type PlanStep = Plans.PlanStep;
 
@@ -5124,7 +5154,13 @@ namespace Staging {
       const needsCopy = present.kind === "file" && !this.sources.has(file);
       demand(!needsCopy || (lstat(file)?.isFile() && Files.hashOf(file) === present.hash), CHANGED);
       if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
-        this.in.push({ kind: "write", path: file, from: present, to: version });
+        this.in.push({
+          kind: "write",
+          path: file,
+          from: present,
+          to: version,
+          slot: this.slotOf(file),
+        });
         return;
       }
       const isLeaving = present.kind === "file" || present.kind === "link";
@@ -5195,9 +5231,6 @@ namespace Staging {
   }
 
   // ---- Folders and refs
-
-  /** A folder is open to guard until all that it holds is back. */
-  const OPEN = 0o700;
 
   function chmod(file: string, from: number, to: number): Mutation[] {
     return from === to ? [] : [{ kind: "chmod", path: file, from, to }];
@@ -5786,12 +5819,16 @@ namespace Upkeep {
     const file = Journal.fileIn(folder);
     const firstDay = /"day":(\d+)/.exec(Files.startOf(file, 100))?.[1];
     if (firstDay === undefined || Number(firstDay) >= oldestDay) return;
-    if (lstat(Mutations.logIn(folder))) return;
+    if (lstat(Store.restoreLog(folder))) return;
     Store.whileLocked(env, folder, Files.tenure(PATIENCE_MS), () => {
       const { rest } = Basics.splitAt(Journal.allLines(file), (line) => line.day >= oldestDay);
-      if (rest.length === 0) return Files.remove(folder);
-      Trees.using(folder, (tree) => prune(tree, rest));
-      return Journal.rewrite(file, rest);
+      Trees.using(folder, (tree) => {
+        prune(tree, rest);
+        Files.demandLock(Store.lockFile(env, folder));
+        if (rest.length === 0) return Files.remove(folder);
+        tree.write();
+        return Journal.rewrite(file, rest);
+      });
     });
   }
 
@@ -5807,7 +5844,6 @@ namespace Upkeep {
       const isKept = kept.has(Files.findUp(node.path, isEnd) ?? "");
       if (!isKept) tree.update(node, { seen: undefined, gap: "unlisted" });
     }
-    tree.write();
   }
 
   /** For each journal and tree, how it begins and how much of it will stay as it is. */
@@ -5898,7 +5934,7 @@ namespace Upkeep {
 
   /** A restore that was cut short can still be taken back afterwards. */
   function forgettable(historyFolder: string): string[] {
-    const isPending = lstat(Mutations.logIn(historyFolder)) !== undefined;
+    const isPending = lstat(Store.restoreLog(historyFolder)) !== undefined;
     return isPending
       ? [Trees.fileIn(historyFolder), Journal.fileIn(historyFolder)]
       : [historyFolder];

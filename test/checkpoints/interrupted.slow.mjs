@@ -213,3 +213,16 @@ test("a killed rewind is taken back even after its history would have expired", 
   place.prompt();
   assert.deepEqual(pictureOf(place), after);
 });
+
+test("a killed undo of a deleted project can be run again", () => {
+  const place = makeProject();
+  const before = place.tree();
+  const { id } = place.begin();
+  place.remove(".");
+  const cwd = place.home;
+  assert.ok(place.guard(["undo", id], { cwd, ...killedAt(place, "rename", 12) }).signal);
+  assert.ok(place.exists("."), "the kill came too early");
+  const { status, stderr } = place.guard(["undo", id], { cwd });
+  assert.equal(status, 0, stderr);
+  assert.deepEqual(place.tree(), before);
+});

@@ -372,3 +372,30 @@ test("a database does not go back beside a log that came back while guard could 
   place.attempt("rewind");
   assert.equal(place.read("data/app.db"), "SQLite format 3\0second");
 });
+
+test("a file that can no longer be read keeps its copy", async () => {
+  const place = makeProject();
+  await sleep(100);
+  place.prompt();
+  const { id, end } = place.begin(
+    "rm draft.txt",
+    withFaults(place, { forbidden: place.path("draft.txt") }),
+  );
+  place.remove("draft.txt");
+  end({});
+  place.run("undo", id);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a branch that git could not read does not count as created once it is packed", () => {
+  const place = makeProject();
+  const commit = place.git("rev-parse", "HEAD");
+  place.write(".git/refs/heads/mine", "unreadable\n");
+  place.call(() => {
+    place.write(".git/refs/heads/mine", `${commit}\n`);
+    place.git("pack-refs", "--all");
+    place.write("README.md", "edited");
+  });
+  place.run("rewind");
+  assert.equal(place.git("rev-parse", "mine"), commit);
+});
