@@ -777,7 +777,7 @@ namespace Files {
     makeFolder(path.dirname(file));
     while (!catching(hasCode("EEXIST"), take)) {
       const other = linkTarget(file);
-      if (other && isAbandoned(file, other)) release(file, other);
+      if (other && isAbandoned(file, other) && hasHadLastChance(other)) release(file, other);
       else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
       else Basics.pause(2);
     }
@@ -801,6 +801,15 @@ namespace Files {
   function isAbandoned(file: string, holder: string): boolean {
     const [pid, longestMs] = holder.split(" ").map(Number);
     return Math.abs(ageOf(file)) > (longestMs || USUAL_LOCK_MS) || !Basics.isAlive(pid);
+  }
+
+  /** After a sleep or a change of the clock every lock looks old, though its holder is at work. */
+  const LAST_CHANCE_MS = 900;
+  const lastChances = new Basics.Cache<Basics.Deadline>(100);
+
+  function hasHadLastChance(holder: string): boolean {
+    const chance = Basics.remember(lastChances, holder, () => new Basics.Deadline(LAST_CHANCE_MS));
+    return chance.hasPassed || !Basics.isAlive(Number.parseInt(holder, 10));
   }
 
   function release(file: string, holder: string): void {
