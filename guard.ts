@@ -9,16 +9,16 @@
  * This file is all of guard's code; rules.json holds its rules and lists. Each section is a
  * namespace with one job, and uses only those above it.
  *
- *   Ground        Basics, Files, Json, Globs
- *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, Checkpoints,
- *                 Merges, Plans, FilePlans, GitPlans, Planner, Mutations, Staging, Restore,
- *                 Upkeep, Values, Reader, Proof
- *   Settings      JsonText, Rules, Config, Masks
+ *   Ground        Basics, Files, Writers, Locks, Lines, Json, Globs
+ *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, RefLooks,
+ *                 Checkpoints, Backlog, Merges, Plans, FilePlans, GitPlans, Planner, Mutations,
+ *                 Staging, Restore, Eviction, Upkeep, Values, Reader, Proof
+ *   Settings      Schemas, PathSets, JsonText, Rules, Config, Masks
  *   Reading       Variables, Expansion, Arguments, Verbs, Effects, Walker, Builtins, Programs,
  *                 Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
  *   Deciding      Matcher, Commits, Inventory, Generated, Losses, Migration, Processes, Risks,
  *                 Verdict
- *   Answering     Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
+ *   Answering     Tails, Log, Sessions, Registrations, Plugins, Agents, Coverage, Tools,
  *                 Calls, Replies, Judging, Covering, Events, Hook
  *   Watching      Tasks, WebSockets, Prices, Runs, Messages, OpenClaw, HookFeed, LogFile,
  *                 HttpSource, WatchRules, WatchConfig, Systemd, Actions, Watchdog
@@ -348,11 +348,11 @@ function demand(condition: unknown, complaint: string): asserts condition {
   if (!condition) throw new Basics.Refusal(complaint);
 }
 
-/** Paths, whole writes, locks, and files of lines. */
+/** Paths, stat data, and whole reads and writes. */
 namespace Files {
-  const { MB, LIMIT, Refusal, atMost, hasCode, catching } = Basics;
+  const { MB, LIMIT, atMost, hasCode, catching } = Basics;
 
-  const isAbsent = hasCode(
+  export const isAbsent = hasCode(
     "ENOENT",
     "ESRCH",
     "ENOTDIR",
@@ -552,65 +552,6 @@ namespace Files {
     return Object.values(DISK).includes(type) && !isInline;
   }
 
-  /**
-   * Those of the paths that another process has open for writing, each with that process. It may
-   * have opened the file under another name, or one that has since gone from this path.
-   */
-  export function writersOf(files: string[]): Map<string, string> {
-    if (files.length === 0) return new Map();
-    const writers = new Map(fs.existsSync("/proc/self") ? openInProc() : openInLsof());
-    const writerOf = (file: string): [string, string][] => {
-      const writer = writers.get(file) ?? writers.get(inodeOf(lstat(file)));
-      return writer ? [[file, writer]] : [];
-    };
-    return new Map(files.flatMap(writerOf));
-  }
-
-  /** A file that is open for writing, by its path or by its device and inode. */
-  type OpenFile = [key: string, writer: string];
-
-  function inodeOf(stats?: { dev: number; ino: number }): string {
-    return stats ? `${stats.dev}:${stats.ino}` : "none";
-  }
-
-  function openInProc(): OpenFile[] {
-    const ids = (children("/proc") ?? []).map(({ name }) => Number(name));
-    const writtenBy = (pid: number): OpenFile[] => {
-      const writer = `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`;
-      // The link's own mode says how the file was opened.
-      const isWritten = (link: string): unknown => Number(lstat(link)?.mode) & fs.constants.S_IWUSR;
-      const keysOf = (link: string): string[] => {
-        const stats = catching(Basics.isSystemError, () => fs.statSync(link));
-        const name = linkTarget(link)?.replace(/ \(deleted\)$/, "") ?? "";
-        return stats ? [name, inodeOf(stats)] : [name];
-      };
-      const keys = pathsIn(`/proc/${pid}/fd`).filter(isWritten).flatMap(keysOf);
-      return keys.map((key) => [key, writer]);
-    };
-    const others = ids.filter((pid) => pid > 0 && pid !== process.pid);
-    return others.flatMap((pid) => catching(Basics.isSystemError, () => writtenBy(pid)) ?? []);
-  }
-
-  /**
-   * Each line starts with a letter: p for a process and c its command; then for each file, a its
-   * access, D its device, i its inode and n its name.
-   */
-  function openInLsof(): OpenFile[] {
-    const options = { encoding: "utf8", timeout: LIMIT.judgingMs, maxBuffer: 256 * MB } as const;
-    const { stdout, error } = childProcess.spawnSync("lsof", ["-nPw", "-FpcaDin"], options);
-    // It always lists this process, so silence is a failure.
-    if (error || !stdout)
-      throw new Refusal("lsof failed, so guard cannot tell which files are in use");
-    const latest: Record<string, string> = {};
-    return stdout.split("\n").flatMap((line): OpenFile[] => {
-      if (line[0] === "a") latest.i = "none";
-      latest[line[0]] = line.slice(1);
-      const isWritten = line[0] === "n" && /[wu]/.test(latest.a) && latest.p !== `${process.pid}`;
-      const keys = [latest.n, inodeOf({ dev: Number(latest.D), ino: Number(latest.i) })];
-      return isWritten ? keys.map((key) => [key, `${latest.c} (process ${latest.p})`]) : [];
-    });
-  }
-
   /** The top of the working tree around a path. */
   export function gitRoot(start: string): string | undefined {
     return findUp(start, (folder) => lstat(join(folder, ".git")));
@@ -755,6 +696,82 @@ namespace Files {
     return Date.now() - (lstat(file)?.mtimeMs ?? Number.NEGATIVE_INFINITY);
   }
 
+  export function readAt(descriptor: number, position: number, length: number): Buffer {
+    const bytes = Buffer.allocUnsafe(length);
+    return bytes.subarray(0, fs.readSync(descriptor, bytes, 0, length, position));
+  }
+}
+
+/** Which files other processes are writing to. */
+namespace Writers {
+  const { MB, LIMIT, Refusal, catching } = Basics;
+  const { lstat } = Files;
+
+  /**
+   * Those of the paths that another process has open for writing, each with that process. It may
+   * have opened the file under another name, or one that has since gone from this path.
+   */
+  export function of(files: string[]): Map<string, string> {
+    if (files.length === 0) return new Map();
+    const writers = new Map(fs.existsSync("/proc/self") ? openInProc() : openInLsof());
+    const writerOf = (file: string): [string, string][] => {
+      const writer = writers.get(file) ?? writers.get(inodeOf(lstat(file)));
+      return writer ? [[file, writer]] : [];
+    };
+    return new Map(files.flatMap(writerOf));
+  }
+
+  /** A file that is open for writing, by its path or by its device and inode. */
+  type OpenFile = [key: string, writer: string];
+
+  function inodeOf(stats?: { dev: number; ino: number }): string {
+    return stats ? `${stats.dev}:${stats.ino}` : "none";
+  }
+
+  function openInProc(): OpenFile[] {
+    const ids = (Files.children("/proc") ?? []).map(({ name }) => Number(name));
+    const writtenBy = (pid: number): OpenFile[] => {
+      const writer = `${fs.readFileSync(`/proc/${pid}/comm`, "utf8").trim()} (process ${pid})`;
+      // The link's own mode says how the file was opened.
+      const isWritten = (link: string): unknown => Number(lstat(link)?.mode) & fs.constants.S_IWUSR;
+      const keysOf = (link: string): string[] => {
+        const stats = catching(Basics.isSystemError, () => fs.statSync(link));
+        const name = Files.linkTarget(link)?.replace(/ \(deleted\)$/, "") ?? "";
+        return stats ? [name, inodeOf(stats)] : [name];
+      };
+      const keys = Files.pathsIn(`/proc/${pid}/fd`).filter(isWritten).flatMap(keysOf);
+      return keys.map((key) => [key, writer]);
+    };
+    const others = ids.filter((pid) => pid > 0 && pid !== process.pid);
+    return others.flatMap((pid) => catching(Basics.isSystemError, () => writtenBy(pid)) ?? []);
+  }
+
+  /**
+   * Each line starts with a letter: p for a process and c its command; then for each file, a its
+   * access, D its device, i its inode and n its name.
+   */
+  function openInLsof(): OpenFile[] {
+    const options = { encoding: "utf8", timeout: LIMIT.judgingMs, maxBuffer: 256 * MB } as const;
+    const { stdout, error } = childProcess.spawnSync("lsof", ["-nPw", "-FpcaDin"], options);
+    // It always lists this process, so silence is a failure.
+    if (error || !stdout)
+      throw new Refusal("lsof failed, so guard cannot tell which files are in use");
+    const latest: Record<string, string> = {};
+    return stdout.split("\n").flatMap((line): OpenFile[] => {
+      if (line[0] === "a") latest.i = "none";
+      latest[line[0]] = line.slice(1);
+      const isWritten = line[0] === "n" && /[wu]/.test(latest.a) && latest.p !== `${process.pid}`;
+      const keys = [latest.n, inodeOf({ dev: Number(latest.D), ino: Number(latest.i) })];
+      return isWritten ? keys.map((key) => [key, `${latest.c} (process ${latest.p})`]) : [];
+    });
+  }
+}
+
+/** Locks between guards. One whose holder has died or stalled can be taken over. */
+namespace Locks {
+  const { Refusal, hasCode, catching } = Basics;
+  const { linkTarget } = Files;
+
   /** How long to wait for a lock, and after how long others may take it for abandoned. */
   export interface Tenure {
     patience: Basics.Deadline;
@@ -768,14 +785,14 @@ namespace Files {
   const USUAL_LOCK_MS = 30_000;
 
   /** Takes a lock, and returns the way to release it. It is a link that names its holder. */
-  export function lock(file: string, { patience, longestMs = USUAL_LOCK_MS }: Tenure): () => void {
+  export function take(file: string, { patience, longestMs = USUAL_LOCK_MS }: Tenure): () => void {
     const holder = `${process.pid} ${longestMs} ${crypto.randomUUID()}`;
-    const take = (): boolean => {
+    const create = (): boolean => {
       fs.symlinkSync(holder, file);
       return true;
     };
-    makeFolder(path.dirname(file));
-    while (!catching(hasCode("EEXIST"), take)) {
+    Files.makeFolder(path.dirname(file));
+    while (!catching(hasCode("EEXIST"), create)) {
       const other = linkTarget(file);
       if (other && isAbandoned(file, other) && hasHadLastChance(other)) release(file, other);
       else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
@@ -788,19 +805,19 @@ namespace Files {
   const ownLocks = new Basics.Cache<string>(100);
 
   /** A guard that stalls loses its lock to another, and must then change nothing more. */
-  export function demandLock(file: string): void {
+  export function demandOwn(file: string): void {
     const isOwn = ownLocks.has(file) && linkTarget(file) === ownLocks.get(file);
     demand(isOwn, "this guard stalled, and another has taken over");
   }
 
-  export function isLocked(file: string): boolean {
+  export function isHeld(file: string): boolean {
     const holder = linkTarget(file);
     return holder !== undefined && !isAbandoned(file, holder);
   }
 
   function isAbandoned(file: string, holder: string): boolean {
     const [pid, longestMs] = holder.split(" ").map(Number);
-    return Math.abs(ageOf(file)) > (longestMs || USUAL_LOCK_MS) || !Basics.isAlive(pid);
+    return Math.abs(Files.ageOf(file)) > (longestMs || USUAL_LOCK_MS) || !Basics.isAlive(pid);
   }
 
   /** After a sleep or a change of the clock every lock looks old, though its holder is at work. */
@@ -813,19 +830,20 @@ namespace Files {
   }
 
   function release(file: string, holder: string): void {
-    if (linkTarget(file) === holder) catching(isAbsent, () => fs.unlinkSync(file));
+    if (linkTarget(file) === holder) catching(Files.isAbsent, () => fs.unlinkSync(file));
   }
+}
 
-  function readAt(descriptor: number, position: number, length: number): Buffer {
-    const bytes = Buffer.allocUnsafe(length);
-    return bytes.subarray(0, fs.readSync(descriptor, bytes, 0, length, position));
-  }
+/** Files that grow by whole lines. */
+namespace Lines {
+  const { MB, catching } = Basics;
+  const { readAt } = Files;
 
-  const NEWLINE = 10;
+  export const NEWLINE = 10;
 
   /** One write in append mode, so that parallel hooks cannot interleave. */
-  export function appendLine(file: string, line: string): void {
-    if (!fs.existsSync(file)) makeFolder(path.dirname(file));
+  export function append(file: string, line: string): void {
+    if (!fs.existsSync(file)) Files.makeFolder(path.dirname(file));
     const descriptor = fs.openSync(file, "a+", 0o600);
     try {
       fs.writeFileSync(descriptor, `${endsTorn(descriptor) ? "\n" : ""}${line}\n`);
@@ -845,7 +863,8 @@ namespace Files {
 
   /** A file in blocks of whole lines, the last block first. */
   export function* blocksBackwards(file: string): Generator<string> {
-    if (!catching(isAbsent, () => fs.statSync(file, { throwIfNoEntry: false }))?.isFile()) return;
+    if (!catching(Files.isAbsent, () => fs.statSync(file, { throwIfNoEntry: false }))?.isFile())
+      return;
     const descriptor = fs.openSync(file, "r");
     const usualSize = MB / 16;
     try {
@@ -867,73 +886,11 @@ namespace Files {
       fs.closeSync(descriptor);
     }
   }
-
-  /** Follows a file across rotation and truncation. A line is handed over once it is whole. */
-  export class Tail {
-    private descriptor?: number;
-    private position = 0;
-    /** The bytes before `position`, by which a rewrite is noticed. */
-    private lastBytes: Buffer = Buffer.alloc(0);
-
-    /** Starts up to `history` bytes before the present end. */
-    constructor(
-      private readonly file: string,
-      history = 0,
-    ) {
-      if (!stat(file)?.isFile()) return;
-      this.descriptor = fs.openSync(file, "r");
-      const start = Math.max(0, fs.fstatSync(this.descriptor).size - history);
-      this.position = Math.max(0, start - MB);
-      this.advance(readAt(this.descriptor, this.position, start - this.position));
-    }
-
-    *lines(): Generator<string> {
-      if (this.descriptor !== undefined) yield* this.drain(this.descriptor);
-      const now = stat(this.file);
-      if (!now?.isFile()) return;
-      if (this.descriptor !== undefined && now.ino === fs.fstatSync(this.descriptor).ino) return;
-      this.close();
-      this.descriptor = fs.openSync(this.file, "r");
-      yield* this.drain(this.descriptor);
-    }
-
-    close(): void {
-      if (this.descriptor !== undefined) fs.closeSync(this.descriptor);
-      this.descriptor = undefined;
-      this.rewind();
-    }
-
-    private rewind(): void {
-      this.position = 0;
-      this.lastBytes = Buffer.alloc(0);
-    }
-
-    /** Moves past the whole lines among `bytes`, or past one that is too long, and returns them. */
-    private advance(bytes: Buffer): string {
-      const isOverlong = bytes.length >= LIMIT.messageBytes;
-      const length = bytes.lastIndexOf(NEWLINE) + 1 || (isOverlong ? bytes.length : 0);
-      if (length) this.lastBytes = Buffer.from(bytes.subarray(Math.max(0, length - 256), length));
-      this.position += length;
-      return bytes.toString("utf8", 0, length);
-    }
-
-    private *drain(descriptor: number): Generator<string> {
-      const { length } = this.lastBytes;
-      if (!readAt(descriptor, this.position - length, length).equals(this.lastBytes)) this.rewind();
-      for (let size = MB / 16; this.position < fs.fstatSync(descriptor).size; ) {
-        const bytes = readAt(descriptor, this.position, size);
-        const text = this.advance(bytes);
-        if (!text && bytes.length < size) return;
-        size = text ? MB / 16 : size * 2;
-        yield* text.match(/[^\ufeff\r\n][^\r\n]*/g) ?? [];
-      }
-    }
-  }
 }
 
-/** JSON where it enters: strictly for guard's own settings, leniently for other programs' data. */
+/** JSON where it enters, from guard's own files and from other programs. */
 namespace Json {
-  const { Refusal, clip, catching } = Basics;
+  const { catching } = Basics;
 
   export function isObject(value: unknown): value is Record<string, unknown> {
     return typeof value === "object" && value !== null && !Array.isArray(value);
@@ -960,98 +917,6 @@ namespace Json {
     demand(text.trim(), `${source}: it is empty`);
     demand(value !== undefined, `${source}: it is not JSON, or is cut off`);
     return value;
-  }
-
-  /** Checks a value and gives it a type. `where` names it in a refusal. */
-  export type Schema<T> = (value: unknown, where: string) => T;
-  export type Infer<S> = S extends Schema<infer T> ? T : never;
-
-  function checked<T>(expected: string, test: (value: unknown) => boolean): Schema<T> {
-    return (value, where) => {
-      demand(value !== undefined, `${where} is missing`);
-      demand(test(value), `${where} must be ${expected}`);
-      return value as T;
-    };
-  }
-
-  const isText = (value: unknown): boolean => typeof value === "string";
-  const isTexts = (value: unknown): boolean => Array.isArray(value) && value.every(isText);
-
-  export const string = checked<string>("text", isText);
-  export const strings = checked<string[]>("a list of texts", isTexts);
-  export const boolean = checked<boolean>("true or false", (value) => typeof value === "boolean");
-  export const anyList = checked<unknown[]>("a list", Array.isArray);
-  export const anything: Schema<unknown> = (value) => value;
-  export const number = checked<number>("a number", Number.isFinite);
-  export const positive = checked<number>(
-    "a number above 0",
-    (value) => typeof value === "number" && value > 0,
-  );
-
-  /** One text, or a list of them. */
-  export const words: Schema<string[]> = (value, where) =>
-    checked<string[]>("text or a list of texts", isTexts)([value].flat(), where);
-
-  export function integer(least: number): Schema<number> {
-    return (value, where) => {
-      const given = positive(value, where);
-      const isValid = Number.isInteger(given) && given >= least;
-      demand(isValid, `${where} must be a whole number, ${least} or more`);
-      return given;
-    };
-  }
-
-  export function oneOf<const T extends string>(members: readonly T[]): Schema<T> {
-    return checked(`one of ${members.join(", ")}`, (value) => Basics.isOneOf(members, value));
-  }
-
-  export function optional<T>(schema: Schema<T>): Schema<T | undefined> {
-    return (value, where) => (value === undefined ? undefined : schema(value, where));
-  }
-
-  /** `otherwise` stands in for an absent value, and is checked like one that was given. */
-  export function withDefault<T>(schema: Schema<T>, otherwise: unknown): Schema<T> {
-    return (value, where) => schema(value ?? otherwise, where);
-  }
-
-  /** The place of what lies inside `file: "key"` is `file: key`. */
-  function inside(where: string): string {
-    return where.replace(/"([^"]+)"$/, "$1");
-  }
-
-  export function listOf<T>(schema: Schema<T>): Schema<T[]> {
-    return (value, where) =>
-      anyList(value, where).map((item, index) => schema(item, `${inside(where)}[${index}]`));
-  }
-
-  /** An object with any keys, and values of one kind. */
-  export function tableOf<T>(schema: Schema<T>): Schema<Record<string, T>> {
-    return (value, where) => {
-      demand(isObject(value), `${where} must be an object`);
-      const check = ([key, item]: [string, unknown]) =>
-        [key, schema(item, `${inside(where)}."${clip(key, 60)}"`)] as const;
-      return Object.fromEntries(Object.entries(value).map(check));
-    };
-  }
-
-  export type Shape = Record<string, Schema<unknown>>;
-  export type InferShape<S extends Shape> = { [Key in keyof S]: Infer<S[Key]> };
-
-  /** An object with just these keys. Those that stay undefined are left out. */
-  export function object<S extends Shape>(shape: S): Schema<InferShape<S>> {
-    const keys = Object.keys(shape);
-    return (value, where) => {
-      demand(isObject(value), `${where} must be an object`);
-      const stranger = Object.keys(value).find((key) => !keys.includes(key));
-      if (stranger !== undefined) {
-        const known = keys.join(", ");
-        throw new Refusal(
-          `${inside(where)}: unknown key "${clip(stranger, 40)}" (known: ${known})`,
-        );
-      }
-      const fields = keys.map((key) => [key, shape[key](value[key], `${inside(where)}: "${key}"`)]);
-      return Object.fromEntries(fields.filter(([, field]) => field !== undefined));
-    };
   }
 
   /** A view of another program's JSON, in which a missing or mistyped field is simply empty. */
@@ -1210,95 +1075,6 @@ namespace Globs {
       .map((choice) => compile(choice.split("*").map(escapeGlob).join("*")));
     if (starred.length === 0) return (text) => plain.has(text);
     return (text) => plain.has(text) || starred.some((glob) => glob.test(text));
-  }
-
-  /** One name of a path glob: plain text, a glob, or `**` for any number of names. */
-  type Segment = string | RegExp;
-
-  /**
-   * Path globs, without regard to case, since the disk may have none. One that starts with `/` or
-   * `~/` is anchored there, and any other matches at any depth. `!glob` is an exception.
-   */
-  export class PathSet {
-    private readonly included: PathGlob[];
-    private readonly excepted: PathGlob[];
-    /** Any of the hints. It rules out most paths at little cost. */
-    private readonly anyHint: RegExp;
-
-    constructor(globs: string[], home: string) {
-      const isException = (glob: string): boolean => glob.startsWith("!");
-      const parse = (glob: string): PathGlob => ({
-        segments: segmentsOf(glob, home),
-        hint: hintOf(glob),
-      });
-      this.included = globs.filter((glob) => !isException(glob)).map(parse);
-      this.excepted = globs.filter(isException).map((glob) => parse(glob.slice(1)));
-      this.anyHint = new RegExp(
-        this.included.map(({ hint }) => escapeRegex(hint)).join("|") || "(?!)",
-      );
-    }
-
-    get isEmpty(): boolean {
-      return this.included.length === 0;
-    }
-
-    /** Names at or above `below` take no part in a match at any depth. */
-    has(file: string, below = "/"): boolean {
-      const text = `/${file.toLowerCase()}/`;
-      if (!this.anyHint.test(text)) return false;
-      const rest = Files.contains(below, file)
-        ? `/${file.slice(below.length).toLowerCase()}/`
-        : text;
-      const matches = ({ segments, hint }: PathGlob): boolean => {
-        const isAnywhere = segments[0] === "**";
-        if (!(isAnywhere ? rest : text).includes(hint)) return false;
-        return matchesFrom(segments, 0, namesOf(isAnywhere ? rest : file), 0);
-      };
-      return this.included.some(matches) && !this.excepted.some(matches);
-    }
-  }
-
-  /** `hint` is plain text that any match must hold. */
-  interface PathGlob {
-    segments: Segment[];
-    hint: string;
-  }
-
-  /** The longest plain text in one name of a glob, with the slashes that it begins or ends at. */
-  function hintOf(glob: string): string {
-    const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
-    const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
-    return pieces.reduce(
-      (longest, piece) => (piece.length > longest.length ? piece : longest),
-      "/",
-    );
-  }
-
-  /** macOS keeps /tmp, /var and /etc under /private. */
-  function namesOf(file: string): string[] {
-    const lower = file.toLowerCase().replace(/^\/private(?=\/(?:tmp|var|etc)(?:\/|$))/, "");
-    return lower.split("/").filter(Boolean);
-  }
-
-  function segmentsOf(glob: string, home: string): Segment[] {
-    const isAnchored = /^(\/|~\/|~$)/.test(glob);
-    const whole = isAnchored ? glob.replace(/^~/, () => escapeGlob(home)) : `**/${glob}`;
-    const isPlain = (name: string): boolean => name === "**" || !/[\\*?[]/.test(name);
-    return namesOf(whole).map((name) => (isPlain(name) ? name : compile(name)));
-  }
-
-  function matchesFrom(glob: Segment[], index: number, names: string[], at: number): boolean {
-    const segment = glob[index];
-    if (segment === undefined) return at === names.length;
-    if (segment === "**") {
-      for (let next = at; next <= names.length; next++) {
-        if (matchesFrom(glob, index + 1, names, next)) return true;
-      }
-      return false;
-    }
-    if (at >= names.length) return false;
-    const isMatch = typeof segment === "string" ? segment === names[at] : segment.test(names[at]);
-    return isMatch && matchesFrom(glob, index + 1, names, at + 1);
   }
 }
 
@@ -1546,18 +1322,18 @@ namespace Store {
   export function whileLocked<T>(
     env: Environment,
     historyFolder: string,
-    { patience, longestMs }: Files.Tenure,
+    { patience, longestMs }: Locks.Tenure,
     work: () => T,
   ): T {
     const sweep = folder(env, "sweep.lock");
     for (;;) {
-      const release = Files.lock(lockFile(env, historyFolder), { patience, longestMs });
+      const release = Locks.take(lockFile(env, historyFolder), { patience, longestMs });
       try {
         if (!Files.lstat(sweep)) return work();
       } finally {
         release();
       }
-      Files.lock(sweep, { patience })();
+      Locks.take(sweep, { patience })();
     }
   }
 
@@ -1575,21 +1351,21 @@ namespace Store {
 
   /** It fails unless it is called within `whileAlone`. */
   export function removeCopy(env: Environment, hash: string): void {
-    Files.demandLock(folder(env, "sweep.lock"));
+    Locks.demandOwn(folder(env, "sweep.lock"));
     Files.remove(objectFile(env, hash));
   }
 
   /** Runs `work` while no project is locked. */
   export function whileAlone<T>(env: Environment, work: () => T): T {
     for (let tries = 0; tries < SWEEP_TRIES; tries++) {
-      const release = Files.lock(
+      const release = Locks.take(
         folder(env, "sweep.lock"),
-        Files.tenure(LIMIT.lockMs, Basics.HOUR),
+        Locks.tenure(LIMIT.lockMs, Basics.HOUR),
       );
       try {
-        const tenure = Files.tenure(SWEEP_WAIT_MS);
+        const tenure = Locks.tenure(SWEEP_WAIT_MS);
         const isFree = (lock: string): boolean =>
-          !Basics.problemOf(() => Files.lock(lock, tenure)());
+          !Basics.problemOf(() => Locks.take(lock, tenure)());
         if (Files.allPathsIn(folder(env, "locks")).every(isFree)) return work();
       } finally {
         release();
@@ -3017,7 +2793,7 @@ namespace Journal {
 
   /** Newest first. A line that a kill or a full disk has torn is skipped. */
   export function* linesBackwards<T = Line>(file: string): Generator<T> {
-    for (const block of Files.blocksBackwards(file)) {
+    for (const block of Lines.blocksBackwards(file)) {
       for (const text of block.split("\n").reverse()) {
         const line = Json.tryParse(text);
         if (Json.isObject(line)) yield line as T;
@@ -3354,7 +3130,7 @@ namespace Projects {
       if (stored?.mark !== mark) continue;
       const isOtherName = stored.project !== project && markOf(stored.project) === mark;
       if (isOtherName || !(isUnique || resembles(old, stored.project, project))) continue;
-      const release = Files.lock(Store.lockFile(env, old), Files.tenure(1000));
+      const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
       try {
         for (const file of Files.allPathsIn(old).filter((it) => !it.endsWith("/project.json"))) {
           copyWithNewPaths(file, Files.join(folder, path.basename(file)), stored.project, project);
@@ -3378,14 +3154,110 @@ namespace Projects {
   }
 }
 
+/** Core. What a look means for refs. Git is asked only if their files have changed. */
+namespace RefLooks {
+  const { LIMIT, Deadline, unique } = Basics;
+  const { contains } = Files;
+  const { locate } = Repositories;
+  type Change = Looks.Change;
+
+  /** Asks git about each repository whose refs may have moved, and returns the ones that have. */
+  export function compare(
+    env: Basics.Environment,
+    tree: Trees.Tree,
+    look: Looks.Look,
+    changes: Change[],
+    triesUnknown: boolean,
+  ): Change[] {
+    const earlier = tree.state.refs;
+    const isTelling = ({ path: file, after }: Change): boolean =>
+      locate(file)?.part === "refs" ||
+      (locate(file)?.part === "objects" && after.kind === "absent");
+    const signs = Basics.groupBy(changes.filter(isTelling), (it) => locate(it.path)?.gitDir ?? "");
+    const heads = [...tree.dirty].filter((file) => file.endsWith("/HEAD")).map(path.dirname);
+    const fresh = heads.filter((it) => locate(`${it}/HEAD`)?.gitDir === it && !(it in earlier));
+    const unknown = triesUnknown ? Object.keys(earlier).filter((it) => !earlier[it]) : [];
+    const places = look.blindFolders.flatMap((folder) => locate(folder) ?? []);
+    const blind = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
+    // The files of refs only make sense together, so if one was not seen, all are in doubt.
+    for (const sign of [...blind].flatMap((gitDir) => signs.get(gitDir) ?? [])) sign.isBlind = true;
+    const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
+    return unique([...signs.keys(), ...fresh, ...unknown, ...blind]).flatMap((gitDir) => {
+      const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
+      const now = isThere ? Repositories.readRefs(git, gitDir) : undefined;
+      const { [gitDir]: before, ...others } = tree.state.refs;
+      tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
+      const own = signs.get(gitDir) ?? [];
+      if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
+      for (const change of own) change.isToldByRefs = true;
+      const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
+      return refChanges(tree, gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
+    });
+  }
+
+  /** Objects have gone, and with them the commit that HEAD was on. */
+  function isStartedAfresh(
+    git: Repositories.GitRunner,
+    gitDir: string,
+    { head }: Repositories.Refs,
+    signs: Change[],
+  ): boolean {
+    const hasLostObjects = signs.some((change) => contains(`${gitDir}/objects`, change.path));
+    if (!head || !hasLostObjects) return false;
+    return !git.lines({ gitDir }, "cat-file", { flags: ["-e", head] });
+  }
+
+  function refChanges(
+    tree: Trees.Tree,
+    gitDir: string,
+    earlier: Repositories.Refs,
+    later: Repositories.Refs,
+    signs: Change[],
+  ): Change[] {
+    const [before, after] = [earlier, later].map((refs) => Repositories.valuesOf(gitDir, refs));
+    const at = signs.reduce((latest, sign) => Math.max(latest, sign.at ?? 0), 0) || undefined;
+    const changes = unique([...before.keys(), ...after.keys()]).map((file) => ({
+      path: file,
+      before: asKnown(before.get(file)),
+      after: asKnown(after.get(file)),
+      at,
+    }));
+    // Git passes over a ref that it cannot read, so one is new only if no file of it was there.
+    const earlierFiles = new Map(signs.map((sign) => [sign.path, sign.before]));
+    const isNew = (ref: string): boolean => {
+      const isStash = ref.includes(`//${Repositories.STASH}`);
+      if (isStash) return signs.some((sign) => /\/(refs\/stash$|reftable\/)/.test(sign.path));
+      const loose = path.normalize(ref);
+      return !Basics.isOneOf(
+        ["file", "unknown"],
+        (earlierFiles.get(loose) ?? tree.sightOf(loose)).kind,
+      );
+    };
+    const isEvident = (change: Change): boolean =>
+      change.before.kind !== "absent" || isNew(change.path);
+    return changes.filter((it) => !Trees.isSame(it.before, it.after) && isEvident(it));
+  }
+
+  function asKnown(value?: Repositories.RefValue): Trees.Known {
+    return value ? { kind: "ref", ...value } : Trees.ABSENT;
+  }
+
+  /** What stands at the path of a file or of a ref. */
+  export function sightOf(tree: Trees.Tree, file: string): Trees.Sight {
+    const ref = Repositories.refAt(file);
+    if (!ref) return tree.sightOf(file);
+    const refs = tree.state.refs[ref.gitDir];
+    return refs ? asKnown(Repositories.valuesOf(ref.gitDir, refs).get(file)) : { kind: "unknown" };
+  }
+}
+
 /**
  * Core. Takes a project's checkpoints, under its lock. Each is a look and the copies that it calls
  * for. What changed goes into the journal first and then into the tree, so a kill between the two
  * only makes the next look find it again.
  */
 namespace Checkpoints {
-  const { LIMIT, Deadline, unique } = Basics;
-  const { contains } = Files;
+  const { LIMIT, Deadline } = Basics;
   const { locate } = Repositories;
   type Environment = Basics.Environment;
   type Root = Trees.Root;
@@ -3413,7 +3285,7 @@ namespace Checkpoints {
    */
   type Effort = "after" | "before" | "thorough";
 
-  export type Access = Files.Tenure & { isAfterCall?: boolean };
+  export type Access = Locks.Tenure & { isAfterCall?: boolean };
 
   /** Opens a project for `work`. It throws if the store cannot be used. */
   export function open<T>(policy: Policy, access: Access, work: (it: Project) => T): T {
@@ -3473,7 +3345,7 @@ namespace Checkpoints {
     }
 
     demandLock(): void {
-      Files.demandLock(Store.lockFile(this.env, this.folder));
+      Locks.demandOwn(Store.lockFile(this.env, this.folder));
     }
 
     // ---- Events
@@ -3481,7 +3353,7 @@ namespace Checkpoints {
     record(event: Journal.JournalEvent): void {
       this.demandLock();
       this.day ??= Store.readLedger(this.env).day;
-      Files.appendLine(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
+      Lines.append(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
     }
 
     /** Opens a call. Until it ends, checkpoints also look at these roots. */
@@ -3561,7 +3433,7 @@ namespace Checkpoints {
       const roots = [...own, ...policy.rootsBehind(links), ...work];
       pass.visit([...roots, ...this.activeRoots]);
       const isBeingFinished = (): boolean =>
-        fs.existsSync(backlogFile(this.folder)) && Files.isLocked(Store.keepersLock(this.env));
+        fs.existsSync(backlogFile(this.folder)) && Locks.isHeld(Store.keepersLock(this.env));
       const asked = isNewPolicy ? "thorough" : effort;
       pass.copy(asked !== "after" && isBeingFinished() ? "after" : asked);
       if (isNewPolicy || !util.isDeepStrictEqual(roots, tree.state.roots)) {
@@ -3640,7 +3512,8 @@ namespace Checkpoints {
       const { tree } = this;
       const { refs: earlierRefs, revision } = tree.state;
       const ofFiles = pass.look.changes();
-      const changes = [...ofFiles, ...compareRefs(this, pass.look, ofFiles, triesUnknownRefs)];
+      const ofRefs = RefLooks.compare(this.env, tree, pass.look, ofFiles, triesUnknownRefs);
+      const changes = [...ofFiles, ...ofRefs];
       if (changes.length > 0) {
         this.policy.assess(changes, tree, earlierRefs);
         this.record({ kind: "look", id: Basics.newId(), changes });
@@ -3751,108 +3624,24 @@ namespace Checkpoints {
       return [...uncopied];
     }
   }
+}
 
-  // ---- Refs
-
-  /** Asks git about each repository whose refs may have moved, and returns the ones that have. */
-  function compareRefs(
-    { env, tree }: Project,
-    look: Looks.Look,
-    changes: Change[],
-    triesUnknown: boolean,
-  ): Change[] {
-    const earlier = tree.state.refs;
-    const isTelling = ({ path: file, after }: Change): boolean =>
-      locate(file)?.part === "refs" ||
-      (locate(file)?.part === "objects" && after.kind === "absent");
-    const signs = Basics.groupBy(changes.filter(isTelling), (it) => locate(it.path)?.gitDir ?? "");
-    const heads = [...tree.dirty].filter((file) => file.endsWith("/HEAD")).map(path.dirname);
-    const fresh = heads.filter((it) => locate(`${it}/HEAD`)?.gitDir === it && !(it in earlier));
-    const unknown = triesUnknown ? Object.keys(earlier).filter((it) => !earlier[it]) : [];
-    const places = look.blindFolders.flatMap((folder) => locate(folder) ?? []);
-    const blind = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
-    // The files of refs only make sense together, so if one was not seen, all are in doubt.
-    for (const sign of [...blind].flatMap((gitDir) => signs.get(gitDir) ?? [])) sign.isBlind = true;
-    const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
-    return unique([...signs.keys(), ...fresh, ...unknown, ...blind]).flatMap((gitDir) => {
-      const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
-      const now = isThere ? Repositories.readRefs(git, gitDir) : undefined;
-      const { [gitDir]: before, ...others } = tree.state.refs;
-      tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
-      const own = signs.get(gitDir) ?? [];
-      if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
-      for (const change of own) change.isToldByRefs = true;
-      const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
-      return refChanges(tree, gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
-    });
-  }
-
-  /** Objects have gone, and with them the commit that HEAD was on. */
-  function isStartedAfresh(
-    git: Repositories.GitRunner,
-    gitDir: string,
-    { head }: Repositories.Refs,
-    signs: Change[],
-  ): boolean {
-    const hasLostObjects = signs.some((change) => contains(`${gitDir}/objects`, change.path));
-    if (!head || !hasLostObjects) return false;
-    return !git.lines({ gitDir }, "cat-file", { flags: ["-e", head] });
-  }
-
-  function refChanges(
-    tree: Trees.Tree,
-    gitDir: string,
-    earlier: Repositories.Refs,
-    later: Repositories.Refs,
-    signs: Change[],
-  ): Change[] {
-    const [before, after] = [earlier, later].map((refs) => Repositories.valuesOf(gitDir, refs));
-    const at = signs.reduce((latest, sign) => Math.max(latest, sign.at ?? 0), 0) || undefined;
-    const changes = unique([...before.keys(), ...after.keys()]).map((file) => ({
-      path: file,
-      before: asKnown(before.get(file)),
-      after: asKnown(after.get(file)),
-      at,
-    }));
-    // Git passes over a ref that it cannot read, so one is new only if no file of it was there.
-    const earlierFiles = new Map(signs.map((sign) => [sign.path, sign.before]));
-    const isNew = (ref: string): boolean => {
-      const isStash = ref.includes(`//${Repositories.STASH}`);
-      if (isStash) return signs.some((sign) => /\/(refs\/stash$|reftable\/)/.test(sign.path));
-      const loose = path.normalize(ref);
-      return !Basics.isOneOf(
-        ["file", "unknown"],
-        (earlierFiles.get(loose) ?? tree.sightOf(loose)).kind,
-      );
-    };
-    const isEvident = (change: Change): boolean =>
-      change.before.kind !== "absent" || isNew(change.path);
-    return changes.filter((it) => !Trees.isSame(it.before, it.after) && isEvident(it));
-  }
-
-  function asKnown(value?: Repositories.RefValue): Trees.Known {
-    return value ? { kind: "ref", ...value } : Trees.ABSENT;
-  }
-
-  /** What stands at the path of a file or of a ref. */
-  export function sightOf(tree: Trees.Tree, file: string): Trees.Sight {
-    const ref = Repositories.refAt(file);
-    if (!ref) return tree.sightOf(file);
-    const refs = tree.state.refs[ref.gitDir];
-    return refs ? asKnown(Repositories.valuesOf(ref.gitDir, refs).get(file)) : { kind: "unknown" };
-  }
-
-  // ---- The backlog
+/** Core. Lists and copies what calls had no time for. */
+namespace Backlog {
+  const { LIMIT, Deadline } = Basics;
+  type Policy = Checkpoints.Policy;
+  type Project = Checkpoints.Project;
 
   const SLICE_MS = 500;
+  const SLICE_FILES = 6000;
 
   /**
-   * Copies what calls had no time for. It reads the files without the project's lock, so that no
-   * call waits for it. The caller must be the only process that may remove copies.
+   * It reads the files without the project's lock, so that no call waits for it.
+   * The caller must be the only process that may remove copies.
    */
   export function finish(policy: Policy): void {
     const withProject = <T>(work: (project: Project) => T): T =>
-      open(policy, Files.tenure(LIMIT.lockMs), work);
+      Checkpoints.open(policy, Locks.tenure(LIMIT.lockMs), work);
     const listSlice = (project: Project): boolean => {
       const paths = project.activeRoots.map((root) => root.path);
       const isFull = [...project.tree.below(project.tree.top)].length > LIMIT.treeEntries;
@@ -3878,7 +3667,7 @@ namespace Checkpoints {
   /** The files to copy, those of one database together, and then those that are left out. */
   function backlogOf(tree: Trees.Tree, policy: Policy): Trees.FileNode[][] {
     const isWanted = (node: Trees.FileNode): boolean => !node.seen.hash && !Copies.isBusy(node);
-    return rootsIn(tree).flatMap((root) => {
+    return Checkpoints.rootsIn(tree).flatMap((root) => {
       const wanted = tree.filesBelow(root.path).filter(isWanted);
       const chosen = Copies.choose(tree, policy, root, wanted, new Deadline(Basics.MINUTE));
       for (const node of chosen) tree.amend(node, { isLeftOut: undefined });
@@ -3895,7 +3684,7 @@ namespace Checkpoints {
   function copySlice(writer: Store.Writer, sets: Trees.FileNode[][]): Trees.FileNode[] {
     const slice = new Deadline(SLICE_MS);
     const done: Trees.FileNode[] = [];
-    while (sets.length > 0 && !slice.hasPassed && done.length < FIRST_ENTRIES) {
+    while (sets.length > 0 && !slice.hasPassed && done.length < SLICE_FILES) {
       const set = sets.pop() ?? [];
       const result = set[0].seen.isLeftOut ? "refused" : Copies.copy(writer, set, "ordinary");
       if (typeof result !== "string")
@@ -4169,7 +3958,7 @@ namespace Plans {
     }
 
     sightOf(file: string): Trees.Sight {
-      return Checkpoints.sightOf(this.project.tree, file);
+      return RefLooks.sightOf(this.project.tree, file);
     }
 
     isOurs(edit: Edit): boolean {
@@ -4984,7 +4773,7 @@ namespace Mutations {
         this.project.demandLock();
         // A failure under "/" is one of every step.
         attempt(failures, "/", () => {
-          Files.appendLine(this.log, JSON.stringify({ phase }));
+          Lines.append(this.log, JSON.stringify({ phase }));
           Files.flush(this.log);
           for (const it of phase) attempt(failures, it.path, () => this.perform(it));
         });
@@ -5013,9 +4802,7 @@ namespace Mutations {
         "version" in it && !failures.has(it.path) ? it : [],
       );
       const disturbed = withJoined(disturbedAmong(tried), joined);
-      const writers = Files.writersOf(
-        tried.map((it) => it.path).filter((it) => !disturbed.has(it)),
-      );
+      const writers = Writers.of(tried.map((it) => it.path).filter((it) => !disturbed.has(it)));
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
       const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
       for (const mutation of mutations.toReversed()) {
@@ -5042,7 +4829,7 @@ namespace Mutations {
       Files.remove(this.log);
       const folders = Object.keys(this.read().scratchFolders);
       const slots = folders.flatMap(Files.pathsIn);
-      const writers = Basics.catching(Basics.isExpected, () => Files.writersOf(slots));
+      const writers = Basics.catching(Basics.isExpected, () => Writers.of(slots));
       for (const slot of slots) {
         problemOf(() => discard(this.project.env, slot, writers?.has(slot) ?? true));
       }
@@ -5352,7 +5139,7 @@ namespace Restore {
   }
 
   function noteWriters(steps: PlanStep[], failures: Failures): void {
-    for (const [file, writer] of Files.writersOf(steps.map((step) => step.path))) {
+    for (const [file, writer] of Writers.of(steps.map((step) => step.path))) {
       failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
     }
   }
@@ -5572,95 +5359,34 @@ namespace Restore {
 
   /** Each file's bytes were checked in its draft. Where no look reaches, the system's word stands. */
   function isDone({ tree }: Project, { path: file, version }: PlanStep): boolean {
-    const now = Checkpoints.sightOf(tree, file);
+    const now = RefLooks.sightOf(tree, file);
     if (now.kind === "file" && version.kind === "file") return now.size === version.size;
     if (now.kind === "ref") return Trees.isSame(version, now);
     return now.kind === "unknown" || now.kind === version.kind;
   }
 }
 
-/** Core. Keeps the store within its limits, and forgets on request. Nothing else removes a copy. */
-namespace Upkeep {
-  const { MB, MINUTE, HOUR, LIMIT, sum } = Basics;
-  const { contains, lstat } = Files;
-  type Environment = Basics.Environment;
+/** Core. What each copy is worth, and which go when the store is full. It removes nothing. */
+namespace Eviction {
+  const { MB, LIMIT, sum } = Basics;
+  const { lstat } = Files;
 
   /** Tidying starts at the first share of the cap, and goes down to the second. */
-  const FULL = 0.85;
-  const ROOMY = 2 / 3;
-  const PATIENCE_MS = 2 * MINUTE;
-  const START_MS = 3000;
-
-  /** Opens a project for `work`, and then sees to the store. */
-  export function withProject<T>(
-    policy: Checkpoints.Policy,
-    access: Checkpoints.Access,
-    work: (project: Checkpoints.Project) => T,
-  ): T {
-    const { project, result } = Checkpoints.open(policy, access, (it) => {
-      // Checkpoints go on even if this fails. Only another restore has to wait for it.
-      Basics.problemOf(() => Restore.recover(it));
-      return { project: it, result: work(it) };
-    });
-    Basics.problemOf(() => tidySoon(project));
-    return result;
-  }
-
-  /** Starts `guard tidy` in a process of its own if that is due, so that no call waits for it. */
-  function tidySoon({ env, root, policy, writer }: Checkpoints.Project): void {
-    const { bytes, day, tidiedDay, tidiedBytes = 0 } = Store.readLedger(env);
-    const capBytes = policy.limits.maxStoreMB * MB;
-    const isFilling = bytes > FULL * capBytes && bytes > tidiedBytes + capBytes / 50;
-    const hasBacklog = fs.existsSync(Checkpoints.backlogFile(Store.projectFolder(env, root)));
-    if (!isFilling && !hasBacklog && !writer.isShort && day <= tidiedDay) return;
-    const attempt = Store.folder(env, "tidy.started");
-    const pauseMs = isFilling || hasBacklog ? START_MS : MINUTE;
-    if (Math.abs(Files.ageOf(attempt)) < pauseMs || Files.isLocked(Store.keepersLock(env))) return;
-    Files.writeWhole(attempt, "");
-    startDetached(env, "tidy");
-  }
-
-  /** Starts a guard command that outlives this process, with none of a project's variables. */
-  export function startDetached(env: Environment, command: string): void {
-    const variables = { ...env.variables, HOME: env.home };
-    const options = { cwd: "/", env: variables, detached: true, stdio: "ignore" } as const;
-    const child = childProcess.spawn(process.execPath, [__filename, command], options);
-    // If it cannot start now, the next call tries again.
-    child.on("error", () => undefined).unref();
-  }
-
-  /** Runs `work` as the only process that may remove copies. */
-  export function asKeeper<T>(env: Environment, work: () => T): T {
-    const release = Files.lock(Store.keepersLock(env), Files.tenure(PATIENCE_MS, HOUR));
-    try {
-      return work();
-    } finally {
-      release();
-    }
-  }
-
-  /** Copies what calls had no time for. Only the keeper may. */
-  export function finishBacklogs(
-    env: Environment,
-    policyOf: (project: string) => Checkpoints.Policy,
-  ): void {
-    for (const folder of Store.projectFolders(env)) {
-      const project =
-        fs.existsSync(Checkpoints.backlogFile(folder)) && Projects.read(folder)?.project;
-      if (!project) continue;
-      // If this fails or misses something, the project's next call finds the backlog again.
-      Basics.problemOf(() => Checkpoints.finish(policyOf(project)));
-      Files.remove(Checkpoints.backlogFile(folder));
-    }
-  }
-
-  // ---- What is worth keeping
+  export const FULL = 0.85;
+  export const ROOMY = 2 / 3;
 
   /** What goes first when room is needed. What a restore has displaced never does. */
-  const WORTH = { unused: 0, passing: 1, replaced: 2, current: 3, onlyCopy: 4, displaced: 5 };
+  export const WORTH = {
+    unused: 0,
+    passing: 1,
+    replaced: 2,
+    current: 3,
+    onlyCopy: 4,
+    displaced: 5,
+  };
 
   /** The worth of each copy that something refers to, by its hash. */
-  class Valuation extends Map<string, number> {
+  export class Valuation extends Map<string, number> {
     private add(sight: Trees.Sight, worth: number): void {
       const hash = sight.kind === "file" ? (sight.hash ?? sight.older?.hash) : undefined;
       if (hash) this.addHash(hash, worth);
@@ -5724,7 +5450,7 @@ namespace Upkeep {
     hasLostHistory: boolean;
   }
 
-  interface Stored {
+  export interface Stored {
     hash: string;
     /** What removing it would free. That is nothing while a repository has the same file. */
     bytes: number;
@@ -5754,7 +5480,12 @@ namespace Upkeep {
   }
 
   /** Those to drop so that there is room. Nothing is dropped for a shortfall that would remain. */
-  function victimsAmong(copies: Stored[], bytes: number, capBytes: number, free: number): Stored[] {
+  export function victimsAmong(
+    copies: Stored[],
+    bytes: number,
+    capBytes: number,
+    free: number,
+  ): Stored[] {
     const ordered = evictionOrder(copies, capBytes);
     const { before: versions } = Basics.splitAt(ordered, ({ worth }) => worth >= WORTH.current);
     const totalOf = (some: Stored[]): number => sum(some.map((copy) => copy.bytes));
@@ -5775,6 +5506,87 @@ namespace Upkeep {
     return victims;
   }
 
+  /** All that looks like a hash in a file, from a position on. */
+  export function hashesIn(file: string, from: number): string[] {
+    const text = Files.stat(file)?.isFile() ? Files.bytesFrom(file, from).toString() : "";
+    return text.match(/[\da-f]{64}/g) ?? [];
+  }
+}
+
+/** Core. Keeps the store within its limits, and forgets on request. Nothing else removes a copy. */
+namespace Upkeep {
+  const { MB, MINUTE, HOUR, sum } = Basics;
+  const { contains, lstat } = Files;
+  const { FULL, ROOMY, WORTH } = Eviction;
+  type Environment = Basics.Environment;
+  type Stored = Eviction.Stored;
+
+  const PATIENCE_MS = 2 * MINUTE;
+  const START_MS = 3000;
+
+  /** Opens a project for `work`, and then sees to the store. */
+  export function withProject<T>(
+    policy: Checkpoints.Policy,
+    access: Checkpoints.Access,
+    work: (project: Checkpoints.Project) => T,
+  ): T {
+    const { project, result } = Checkpoints.open(policy, access, (it) => {
+      // Checkpoints go on even if this fails. Only another restore has to wait for it.
+      Basics.problemOf(() => Restore.recover(it));
+      return { project: it, result: work(it) };
+    });
+    Basics.problemOf(() => tidySoon(project));
+    return result;
+  }
+
+  /** Starts `guard tidy` in a process of its own if that is due, so that no call waits for it. */
+  function tidySoon({ env, root, policy, writer }: Checkpoints.Project): void {
+    const { bytes, day, tidiedDay, tidiedBytes = 0 } = Store.readLedger(env);
+    const capBytes = policy.limits.maxStoreMB * MB;
+    const isFilling = bytes > FULL * capBytes && bytes > tidiedBytes + capBytes / 50;
+    const hasBacklog = fs.existsSync(Checkpoints.backlogFile(Store.projectFolder(env, root)));
+    if (!isFilling && !hasBacklog && !writer.isShort && day <= tidiedDay) return;
+    const attempt = Store.folder(env, "tidy.started");
+    const pauseMs = isFilling || hasBacklog ? START_MS : MINUTE;
+    if (Math.abs(Files.ageOf(attempt)) < pauseMs || Locks.isHeld(Store.keepersLock(env))) return;
+    Files.writeWhole(attempt, "");
+    startDetached(env, "tidy");
+  }
+
+  /** Starts a guard command that outlives this process, with none of a project's variables. */
+  export function startDetached(env: Environment, command: string): void {
+    const variables = { ...env.variables, HOME: env.home };
+    const options = { cwd: "/", env: variables, detached: true, stdio: "ignore" } as const;
+    const child = childProcess.spawn(process.execPath, [__filename, command], options);
+    // If it cannot start now, the next call tries again.
+    child.on("error", () => undefined).unref();
+  }
+
+  /** Runs `work` as the only process that may remove copies. */
+  export function asKeeper<T>(env: Environment, work: () => T): T {
+    const release = Locks.take(Store.keepersLock(env), Locks.tenure(PATIENCE_MS, HOUR));
+    try {
+      return work();
+    } finally {
+      release();
+    }
+  }
+
+  /** Copies what calls had no time for. Only the keeper may. */
+  export function finishBacklogs(
+    env: Environment,
+    policyOf: (project: string) => Checkpoints.Policy,
+  ): void {
+    for (const folder of Store.projectFolders(env)) {
+      const project =
+        fs.existsSync(Checkpoints.backlogFile(folder)) && Projects.read(folder)?.project;
+      if (!project) continue;
+      // If this fails or misses something, the project's next call finds the backlog again.
+      Basics.problemOf(() => Backlog.finish(policyOf(project)));
+      Files.remove(Checkpoints.backlogFile(folder));
+    }
+  }
+
   // ---- Tidying
 
   /** Drops what has expired and what nothing refers to; then evicts until there is room. */
@@ -5784,7 +5596,7 @@ namespace Upkeep {
     for (const folder of Store.projectFolders(env)) expire(env, folder, day - limits.days);
 
     const marks = Store.whileAlone(env, () => marksOf(env));
-    const valuation = new Valuation();
+    const valuation = new Eviction.Valuation();
     for (const folder of Store.projectFolders(env)) {
       Trees.using(folder, (tree) => valuation.addTree(tree, estimate > ROOMY * capBytes));
       valuation.addJournal(Journal.allLines(Journal.fileIn(folder)));
@@ -5802,7 +5614,7 @@ namespace Upkeep {
     const freed = sum(unused.map((copy) => copy.bytes));
     const used = copies.filter(({ worth }) => worth > WORTH.unused);
     const left = overheadBytes(env) + sum(used.map((copy) => copy.bytes));
-    const victims = victimsAmong(used, left, capBytes, Store.freeBytes(env) + freed);
+    const victims = Eviction.victimsAmong(used, left, capBytes, Store.freeBytes(env) + freed);
     sweep(env, [...unused, ...victims], marks);
 
     const ledger = Store.readLedger(env);
@@ -5829,11 +5641,11 @@ namespace Upkeep {
     const firstDay = /"day":(\d+)/.exec(Files.startOf(file, 100))?.[1];
     if (firstDay === undefined || Number(firstDay) >= oldestDay) return;
     if (lstat(Store.restoreLog(folder))) return;
-    Store.whileLocked(env, folder, Files.tenure(PATIENCE_MS), () => {
+    Store.whileLocked(env, folder, Locks.tenure(PATIENCE_MS), () => {
       const { rest } = Basics.splitAt(Journal.allLines(file), (line) => line.day >= oldestDay);
       Trees.using(folder, (tree) => {
         prune(tree, rest);
-        Files.demandLock(Store.lockFile(env, folder));
+        Locks.demandOwn(Store.lockFile(env, folder));
         if (rest.length === 0) return Files.remove(folder);
         tree.write();
         return Journal.rewrite(file, rest);
@@ -5890,13 +5702,8 @@ namespace Upkeep {
   function hashesSince(env: Environment, earlier: Marks): string[] {
     return [...marksOf(env)].flatMap(([file, { start }]) => {
       const mark = earlier.get(file);
-      return hashesIn(file, mark?.start === start ? mark.size : 0);
+      return Eviction.hashesIn(file, mark?.start === start ? mark.size : 0);
     });
-  }
-
-  function hashesIn(file: string, from: number): string[] {
-    const text = Files.stat(file)?.isFile() ? Files.bytesFrom(file, from).toString() : "";
-    return text.match(/[\da-f]{64}/g) ?? [];
   }
 
   /** Tells each tree that these copies are about to go, so that none is taken for saved. */
@@ -6900,6 +6707,197 @@ namespace Proof {
   }
 }
 
+/** Strict checks of what people write in guard's settings. */
+namespace Schemas {
+  const { Refusal, clip } = Basics;
+  const { isObject } = Json;
+
+  /** Checks a value and gives it a type. `where` names it in a refusal. */
+  export type Schema<T> = (value: unknown, where: string) => T;
+  export type Infer<S> = S extends Schema<infer T> ? T : never;
+
+  function checked<T>(expected: string, test: (value: unknown) => boolean): Schema<T> {
+    return (value, where) => {
+      demand(value !== undefined, `${where} is missing`);
+      demand(test(value), `${where} must be ${expected}`);
+      return value as T;
+    };
+  }
+
+  const isText = (value: unknown): boolean => typeof value === "string";
+  const isTexts = (value: unknown): boolean => Array.isArray(value) && value.every(isText);
+
+  export const string = checked<string>("text", isText);
+  export const strings = checked<string[]>("a list of texts", isTexts);
+  export const boolean = checked<boolean>("true or false", (value) => typeof value === "boolean");
+  export const anyList = checked<unknown[]>("a list", Array.isArray);
+  export const anything: Schema<unknown> = (value) => value;
+  export const number = checked<number>("a number", Number.isFinite);
+  export const positive = checked<number>(
+    "a number above 0",
+    (value) => typeof value === "number" && value > 0,
+  );
+
+  /** One text, or a list of them. */
+  export const words: Schema<string[]> = (value, where) =>
+    checked<string[]>("text or a list of texts", isTexts)([value].flat(), where);
+
+  export function integer(least: number): Schema<number> {
+    return (value, where) => {
+      const given = positive(value, where);
+      const isValid = Number.isInteger(given) && given >= least;
+      demand(isValid, `${where} must be a whole number, ${least} or more`);
+      return given;
+    };
+  }
+
+  export function oneOf<const T extends string>(members: readonly T[]): Schema<T> {
+    return checked(`one of ${members.join(", ")}`, (value) => Basics.isOneOf(members, value));
+  }
+
+  export function optional<T>(schema: Schema<T>): Schema<T | undefined> {
+    return (value, where) => (value === undefined ? undefined : schema(value, where));
+  }
+
+  /** `otherwise` stands in for an absent value, and is checked like one that was given. */
+  export function withDefault<T>(schema: Schema<T>, otherwise: unknown): Schema<T> {
+    return (value, where) => schema(value ?? otherwise, where);
+  }
+
+  /** The place of what lies inside `file: "key"` is `file: key`. */
+  function inside(where: string): string {
+    return where.replace(/"([^"]+)"$/, "$1");
+  }
+
+  export function listOf<T>(schema: Schema<T>): Schema<T[]> {
+    return (value, where) =>
+      anyList(value, where).map((item, index) => schema(item, `${inside(where)}[${index}]`));
+  }
+
+  /** An object with any keys, and values of one kind. */
+  export function tableOf<T>(schema: Schema<T>): Schema<Record<string, T>> {
+    return (value, where) => {
+      demand(isObject(value), `${where} must be an object`);
+      const check = ([key, item]: [string, unknown]) =>
+        [key, schema(item, `${inside(where)}."${clip(key, 60)}"`)] as const;
+      return Object.fromEntries(Object.entries(value).map(check));
+    };
+  }
+
+  export type Shape = Record<string, Schema<unknown>>;
+  export type InferShape<S extends Shape> = { [Key in keyof S]: Infer<S[Key]> };
+
+  /** An object with just these keys. Those that stay undefined are left out. */
+  export function object<S extends Shape>(shape: S): Schema<InferShape<S>> {
+    const keys = Object.keys(shape);
+    return (value, where) => {
+      demand(isObject(value), `${where} must be an object`);
+      const stranger = Object.keys(value).find((key) => !keys.includes(key));
+      if (stranger !== undefined) {
+        const known = keys.join(", ");
+        throw new Refusal(
+          `${inside(where)}: unknown key "${clip(stranger, 40)}" (known: ${known})`,
+        );
+      }
+      const fields = keys.map((key) => [key, shape[key](value[key], `${inside(where)}: "${key}"`)]);
+      return Object.fromEntries(fields.filter(([, field]) => field !== undefined));
+    };
+  }
+}
+
+/**
+ * Path globs, without regard to case, since the disk may have none. One that starts with `/` or
+ * `~/` is anchored there, and any other matches at any depth. `!glob` is an exception.
+ */
+namespace PathSets {
+  const { compile, escapeGlob, escapeRegex } = Globs;
+
+  /** One name of a path glob: plain text, a glob, or `**` for any number of names. */
+  type Segment = string | RegExp;
+
+  export class PathSet {
+    private readonly included: PathGlob[];
+    private readonly excepted: PathGlob[];
+    /** Any of the hints. It rules out most paths at little cost. */
+    private readonly anyHint: RegExp;
+
+    constructor(globs: string[], home: string) {
+      const isException = (glob: string): boolean => glob.startsWith("!");
+      const parse = (glob: string): PathGlob => ({
+        segments: segmentsOf(glob, home),
+        hint: hintOf(glob),
+      });
+      this.included = globs.filter((glob) => !isException(glob)).map(parse);
+      this.excepted = globs.filter(isException).map((glob) => parse(glob.slice(1)));
+      this.anyHint = new RegExp(
+        this.included.map(({ hint }) => escapeRegex(hint)).join("|") || "(?!)",
+      );
+    }
+
+    get isEmpty(): boolean {
+      return this.included.length === 0;
+    }
+
+    /** Names at or above `below` take no part in a match at any depth. */
+    has(file: string, below = "/"): boolean {
+      const text = `/${file.toLowerCase()}/`;
+      if (!this.anyHint.test(text)) return false;
+      const rest = Files.contains(below, file)
+        ? `/${file.slice(below.length).toLowerCase()}/`
+        : text;
+      const matches = ({ segments, hint }: PathGlob): boolean => {
+        const isAnywhere = segments[0] === "**";
+        if (!(isAnywhere ? rest : text).includes(hint)) return false;
+        return matchesFrom(segments, 0, namesOf(isAnywhere ? rest : file), 0);
+      };
+      return this.included.some(matches) && !this.excepted.some(matches);
+    }
+  }
+
+  /** `hint` is plain text that any match must hold. */
+  interface PathGlob {
+    segments: Segment[];
+    hint: string;
+  }
+
+  /** The longest plain text in one name of a glob, with the slashes that it begins or ends at. */
+  function hintOf(glob: string): string {
+    const names = namesOf(glob.replace(/^~(?=\/|$)/, "")).filter((name) => !/[\\[]/.test(name));
+    const pieces = names.flatMap((name) => `/${name}/`.split(/[*?]/));
+    return pieces.reduce(
+      (longest, piece) => (piece.length > longest.length ? piece : longest),
+      "/",
+    );
+  }
+
+  /** macOS keeps /tmp, /var and /etc under /private. */
+  function namesOf(file: string): string[] {
+    const lower = file.toLowerCase().replace(/^\/private(?=\/(?:tmp|var|etc)(?:\/|$))/, "");
+    return lower.split("/").filter(Boolean);
+  }
+
+  function segmentsOf(glob: string, home: string): Segment[] {
+    const isAnchored = /^(\/|~\/|~$)/.test(glob);
+    const whole = isAnchored ? glob.replace(/^~/, () => escapeGlob(home)) : `**/${glob}`;
+    const isPlain = (name: string): boolean => name === "**" || !/[\\*?[]/.test(name);
+    return namesOf(whole).map((name) => (isPlain(name) ? name : compile(name)));
+  }
+
+  function matchesFrom(glob: Segment[], index: number, names: string[], at: number): boolean {
+    const segment = glob[index];
+    if (segment === undefined) return at === names.length;
+    if (segment === "**") {
+      for (let next = at; next <= names.length; next++) {
+        if (matchesFrom(glob, index + 1, names, next)) return true;
+      }
+      return false;
+    }
+    if (at >= names.length) return false;
+    const isMatch = typeof segment === "string" ? segment === names[at] : segment.test(names[at]);
+    return isMatch && matchesFrom(glob, index + 1, names, at + 1);
+  }
+}
+
 /** Edits a settings file of JSON, or of JSON5, and keeps its comments and its layout. */
 namespace JsonText {
   const { isObject } = Json;
@@ -7093,7 +7091,7 @@ namespace JsonText {
 /** The rules in force in a folder: shipped, the user's, and the project's as far as trusted. */
 namespace Rules {
   const { LIMIT, Cache, atMost, clip, problemOf, remember, stored } = Basics;
-  const { listOf, object, oneOf, optional, string, strings, tableOf, withDefault } = Json;
+  const { listOf, object, oneOf, optional, string, strings, tableOf, withDefault } = Schemas;
   type Environment = Basics.Environment;
 
   const SEVERITIES = ["off", "info", "warning", "ask", "critical"] as const;
@@ -7183,7 +7181,7 @@ namespace Rules {
     severity: optional(oneOf(SEVERITIES)),
     description: optional(string),
     instead: optional(string),
-    run: optional(Json.words),
+    run: optional(Schemas.words),
     without: optional(string),
     values: optional(string),
     text: optional(string),
@@ -7203,12 +7201,12 @@ namespace Rules {
     /** The programs whose destroying verbs fall under it. The first such rule takes a program. */
     verbsOf: optional(string),
     /** It holds on other hosts too. */
-    anywhere: optional(Json.boolean),
+    anywhere: optional(Schemas.boolean),
     loses: optional(oneOf(RISK_KINDS)),
     /** An everyday overwrite, which is saved without a word. */
-    routine: optional(Json.boolean),
+    routine: optional(Schemas.boolean),
     /** It keeps guard itself running, and so holds during a pause. */
-    protectsGuard: optional(Json.boolean),
+    protectsGuard: optional(Schemas.boolean),
     /** Examples, which the tests run. */
     match: strings,
     miss: strings,
@@ -7217,7 +7215,7 @@ namespace Rules {
   /** "guard" marks a refusal of guard's own, such as a limit. */
   export type Layer = "shipped" | "user" | "project" | "untrusted" | "guard";
 
-  export interface Rule extends Partial<Json.Infer<typeof shippedRule>> {
+  export interface Rule extends Partial<Schemas.Infer<typeof shippedRule>> {
     name: string;
     severity: Severity;
     layer: Layer;
@@ -7235,7 +7233,7 @@ namespace Rules {
     /** Long options, where the program accepts any unambiguous start of one. */
     abbreviates: optional(strings),
   });
-  export type FlagTable = Partial<Json.Infer<typeof flagTable>>;
+  export type FlagTable = Partial<Schemas.Infer<typeof flagTable>>;
 
   const shippedFile = object({
     rules: listOf(shippedRule),
@@ -7271,18 +7269,18 @@ namespace Rules {
     /** Dollars for a million tokens. `long` holds for a prompt of more than `longFrom` tokens. */
     models: tableOf(
       object({
-        price: listOf(Json.number),
-        long: optional(listOf(Json.number)),
-        longFrom: optional(Json.positive),
-        window: optional(Json.positive),
+        price: listOf(Schemas.number),
+        long: optional(listOf(Schemas.number)),
+        longFrom: optional(Schemas.positive),
+        window: optional(Schemas.positive),
       }),
     ),
   });
 
-  let shippedData: Json.Infer<typeof shippedFile> | undefined;
+  let shippedData: Schemas.Infer<typeof shippedFile> | undefined;
 
   /** The rules.json beside guard.js, checked on first use. */
-  export function shipped(): Json.Infer<typeof shippedFile> {
+  export function shipped(): Schemas.Infer<typeof shippedFile> {
     const file = path.join(__dirname, "rules.json");
     shippedData ??= shippedFile(Json.parse(Files.readText(file) ?? "", file), file);
     return shippedData;
@@ -7297,7 +7295,7 @@ namespace Rules {
   }
 
   const ruleFile = object({
-    rules: withDefault(Json.anyList, []),
+    rules: withDefault(Schemas.anyList, []),
     paths: withDefault(
       object({
         protected: withDefault(strings, []),
@@ -7325,7 +7323,7 @@ namespace Rules {
     readonly ownPaths: string[] = [];
     private readonly byName = new Map<string, Rule>();
     private readonly globs: Record<PathClass, string[]>;
-    private readonly classes = new Map<PathClass, Globs.PathSet>();
+    private readonly classes = new Map<PathClass, PathSets.PathSet>();
 
     constructor(
       private readonly home: string,
@@ -7346,8 +7344,8 @@ namespace Rules {
       return [...this.byName.values()].filter((rule) => rule.severity !== "off");
     }
 
-    paths(name: PathClass): Globs.PathSet {
-      return remember(this.classes, name, () => new Globs.PathSet(this.globs[name], this.home));
+    paths(name: PathClass): PathSets.PathSet {
+      return remember(this.classes, name, () => new PathSets.PathSet(this.globs[name], this.home));
     }
 
     /** A sensitive file often holds none, so an agent may read it, but guard shows none of it. */
@@ -7428,7 +7426,7 @@ namespace Rules {
     }
   }
 
-  type UserRule = Json.Infer<typeof userRule>;
+  type UserRule = Schemas.Infer<typeof userRule>;
 
   /** Untrusted words reach the model, so they are kept short. */
   function brief(text: string, length: number): string {
@@ -7513,7 +7511,7 @@ namespace Rules {
 
 /** The part of config.json that the hook reads. WatchConfig reads the rest. */
 namespace Config {
-  const { boolean, object, positive, strings, withDefault } = Json;
+  const { boolean, object, positive, strings, withDefault } = Schemas;
 
   export const FIELDS = {
     resident: withDefault(boolean, true),
@@ -7531,7 +7529,7 @@ namespace Config {
     ),
   };
 
-  type Values = Json.InferShape<typeof FIELDS> & { problem?: string };
+  type Values = Schemas.InferShape<typeof FIELDS> & { problem?: string };
 
   /** A faulty file gives the defaults, and its `problem`. */
   export function read(env: Basics.Environment): Values {
@@ -7643,7 +7641,7 @@ namespace Masks {
   /** Text that writes to a secret path is cut down to its first word and that path. */
   export function withoutSecretWrites(
     text: string,
-    secrets: Globs.PathSet,
+    secrets: PathSets.PathSet,
     written: string[] = [],
   ): string {
     const named = text.slice(0, 2 * LIMIT.loggedChars).match(WRITTEN_PATH) ?? [];
@@ -10545,7 +10543,7 @@ namespace Secrets {
     const choices = /^(.*)\{(.*)\}(.*)$/.exec(show(glob, "*"));
     const globs = choices?.[2].split(",").map((it) => choices[1] + it + choices[3]);
     const paths = (globs ?? [show(glob, "*")]).map((it) => `${it.replace(/^!/, "")}/**`);
-    return new Globs.PathSet(paths, "/").has(file);
+    return new PathSets.PathSet(paths, "/").has(file);
   }
 
   /** Whether a recursive search opens the file. ripgrep skips hidden and ignored ones. */
@@ -14491,7 +14489,7 @@ namespace Migration {
     const isDone = (line: Journal.Line): boolean => line.kind === "look" && line.id === id;
     if (Journal.allLines(Journal.fileIn(folder)).some(isDone)) return;
     const lines = Files.withScratch(env, (scratch) => new Converter(writer, scratch, old).run(id));
-    Store.whileLocked(env, folder, Files.tenure(Basics.LIMIT.lockMs), () => {
+    Store.whileLocked(env, folder, Locks.tenure(Basics.LIMIT.lockMs), () => {
       const wasTaken = old.some(({ changes }) =>
         changes?.some((it) => it.path === project && !it.after),
       );
@@ -16058,6 +16056,74 @@ namespace Verdict {
   }
 }
 
+/** Follows a file across rotation and truncation. A line is handed over once it is whole. */
+namespace Tails {
+  const { MB, LIMIT } = Basics;
+  const { readAt, stat } = Files;
+  const { NEWLINE } = Lines;
+
+  export class Tail {
+    private descriptor?: number;
+    private position = 0;
+    /** The bytes before `position`, by which a rewrite is noticed. */
+    private lastBytes: Buffer = Buffer.alloc(0);
+
+    /** Starts up to `history` bytes before the present end. */
+    constructor(
+      private readonly file: string,
+      history = 0,
+    ) {
+      if (!stat(file)?.isFile()) return;
+      this.descriptor = fs.openSync(file, "r");
+      const start = Math.max(0, fs.fstatSync(this.descriptor).size - history);
+      this.position = Math.max(0, start - MB);
+      this.advance(readAt(this.descriptor, this.position, start - this.position));
+    }
+
+    *lines(): Generator<string> {
+      if (this.descriptor !== undefined) yield* this.drain(this.descriptor);
+      const now = stat(this.file);
+      if (!now?.isFile()) return;
+      if (this.descriptor !== undefined && now.ino === fs.fstatSync(this.descriptor).ino) return;
+      this.close();
+      this.descriptor = fs.openSync(this.file, "r");
+      yield* this.drain(this.descriptor);
+    }
+
+    close(): void {
+      if (this.descriptor !== undefined) fs.closeSync(this.descriptor);
+      this.descriptor = undefined;
+      this.rewind();
+    }
+
+    private rewind(): void {
+      this.position = 0;
+      this.lastBytes = Buffer.alloc(0);
+    }
+
+    /** Moves past the whole lines among `bytes`, or past one that is too long, and returns them. */
+    private advance(bytes: Buffer): string {
+      const isOverlong = bytes.length >= LIMIT.messageBytes;
+      const length = bytes.lastIndexOf(NEWLINE) + 1 || (isOverlong ? bytes.length : 0);
+      if (length) this.lastBytes = Buffer.from(bytes.subarray(Math.max(0, length - 256), length));
+      this.position += length;
+      return bytes.toString("utf8", 0, length);
+    }
+
+    private *drain(descriptor: number): Generator<string> {
+      const { length } = this.lastBytes;
+      if (!readAt(descriptor, this.position - length, length).equals(this.lastBytes)) this.rewind();
+      for (let size = MB / 16; this.position < fs.fstatSync(descriptor).size; ) {
+        const bytes = readAt(descriptor, this.position, size);
+        const text = this.advance(bytes);
+        if (!text && bytes.length < size) return;
+        size = text ? MB / 16 : size * 2;
+        yield* text.match(/[^\ufeff\r\n][^\r\n]*/g) ?? [];
+      }
+    }
+  }
+}
+
 /** The activity log, which people read, and the feed of events, which the watchdog reads. */
 namespace Log {
   const { MB, DAY, stored } = Basics;
@@ -16097,7 +16163,7 @@ namespace Log {
   }
 
   export function append(env: Environment, entry: Entry): void {
-    Files.appendLine(activityFile(env), JSON.stringify(entry));
+    Lines.append(activityFile(env), JSON.stringify(entry));
   }
 
   /** The fields of an entry for a list of files. */
@@ -16213,7 +16279,7 @@ namespace Log {
     // The margin allows for a clock that was set back.
     const horizon = Date.parse(filter.since ?? "") - DAY;
     for (const file of filesOf(env)) {
-      for (const block of Files.blocksBackwards(file)) {
+      for (const block of Lines.blocksBackwards(file)) {
         const lines = hint.test(block) ? block.split("\n").reverse() : [];
         yield* lines
           .filter((line) => line && hint.test(line))
@@ -16265,7 +16331,7 @@ namespace Log {
     value: string,
   ): boolean {
     let blocksLeft = 16;
-    for (const block of Files.blocksBackwards(activityFile(env))) {
+    for (const block of Lines.blocksBackwards(activityFile(env))) {
       if (block.includes(`"${field}":${JSON.stringify(value)}`)) return true;
       blocksLeft--;
       if (blocksLeft === 0) break;
@@ -16330,7 +16396,7 @@ namespace Log {
   export function feed(env: Environment, line: FeedLine): void {
     const file = feedFile(env);
     if ((Files.stat(file)?.size ?? 0) > 8 * MB) fs.renameSync(file, `${file}.1`);
-    Files.appendLine(file, JSON.stringify(line));
+    Lines.append(file, JSON.stringify(line));
   }
 }
 
@@ -16473,7 +16539,7 @@ namespace Sessions {
       return session;
     };
     Basics.problemOf(() => {
-      const release = Files.lock(fileOf(env, key, "lock"), Files.tenure(2000));
+      const release = Locks.take(fileOf(env, key, "lock"), Locks.tenure(2000));
       try {
         Files.writeWhole(fileOf(env, key, "json"), JSON.stringify(changed()));
       } finally {
@@ -16493,7 +16559,7 @@ namespace Sessions {
 
   /** `call` is the agent's name for it or, where it has none, guard's. */
   export function noteFailure(env: Environment, key: Key, call: string): void {
-    Files.appendLine(fileOf(env, key, "failed"), call);
+    Lines.append(fileOf(env, key, "failed"), call);
   }
 
   export function failures(env: Environment, key: Key): Set<string> {
@@ -16534,7 +16600,7 @@ namespace Sessions {
     words: Words,
     kind: Mail = "notice",
   ): void {
-    Files.appendLine(fileOf(env, key, kind), JSON.stringify(words));
+    Lines.append(fileOf(env, key, kind), JSON.stringify(words));
   }
 
   export function takeNotices(env: Environment, key: Key, kind: Mail = "notice"): Words[] {
@@ -18363,7 +18429,7 @@ namespace Coverage {
 
   export class ProjectPolicy implements Checkpoints.Policy {
     readonly key: string;
-    private readonly excluded: Globs.PathSet;
+    private readonly excluded: PathSets.PathSet;
     private forOutput?: Inventory.Workspace;
     /** What git said of the uncommitted work also serves the ranking that follows. */
     private forRanking?: Inventory.Workspace;
@@ -18375,7 +18441,7 @@ namespace Coverage {
       readonly rules = Agents.rulesAt(env, project),
     ) {
       // A folder stands for all that it holds.
-      this.excluded = new Globs.PathSet(
+      this.excluded = new PathSets.PathSet(
         limits.exclude.map((glob) => `${glob}/**`),
         env.home,
       );
@@ -19940,7 +20006,7 @@ namespace Events {
       request,
       rules: policy.rules,
     };
-    const access = { ...Files.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
+    const access = { ...Locks.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
     const look = (project: Checkpoints.Project): Looked => {
       work(project, new Deadline(patienceMs ?? LIMIT.checkpointMs));
       const recent = calls.length ? Journal.read(project.journal, since, ids) : undefined;
@@ -20360,7 +20426,7 @@ namespace Hook {
       const named =
         reading && this.call.claim === "exact" ? Covering.rootsOfFileTool(reading) : undefined;
       try {
-        return Upkeep.withProject(policy, Files.tenure(this.allowance(LIMIT.lockMs)), (project) => {
+        return Upkeep.withProject(policy, Locks.tenure(this.allowance(LIMIT.lockMs)), (project) => {
           if (named) project.lookAt(named, this.deadline());
           else project.checkpoint("before", this.deadline());
           const decision = this.decide(judge, project);
@@ -21738,7 +21804,7 @@ namespace HookFeed {
     seenAt = 0;
     private isAborted = false;
     private transcript = "";
-    private readonly tails = new Map<string, Files.Tail>();
+    private readonly tails = new Map<string, Tails.Tail>();
     /** By the reply's id, since a transcript may repeat a reply. */
     private readonly costs = new Basics.Cache<number>(100);
 
@@ -21829,7 +21895,7 @@ namespace HookFeed {
       const { usage } = Agents.named(agent);
       const files = usage?.files(this.host.env, session, this.transcript) ?? [];
       for (const file of files.filter((each) => each.endsWith(".jsonl"))) {
-        const tail = remember(this.tails, file, () => new Files.Tail(file, 16 * MB));
+        const tail = remember(this.tails, file, () => new Tails.Tail(file, 16 * MB));
         const isSubagents = file !== files[0];
         for (const text of tail.lines()) {
           const mayHold = usage && /usage|token/i.test(text);
@@ -21872,7 +21938,7 @@ namespace HookFeed {
   export class Adapter implements Runs.Adapter {
     readonly abortsBetweenCalls = true;
     private host!: Runs.Host;
-    private tail?: Files.Tail;
+    private tail?: Tails.Tail;
     private watcher?: fs.FSWatcher;
     private readonly began = Date.now();
     private readonly sessions = new Map<string, FeedSession>();
@@ -21881,7 +21947,7 @@ namespace HookFeed {
     async connect(_: unknown, host: Runs.Host): Promise<void> {
       const file = Log.feedFile(host.env);
       this.host = host;
-      this.tail = new Files.Tail(file, MB);
+      this.tail = new Tails.Tail(file, MB);
       const wake = (_event: string, name: string | null): void => {
         if (name === path.basename(file)) host.wake();
       };
@@ -21984,7 +22050,7 @@ namespace LogFile {
   export class Adapter implements Runs.Adapter<Options> {
     private config!: Options;
     private keep = 0;
-    private tail?: Files.Tail;
+    private tail?: Tails.Tail;
     /** Stands for the time of the lines that were there at the start and carry none. */
     private oldTime?: number;
     private builder?: Messages.RunBuilder;
@@ -21994,7 +22060,7 @@ namespace LogFile {
     async connect(config: Options, host: Runs.Host): Promise<void> {
       this.config = config;
       this.keep = host.keepCalls;
-      this.tail = new Files.Tail(config.path, MB);
+      this.tail = new Tails.Tail(config.path, MB);
       this.oldTime = Files.stat(config.path)?.mtimeMs;
     }
 
@@ -22170,7 +22236,7 @@ namespace HttpSource {
 /** The watch rules. Each looks at one run, and changes nothing. */
 namespace WatchRules {
   const { MINUTE, LIMIT } = Basics;
-  const { integer, oneOf, optional, positive, withDefault } = Json;
+  const { integer, oneOf, optional, positive, withDefault } = Schemas;
   type RunCall = Runs.RunCall;
 
   /** All that a rule may look at. */
@@ -22209,7 +22275,7 @@ namespace WatchRules {
     const subject =
       argumentsOf(call).text("file_path", "path", "filePath", "command", "cmd") ||
       JSON.stringify(call.arguments ?? {});
-    const secrets = new Globs.PathSet(Rules.shipped().paths.secret, env.home);
+    const secrets = new PathSets.PathSet(Rules.shipped().paths.secret, env.home);
     return `${call.name} ${Masks.withoutSecretWrites(subject, secrets)}`;
   }
 
@@ -22478,22 +22544,22 @@ namespace WatchRules {
   }
 
   const COMMON = {
-    type: Json.string,
+    type: Schemas.string,
     action: withDefault(oneOf(ACTIONS), "log"),
-    adapter: optional(Json.string),
+    adapter: optional(Schemas.string),
   };
 
-  function watchRule<Shape extends Json.Shape>(kind: {
+  function watchRule<Shape extends Schemas.Shape>(kind: {
     settings: Shape;
-    check(view: RunView, settings: Json.InferShape<Shape>): Finding[];
+    check(view: RunView, settings: Schemas.InferShape<Shape>): Finding[];
     afterwards?: boolean;
-    callsNeeded?(settings: Json.InferShape<Shape>): number;
-    callsNeededInLoop?(settings: Json.InferShape<Shape>): number;
-  }): Json.Schema<WatchRule> {
+    callsNeeded?(settings: Schemas.InferShape<Shape>): number;
+    callsNeededInLoop?(settings: Schemas.InferShape<Shape>): number;
+  }): Schemas.Schema<WatchRule> {
     return (value, where) => {
-      const given = Json.object({ ...COMMON, ...kind.settings })(value, where);
-      const { type, action, adapter } = given as Json.InferShape<typeof COMMON>;
-      const settings = given as Json.InferShape<Shape>;
+      const given = Schemas.object({ ...COMMON, ...kind.settings })(value, where);
+      const { type, action, adapter } = given as Schemas.InferShape<typeof COMMON>;
+      const settings = given as Schemas.InferShape<Shape>;
       return {
         type,
         action,
@@ -22508,8 +22574,8 @@ namespace WatchRules {
   }
 
   /** A text that is a regular expression. */
-  export const pattern: Json.Schema<string> = (value, where) => {
-    const source = Json.string(value, where);
+  export const pattern: Schemas.Schema<string> = (value, where) => {
+    const source = Schemas.string(value, where);
     Globs.regex(source, "i", where.replace(/: "(\w+)"$/, ".$1"));
     return source;
   };
@@ -22519,7 +22585,7 @@ namespace WatchRules {
     match: withDefault(oneOf(["arguments", "tool"]), "arguments"),
   };
 
-  function rate(maxCalls: number, windowMin: number): Record<keyof Rate, Json.Schema<number>> {
+  function rate(maxCalls: number, windowMin: number): Record<keyof Rate, Schemas.Schema<number>> {
     return {
       maxCalls: withDefault(positive, maxCalls),
       windowMin: withDefault(positive, windowMin),
@@ -22538,7 +22604,7 @@ namespace WatchRules {
       check: findLoop,
     }),
     forbidden: watchRule({
-      settings: { patterns: optional(Json.listOf(pattern)) },
+      settings: { patterns: optional(Schemas.listOf(pattern)) },
       afterwards: true,
       check: findForbidden,
     }),
@@ -22562,7 +22628,7 @@ namespace WatchRules {
       check: findHighRate,
     }),
     "output-guard": watchRule({
-      settings: { personal: withDefault(Json.boolean, false) },
+      settings: { personal: withDefault(Schemas.boolean, false) },
       afterwards: true,
       check: findLeak,
     }),
@@ -22576,7 +22642,7 @@ namespace WatchRules {
     }),
   };
 
-  export const anyRule: Json.Schema<WatchRule> = (value, where) => {
+  export const anyRule: Schemas.Schema<WatchRule> = (value, where) => {
     const types = Object.keys(KINDS) as (keyof typeof KINDS)[];
     const type = oneOf(types)(new Json.Foreign(value).text("type"), `${where}: "type"`);
     return KINDS[type](value, where);
@@ -22586,7 +22652,7 @@ namespace WatchRules {
 /** config.json, as the watchdog reads it. */
 namespace WatchConfig {
   const { stored } = Basics;
-  const { object, optional, positive, string, tableOf, withDefault } = Json;
+  const { object, optional, positive, string, tableOf, withDefault } = Schemas;
   type Environment = Basics.Environment;
 
   /** What `guard init` writes, and what holds for a file with neither of the first two keys. */
@@ -22630,7 +22696,7 @@ namespace WatchConfig {
     notify?: string[];
   }
 
-  function address(scheme: "ws" | "http"): Json.Schema<string> {
+  function address(scheme: "ws" | "http"): Schemas.Schema<string> {
     return (value, where) => {
       const url = string(value, where);
       const isValid = URL.canParse(url) && new RegExp(`^${scheme}s?://`).test(url);
@@ -22640,32 +22706,32 @@ namespace WatchConfig {
   }
 
   /** A path, relative to the config file. */
-  function pathFrom(env: Environment, file: string): Json.Schema<string> {
+  function pathFrom(env: Environment, file: string): Schemas.Schema<string> {
     return (value, where) => path.resolve(file, "..", Basics.withHome(env, string(value, where)));
   }
 
-  function builtIn<Shape extends Json.Shape>(
+  function builtIn<Shape extends Schemas.Shape>(
     shape: Shape,
-    make: () => Runs.Adapter<NoInfer<Json.InferShape<Shape>>>,
+    make: () => Runs.Adapter<NoInfer<Schemas.InferShape<Shape>>>,
     defaultIntervalSec: number,
-  ): Json.Schema<Source> {
+  ): Schemas.Schema<Source> {
     const common = { type: string, intervalSec: withDefault(positive, defaultIntervalSec) };
     return (value, where) => {
       const settings = object({ ...common, ...shape })(value, where);
-      const { type, intervalSec } = settings as Json.InferShape<typeof common>;
+      const { type, intervalSec } = settings as Schemas.InferShape<typeof common>;
       return { type, intervalSec, settings, make: async () => make() };
     };
   }
 
   /** The first pattern that matches a line counts, so they keep their order. */
-  const linePatterns: Json.Schema<LogFile.Options["patterns"]> = (value, where) => {
+  const linePatterns: Schemas.Schema<LogFile.Options["patterns"]> = (value, where) => {
     const line = optional(WatchRules.pattern);
     const shape = { start: line, call: line, result: line, message: line, end: line };
     const patterns = object(shape)(value, where.replace(/: "(\w+)"$/, ".$1"));
     return { ...(value as object), ...patterns };
   };
 
-  function source(filePath: Json.Schema<string>): Json.Schema<Source> {
+  function source(filePath: Schemas.Schema<string>): Schemas.Schema<Source> {
     const openclaw = {
       url: optional(address("ws")),
       token: optional(string),
@@ -22675,7 +22741,7 @@ namespace WatchConfig {
       path: filePath,
       patterns: optional(linePatterns),
       pidFile: optional(filePath),
-      abortCommand: optional(Json.strings),
+      abortCommand: optional(Schemas.strings),
     };
     const endpoint = {
       url: address("http"),
@@ -22725,7 +22791,7 @@ namespace WatchConfig {
     return Messages.converting(adapter);
   }
 
-  const price: Json.Schema<number[]> = (value, where) => {
+  const price: Schemas.Schema<number[]> = (value, where) => {
     const isValid =
       Array.isArray(value) &&
       value.length >= 2 &&
@@ -22735,7 +22801,7 @@ namespace WatchConfig {
     return value;
   };
 
-  const unitName: Json.Schema<string> = (value, where) => {
+  const unitName: Schemas.Schema<string> = (value, where) => {
     const name = string(value, where);
     demand(/^\w[\w:.@\\-]*$/.test(name), `${where} must be the name of one systemd unit`);
     return name;
@@ -22780,19 +22846,19 @@ namespace WatchConfig {
     const whole = withDefaults(written);
     const filePath = pathFrom(env, file);
     const { adapter, rules, prices, service, serviceScope, logFile, notify } = object({
-      adapter: Json.anything,
-      rules: withDefault(Json.listOf(WatchRules.anyRule), []),
+      adapter: Schemas.anything,
+      rules: withDefault(Schemas.listOf(WatchRules.anyRule), []),
       service: optional(unitName),
-      serviceScope: optional(Json.oneOf(["user", "system"])),
+      serviceScope: optional(Schemas.oneOf(["user", "system"])),
       logFile: optional(filePath),
-      notify: optional(Json.words),
+      notify: optional(Schemas.words),
       prices: withDefault(tableOf(price), {}),
       ...Config.FIELDS,
     })(whole, file);
     demand([adapter ?? []].flat().length, `${file}: "adapter" is missing or empty`);
     demand(rules.length, `${file}: "rules" is missing or empty`);
     const all = Array.isArray(adapter)
-      ? Json.listOf(source(filePath))(adapter, `${file}: adapter`)
+      ? Schemas.listOf(source(filePath))(adapter, `${file}: adapter`)
       : [source(filePath)(adapter, `${file}: adapter`)];
     for (const [index, { action }] of rules.entries()) {
       demand(
@@ -23927,7 +23993,7 @@ namespace Timeline {
   }
 
   function promptsIn(env: Environment, project: string): [turn: string, text: string][] {
-    const blocks = [...Files.blocksBackwards(Journal.fileOf(env, project))];
+    const blocks = [...Lines.blocksBackwards(Journal.fileOf(env, project))];
     const lines = blocks.flatMap((block) => block.match(/"kind":"prompt".*/g) ?? []);
     return lines
       .map((line) => Json.Foreign.parse(`{${line}`))
@@ -23954,7 +24020,7 @@ namespace Timeline {
     const name = text.split(" ").at(-1) ?? "";
     const hint = Globs.regex(Globs.escapeRegex(JSON.stringify(name).slice(1, -1)));
     const isHinted = (): boolean => {
-      for (const block of Files.blocksBackwards(journal)) if (hint.test(block)) return true;
+      for (const block of Lines.blocksBackwards(journal)) if (hint.test(block)) return true;
       return false;
     };
     if (!isHinted()) return [];
@@ -24621,7 +24687,7 @@ namespace Server {
     await new Promise<void>((resolve, reject) =>
       server.on("error", reject).listen({ port: 0, host: "127.0.0.1" }, resolve),
     );
-    const release = Files.lock(stored(env, "run/serve.lock"), Files.tenure(5000));
+    const release = Locks.take(stored(env, "run/serve.lock"), Locks.tenure(5000));
     try {
       demand(!isTaken(env), "the resident process is running already");
       end(env);
@@ -25173,14 +25239,14 @@ namespace Tallies {
     readonly firedAt = new Map<string, string>();
     findings: Entry[] = [];
     isCounting = true;
-    private readonly tail: Files.Tail;
+    private readonly tail: Tails.Tail;
     private readonly past: Generator<Entry | undefined>;
 
     constructor(
       env: Environment,
       private readonly filter: Log.Filter,
     ) {
-      this.tail = new Files.Tail(Log.activityFile(env));
+      this.tail = new Tails.Tail(Log.activityFile(env));
       this.past = Log.search(env, filter);
       this.countPast();
     }
@@ -27183,7 +27249,7 @@ namespace Moments {
 
   export function open<T>(env: Environment, root: string, work: (opened: Opened) => T): T {
     const policy = new Coverage.ProjectPolicy(env, root);
-    return Upkeep.withProject(policy, Files.tenure(2 * Basics.LIMIT.lockMs, HOUR), (project) => {
+    return Upkeep.withProject(policy, Locks.tenure(2 * Basics.LIMIT.lockMs, HOUR), (project) => {
       project.checkpoint("before", new Deadline(HOUR));
       const history = Journal.read(project.journal);
       const elsewhere = Restore.rootsFor(project, [...history.editsOf.keys()]);
@@ -27200,7 +27266,7 @@ namespace Moments {
     const folder = Store.projectFolder(env, root);
     const isSettled = Projects.read(folder)?.mark === Projects.markOf(root);
     if (isSettled || !Files.isFolder(Store.folder(env))) return root;
-    const tenure = Files.tenure(Basics.LIMIT.lockMs);
+    const tenure = Locks.tenure(Basics.LIMIT.lockMs);
     Store.whileLocked(env, folder, tenure, () => Projects.settle(env, root, false));
     return root;
   }
@@ -27222,7 +27288,7 @@ namespace Moments {
   }
 
   function mentions(folder: string, text: string): boolean {
-    for (const block of Files.blocksBackwards(Journal.fileIn(folder))) {
+    for (const block of Lines.blocksBackwards(Journal.fileIn(folder))) {
       if (block.includes(text)) return true;
     }
     return false;
@@ -28494,7 +28560,7 @@ namespace LogCommands {
     const narrator = new Narrator(env);
     const show = (entry: Entry): void =>
       flags.has("json") ? print(JSON.stringify(entry)) : narrator.tell(entry);
-    const tail = new Files.Tail(Log.activityFile(env));
+    const tail = new Tails.Tail(Log.activityFile(env));
     const { entries, damaged, more } = Log.latest(env, filter, Number(limit));
     for (const entry of entries.reverse()) show(entry);
     if (damaged) complain(`skipped ${Basics.counted(damaged, "damaged line")}`);
@@ -28505,7 +28571,7 @@ namespace LogCommands {
   };
 
   async function follow(
-    tail: Files.Tail,
+    tail: Tails.Tail,
     filter: Log.Filter,
     show: (entry: Entry) => void,
     narrator: Narrator,
@@ -28866,8 +28932,6 @@ if (require.main === module) CommandLine.main(process.argv.slice(2));
 /** For tests and benchmarks. */
 export = {
   Basics,
-  Json,
-  Globs,
   Rules,
   Values,
   Reader,
@@ -28875,7 +28939,6 @@ export = {
   Tracer,
   Matcher,
   Inventory,
-  Masks,
   Agents,
   Calls,
   Hook,
