@@ -33,21 +33,24 @@
  *
  *   1. Unknown is not absent. Nothing is removed on the strength of what guard could not see.
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
- *      git. A file that it has no time or room for is recorded as having no copy.
+ *      git. A file that it has no time or room for is recorded as having no copy, and a folder as
+ *      having a gap.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
- *      that stays until it expires or the user has it forgotten. Joined steps are all done, or
- *      none: after a failure or a kill they are taken back, as soon as the disk, git and
- *      their writers allow, unless another program has changed one of them meanwhile.
+ *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
+ *      and owner; Node cannot read extended attributes or ACLs. Joined steps are all done, or none:
+ *      after a failure or a kill they are taken back, as soon as the disk, git and their writers
+ *      let a guard in that project, unless another program has changed one of them meanwhile.
  *   4. Only what is surely the agent's is taken back unasked.
- *   5. The reader can only add safety. It has no say in whether a checkpoint is taken.
+ *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
  * The core relies on these:
  *
- *   - Nobody else writes to ~/.guard or to a restore's scratch folder, or into a git object.
+ *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes or
+ *     the mode of a git object, whose copy is a hard link to it.
  *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
  *   - A process that has a file open for writing is visible to guard.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
- *   - Nothing changes a file or a ref between guard's last look at it and its next action on it.
+ *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *
  * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
  * which is the table of outcomes, and Hook, which is the path of one call.
@@ -418,6 +421,16 @@ namespace Files {
     );
   }
 
+  export interface Owner {
+    uid?: number;
+    gid?: number;
+  }
+
+  /** Only root may give a file away, so a refusal is no failure. -1 changes nothing. */
+  export function giveTo(file: string, { uid = -1, gid = -1 }: Owner): void {
+    Basics.problemOf(() => fs.lchownSync(native(file), uid, gid));
+  }
+
   export function isFolder(file: string): boolean {
     return stat(file)?.isDirectory() ?? false;
   }
@@ -624,15 +637,16 @@ namespace Files {
     }
   }
 
+  const CHUNK = Buffer.allocUnsafe(MB / 16);
+
   export function hashOf(file: string): string {
     const hash = crypto.createHash("sha256");
     const descriptor = fs.openSync(native(file), "r");
     try {
-      for (let position = 0; ; ) {
-        const chunk = readAt(descriptor, position, MB / 16);
-        if (chunk.length === 0) return hash.digest("hex");
-        hash.update(chunk);
-        position += chunk.length;
+      for (;;) {
+        const length = fs.readSync(descriptor, CHUNK);
+        if (length === 0) return hash.digest("hex");
+        hash.update(CHUNK.subarray(0, length));
       }
     } finally {
       fs.closeSync(descriptor);
@@ -1676,15 +1690,19 @@ namespace Trees {
   export const PRIORITIES = ["work", "history", "committed", "ignored", "output"] as const;
   export type Priority = (typeof PRIORITIES)[number];
 
-  export interface FileVersion {
+  /** What a file, a link or a folder is known by under another name. */
+  export interface Birth {
+    inode: number;
+    /** When it was made. It is 0 where the disk does not say. */
+    born: number;
+  }
+
+  export interface FileVersion extends Birth, Files.Owner {
     kind: "file";
     size: number;
     mode: number;
     mtime: number;
     ctime: number;
-    inode: number;
-    /** When the file was made, under whatever name. It is 0 where the disk does not say. */
-    born: number;
     /** It has another name too, as a hard link. */
     isShared?: boolean;
     /** Names its copy. Without it, guard has none. */
@@ -1702,11 +1720,17 @@ namespace Trees {
     streak?: number;
   }
 
+  export interface FolderVersion extends Partial<Birth>, Files.Owner {
+    kind: "folder";
+    mode: number;
+    /** guard did not know all that it held. */
+    hasGap?: boolean;
+  }
+
   export type Version =
     | FileVersion
-    | { kind: "link"; target: string }
-    /** With `hasGap`, guard did not know all that it held. */
-    | { kind: "folder"; mode: number; hasGap?: boolean }
+    | FolderVersion
+    | ({ kind: "link"; target: string } & Partial<Birth>)
     /** A pipe, a socket or a device. */
     | { kind: "special" }
     | ({ kind: "ref" } & Repositories.RefValue);
@@ -1754,7 +1778,8 @@ namespace Trees {
     const { size, mtimeMs: mtime, ctimeMs: ctime, ino: inode, birthtimeMs: born } = stats;
     const mode = stats.mode & 0o7777;
     const isShared = stats.nlink > 1 || undefined;
-    return { kind: "file", size, mode, mtime, ctime, inode, born, isShared };
+    const { uid, gid } = stats;
+    return { kind: "file", size, mode, uid, gid, mtime, ctime, inode, born, isShared };
   }
 
   /** Whether a file still is this version. Linking or freshening an object changes its times. */
@@ -1782,9 +1807,8 @@ namespace Trees {
     return inode > 0 && born <= 0;
   }
 
-  /** What a file is known by under another name. */
-  export function identityOf({ inode, born }: FileVersion): string {
-    return `${inode}:${born}`;
+  export function identityOf(sight: Sight): string {
+    return "inode" in sight ? `${sight.inode}:${sight.born}` : "none";
   }
 
   /** What a file's content is known by elsewhere: its hash or, for want of that, its size and time. */
@@ -1800,7 +1824,7 @@ namespace Trees {
   }
 
   /** The disk's clock lags the program's by up to a tick. */
-  const CLOCK_LAG_MS = 50;
+  export const CLOCK_LAG_MS = 50;
 
   /** Whether a file surely existed before a time, under whatever name, and has no other name now. */
   export function isOlderThan(sight: Sight, time: number): boolean {
@@ -1908,6 +1932,7 @@ namespace Trees {
       return node.path === file ? node : undefined;
     }
 
+    /** Below a gap, what an earlier look saw may be outdated. A restore checks the disk again. */
     sightOf(file: string): Sight {
       const { path: found, seen, gap } = this.nearest(file);
       if (!seen) return UNKNOWN;
@@ -2208,14 +2233,22 @@ namespace Looks {
 
   /** Undefined for a link that cannot be read. */
   function versionOf({ path: file, seen }: Node, stats: fs.Stats): Trees.Version | undefined {
-    if (stats.isDirectory()) return { kind: "folder", mode: stats.mode & 0o7777 };
+    const { ino: inode, birthtimeMs: born, uid, gid } = stats;
+    const mode = stats.mode & 0o7777;
+    if (stats.isDirectory()) return { kind: "folder", mode, uid, gid, inode, born };
     if (stats.isSymbolicLink()) {
       const target = catching(isSystemError, () => fs.readlinkSync(Files.native(file), "buffer"));
-      return target && { kind: "link", target: Files.decode(target) };
+      return target && { kind: "link", target: Files.decode(target), inode, born };
     }
     if (!stats.isFile()) return { kind: "special" };
     const version = Trees.fileVersionOf(stats);
     return seen?.kind === "file" ? { ...version, ...heritageOf(seen, stats) } : version;
+  }
+
+  function hasSameFacts(...sides: [Known, Known]): boolean {
+    const [one, other] = sides as Partial<Trees.Birth & Files.Owner>[];
+    const hasSameOwner = one.uid === other.uid && one.gid === other.gid;
+    return hasSameOwner && one.inode === other.inode && one.born === other.born;
   }
 
   /** The last listing, if it is of this very folder and still holds. */
@@ -2231,6 +2264,9 @@ namespace Looks {
   export class Look {
     /** The folders in which this look, or the one before, could not see everything. */
     readonly blindFolders: string[] = [];
+    /** The folders in which an earlier look left a gap, and that are now listed or gone. */
+    readonly revealed: string[] = [];
+    private readonly firstSeen = new Set<Node>();
     /** What stood at each path that may have changed. */
     private readonly earlier = new Map<string, Omit<Change, "after">>();
     private readonly entered = new Set<Node>();
@@ -2321,22 +2357,33 @@ namespace Looks {
       const { seen, gap } = node;
       const isFolder = now.kind === "folder";
       const isAsSeen = seen && now.kind !== "file" && Trees.isSame(seen, now);
-      if (isAsSeen && (isFolder || !gap)) return;
+      if (isAsSeen && (isFolder || !gap)) {
+        // A new owner or inode is no change, but a later change starts from it.
+        if (!hasSameFacts(seen, now)) this.tree.update(node, { seen: now });
+        return;
+      }
       this.remember(node, approach, at);
       if (!isFolder) this.empty(node, approach, at);
       // A folder where none was held nothing so far. Of one that was never seen, nothing is known.
       const gapOfFolder = seen ? gap : "unlisted";
+      if (!seen && isFolder) this.firstSeen.add(node);
       this.tree.update(node, { seen: now, gap: isFolder ? gapOfFolder : undefined });
     }
 
     /** Notes that all below a node has gone. */
     private empty(node: Node, approach: Approach, at?: number): void {
       const isBlind = approach.isBlind || node.gap !== undefined;
+      this.noteRevealed(node);
       for (const child of node.children?.values() ?? []) {
         this.remember(child, { isBlind }, at);
         this.empty(child, { isBlind }, at);
         this.tree.drop(child.path);
       }
+    }
+
+    private noteRevealed(node: Node): void {
+      const hadGap = node.gap !== undefined && node.gap !== "output" && !this.firstSeen.has(node);
+      if (hadGap && node.seen?.kind === "folder") this.revealed.push(node.path);
     }
 
     private remember({ path: file, seen, gap }: Node, approach: Approach, at?: number): void {
@@ -2357,6 +2404,7 @@ namespace Looks {
         this.noteGap(node, gap);
         return 0;
       }
+      this.noteRevealed(node);
       if (node.gap) this.tree.update(node, { gap });
       this.entered.add(node);
       const holdsSameObjects = isAsListed && holdsOnlyObjects(node.path);
@@ -2687,20 +2735,26 @@ namespace Copies {
       return hasTime;
     }
 
-    /** Whether the file now has a copy that was just found whole, whatever the settings say. */
-    secure(node: FileNode, need: Need): boolean {
+    /** Whether the file now has a copy that was just read back, or a link, whatever the settings say. */
+    makeSure(node: FileNode, need: Need): boolean {
       if (this.isLinked(node)) return true;
       if (!this.hasTimeFor(node)) return false;
       const set = setAround(this.look.tree, node);
-      for (const member of set) {
-        const held = Trees.copyOf(member.seen);
-        // A write through a memory map may leave the stamp as it was. A failed read proves nothing.
-        const hash = held && Basics.catching(isSystemError, () => Files.hashOf(member.path));
-        const isOutdated = hash !== undefined && hash !== held?.hash;
-        const isUseless = held && (isOutdated || Store.faultOf(this.writer.env, held));
-        if (isUseless) this.look.tree.amend(member, { hash: undefined });
-      }
-      return this.copySet(set, need);
+      for (const member of set) this.compare(member);
+      return this.copySet(set.filter(Trees.isFile), need);
+    }
+
+    /** A write through a memory map may leave the stamp as it was. A failed read proves nothing. */
+    private compare(node: FileNode): void {
+      const { look, writer } = this;
+      const held = Trees.copyOf(node.seen);
+      if (!held) return;
+      const hash = Basics.catching(isSystemError, () => Files.hashOf(node.path)) ?? held.hash;
+      if (hash !== held.hash) {
+        // The look keeps the earlier version, with its copy, for the journal.
+        look.tree.amend(node, { isRacy: true });
+        look.again(node);
+      } else if (Store.faultOf(writer.env, held)) look.tree.amend(node, { hash: undefined });
     }
 
     /** An object that is linked into the store is as whole there as in its repository. */
@@ -2771,6 +2825,8 @@ namespace Journal {
 
   export type JournalEvent =
     | { kind: "look"; id: string; changes: Change[] }
+    /** Until now, guard did not know all that these folders held. */
+    | { kind: "revealed"; folders: string[] }
     | { kind: "begin"; call: CallRecord }
     | ({ kind: "end"; id: string } & Ending)
     /** `text` is its first line, masked. */
@@ -2903,7 +2959,8 @@ namespace Journal {
   function authorsOf(change: Change, index: number, open: Operation[]): Authors {
     const possible = open.filter((operation) => mayHaveMade(operation, change));
     const restores = possible.filter(({ call }) => call.claim === "restore");
-    if (restores.length) return { by: restores, isSure: true };
+    // After a restore that was killed, the user may have been at work before this look.
+    if (restores.length) return { by: restores, isSure: restores.some((it) => it.endIndex) };
 
     const running = possible.filter(({ endIndex = -1 }) => endIndex > index);
     if (running.length === 0) return { by: possible, isSure: possible.length === 0 };
@@ -2926,7 +2983,7 @@ namespace Journal {
   function closes(line: Line, index: number, operation: Operation): boolean {
     const { call, endIndex, isBackground } = operation;
     if (endIndex !== undefined && !isBackground) return index === endIndex;
-    if (call.claim === "restore") return line.kind !== "look";
+    if (call.claim === "restore") return line.kind !== "look" && line.kind !== "revealed";
     const sender = line.kind === "begin" ? line.call : line;
     if (!("session" in sender) || sender.session !== call.session) return false;
     if (isBackground) return line.kind === "stop" && !line.hasBackground;
@@ -2935,8 +2992,8 @@ namespace Journal {
     return line.kind !== "report";
   }
 
-  export function isRestore({ by }: Edit): boolean {
-    return by[0]?.call.claim === "restore";
+  export function isRestore({ by, isSure }: Edit): boolean {
+    return isSure && by[0]?.call.claim === "restore";
   }
 
   /** Whether a call of this session, or with none of any, surely made it. */
@@ -3005,7 +3062,8 @@ namespace Journal {
         const earlier = remember(this.editsOf, change.path, () => []);
         // A restore that brings back what stood before an edit cancels that edit and all since.
         const isTakenBack = (it: Edit): boolean => Trees.isSame(it.change.before, change.after);
-        const takenBack = isRestore(edit) ? earlier.findLast(isTakenBack) : undefined;
+        const isByRestore = edit.by[0]?.call.claim === "restore";
+        const takenBack = isByRestore ? earlier.findLast(isTakenBack) : undefined;
         this.latest.set(change.path, takenBack ? takenBack.prior : edit);
         earlier.push(edit);
         this.edits.push(edit);
@@ -3258,7 +3316,6 @@ namespace RefLooks {
  */
 namespace Checkpoints {
   const { LIMIT, Deadline } = Basics;
-  const { locate } = Repositories;
   type Environment = Basics.Environment;
   type Root = Trees.Root;
   type Change = Looks.Change;
@@ -3297,7 +3354,7 @@ namespace Checkpoints {
       if (!identity) Projects.write(folder, { project: root, mark: Projects.markOf(root) });
       return Trees.using(folder, (tree) => {
         const mayBeTaken = !identity?.mark || identity.wasTaken || tree.state.calls.length > 0;
-        demand(mayBeTaken || Files.lstat(root), hasMoved(root));
+        demand(mayBeTaken || Files.lstat(root), movedComplaint(root));
         const writer = new Store.Writer(env, limits);
         const result = work(new Project(policy, tree, writer, folder));
         Basics.problemOf(() => writer.writeDown());
@@ -3306,7 +3363,7 @@ namespace Checkpoints {
     });
   }
 
-  export function hasMoved(project: string): string {
+  export function movedComplaint(project: string): string {
     return `the project is no longer at ${project}; if you moved it, run guard where it is now`;
   }
 
@@ -3378,9 +3435,14 @@ namespace Checkpoints {
       this.setCalls(this.tree.state.calls.filter((it) => it.id !== id));
     }
 
-    /** Records that a turn begins or ends, and with that gives up the calls that never ended. */
+    /** Records that a turn begins or ends. */
     turn(event: Journal.JournalEvent & { session: string }, deadline: Basics.Deadline): void {
       this.checkpoint(event.kind === "prompt" ? "thorough" : "after", deadline);
+      this.giveUpCalls(event);
+    }
+
+    /** Records an event after which nothing counts as the work of that session's open calls. */
+    giveUpCalls(event: Journal.JournalEvent & { session: string }): void {
       this.record(event);
       const others = this.tree.state.calls.filter(({ session }) => session !== event.session);
       if (others.length < this.tree.state.calls.length) this.setCalls(others);
@@ -3488,11 +3550,13 @@ namespace Checkpoints {
      */
     secure(paths: string[], need: Copies.Need, deadline: Basics.Deadline): string[] {
       this.listRest(paths, deadline);
-      const pass = new Pass(this);
+      const pass = new Pass(this, { deadline, firstEntries: LIMIT.treeEntries });
+      // What the tree has below a gap may be of any age.
+      for (const file of this.unwatched(paths)) pass.look.visit(file, LIMIT.treeEntries, true);
       const copier = pass.copierUntil(deadline);
       const isSaved = (node: Trees.Node): boolean => {
         if (node.gap) return node.gap === "output";
-        return !Trees.isFile(node) || copier.secure(node, need);
+        return !Trees.isFile(node) || copier.makeSure(node, need);
       };
       const isWhole = (file: string): boolean =>
         this.tree.sightOf(file).kind !== "unknown" &&
@@ -3510,15 +3574,16 @@ namespace Checkpoints {
 
     private commit(pass: Pass, triesUnknownRefs: boolean): void {
       const { tree } = this;
-      const { refs: earlierRefs, revision } = tree.state;
+      const earlierRefs = tree.state.refs;
       const ofFiles = pass.look.changes();
       const ofRefs = RefLooks.compare(this.env, tree, pass.look, ofFiles, triesUnknownRefs);
       const changes = [...ofFiles, ...ofRefs];
       if (changes.length > 0) {
         this.policy.assess(changes, tree, earlierRefs);
         this.record({ kind: "look", id: Basics.newId(), changes });
-        tree.setState({ revision: changes.filter(isProgress).reduce(withChange, revision) });
       }
+      const folders = pass.look.revealed;
+      if (folders.length > 0) this.record({ kind: "revealed", folders });
       this.writer.count(Basics.sum(changes.map(bytesLeftBehind)));
       this.writeTree();
       if (pass.isUnfinished) Files.claim(backlogFile(this.folder));
@@ -3529,19 +3594,6 @@ namespace Checkpoints {
   function bytesLeftBehind({ path: file, before, after }: Change): number {
     const hasGone = before.kind === "file" && after.kind === "absent";
     return hasGone && Repositories.isObjectFile(file) ? Store.diskBytes(before.size) : 0;
-  }
-
-  function isProgress({ path: file, after, isOutput }: Change): boolean {
-    return after.kind === "ref" || (!isOutput && !locate(file));
-  }
-
-  /** A change and its reverse cancel out. */
-  function withChange(revision: number, { path: file, before, after }: Change): number {
-    const hashOf = (side: Trees.Known): number => {
-      const content = side.kind === "file" ? [side.mode, Trees.contentKeysOf(side)[0]] : side;
-      return Number.parseInt(Basics.sha256(JSON.stringify([file, content])).slice(0, 8), 16);
-    };
-    return revision ^ hashOf(before) ^ hashOf(after);
   }
 
   /** One look, and the copies that go with it. */
@@ -3657,6 +3709,7 @@ namespace Backlog {
     while (sets.length > 0) {
       const done = copySlice(writer, sets);
       withProject((project) => {
+        Locks.demandOwn(Store.keepersLock(policy.env));
         for (const { path: file, seen } of done) acceptCopy(project.tree, file, seen);
         project.writeTree();
       });
@@ -3840,6 +3893,8 @@ namespace Plans {
     from?: string;
     /** The commit that has the version, should guard have no copy. */
     commit?: string;
+    /** guard did not look right before the change, so a later version may have been lost. */
+    isStale?: boolean;
     /** Git may well do without it, so nothing is said of it. */
     isOptional?: boolean;
   }
@@ -3852,6 +3907,7 @@ namespace Plans {
     | "conflict"
     | "committed"
     | "moved in"
+    | "seen late"
     | "head moved"
     | "together"
     | "unseen work"
@@ -3867,8 +3923,8 @@ namespace Plans {
     created: string[];
     /** The repositories whose own files come back or go, as opposed to single refs. */
     repositories: string[];
-    /** The copies of git's new objects, which the refs that it moves or removes may lead to. */
-    objects: string[];
+    /** For each repository, the files that git may delete once the plan has moved its refs. */
+    exposed: Map<string, string[]>;
   }
 
   /** What a plan is to take back. */
@@ -3877,8 +3933,8 @@ namespace Plans {
     edits: Edit[];
     /** A folder stands for all that it holds. A file that is named here is always restored. */
     paths: string[];
-    /** When the turn began. A file that is older was not created by it. */
-    began: number;
+    /** When the turn began, unless the user has chosen versions. What is older, it did not create. */
+    began?: number;
     leavesGit?: boolean;
   }
 
@@ -3926,19 +3982,36 @@ namespace Plans {
     }
   }
 
+  /** The folders in which a call may have removed files unseen, each with the line that ended that. */
+  function revealedSince(
+    { lines, operations }: Journal.History,
+    began?: number,
+  ): Map<string, number> {
+    const first = operations.find(
+      ({ at, call }) => began && at >= began && call.claim === "opaque",
+    );
+    const revealed = new Map<string, number>();
+    for (const [index, line] of lines.entries()) {
+      if (line.kind !== "revealed" || !first || index < first.index) continue;
+      for (const folder of line.folders) Basics.remember(revealed, folder, () => index);
+    }
+    return revealed;
+  }
+
   /** The project's tree must be up to date. */
   export class Builder {
     readonly steps = new Map<string, PlanStep>();
     readonly ties = new Ties();
     readonly left = new Map<string, Reason>();
     readonly created: string[] = [];
-    readonly objects: string[] = [];
+    readonly exposed = new Map<string, string[]>();
     /** The edits to take back, by their paths. */
     readonly editsOf: Map<string, Edit[]>;
     /** The line before the first of them. */
     readonly since: number;
     /** The repositories whose refs go back as files: git could not tell them, or they came or went. */
     readonly asFiles: Set<string>;
+    readonly revealed: Map<string, number>;
     readonly git: Repositories.GitRunner;
     private readonly ours: Set<Edit>;
 
@@ -3949,6 +4022,7 @@ namespace Plans {
     ) {
       const { edits } = request;
       this.ours = new Set(edits);
+      this.revealed = revealedSince(history, request.began);
       this.editsOf = Basics.groupBy(edits, ({ change }) => change.path);
       this.since = (edits[0]?.index ?? history.lines.length) - 1;
       const untold = edits.filter(({ change }) => !change.isToldByRefs && !refAt(change.path));
@@ -3979,7 +4053,7 @@ namespace Plans {
       return this.request.paths.some((named) => Trees.databaseOf(named) === database);
     }
 
-    /** Git writes these parts whenever it looks, so a later change of them is nobody's work. */
+    /** It goes back whoever changed or brought it: the user named it, or git writes it as it looks. */
     isForced(file: string): boolean {
       const part = locate(file)?.part;
       return this.isNamed(file) || part === "index" || part === "incidental" || part === "objects";
@@ -3989,12 +4063,22 @@ namespace Plans {
     want(file: string, version: Known, commit?: string): void {
       const seen = this.sightOf(file);
       const latest = this.history.editsOf.get(file)?.at(-1)?.change.after;
+      const isStale = this.editsOf.get(file)?.[0].change.isBlind;
       // The refs of a repository that is to come back are as they last were.
       const present = seen.kind === "unknown" && refAt(file) ? latest : seen;
       if (!present || present.kind === "unknown") this.leave(file, "unknown");
       else if (isSame(version, present) || version.kind === "special") this.steps.delete(file);
       else if (latest && !isSame(latest, present) && !this.isForced(file)) this.leave(file, "user");
-      else this.steps.set(file, { path: file, present, version, commit });
+      else if (version.kind === "absent" && this.mayHaveReturned(file))
+        this.leave(file, "seen late");
+      else this.steps.set(file, { path: file, present, version, commit, isStale });
+    }
+
+    /** What looks new may be the user's, which one call took away unseen and another put back. */
+    private mayHaveReturned(file: string): boolean {
+      const cameAt = this.editsOf.get(file)?.[0].index ?? 0;
+      const isLate = (folder: string): boolean => (this.revealed.get(folder) ?? cameAt) < cameAt;
+      return !this.isForced(file) && Files.findUp(file, isLate) !== undefined;
     }
 
     leave(file: string, reason: Reason): void {
@@ -4059,6 +4143,8 @@ namespace FilePlans {
       const first = plan.history.editsOf.get(file)?.find(({ index }) => index >= start);
       if (first) plan.want(file, first.change.before);
     }
+    const reason = set.map((file) => plan.left.get(file)).find(Basics.isDefined);
+    if (reason && reason !== "partly") plan.withdraw(set, reason);
     plan.joinPlanned(set);
   }
 
@@ -4102,18 +4188,27 @@ namespace FilePlans {
    * where the disk gives no time of birth, an old mtime is sign enough.
    */
   function movedInFinder(plan: Builder): (file: string, version: Trees.Known) => boolean {
-    const { began, edits } = plan.request;
+    const { began = 0, edits } = plan.request;
     const hasUnknownGone = edits.some(
       ({ change: { before, after } }) =>
         before.kind === "folder" && before.hasGap && after.kind !== "folder",
     );
-    return (file, version) => {
-      const first = plan.editsOf.get(file)?.[0].change.before;
-      if (version.kind !== "file") return false;
-      if (first?.kind === "file" && Trees.mayBeOneFile(first, version)) return false;
+    const known = new Set(edits.map(({ change }) => Trees.identityOf(change.before)));
+    const isOldFile = (version: Trees.FileVersion): boolean => {
       const isAgeUnknown = hasUnknownGone || Trees.lacksBirth(version);
       const isWrittenEarlier = version.mtime < began - (hasUnknownGone ? 0 : Files.COARSE_TICK_MS);
       return Trees.isOlderThan(version, began) || (isAgeUnknown && isWrittenEarlier);
+    };
+    return (file, version) => {
+      const first = plan.editsOf.get(file)?.[0].change.before;
+      if (version.kind === "file") {
+        return (
+          !(first?.kind === "file" && Trees.mayBeOneFile(first, version)) && isOldFile(version)
+        );
+      }
+      if (version.kind !== "link" && version.kind !== "folder") return false;
+      const isOld = version.born ? version.born < began - Trees.CLOCK_LAG_MS : hasUnknownGone;
+      return isOld && !known.has(Trees.identityOf(version));
     };
   }
 
@@ -4122,12 +4217,13 @@ namespace FilePlans {
     const originOf = originFinder(plan);
     const isMovedIn = movedInFinder(plan);
     const origins = new Map<string, string>();
-    for (const { path: file, present } of [...plan.steps.values()]) {
+    for (const { path: file, present, version } of [...plan.steps.values()]) {
+      // A folder in a file's way stays while it holds anything, and the file goes beside it.
+      if (present.kind === "folder" && version.kind !== "absent") continue;
       // What was moved here may have been rewritten since.
       const earlier = (plan.editsOf.get(file) ?? []).map(({ change }) => change.after);
-      const versions = present.kind === "file" ? [present, ...earlier] : [];
-      const isFromElsewhere = (version: Trees.Known): boolean =>
-        (originOf(file, version) ?? file) !== file;
+      const versions = present.kind === "file" ? [present, ...earlier] : [present];
+      const isFromElsewhere = (it: Trees.Known): boolean => (originOf(file, it) ?? file) !== file;
       const moved = versions.find((it) => isFromElsewhere(it) || isMovedIn(file, it));
       if (moved && isFromElsewhere(moved)) origins.set(file, `${originOf(file, moved)}`);
       else if (moved && !plan.isForced(file)) plan.withdraw(Trees.setOf(file), "moved in");
@@ -4230,6 +4326,7 @@ namespace GitPlans {
 
   const pathsOf = (steps: PlanStep[]): string[] => steps.map((step) => step.path);
   const isRemoval = (step: PlanStep): boolean => step.version.kind === "absent";
+  const hidesWork = ({ gap }: Trees.Node): boolean => gap !== undefined && gap !== "output";
 
   /** Returns the repositories whose own files come back or go. */
   export function planRepositories(plan: Builder): string[] {
@@ -4237,20 +4334,22 @@ namespace GitPlans {
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
       const goes = plan.steps.get(gitDir)?.version.kind === "absent";
       if (!goes) keepNewObjects(plan, gitDir);
-      if (!plan.asFiles.has(gitDir)) planRefs(plan, gitDir);
-      else if (!goes) planRefFiles(plan, gitDir);
-      if (plan.asFiles.has(gitDir)) keepWhole(plan, gitDir, goes);
-      if (!goes && stepsIn(plan, gitDir).length > 0) addGoneObjects(plan, gitDir);
+      if (plan.asFiles.has(gitDir)) {
+        planRefFiles(plan, gitDir);
+        keepWhole(plan, gitDir, goes);
+      } else planRefs(plan, gitDir);
+      if (goes || stepsIn(plan, gitDir).length === 0) continue;
+      const objects = changedObjects(plan, gitDir);
+      addGoneObjects(plan, objects);
+      plan.exposed.set(gitDir, exposedFiles(plan, gitDir, objects));
     }
     return [...plan.asFiles].filter((gitDir) => stepsIn(plan, gitDir).length > 0);
   }
 
-  /** They stay in the repository and in the store, so that the restore can be taken back. */
+  /** They stay, so that the restore can be taken back. */
   function keepNewObjects(plan: Builder, gitDir: string): void {
-    for (const { path: file, present } of stepsIn(plan, gitDir, "objects").filter(isRemoval)) {
-      plan.steps.delete(file);
-      if (present.kind === "file" && present.hash) plan.objects.push(present.hash);
-    }
+    for (const step of stepsIn(plan, gitDir, "objects").filter(isRemoval))
+      plan.steps.delete(step.path);
   }
 
   /** Half of one repository in another, or half of one left over, would be of use to nobody. */
@@ -4297,10 +4396,13 @@ namespace GitPlans {
     const head = refPath(gitDir, "HEAD");
     const now = plan.sightOf(head);
     const checkedOut = commitOf(plan.steps.get(head)?.version ?? now);
-    // The work on the present branch is in the working files too.
-    const present = [head, refPath(gitDir, (now.kind === "ref" && now.label) || "HEAD")];
-    const isWork = (file: string): boolean => project.tree.nearest(file).gap !== "output";
-    for (const step of stepsIn(plan, gitDir, "refs").filter((it) => !present.includes(it.path))) {
+    const checkedOutRef = refPath(gitDir, (now.kind === "ref" && now.label) || "HEAD");
+    const holdsWork = ({ path: ref }: PlanStep): boolean => ref !== head || ref === checkedOutRef;
+    for (const step of stepsIn(plan, gitDir, "refs").filter(holdsWork)) {
+      // Of the ref that is checked out, the working files have all but what was deleted since.
+      const isWork = (file: string): boolean =>
+        project.tree.nearest(file).gap !== "output" &&
+        !(step.path === checkedOutRef && Files.lstat(file));
       const commit = commitOf(step.present);
       if (!commit) continue;
       const isStash = step.path.includes(`//${Repositories.STASH}`);
@@ -4309,6 +4411,7 @@ namespace GitPlans {
       const areSeen = files?.every((file) => !isStash || plan.editsOf.has(file));
       const isKnown = files && areSeen && project.unwatched(files).length === 0;
       if (!isKnown) plan.withdraw([step.path], "unseen work");
+      else plan.ties.add([step.path], files);
     }
   }
 
@@ -4356,11 +4459,10 @@ namespace GitPlans {
     const steps = stepsIn(plan, gitDir, "refs", "index", "state");
     plan.joinPlanned(pathsOf(steps));
     // Objects have gone, and that history comes back whatever has happened to the working files.
-    if (stepsIn(plan, gitDir, "objects").length > 0) return;
+    if (!stepsIn(plan, gitDir, "objects").every(isRemoval)) return;
     const { tree } = plan.project;
     const isHeadInUse = (file: string): boolean =>
       Files.contains(gitDir, file) && file.endsWith("/HEAD") && plan.foreignEdits(file).length > 0;
-    const hidesWork = ({ gap }: Trees.Node): boolean => gap !== undefined && gap !== "output";
     if ([...plan.history.editsOf.keys()].some(isHeadInUse))
       plan.withdraw(pathsOf(steps), "head moved");
     const nodes = [...tree.below(tree.find(workTreeOf(plan, gitDir)))];
@@ -4405,7 +4507,9 @@ namespace GitPlans {
     const steps = stepsIn(plan, gitDir, "refs", "index", "state");
     const planned = files.filter((file) => plan.steps.has(file));
     plan.ties.add(pathsOf(steps), planned);
-    if (files.some((file) => plan.left.has(file))) plan.withdraw(pathsOf(removedRefs), "together");
+    const isNew = plan.steps.get(gitDir)?.version.kind === "absent";
+    const own = files.filter((file) => !isNew || Files.contains(workTreeOf(plan, gitDir), file));
+    if (own.some((file) => plan.left.has(file))) plan.withdraw(pathsOf(removedRefs), "together");
   }
 
   /** Where a ref that lost commits stays as it is, they come back under a name beside it. */
@@ -4421,15 +4525,43 @@ namespace GitPlans {
     }
   }
 
+  /** What anybody has done to a repository's objects since the first edit that goes back. */
+  function changedObjects({ history, since }: Builder, gitDir: string): Looks.Change[] {
+    const isOfObject = ({ change, index }: Edit): boolean => {
+      const place = index > since ? locate(change.path) : undefined;
+      return place?.part === "objects" && place.gitDir === commonDirOf(gitDir);
+    };
+    return history.edits.filter(isOfObject).map((edit) => edit.change);
+  }
+
   /** What goes back may need objects that `git gc` has pruned since. One too many does no harm. */
-  function addGoneObjects(plan: Builder, gitDir: string): void {
-    for (const { change, index } of plan.history.edits) {
-      const { path: file, before: version } = change;
-      const place = index > plan.since && version.kind === "file" ? locate(file) : undefined;
-      const isObject = place?.part === "objects" && place.gitDir === commonDirOf(gitDir);
-      if (!isObject || plan.steps.has(file) || plan.sightOf(file).kind !== "absent") continue;
+  function addGoneObjects(plan: Builder, changes: Looks.Change[]): void {
+    for (const { path: file, before: version } of changes) {
+      const hasGone = version.kind === "file" && plan.sightOf(file).kind === "absent";
+      if (!hasGone || plan.steps.has(file)) continue;
       plan.steps.set(file, { path: file, present: ABSENT, version, isOptional: true });
     }
+  }
+
+  /** Git deletes a ref's log with the ref, and in time the new objects that nothing leads to. */
+  function exposedFiles(plan: Builder, gitDir: string, objects: Looks.Change[]): string[] {
+    const names = stepsIn(plan, gitDir, "refs")
+      .filter(isRemoval)
+      .flatMap((it) => refAt(it.path)?.name ?? []);
+    const logs = names.map((name) => `${gitDir}/logs/${name.replace(/^(refs\/stash)\/.*/, "$1")}`);
+    const tables = names.length > 0 ? Files.pathsIn(`${gitDir}/reftable`) : [];
+    const files = Basics.unique([...logs, ...tables, ...objects.map((change) => change.path)]);
+    const present = files.filter((file) => plan.sightOf(file).kind === "file");
+    const unknown = logs.filter((file) => plan.sightOf(file).kind === "unknown");
+    return [...present, ...unknown, ...unseenObjects(plan, `${commonDirOf(gitDir)}/objects`)];
+  }
+
+  /** The folders of objects in which guard may have missed a new one. */
+  function unseenObjects({ project: { tree }, revealed }: Builder, objects: string): string[] {
+    const gaps = [...tree.below(tree.nearest(objects))].filter(hidesWork).map((node) => node.path);
+    const folders = [...gaps, ...revealed.keys()];
+    const isAround = folders.some((folder) => Files.contains(folder, objects));
+    return isAround ? [objects] : folders.filter((folder) => Files.contains(objects, folder));
   }
 }
 
@@ -4453,7 +4585,9 @@ namespace Planner {
     FilePlans.keepDatabasesWhole(plan);
     FilePlans.keepMovesWhole(plan);
     const repositories = GitPlans.planRepositories(plan);
-    const { request, steps, ties, left, created, objects } = plan;
+    const { request, steps, ties, left, created, exposed } = plan;
+    // A file that stays where it was moved to comes back as a copy.
+    for (const step of steps.values()) if (!steps.has(step.from ?? "")) step.from = undefined;
     return {
       id: request.id,
       steps: [...steps.values()],
@@ -4461,7 +4595,7 @@ namespace Planner {
       left,
       created,
       repositories,
-      objects,
+      exposed,
     };
   }
 
@@ -4567,7 +4701,7 @@ namespace Mutations {
   export type Mutation = { path: string } & (
     | Transfer
     /** With no mode, a new folder gets the usual one. */
-    | { kind: "mkdir" | "rmdir"; mode?: number }
+    | { kind: "mkdir" | "rmdir"; mode?: number; owner?: Files.Owner }
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
     | Overwrite
@@ -4634,7 +4768,7 @@ namespace Mutations {
     demand(!Files.isUnreachable(file), "guard may not look there");
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
-    if (mutation.kind === "mkdir") makeFolder(file, mutation.mode);
+    if (mutation.kind === "mkdir") makeFolder(file, mutation.mode, mutation.owner);
     if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
@@ -4671,8 +4805,9 @@ namespace Mutations {
     if (modeOf(file) !== mode) fs.chmodSync(native(file), mode);
   }
 
-  function makeFolder(folder: string, mode?: number): void {
+  function makeFolder(folder: string, mode?: number, owner: Files.Owner = {}): void {
     fs.mkdirSync(native(folder));
+    Files.giveTo(folder, owner);
     if (mode !== undefined) setMode(folder, mode);
   }
 
@@ -4698,6 +4833,7 @@ namespace Mutations {
     expect(found.equals(old) || isMixture());
     if (!found.equals(wanted)) {
       if (!found.equals(old)) fs.writeFileSync(native(`${slot}.${Basics.newId()}`), found);
+      setMode(file, modeOf(file) | fs.constants.S_IWUSR);
       fs.writeFileSync(native(file), wanted, { flag: "r+" });
       fs.truncateSync(native(file), wanted.length);
     }
@@ -4731,7 +4867,6 @@ namespace Mutations {
 
   /** What the next guard must know, should this one be killed. */
   interface Announcement {
-    id: string;
     /** Each with the device that it is on. */
     scratchFolders: Record<string, number>;
     joined: string[][];
@@ -4744,6 +4879,8 @@ namespace Mutations {
   export class Transaction {
     private readonly announcement: string;
     private readonly log: string;
+    /** The mutations that did nothing. If one of them looks done, another program has done it. */
+    private readonly mismatched = new Set<string>();
 
     constructor(private readonly project: Checkpoints.Project) {
       const folder = Store.projectFolder(project.env, project.root);
@@ -4758,12 +4895,21 @@ namespace Mutations {
 
     private read(): Announcement {
       const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
-      return { id: "", scratchFolders: {}, joined: [], ...(Json.tryParse(text) as object) };
+      return { scratchFolders: {}, joined: [], ...(Json.tryParse(text) as object) };
     }
 
     private perform(mutation: Mutation): void {
       this.project.demandLock();
       perform(this.project.env, mutation);
+    }
+
+    private performForwards(mutation: Mutation): void {
+      try {
+        this.perform(mutation);
+      } catch (error) {
+        if (isMismatch(error)) this.mismatched.add(JSON.stringify(mutation));
+        throw error;
+      }
     }
 
     /** Performs all of the mutations, or none. A phase runs to its end, to find all its failures. */
@@ -4775,7 +4921,7 @@ namespace Mutations {
         attempt(failures, "/", () => {
           Lines.append(this.log, JSON.stringify({ phase }));
           Files.flush(this.log);
-          for (const it of phase) attempt(failures, it.path, () => this.perform(it));
+          for (const it of phase) attempt(failures, it.path, () => this.performForwards(it));
         });
         if (failures.size === 0) continue;
         this.rollBack(failures);
@@ -4791,7 +4937,8 @@ namespace Mutations {
     private rollBack(failures: Failures): void {
       const { scratchFolders, joined } = this.read();
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
-      const mutations = lines.flatMap(({ phase }) => phase);
+      const logged = lines.flatMap(({ phase }) => phase);
+      const mutations = logged.filter((it) => !this.mismatched.has(JSON.stringify(it)));
       const slots = mutations.flatMap((it) => ("slot" in it ? it.slot : []));
       for (const folder of new Set(slots.map(path.dirname))) {
         const wasDeleted =
@@ -4802,11 +4949,13 @@ namespace Mutations {
         "version" in it && !failures.has(it.path) ? it : [],
       );
       const disturbed = withJoined(disturbedAmong(tried), joined);
-      const writers = Writers.of(tried.map((it) => it.path).filter((it) => !disturbed.has(it)));
+      const written = mutations.filter((it) => it.kind === "write" && !failures.has(it.path));
+      const paths = [...tried, ...written].map((it) => it.path);
+      const writers = Writers.of(paths.filter((file) => !disturbed.has(file)));
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
       const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
       for (const mutation of mutations.toReversed()) {
-        if (isLeftDone(mutation, staying, obstacles.length > 0)) continue;
+        if (isLeftAlone(mutation, staying, obstacles.length > 0)) continue;
         const fault = problemOf(() =>
           Basics.catching(isMismatch, () => this.perform(reverseOf(mutation))),
         );
@@ -4815,11 +4964,11 @@ namespace Mutations {
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
     }
 
-    /** Takes back a restore that was cut short, if there is one, and returns its id. */
-    recover(): string | undefined {
-      if (!fs.lstatSync(this.log, { throwIfNoEntry: false })) return undefined;
+    /** Takes back a restore that was cut short, and says whether there was one. */
+    recover(): boolean {
+      if (!fs.lstatSync(this.log, { throwIfNoEntry: false })) return false;
       this.rollBack(new Map());
-      return this.read().id;
+      return true;
     }
 
     /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
@@ -4844,7 +4993,11 @@ namespace Mutations {
   /** The owner's rights, which guard gives itself on a folder while it works there. */
   export const OPEN = 0o700;
 
-  function isLeftDone(mutation: Mutation, staying: Set<string>, needsAnotherTry: boolean): boolean {
+  function isLeftAlone(
+    mutation: Mutation,
+    staying: Set<string>,
+    needsAnotherTry: boolean,
+  ): boolean {
     // A folder stays open for that try.
     if (mutation.kind === "chmod" && needsAnotherTry) return (mutation.from & OPEN) !== OPEN;
     // A moved file that has not arrived returns in any case, and so do the folders.
@@ -4993,15 +5146,17 @@ namespace Staging {
       const object = Store.objectFile(this.project.env, `${version.hash}`);
       fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
       demand(Files.hashOf(draft) === version.hash, Store.DAMAGED);
+      Files.giveTo(draft, version);
       fs.chmodSync(native(draft), version.mode);
       this.twins.set(twinKey(version), draft);
     }
   }
 
-  /** Whether the file that stands there has had other names all along. */
+  /** Whether the file that stands there has had other names all along, and fits in memory. */
   function keepsOtherNames({ path: file, from }: PlanStep, version: Trees.FileVersion): boolean {
-    const { ino, nlink = 0 } = lstat(file) ?? {};
-    return version.isShared === true && ino === version.inode && nlink > 1 && !from;
+    const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
+    const fits = Math.max(size, version.size) <= Basics.LIMIT.savedBytes;
+    return version.isShared === true && ino === version.inode && nlink > 1 && !from && fits;
   }
 
   export function inOrder(steps: PlanStep[]): PlanStep[] {
@@ -5023,7 +5178,7 @@ namespace Staging {
   }
 
   function twinKey(version: Trees.FileVersion): string {
-    return `${version.hash}:${Trees.identityOf(version)}`;
+    return `${version.hash}:${version.mode}:${Trees.identityOf(version)}`;
   }
 
   // ---- Folders and refs
@@ -5039,7 +5194,8 @@ namespace Staging {
       if (present.kind !== "folder") continue;
       const mode = present.mode | OPEN;
       opening.push(...chmod(file, present.mode, mode));
-      if (version.kind !== "folder") removing.push({ kind: "rmdir", path: file, mode });
+      if (version.kind === "folder") continue;
+      removing.push({ kind: "rmdir", path: file, mode, owner: present });
     }
     return { opening, removing: removing.reverse() };
   }
@@ -5051,11 +5207,12 @@ namespace Staging {
     const making: Mutation[] = [];
     const closing: Mutation[] = [];
     const spellings = new Map<string, string>();
-    for (const [folder, mode] of foldersFor(steps)) {
+    for (const [folder, version] of foldersFor(steps)) {
+      const mode = version?.mode;
       const spelled = Files.spelledOnDisk(folder, spellings);
       const stays = isRealFolder(folder) && !removed.has(spelled);
       const opened = mode === undefined ? undefined : mode | OPEN;
-      if (!stays) making.push({ kind: "mkdir", path: folder, mode: opened });
+      if (!stays) making.push({ kind: "mkdir", path: folder, mode: opened, owner: version });
       if (mode === undefined) continue;
       const isMisspelled = stays && path.basename(spelled) !== path.basename(folder);
       if (isMisspelled) making.push({ kind: "respell", path: folder, from: spelled });
@@ -5064,13 +5221,13 @@ namespace Staging {
     return { making, closing: closing.reverse() };
   }
 
-  /** The folders that are to be there, outermost first, each with its mode if it has a step. */
-  function foldersFor(steps: PlanStep[]): Map<string, number | undefined> {
-    const folders = new Map<string, number | undefined>();
+  /** The folders that are to be there, outermost first, each with its version if it has a step. */
+  function foldersFor(steps: PlanStep[]): Map<string, Trees.FolderVersion | undefined> {
+    const folders = new Map<string, Trees.FolderVersion | undefined>();
     for (const { path: file, version } of steps.filter((it) => it.version.kind !== "absent")) {
       for (const above of Files.foldersAbove(file).reverse())
         folders.set(above, folders.get(above));
-      if (version.kind === "folder") folders.set(file, version.mode);
+      if (version.kind === "folder") folders.set(file, version);
     }
     return folders;
   }
@@ -5105,7 +5262,7 @@ namespace Restore {
   /** A plan that has been checked. A dry run, a diff and the real thing all start from this. */
   export interface Checked extends Plans.Plan {
     failures: Failures;
-    /** The paths that get an older copy than the version that was lost, and when that was written. */
+    /** The paths whose copy is or may be older than what was lost, and when that was written. */
     aged: Map<string, number>;
   }
 
@@ -5116,6 +5273,9 @@ namespace Restore {
     const checked: Checked = { ...plan, failures: new Map(), aged: new Map() };
     const { failures } = checked;
     const steps = withOlderCopies(checked);
+    for (const { path: file, version, isStale } of plan.steps) {
+      if (isStale && version.kind === "file" && version.hash) checked.aged.set(file, version.mtime);
+    }
     const files = steps.filter((step) => !refAt(step.path));
     noteWriters(files, failures);
     const moved = new Set(files.map((step) => step.from));
@@ -5130,6 +5290,7 @@ namespace Restore {
       const fault = faultOf(project, step);
       if (fault && !failures.has(step.path)) failures.set(step.path, fault);
     }
+    saveExposed(project, steps, checked);
     keepExactVersions(steps, checked);
     const possible = possibleOf(steps, checked);
     for (const step of steps) if (step.isOptional) failures.delete(step.path);
@@ -5141,6 +5302,18 @@ namespace Restore {
   function noteWriters(steps: PlanStep[], failures: Failures): void {
     for (const [file, writer] of Writers.of(steps.map((step) => step.path))) {
       failures.set(file, `${writer} has it open for writing. Stop that, and try again`);
+    }
+  }
+
+  function saveExposed(project: Project, steps: PlanStep[], { exposed, failures }: Checked): void {
+    for (const [gitDir, files] of exposed) {
+      const [missing] = project.secure(files, "restore", new Deadline(HOUR));
+      const giving = steps.filter(({ present }) => missing && present.kind !== "absent");
+      for (const { path: file } of giving) {
+        const place = Repositories.locate(file);
+        const isRef = place?.gitDir === gitDir && place.part === "refs";
+        if (isRef) failures.set(file, `guard could not save ${missing}, which git would delete`);
+      }
     }
   }
 
@@ -5162,7 +5335,8 @@ namespace Restore {
     // A file beside a database that came after the database's copy has no place beside that.
     const isTooNew = ({ path: file, version }: PlanStep): boolean =>
       aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
-    return result.map((step) => (isTooNew(step) ? { ...step, version: Trees.ABSENT } : step));
+    const nothing = { version: Trees.ABSENT, from: undefined };
+    return result.map((step) => (isTooNew(step) ? { ...step, ...nothing } : step));
   }
 
   /** A stash or a branch may have the very version of which guard has only an older copy. */
@@ -5271,6 +5445,8 @@ namespace Restore {
 
   // ---- Carrying out
 
+  const GUARD = { agent: "guard", session: "guard" };
+
   interface Purpose {
     command: string;
     /** The calls that count as undone, if nothing fails. */
@@ -5284,18 +5460,22 @@ namespace Restore {
     const { command, undoes, isStepBack } = purpose;
     recover(project);
     const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
-    for (const copy of copies) Files.flush(Store.objectFile(project.env, copy.hash));
+    const objects = copies.map((copy) => Store.objectFile(project.env, copy.hash));
+    for (const file of new Set([...objects, ...objects.map(path.dirname)])) Files.flush(file);
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
     // To reverse a write in place takes both versions.
     const shared = steps.flatMap(({ version }) =>
       version.kind === "file" && version.isShared ? (version.hash ?? []) : [],
     );
-    const relied = [...copies.map((copy) => copy.hash), ...shared, ...plan.objects];
-    const who = { agent: "guard", session: "guard" };
+    const exposed = [...plan.exposed.values()]
+      .flat()
+      .flatMap((file) => project.tree.filesBelow(file))
+      .flatMap(({ seen }) => Trees.copyOf(seen) ?? []);
+    const relied = [...[...copies, ...exposed].map((copy) => copy.hash), ...shared];
     const call: Journal.CallRecord = {
       id,
       claim: "restore",
-      ...who,
+      ...GUARD,
       command,
       paths,
       relied,
@@ -5322,7 +5502,7 @@ namespace Restore {
     const transaction = new Mutations.Transaction(project);
     const stage = new Staging.Stage(project, steps);
     const { scratchFolders } = stage;
-    transaction.announce({ id: plan.id, scratchFolders, joined: plan.ties.joined });
+    transaction.announce({ scratchFolders, joined: plan.ties.joined });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
     const failed = stage.failures.size > 0 ? stage.failures : transaction.run(phases);
@@ -5340,10 +5520,10 @@ namespace Restore {
   /** Takes back a restore that was cut short. It throws if that cannot be done yet. */
   export function recover(project: Project): void {
     const transaction = new Mutations.Transaction(project);
-    const id = transaction.recover();
+    const wasCutShort = transaction.recover();
     transaction.end();
-    if (id === undefined) return;
-    project.close(id, {});
+    if (!wasCutShort) return;
+    project.giveUpCalls({ kind: "stop", session: GUARD.session });
     Projects.settle(project.env, project.root, true);
   }
 
@@ -5748,7 +5928,7 @@ namespace Upkeep {
     });
   }
 
-  /** A restore that was cut short can still be taken back afterwards. */
+  /** The log of a restore that was cut short stays, so that its displaced files return. */
   function forgettable(historyFolder: string): string[] {
     const isPending = lstat(Store.restoreLog(historyFolder)) !== undefined;
     return isPending
@@ -6620,7 +6800,7 @@ namespace Proof {
 
   // ---- Programs
 
-  const BUILTINS = ":|true|false|cd|pushd|popd|pwd|echo|test|dirname|basename|exit|break|continue";
+  const BUILTINS = ":|true|false|cd|pushd|popd|pwd|echo|dirname|basename|exit|break|continue";
   const WRAPPERS = "timeout|time|nice|env|command|xargs";
   /** What may stand between a wrapper and its command. */
   const WRAPPER_WORD = /^(?:-[0r]|-[nP]\d*|\d+[smh]?)$/;
@@ -6631,7 +6811,8 @@ namespace Proof {
       /^(?:(?:\/usr)?\/bin\/)?([\w:-]+|\[\[?)$/.exec(Values.show(name ?? "")) ?? [];
     if (!program) return false;
     const readsAnything = fits(BUILTINS, program) || fits(readers.always, program);
-    if (readsAnything || program.startsWith("[")) return true;
+    if (readsAnything) return true;
+    if (fits("test|[|[[", program)) return isPlainTest(program, args);
     if (program === "printf") return /^[^-]/.test(Values.knownStart(args[0] ?? ""));
     if (program === "command" && args[0] === "-v") return true;
     if (fits(WRAPPERS, program)) {
@@ -6639,6 +6820,12 @@ namespace Proof {
       return isReader(readers, program === "xargs" ? [...rest, UNKNOWN] : rest);
     }
     return args.every(isKnown) && hasReadingArguments(readers, program, args);
+  }
+
+  /** Bash runs a command in a variable's index, where it meets one in a sum or after `-v`. */
+  function isPlainTest(program: string, args: readonly Values.Value[]): boolean {
+    const evaluating = program === "[[" ? "-v|-eq|-ne|-lt|-le|-gt|-ge" : "-v";
+    return !args.some((arg) => fits(evaluating, Values.show(arg)));
   }
 
   const isFlag = (arg: string): boolean => /^-./.test(arg);
@@ -18427,6 +18614,22 @@ namespace Coverage {
     });
   }
 
+  function isProgress({ path: file, after, isOutput }: Looks.Change): boolean {
+    return after.kind === "ref" || (!isOutput && !Repositories.locate(file));
+  }
+
+  const CONTENT_FACTS = ["kind", "mode", "content", "target", "commit", "label"];
+
+  /** A change and its reverse cancel out. */
+  function withChange(revision: number, { path: file, before, after }: Looks.Change): number {
+    const hashOf = (side: Trees.Known): number => {
+      const content = Trees.contentKeysOf(side)[0];
+      const facts = JSON.stringify({ ...side, content }, CONTENT_FACTS);
+      return Number.parseInt(Basics.sha256(file + facts).slice(0, 8), 16);
+    };
+    return revision ^ hashOf(before) ^ hashOf(after);
+  }
+
   export class ProjectPolicy implements Checkpoints.Policy {
     readonly key: string;
     private readonly excluded: PathSets.PathSet;
@@ -18593,6 +18796,8 @@ namespace Coverage {
 
     assess(changes: Looks.Change[], tree: Trees.Tree, earlierRefs: Trees.Extras["refs"]): void {
       new Losses.Assessment(this.workspace(), tree, earlierRefs, changes).run();
+      const revision = changes.filter(isProgress).reduce(withChange, tree.state.revision);
+      tree.setState({ revision });
     }
 
     /** What checkpoints have no copy of, though it may be the user's only one. */
@@ -27311,7 +27516,7 @@ namespace Moments {
       .flatMap((folder) => {
         const root = Projects.read(folder)?.project;
         const isThere = root !== undefined && Store.projectFolder(env, root) === folder;
-        demand(isThere || found.length > 1 || since > 0, Checkpoints.hasMoved(`${root}`));
+        demand(isThere || found.length > 1 || since > 0, Checkpoints.movedComplaint(`${root}`));
         return isThere ? root : [];
       });
   }
@@ -27657,6 +27862,7 @@ namespace Restoring {
     conflict: `since a later change conflicts. ${NAME_IT}, or see \`guard show ID --before FILE\``,
     committed: `since it has been committed or checked out since. ${NAME_IT}`,
     "moved in": "since it was moved here from a place that guard does not cover",
+    "seen late": "since guard did not know at first what its folder held. Name a file to remove it",
     "head moved": "since somebody else has moved HEAD since",
     together: "since it was moved or stashed there, and its old place stays as it is",
     "unseen work": "since it may hold work that no checkpoint has",
@@ -28249,7 +28455,7 @@ namespace UndoCommands {
         const index = own.findLast(isCandidate)?.index;
         return own.filter((edit) => edit.index === index);
       });
-    const request = { edits: edits.sort((one, other) => one.index - other.index), paths, began: 0 };
+    const request = { edits: edits.sort((one, other) => one.index - other.index), paths };
     return {
       request,
       plan: (builder) => Planner.undo(builder, false),

@@ -119,6 +119,19 @@ for (const [harm, change] of Object.entries(HARD_LINK_HARMS)) {
   });
 }
 
+test("what root restores belongs to its owner again", { skip: process.getuid() !== 0 }, () => {
+  const place = makeProject();
+  const names = ["draft.txt", "notes", "notes/ideas.md"];
+  for (const name of names) fs.chownSync(place.path(name), 1234, 5678);
+  place.call(() => {
+    place.write("draft.txt", "edited");
+    place.remove("notes");
+  });
+  place.run("rewind");
+  const ownerOf = ({ uid, gid }) => `${uid}:${gid}`;
+  for (const name of names) assert.equal(ownerOf(fs.statSync(place.path(name))), "1234:5678");
+});
+
 test("a restore does not write through a hard link that the call made", () => {
   const place = makeProject();
   place.call(() => {

@@ -3,7 +3,13 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { equip, filesUnder, makeProject, withFaults } from "../support/checkpoints.mjs";
+import {
+  equip,
+  filesUnder,
+  makeProject,
+  unprivileged,
+  withFaults,
+} from "../support/checkpoints.mjs";
 import { makeHome } from "../support/home.mjs";
 
 const DATABASE = ["data/app.db", "data/app.db-wal"];
@@ -143,6 +149,47 @@ test("a file with two names is whole after a kill at any step of its rewind", ()
     place.prompt();
     assert.match(place.read("b.txt"), /^(AGENT|the user's own)$/, `step ${killAt}`);
   }
+});
+
+test("a read-only file with two names does not keep a failed rewind from being taken back", () => {
+  const place = makeProject();
+  fs.linkSync(place.path("draft.txt"), place.path("../other-name"));
+  fs.chmodSync(place.path("draft.txt"), 0o444);
+  place.call(() => {
+    fs.chmodSync(place.path("draft.txt"), 0o644);
+    place.write("draft.txt", "edited");
+    place.git("branch", "topic");
+  });
+  place.write(".git/refs/heads/topic.lock", "");
+  const { stderr } = unprivileged(place)(["rewind"]);
+  assert.match(stderr, /could not restore branch topic: git refused/);
+  assert.equal(place.read("../other-name"), "KEEP-draft\n");
+});
+
+test("what the user does after a killed rewind is the user's, wherever the kill came", () => {
+  for (let killAt = 1, signal = "SIGKILL"; signal; killAt++) {
+    const place = equip(makeHome());
+    place.write("a.txt", "first");
+    const { id } = place.call(() => place.write("a.txt", "the agent's"));
+    ({ signal } = place.guard(["rewind"], withFaults(place, { killAt })));
+    place.write("a.txt", "mine, and longer");
+    place.attempt("rewind", id);
+    assert.equal(place.read("a.txt"), "mine, and longer", `step ${killAt}`);
+  }
+});
+
+test("a rollback leaves the very branch that it was to bring back, if the user has done so first", () => {
+  const place = makeProject();
+  const ref = place.path(".git/refs/heads/topic");
+  place.git("branch", "topic");
+  const text = place.read(ref);
+  place.call(() => {
+    place.git("branch", "-D", "topic");
+    place.write("new.txt", "the agent's");
+  });
+  const writesBeforeRename = { file: place.path("new.txt"), to: ref, text };
+  place.guard(["rewind"], withFaults(place, { writesBeforeRename }));
+  assert.equal(place.git("rev-parse", "topic"), text.trim());
 });
 
 test("a displaced file that was written to at the last moment is not deleted", () => {

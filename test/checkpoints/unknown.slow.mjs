@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { filesUnder, MB, makeProject, messagesOf, withFaults } from "../support/checkpoints.mjs";
 import { eventually } from "../support/home.mjs";
 
@@ -40,6 +41,78 @@ for (const [trouble, faults] of Object.entries(BLINDINGS)) {
     assert.deepEqual(Object.keys(place.tree()), names);
   });
 }
+
+for (const gone of ["papers", "papers/draft.md"]) {
+  test(`what comes back after ${gone} went unseen does not count as created`, () => {
+    const place = makeProject();
+    const blind = withFaults(place, { forbidden: place.path("papers") });
+    place.write("papers/draft.md", "mine");
+    place.prompt("Go on", blind);
+    const { end } = place.begin("./tool", blind);
+    place.remove(gone);
+    end({});
+    place.call(() => {
+      place.write("papers/draft.md", "mine");
+      place.write("new.txt", "the agent's");
+    });
+    assert.match(place.attempt("rewind").text, /left papers\/draft.md alone/);
+    assert.deepEqual(["papers/draft.md", "new.txt"].map(place.exists), [true, false]);
+  });
+}
+
+test("a database stays with a log that may be the user's", () => {
+  const place = makeProject();
+  const blind = withFaults(place, { forbidden: place.path("db") });
+  place.write("db/app.db", "SQLite format 3\0first");
+  place.prompt("Go on", blind);
+  place.begin("./tool", blind).end({});
+  place.call(() => {
+    place.write("db/app.db", "SQLite format 3\0second");
+    place.write("db/app.db-wal", "second");
+  });
+  const after = place.tree();
+  place.attempt("rewind");
+  assert.deepEqual(place.tree(), after);
+});
+
+test("links and empty folders that were moved out of an excluded folder stay", async () => {
+  const place = makeProject();
+  place.configure({ exclude: ["vendor"] });
+  fs.mkdirSync(place.path("vendor/empty"), { recursive: true });
+  fs.symlinkSync("../README.md", place.path("vendor/link"));
+  await sleep(100);
+  place.call(() => {
+    place.move("vendor", "third-party");
+    fs.symlinkSync("README.md", place.path("new-link"));
+  });
+  place.attempt("rewind");
+  const names = ["third-party/empty", "third-party/link", "new-link"];
+  assert.deepEqual(names.map(place.exists), [true, true, false]);
+});
+
+test("a file that changed unseen comes back with the age of its copy", () => {
+  const place = makeProject();
+  place.prompt();
+  place.write("notes/ideas.md", "a later version");
+  const blind = withFaults(place, { forbidden: place.path("notes") });
+  const { id, end } = place.begin("./tool", blind);
+  place.remove("notes/ideas.md");
+  end({});
+  assert.match(place.run("undo", id), /restored notes\/ideas.md as it was at /);
+});
+
+test("a file that is overwritten while its copy is compared keeps the earlier version", () => {
+  const place = makeProject();
+  const earlier = place.read("draft.txt");
+  place.prompt();
+  place.begin(
+    "rm draft.txt",
+    withFaults(place, { busy: { file: place.path("draft.txt"), times: 1 } }),
+  );
+  assert.notEqual(place.read("draft.txt"), earlier);
+  place.run("undo", "draft.txt");
+  assert.equal(place.read("draft.txt"), earlier);
+});
 
 test("a committed file that did not fit is worth no warning, and a restore names the git command", () => {
   const place = makeProject();

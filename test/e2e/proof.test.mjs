@@ -32,6 +32,7 @@ const GRAMMAR = {
     git diff --outp=b  git tag new  git -c alias.x='!rm a' x  timeout 5 rm a  echo a | xargs rm
     echo -ob | xargs sort a  x=-ob; sort $x a  PATH=$PWD/bin:$PATH; cat a  PATH=$PWD/bin:$PATH cat a
     cat() { rm a; }; cat  bin/cat a  env PATH=bin:/bin cat a  eval 'rm a'  cat <(rm a)  : >a
+    x='path[$(rm a)]'; [[ $x -eq 1 ]]  test -v 'path[$(rm a)]'
     for PATH in bin:/bin; do cat a; done  command rm a  trap 'rm a' EXIT`),
   word: table(`a  b  ?  "$x"  \${UNSET:-a}  "\${UNSET:-}"  "$(<step>)"  \${UNSET:-$(<simple>)}`),
   condition: table(`

@@ -1,18 +1,12 @@
 // What guard cannot see is at risk, never safe.
 import assert from "node:assert/strict";
-import { spawnSync } from "node:child_process";
 import { chmodSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, test } from "node:test";
-import { makeProject } from "../support/checkpoints.mjs";
-import { GUARD } from "../support/home.mjs";
+import { makeProject, unprivileged } from "../support/checkpoints.mjs";
 import { assertOutcomes, lines, tool } from "../support/outcomes.mjs";
 
 describe("what the hook may not read", () => {
-  /** Modes do not bind root, unless it gives up the capabilities that override them. */
-  const UNPRIVILEGED =
-    process.getuid() === 0 ? ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] : [];
-
   function worldWithModes(t, modes) {
     const world = makeProject();
     for (const name of ["pgdata/base/1", "volumes/mysql/ibdata", "../srv/state/1", "tmp/db/1"])
@@ -22,10 +16,7 @@ describe("what the hook may not read", () => {
       chmodSync(world.path(name), mode);
       t.after(() => chmodSync(world.path(name), 0o700));
     }
-    const [program, ...start] = [...UNPRIVILEGED, process.execPath, GUARD];
-    const guard = (args, options) =>
-      spawnSync(program, [...start, ...args], { cwd: world.project, encoding: "utf8", ...options });
-    return { ...world, guard };
+    return { ...world, guard: unprivileged(world) };
   }
 
   test("a folder that cannot be listed is not empty", (t) =>

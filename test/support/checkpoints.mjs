@@ -1,10 +1,11 @@
 // For tests of checkpoints: a project with an agent at work in it. The hooks are fired as Claude Code
 // fires them, and between the two the test itself makes the change. No command of a call is executed.
 import assert from "node:assert/strict";
+import { spawnSync } from "node:child_process";
 import { createHash, randomUUID } from "node:crypto";
 import * as fs from "node:fs";
 import { join, resolve } from "node:path";
-import { ROOT } from "./home.mjs";
+import { GUARD, ROOT } from "./home.mjs";
 import { makeWorld } from "./loss.mjs";
 
 export const MB = 1024 * 1024;
@@ -16,6 +17,17 @@ const OPAQUE = "./tool";
 
 // Git keeps only the executable bit, so the modes of committed files depend on this.
 process.umask(0o022);
+
+/** Modes do not bind root, unless it gives up the capabilities that override them. */
+const UNPRIVILEGED =
+  process.getuid() === 0 ? ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] : [];
+
+/** Runs guard so that modes bind it. */
+export function unprivileged({ project, env }) {
+  const [program, ...start] = [...UNPRIVILEGED, process.execPath, GUARD];
+  return (args, options) =>
+    spawnSync(program, [...start, ...args], { cwd: project, env, encoding: "utf8", ...options });
+}
 
 /** The options under which guard meets the faults that faults.cjs describes. */
 export function withFaults({ env }, faults) {
