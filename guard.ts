@@ -33,8 +33,8 @@
  *
  *   1. Unknown is not absent. Nothing is removed on the strength of what guard could not see.
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
- *      git. A file that it has no time or room for is recorded as having no copy, and a folder as
- *      having a gap.
+ *      git. A file that it cannot or may not copy, or whose copy is evicted, is recorded as having
+ *      none, and a folder that it does not list as having a gap.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
  *      and owner; Node cannot read extended attributes or ACLs. Joined steps are all done, or none:
@@ -48,12 +48,14 @@
  *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes or
  *     the mode of a git object, whose copy is a hard link to it.
  *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
- *   - A process that has a file open for writing is visible to guard.
+ *   - guard can see other guards, and each process that has a file open for writing. That is not so
+ *     for another user's, or from inside a container.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *
- * The core ends with Proof, which alone lets a call go without a checkpoint. Then read Verdict,
- * which is the table of outcomes, and Hook, which is the path of one call.
+ * Invariants 1 to 4 are complete with Upkeep. The last three sections of the core lead to Proof,
+ * which alone lets a call go without a checkpoint. Then read Verdict, which is the table of
+ * outcomes, and Hook, which is the path of one call.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -1363,8 +1365,9 @@ namespace Store {
   const SWEEP_WAIT_MS = 300;
   const SWEEP_TRIES = 100;
 
-  /** It fails unless it is called within `whileAlone`. */
+  /** It fails unless the keeper calls it, within `whileAlone`. */
   export function removeCopy(env: Environment, hash: string): void {
+    Locks.demandOwn(keepersLock(env));
     Locks.demandOwn(folder(env, "sweep.lock"));
     Files.remove(objectFile(env, hash));
   }
@@ -1442,6 +1445,7 @@ namespace Repositories {
     constructor(
       readonly env: Basics.Environment,
       public deadline: Basics.Deadline,
+      private readonly beforeEachRun?: () => void,
     ) {}
 
     /** Undefined if git is missing, refuses, or takes too long. */
@@ -1449,6 +1453,7 @@ namespace Repositories {
       const args = gitArguments(place, subcommand, command);
       if (this.deadline.hasPassed || args.some((arg) => arg.includes("\0"))) return undefined;
       const { home, variables } = this.env;
+      this.beforeEachRun?.();
       const { status, stdout } = childProcess.spawnSync("git", args, {
         cwd: "/",
         input: Files.native(command.input ?? ""),
@@ -1536,8 +1541,10 @@ namespace Repositories {
     return gitDir.replace(/\/worktrees\/[^/]+$/, "");
   }
 
+  export const OBJECT_NAME = /\/(?:pack-)?[\da-f]{38,}(?:\.\w+)?$/;
+
   export function isObjectFile(file: string): boolean {
-    return /\/(?:pack-)?[\da-f]{38,}(?:\.\w+)?$/.test(file) && locate(file)?.part === "objects";
+    return OBJECT_NAME.test(file) && locate(file)?.part === "objects";
   }
 
   /** A lock or a draft, which would only be in git's way if it came back. */
@@ -1796,6 +1803,12 @@ namespace Trees {
   /** Whether two versions are one file that nobody has written to, under whatever names. */
   export function isUntouched(one: FileVersion, other: FileVersion): boolean {
     return one.inode === other.inode && one.size === other.size && one.mtime === other.mtime;
+  }
+
+  /** A version that came from an older store has no owner. */
+  export function hasSameRights(earlier: FileVersion, later: FileVersion): boolean {
+    const { mode, uid = later.uid, gid = later.gid } = earlier;
+    return mode === later.mode && uid === later.uid && gid === later.gid;
   }
 
   /** A version that came from an older store has no real inode, and so may be any file. */
@@ -2168,7 +2181,7 @@ namespace Looks {
 
   /** What a look leaves out. */
   export interface LookPolicy {
-    /** Unmistakable build output, among these names in its folder. */
+    /** Unmistakable build output, among these names in its folder. Its name then stays so. */
     isOutput(file: string, isFolder: boolean, siblings: Set<string>): boolean;
     isExcluded(file: string): boolean;
   }
@@ -2254,11 +2267,6 @@ namespace Looks {
   /** The last listing, if it is of this very folder and still holds. */
   function listingOf({ listing }: Node, stats: fs.Stats): Node["listing"] {
     return listing?.ctime === stats.ctimeMs && listing.inode === stats.ino ? listing : undefined;
-  }
-
-  /** Git's objects are read-only, so whatever replaces one changes their folder. */
-  function holdsOnlyObjects(folder: string): boolean {
-    return Repositories.locate(folder)?.part === "objects" && !folder.endsWith("/info");
   }
 
   export class Look {
@@ -2407,12 +2415,18 @@ namespace Looks {
       this.noteRevealed(node);
       if (node.gap) this.tree.update(node, { gap });
       this.entered.add(node);
-      const holdsSameObjects = isAsListed && holdsOnlyObjects(node.path);
-      for (const child of node.children?.values() ?? []) {
-        if (holdsSameObjects && isFile(child)) this.noteFile(child);
+      this.seeChildren(node, approach, isAsListed);
+      return node.children?.size ?? 0;
+    }
+
+    private seeChildren(folder: Node, approach: Approach, isAsListed: boolean): void {
+      // Git's objects are read-only, so whatever replaces one changes their folder.
+      const holdsSameObjects = isAsListed && Repositories.locate(folder.path)?.part === "objects";
+      for (const child of folder.children?.values() ?? []) {
+        const isSameObject = holdsSameObjects && Repositories.OBJECT_NAME.test(child.path);
+        if (isSameObject && isFile(child)) this.noteFile(child);
         else if (child.gap !== "output") this.see(child, approach);
       }
-      return node.children?.size ?? 0;
     }
 
     /** Gives a folder one child for each name that it has, or says why it cannot. */
@@ -2484,8 +2498,8 @@ namespace Looks {
 }
 
 /**
- * Core. Which files to copy, in which order, and the copying. Invariant 2 lives here: a version
- * has a hash only if guard has read those very bytes from the disk into its store.
+ * Core. Which files to copy, in which order, and the copying. Invariant 2 lives here: a version in
+ * the tree has a hash only if guard has read those very bytes from the disk into its store.
  */
 namespace Copies {
   const { MB, LIMIT, hasCode, isSystemError, sum } = Basics;
@@ -2808,6 +2822,8 @@ namespace Journal {
     authored?: string[];
     /** The hashes of the copies on whose strength it was let run. */
     relied?: string[];
+    /** The hashes of what a restore brings back, which is displaced if that is cut short. */
+    brings?: string[];
     /** It is an undo of a path, which goes one version further back each time. */
     isStepBack?: boolean;
     /** Until it reports its end, it may still run beside its session's later calls. */
@@ -2838,6 +2854,9 @@ namespace Journal {
     | { kind: "mark"; id: string; name: string };
 
   export type Line = JournalEvent & { at: number; day: number };
+
+  /** The agent and the session of a restore. Its turn stops only when one was cut short. */
+  export const GUARD = "guard";
 
   export function fileIn(historyFolder: string): string {
     return `${historyFolder}/journal.jsonl`;
@@ -3925,6 +3944,8 @@ namespace Plans {
     repositories: string[];
     /** For each repository, the files that git may delete once the plan has moved its refs. */
     exposed: Map<string, string[]>;
+    /** The last version of each folder that has gone, should one be needed on the way to a step. */
+    formerFolders: Map<string, Trees.FolderVersion>;
   }
 
   /** What a plan is to take back. */
@@ -4206,7 +4227,9 @@ namespace FilePlans {
           !(first?.kind === "file" && Trees.mayBeOneFile(first, version)) && isOldFile(version)
         );
       }
-      if (version.kind !== "link" && version.kind !== "folder") return false;
+      // What a folder holds speaks for it.
+      const isEmptyFolder = version.kind === "folder" && Files.pathsIn(file).length === 0;
+      if (version.kind !== "link" && !isEmptyFolder) return false;
       const isOld = version.born ? version.born < began - Trees.CLOCK_LAG_MS : hasUnknownGone;
       return isOld && !known.has(Trees.identityOf(version));
     };
@@ -4596,7 +4619,16 @@ namespace Planner {
       created,
       repositories,
       exposed,
+      formerFolders: formerFoldersIn(plan.history),
     };
+  }
+
+  function formerFoldersIn({ edits }: Journal.History): Map<string, Trees.FolderVersion> {
+    const folders = new Map<string, Trees.FolderVersion>();
+    for (const { change } of edits) {
+      if (change.before.kind === "folder") folders.set(change.path, change.before);
+    }
+    return folders;
   }
 
   /** Each path goes back through the edits that stand on top. Somebody else's ends that. */
@@ -4683,14 +4715,14 @@ namespace Planner {
 }
 
 /**
- * Core. The only code that changes a user's files, by small mutations that each have a reverse.
+ * Core. The only code that changes the files which a user has, by small mutations that each have a reverse.
  * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder. Only `discard`
  * deletes a slot, once it has found that the store or another name keeps the bytes.
  */
 namespace Mutations {
   const { problemOf } = Basics;
   const { lstat, native } = Files;
-  type Environment = Basics.Environment;
+  type Project = Checkpoints.Project;
   type Known = Trees.Known;
   type FileVersion = Trees.FileVersion;
 
@@ -4761,8 +4793,9 @@ namespace Mutations {
     return error instanceof Mismatch || isOfPath(error);
   }
 
-  function perform(env: Environment, mutation: Mutation): void {
+  function perform(project: Project, mutation: Mutation): void {
     const file = mutation.path;
+    project.demandLock();
     const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
     expect(isDirect, "a link now leads to it");
     demand(!Files.isUnreachable(file), "guard may not look there");
@@ -4772,8 +4805,8 @@ namespace Mutations {
     if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
-    if (mutation.kind === "write") writeInPlace(env, file, mutation);
-    if (mutation.kind === "ref") moveRef(env, file, mutation.from, mutation.to);
+    if (mutation.kind === "write") writeInPlace(project, file, mutation);
+    if (mutation.kind === "ref") moveRef(project, file, mutation.from, mutation.to);
   }
 
   /** Whether this very file, or such a link, stands at a path. */
@@ -4781,7 +4814,8 @@ namespace Mutations {
     if (version?.kind === "link") return Files.linkTarget(file) === version.target;
     const stats = lstat(file);
     if (version?.kind !== "file" || !stats?.isFile()) return false;
-    return Trees.isUntouched(version, Trees.fileVersionOf(stats));
+    const found = Trees.fileVersionOf(stats);
+    return Trees.isUntouched(version, found) && Trees.hasSameRights(version, found);
   }
 
   function moveOut(file: string, { slot, version, lingers }: Transfer): void {
@@ -4823,8 +4857,9 @@ namespace Mutations {
   }
 
   /** A write that was cut short leaves a mixture of the two versions. So may an edit, so it is kept. */
-  function writeInPlace(env: Environment, file: string, { from, to, slot }: Overwrite): void {
-    const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(env, `${hash}`));
+  function writeInPlace(project: Project, file: string, { from, to, slot }: Overwrite): void {
+    const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(project.env, `${hash}`));
+    project.demandLock();
     expect(lstat(file)?.ino === from.inode);
     const found = fs.readFileSync(native(file));
     const isMixture = (): boolean =>
@@ -4840,8 +4875,9 @@ namespace Mutations {
     setMode(file, to.mode);
   }
 
-  function moveRef(env: Environment, file: string, ...sides: [Known, Known]): void {
-    const git = new Repositories.GitRunner(env, new Basics.Deadline(Basics.HOUR));
+  function moveRef(project: Project, file: string, ...sides: [Known, Known]): void {
+    const deadline = new Basics.Deadline(Basics.HOUR);
+    const git = new Repositories.GitRunner(project.env, deadline, () => project.demandLock());
     const [from, to] = sides.map((side) => (side.kind === "ref" ? side : undefined));
     const { gitDir } = Repositories.refAt(file) ?? {};
     const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
@@ -4882,7 +4918,7 @@ namespace Mutations {
     /** The mutations that did nothing. If one of them looks done, another program has done it. */
     private readonly mismatched = new Set<string>();
 
-    constructor(private readonly project: Checkpoints.Project) {
+    constructor(private readonly project: Project) {
       const folder = Store.projectFolder(project.env, project.root);
       this.announcement = `${folder}/restoring.json`;
       this.log = Store.restoreLog(folder);
@@ -4898,14 +4934,9 @@ namespace Mutations {
       return { scratchFolders: {}, joined: [], ...(Json.tryParse(text) as object) };
     }
 
-    private perform(mutation: Mutation): void {
-      this.project.demandLock();
-      perform(this.project.env, mutation);
-    }
-
     private performForwards(mutation: Mutation): void {
       try {
-        this.perform(mutation);
+        perform(this.project, mutation);
       } catch (error) {
         if (isMismatch(error)) this.mismatched.add(JSON.stringify(mutation));
         throw error;
@@ -4957,7 +4988,7 @@ namespace Mutations {
       for (const mutation of mutations.toReversed()) {
         if (isLeftAlone(mutation, staying, obstacles.length > 0)) continue;
         const fault = problemOf(() =>
-          Basics.catching(isMismatch, () => this.perform(reverseOf(mutation))),
+          Basics.catching(isMismatch, () => perform(this.project, reverseOf(mutation))),
         );
         if (fault) obstacles.push(fault);
       }
@@ -5021,7 +5052,7 @@ namespace Mutations {
   }
 
   /** Deletes a slot if that loses nothing. A draft is a copy, and the journal has a link's target. */
-  function discard(env: Environment, slot: string, mayBeInUse: boolean): void {
+  function discard(env: Basics.Environment, slot: string, mayBeInUse: boolean): void {
     const stats = fs.lstatSync(native(slot));
     const isSaved = (): boolean =>
       slot.endsWith(".draft") ||
@@ -5054,6 +5085,7 @@ namespace Staging {
     constructor(
       private readonly project: Checkpoints.Project,
       private readonly steps: PlanStep[],
+      private readonly formerFolders: Map<string, Trees.FolderVersion>,
     ) {
       const scratch = `.guard-restoring-${Basics.newId()}`;
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
@@ -5083,7 +5115,8 @@ namespace Staging {
         Mutations.attempt(this.failures, step.path, () => this.stage(step));
       }
       const { opening, removing } = foldersNow(this.files);
-      const { making, closing } = foldersToCome(this.files, new Set(removing.map((it) => it.path)));
+      const removed = new Set(removing.map((it) => it.path));
+      const { making, closing } = foldersToCome(this.files, removed, this.formerFolders);
       const refs = refsInOrder(this.steps).map(({ path: file, present, version }): Mutation[] => [
         { kind: "ref", path: file, from: present, to: version },
       ]);
@@ -5099,9 +5132,8 @@ namespace Staging {
 
     private stage(step: PlanStep): void {
       const { path: file, present, version } = step;
-      // A write through a memory map may leave the stamp as it was, so the bytes decide.
       const needsCopy = present.kind === "file" && !this.sources.has(file);
-      demand(!needsCopy || (lstat(file)?.isFile() && Files.hashOf(file) === present.hash), CHANGED);
+      demand(!needsCopy || isAsSaved(file, present), CHANGED);
       if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
         this.in.push({
           kind: "write",
@@ -5116,7 +5148,9 @@ namespace Staging {
       const over = isLeaving ? this.stageLeaving(step) : undefined;
       if (version.kind !== "file" && version.kind !== "link") return;
       const slot = step.from ? this.slotOf(step.from) : this.draft(file, version);
-      const arriving = step.from ? version : asFound(slot, version);
+      const found = asFound(step.from ?? slot, version);
+      const isMoved = step.from !== undefined && version.kind === "file";
+      const arriving = isMoved ? { ...found, mode: version.mode } : found;
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
     }
 
@@ -5150,6 +5184,13 @@ namespace Staging {
       fs.chmodSync(native(draft), version.mode);
       this.twins.set(twinKey(version), draft);
     }
+  }
+
+  /** A write through a memory map may leave the stamp as it was, so the bytes decide. */
+  function isAsSaved(file: string, saved: Trees.FileVersion): boolean {
+    const stats = lstat(file);
+    if (!stats?.isFile() || !Trees.hasSameRights(saved, Trees.fileVersionOf(stats))) return false;
+    return Files.hashOf(file) === saved.hash;
   }
 
   /** Whether the file that stands there has had other names all along, and fits in memory. */
@@ -5203,11 +5244,12 @@ namespace Staging {
   function foldersToCome(
     steps: PlanStep[],
     removed: Set<string>,
+    former: Map<string, Trees.FolderVersion>,
   ): Record<"making" | "closing", Mutation[]> {
     const making: Mutation[] = [];
     const closing: Mutation[] = [];
     const spellings = new Map<string, string>();
-    for (const [folder, version] of foldersFor(steps)) {
+    for (const [folder, version] of foldersFor(steps, former)) {
       const mode = version?.mode;
       const spelled = Files.spelledOnDisk(folder, spellings);
       const stays = isRealFolder(folder) && !removed.has(spelled);
@@ -5221,12 +5263,16 @@ namespace Staging {
     return { making, closing: closing.reverse() };
   }
 
-  /** The folders that are to be there, outermost first, each with its version if it has a step. */
-  function foldersFor(steps: PlanStep[]): Map<string, Trees.FolderVersion | undefined> {
+  /** The folders that are to be there, outermost first, each with its version if it is to get one. */
+  function foldersFor(
+    steps: PlanStep[],
+    former: Map<string, Trees.FolderVersion>,
+  ): Map<string, Trees.FolderVersion | undefined> {
     const folders = new Map<string, Trees.FolderVersion | undefined>();
     for (const { path: file, version } of steps.filter((it) => it.version.kind !== "absent")) {
-      for (const above of Files.foldersAbove(file).reverse())
-        folders.set(above, folders.get(above));
+      for (const above of Files.foldersAbove(file).reverse()) {
+        Basics.remember(folders, above, () => (lstat(above) ? undefined : former.get(above)));
+      }
       if (version.kind === "folder") folders.set(file, version);
     }
     return folders;
@@ -5367,7 +5413,7 @@ namespace Restore {
     const isFull = Store.freeBytes(env) <= Store.diskBytes(lstat(file)?.size ?? 0);
     return isFull
       ? "the store's disk is full. Make room, and try again"
-      : "it is too large, cannot be read or keeps changing";
+      : "it is too large for the store, cannot be read or keeps changing";
   }
 
   function faultOf(
@@ -5445,8 +5491,6 @@ namespace Restore {
 
   // ---- Carrying out
 
-  const GUARD = { agent: "guard", session: "guard" };
-
   interface Purpose {
     command: string;
     /** The calls that count as undone, if nothing fails. */
@@ -5463,22 +5507,21 @@ namespace Restore {
     const objects = copies.map((copy) => Store.objectFile(project.env, copy.hash));
     for (const file of new Set([...objects, ...objects.map(path.dirname)])) Files.flush(file);
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
-    // To reverse a write in place takes both versions.
-    const shared = steps.flatMap(({ version }) =>
-      version.kind === "file" && version.isShared ? (version.hash ?? []) : [],
-    );
     const exposed = [...plan.exposed.values()]
       .flat()
       .flatMap((file) => project.tree.filesBelow(file))
       .flatMap(({ seen }) => Trees.copyOf(seen) ?? []);
-    const relied = [...[...copies, ...exposed].map((copy) => copy.hash), ...shared];
+    const relied = [...copies, ...exposed].map((copy) => copy.hash);
+    const brings = steps.flatMap(({ version }) => Trees.copyOf(version)?.hash ?? []);
     const call: Journal.CallRecord = {
       id,
       claim: "restore",
-      ...GUARD,
+      agent: Journal.GUARD,
+      session: Journal.GUARD,
       command,
       paths,
       relied,
+      brings,
       isStepBack,
     };
     project.begin(call, rootsFor(project, paths));
@@ -5500,15 +5543,17 @@ namespace Restore {
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
     const transaction = new Mutations.Transaction(project);
-    const stage = new Staging.Stage(project, steps);
+    const stage = new Staging.Stage(project, steps, plan.formerFolders);
     const { scratchFolders } = stage;
-    transaction.announce({ scratchFolders, joined: plan.ties.joined });
+    // A part of a repository is better than none, but none of it is taken from under later work.
+    const repositories = plan.repositories.map((gitDir) =>
+      steps.map((step) => step.path).filter((file) => Files.contains(gitDir, file)),
+    );
+    transaction.announce({ scratchFolders, joined: [...plan.ties.joined, ...repositories] });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
     const failed = stage.failures.size > 0 ? stage.failures : transaction.run(phases);
-    for (const slot of transaction.end()) {
-      plan.failures.set(slot, "this displaced file is in use or has no copy, so it stays here");
-    }
+    for (const slot of transaction.end()) plan.failures.set(slot, STRANDED);
     if (failed.size === 0) return steps;
     for (const { path: file } of steps) {
       const cause = failed.get(Files.findUp(file, (above) => failed.has(above)) ?? "");
@@ -5517,15 +5562,22 @@ namespace Restore {
     return performPossible(project, plan, possibleOf(steps, plan));
   }
 
-  /** Takes back a restore that was cut short. It throws if that cannot be done yet. */
-  export function recover(project: Project): void {
+  /**
+   * Takes back a restore that was cut short, and returns what the user should hear of that. It
+   * throws if that cannot be done yet.
+   */
+  export function recover(project: Project): string[] {
     const transaction = new Mutations.Transaction(project);
     const wasCutShort = transaction.recover();
-    transaction.end();
-    if (!wasCutShort) return;
-    project.giveUpCalls({ kind: "stop", session: GUARD.session });
+    if (wasCutShort) project.giveUpCalls({ kind: "stop", session: Journal.GUARD });
+    const remarks = transaction.end().map((slot) => `${slot}: ${STRANDED}`);
+    if (!wasCutShort) return remarks;
     Projects.settle(project.env, project.root, true);
+    return [TAKEN_BACK, ...remarks];
   }
+
+  const TAKEN_BACK = "a restore was cut short, and guard has taken it back. You can run it again";
+  const STRANDED = "this displaced file is in use or has no copy, so it stays here";
 
   /** Where else to look, so that these paths are seen. */
   export function rootsFor(project: Project, paths: string[]): Trees.Root[] {
@@ -5601,10 +5653,11 @@ namespace Eviction {
       }
     }
 
-    private addCall({ claim, relied = [] }: Journal.CallRecord, hasEnded: boolean): void {
+    private addCall(call: Journal.CallRecord, hasEnded: boolean): void {
+      const { claim, relied = [], brings = [] } = call;
       if (hasEnded && claim !== "restore") return;
       const worth = claim === "restore" ? WORTH.displaced : WORTH.onlyCopy;
-      for (const hash of relied) this.addHash(hash, worth);
+      for (const hash of hasEnded ? relied : [...relied, ...brings]) this.addHash(hash, worth);
     }
 
     private addChanges(changes: Looks.Change[], past: Past): void {
@@ -5704,16 +5757,17 @@ namespace Upkeep {
   const PATIENCE_MS = 2 * MINUTE;
   const START_MS = 3000;
 
-  /** Opens a project for `work`, and then sees to the store. */
+  /** Opens a project for `work`, which gets any remarks for the user, and then sees to the store. */
   export function withProject<T>(
     policy: Checkpoints.Policy,
     access: Checkpoints.Access,
-    work: (project: Checkpoints.Project) => T,
+    work: (project: Checkpoints.Project, remarks: string[]) => T,
   ): T {
     const { project, result } = Checkpoints.open(policy, access, (it) => {
+      const remarks: string[] = [];
       // Checkpoints go on even if this fails. Only another restore has to wait for it.
-      Basics.problemOf(() => Restore.recover(it));
-      return { project: it, result: work(it) };
+      const problem = Basics.problemOf(() => remarks.push(...Restore.recover(it)));
+      return { project: it, result: work(it, problem ? [problem] : remarks) };
     });
     Basics.problemOf(() => tidySoon(project));
     return result;
@@ -5820,9 +5874,12 @@ namespace Upkeep {
     const file = Journal.fileIn(folder);
     const firstDay = /"day":(\d+)/.exec(Files.startOf(file, 100))?.[1];
     if (firstDay === undefined || Number(firstDay) >= oldestDay) return;
-    if (lstat(Store.restoreLog(folder))) return;
     Store.whileLocked(env, folder, Locks.tenure(PATIENCE_MS), () => {
       const { rest } = Basics.splitAt(Journal.allLines(file), (line) => line.day >= oldestDay);
+      // A restore that was cut short can be run again, for the usual time after it is taken back.
+      const isRecovery = (line: Journal.Line): boolean =>
+        line.kind === "stop" && line.session === Journal.GUARD;
+      if (lstat(Store.restoreLog(folder)) || rest.some(isRecovery)) return;
       Trees.using(folder, (tree) => {
         prune(tree, rest);
         Locks.demandOwn(Store.lockFile(env, folder));
@@ -20212,13 +20269,15 @@ namespace Events {
       rules: policy.rules,
     };
     const access = { ...Locks.tenure(patienceMs ?? LIMIT.lockMs), isAfterCall: place.isAfterCall };
-    const look = (project: Checkpoints.Project): Looked => {
+    const look = (project: Checkpoints.Project, remarks: string[]): Looked => {
       work(project, new Deadline(patienceMs ?? LIMIT.checkpointMs));
       const recent = calls.length ? Journal.read(project.journal, since, ids) : undefined;
       if (recent) Generated.note(project.tree, recent.operations.filter(isOwn));
       const losses = recent ? Losses.untold(project, recent, audience) : [];
       const reports = losses.map((loss) => report(project, policy, sender, session, loss, request));
-      return { revision: project.tree.state.revision, reports };
+      const lines = remarks.map((remark) => Masks.visible(`guard: ${remark}.`));
+      const news = lines.map((line) => ({ forHuman: line, forModel: line }));
+      return { revision: project.tree.state.revision, reports: [...news, ...reports] };
     };
     return catching(isExpected, () => Upkeep.withProject(policy, access, look));
   }
@@ -20630,8 +20689,10 @@ namespace Hook {
       const policy = new Coverage.ProjectPolicy(this.env, workspace.project, limits, rules);
       const named =
         reading && this.call.claim === "exact" ? Covering.rootsOfFileTool(reading) : undefined;
+      const tenure = Locks.tenure(this.allowance(LIMIT.lockMs));
       try {
-        return Upkeep.withProject(policy, Locks.tenure(this.allowance(LIMIT.lockMs)), (project) => {
+        return Upkeep.withProject(policy, tenure, (project, remarks) => {
+          this.problems.push(...remarks.map((remark) => `${remark}.`));
           if (named) project.lookAt(named, this.deadline());
           else project.checkpoint("before", this.deadline());
           const decision = this.decide(judge, project);
@@ -27454,7 +27515,9 @@ namespace Moments {
 
   export function open<T>(env: Environment, root: string, work: (opened: Opened) => T): T {
     const policy = new Coverage.ProjectPolicy(env, root);
-    return Upkeep.withProject(policy, Locks.tenure(2 * Basics.LIMIT.lockMs, HOUR), (project) => {
+    const tenure = Locks.tenure(2 * Basics.LIMIT.lockMs, HOUR);
+    return Upkeep.withProject(policy, tenure, (project, remarks) => {
+      for (const remark of remarks) Terminal.complain(remark);
       project.checkpoint("before", new Deadline(HOUR));
       const history = Journal.read(project.journal);
       const elsewhere = Restore.rootsFor(project, [...history.editsOf.keys()]);
@@ -27751,15 +27814,26 @@ namespace Restoring {
     const { project, history } = opened;
     const runs = !isDryRun && !isEmpty(plan);
     const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
-    const result = runs
-      ? Restore.carryOut(project, plan, { command, undoes, isStepBack: order.isStepBack })
-      : plan;
+    const purpose = { command, undoes, isStepBack: order.isStepBack };
+    const result = runs ? uninterrupted(() => Restore.carryOut(project, plan, purpose)) : plan;
     const nameOf = (file: string): string => nameFrom(project.env.cwd, file);
     const deeds = new Account(result, nameOf, !runs).lines();
     for (const line of [...deeds, ...remarksOn(project, result, nameOf)]) print(line);
     printFailures(result, nameOf, runs ? "could not" : "cannot");
     if (runs && deeds.length) tellSessions(project, history, order, result, command);
     return result.failures.size === 0;
+  }
+
+  /** Ctrl-C or a closed terminal would leave the project half restored until guard next runs. */
+  function uninterrupted<T>(work: () => T): T {
+    const signals = ["SIGINT", "SIGHUP", "SIGTERM"];
+    const ignore = (): void => undefined;
+    for (const signal of signals) process.on(signal, ignore);
+    try {
+      return work();
+    } finally {
+      for (const signal of signals) process.off(signal, ignore);
+    }
   }
 
   function nameFrom(folder: string, file: string): string {

@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { MB, makePlainProject, makeProject } from "../support/checkpoints.mjs";
 
 const UNCOVERED = {
@@ -72,4 +73,16 @@ test("a new branch stays while guard cannot save the objects that only it leads 
   );
   assert.match(place.attempt("rewind").text, /could not save \S+objects, which git would delete/);
   assert.equal(place.git("log", "-1", "--format=%s", "topic"), "New");
+});
+
+test("an edit in the folder of a submodule that is named like git's objects is seen", async () => {
+  const place = makeProject();
+  const hook = ".git/modules/src/objects/hooks/pre-commit";
+  place.write(hook, "first");
+  await sleep(100);
+  place.prompt();
+  place.write(hook, "the later one");
+  const { id } = place.call(() => place.remove(hook));
+  place.run("undo", id);
+  assert.equal(place.read(hook), "the later one");
 });

@@ -1,6 +1,7 @@
 // undo and rewind put back what calls did to HEAD, branches, stashes, the index and a merge in progress.
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { agentIn, makeProject, offeredId } from "../support/checkpoints.mjs";
 
 /** On `feature`, two commits ahead of its remote, with `upstream` beside it and an edit that is staged. */
@@ -295,9 +296,10 @@ for (const [what, operate] of Object.entries(IN_MAIN_CHECKOUT)) {
   });
 }
 
-test("a repository that a program moved in is not taken for its creation", () => {
+test("a repository that a program moved in is not taken for its creation", async () => {
   const place = makeProject();
-  for (const _ of [1, 2]) place.prompt();
+  await sleep(100);
+  place.prompt();
   place.call(() => place.move("../other-project", "vendored"));
   assert.match(place.run("rewind"), /left .*vendored\/\.git.* alone, since it was moved here/);
   place.git("-C", "vendored", "fsck", "--full");

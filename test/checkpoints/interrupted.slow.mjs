@@ -7,6 +7,8 @@ import {
   equip,
   filesUnder,
   makeProject,
+  messagesOf,
+  offeredId,
   unprivileged,
   withFaults,
 } from "../support/checkpoints.mjs";
@@ -272,4 +274,116 @@ test("a killed undo of a deleted project can be run again", () => {
   const { status, stderr } = place.guard(["undo", id], { cwd });
   assert.equal(status, 0, stderr);
   assert.deepEqual(place.tree(), before);
+});
+
+test("the human and the model hear that a killed rewind was taken back", () => {
+  const { place } = killedOnce((it) => !it.exists("draft.txt"));
+  const { human, model } = messagesOf(place.prompt());
+  for (const text of [human, model]) assert.match(text, /a restore was cut short/);
+  assert.equal(messagesOf(place.prompt()).human, "");
+});
+
+test("a shell call and a command also say that a killed rewind was taken back", () => {
+  const hear = [
+    (place) => messagesOf(place.begin().reply).human,
+    (place) => place.attempt("rewind", "--dry-run").text,
+  ];
+  for (const textAfter of hear) {
+    const { place } = killedOnce((it) => !it.exists("draft.txt"));
+    assert.match(textAfter(place), /a restore was cut short/);
+  }
+});
+
+/** Kills `guard undo` of a call at the first removal after which `isReached` holds. */
+function undoKilledOnce(change, isReached) {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    const { id } = place.call(() => change(place));
+    assert.ok(place.guard(["undo", id], killedAt(place, "rm", at)).signal, "it was never reached");
+    if (isReached(place)) return { place, id };
+  }
+}
+
+test("what a late recovery takes out again can still be brought back after a tidying", () => {
+  const { place, id } = undoKilledOnce(
+    (it) => it.remove("draft.txt"),
+    (it) => it.exists("draft.txt"),
+  );
+  const ledger = `${place.store}/ledger.json`;
+  place.write(ledger, { ...JSON.parse(place.read(ledger)), day: 100 });
+  place.prompt();
+  assert.equal(place.exists("draft.txt"), false);
+  place.configure({ maxStoreMB: 0.3 });
+  place.run("tidy");
+  place.run("undo", id);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a repository that a killed undo brought back stays whole once the user has committed in it", () => {
+  const { place } = undoKilledOnce(
+    (it) => it.remove(".git"),
+    (it) => it.exists(".git/HEAD"),
+  );
+  place.commit("draft.txt");
+  place.prompt();
+  place.git("fsck", "--no-dangling");
+  assert.equal(place.git("show", "HEAD:draft.txt"), "KEEP-draft");
+});
+
+/** Rewinds once for each use of an operation, with a script that runs right before that use. */
+function* rewindsMeeting(operation, makeStage, scriptFor) {
+  for (let at = 1; ; at++) {
+    const stage = makeStage();
+    const { place } = stage;
+    const script = `touch ../reached; ${scriptFor(place)}`;
+    const result = place.guard(
+      ["rewind"],
+      withFaults(place, { meanwhile: { operation, at, script } }),
+    );
+    if (!place.exists("../reached")) return;
+    yield { ...stage, ...result, at };
+  }
+}
+
+test("Ctrl-C does not leave a rewind half done", () => {
+  let finished = 0;
+  for (const run of rewindsMeeting("copyFile", afterBusyCall, () => "kill -INT $PPID")) {
+    assert.deepEqual(pictureOf(run.place), run.signal ? run.after : run.before);
+    finished += Number(run.status === 0);
+  }
+  assert.ok(finished > 0);
+});
+
+test("a guard that has lost its lock while git ran moves no ref", () => {
+  const afterCommit = () => {
+    const place = makeProject();
+    place.call(() => place.commit("src"));
+    return { place };
+  };
+  const takeOver = ({ store }) => `git rev-parse HEAD > ../head; rm ${store}/locks/*`;
+  const runs = [...rewindsMeeting("git", afterCommit, takeOver)];
+  const moved = runs.filter(
+    ({ place }) => place.git("rev-parse", "HEAD") !== place.read("../head").trim(),
+  );
+  // The one that is left is the git that moves it, which has started by then.
+  assert.equal(moved.length, 1);
+});
+
+test("a mode that is set during a rewind is kept, or comes back with its file", () => {
+  const afterEdit = () => {
+    const place = makeProject();
+    place.call(() => place.write("draft.txt", "the agent's"));
+    return { place };
+  };
+  let runs = 0;
+  for (const operation of ["copyFile", "fsync"]) {
+    const chmod = () => "! grep -q agent draft.txt || { chmod 700 draft.txt; touch ../set; }";
+    for (const { place, stdout, at } of rewindsMeeting(operation, afterEdit, chmod)) {
+      if (!place.exists("../set")) continue;
+      runs += 1;
+      if (place.read("draft.txt") !== "the agent's") place.run("undo", offeredId(stdout));
+      assert.equal(place.modeOf("draft.txt"), 0o700, `${operation} ${at}`);
+    }
+  }
+  assert.ok(runs > 1);
 });

@@ -260,3 +260,31 @@ test("a restore removes no folder that is only named like its drafts", () => {
   place.run("undo", place.call(() => place.remove("draft.txt")).id);
   assert.deepEqual(place.tree(), before);
 });
+
+test("a folder that was moved into a new one of its own name leaves nothing behind", async () => {
+  const place = makeProject();
+  const before = place.tree();
+  await sleep(100);
+  place.call(() => {
+    place.move("src", "spare");
+    fs.mkdirSync(place.path("src"));
+    place.move("spare", "src/inner");
+  });
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+});
+
+test("a private folder comes back private, even if only a part of what it held does", () => {
+  for (const args of [["undo"], ["undo", "keys/a.txt"]]) {
+    const place = makeProject();
+    place.write("keys/a.txt", "mine");
+    fs.chmodSync(place.path("keys"), 0o700);
+    place.prompt();
+    const blind = args.length === 1 ? withFaults(place, { forbidden: place.path("keys") }) : {};
+    const { id, end } = place.begin("./tool", blind);
+    place.remove("keys");
+    end({});
+    place.attempt(args[0], args[1] ?? id);
+    assert.deepEqual([place.read("keys/a.txt"), place.modeOf("keys")], ["mine", 0o700]);
+  }
+});

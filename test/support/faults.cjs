@@ -7,7 +7,8 @@
 //   writesBeforeRename  { file, to, text }: right before guard first renames this file, another program adds to that one
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
 //   kill         { operation, at }: SIGKILL right before that use
-//   stall        { operation, at, lasts }: the same, but it takes five seconds by the monotonic clock; git then times out
+//   meanwhile    { operation, at, script }: a shell script runs right before that use, with guard as its parent
+//   stall        { operation, at, lasts }: that use takes five seconds by the monotonic clock; git then times out
 //   forbidden    a folder that this process may not read, as a Mac forbids ~/Documents to some apps
 //   readOnly     a folder on a read-only disk, as ~/.guard is in a sandbox
 //   platform     what Node is said to run on
@@ -148,6 +149,13 @@ if (fail) {
 }
 
 if (faults.kill) disturb(faults.kill, () => process.kill(process.pid, "SIGKILL"));
+
+if (faults.meanwhile) {
+  disturb(faults.meanwhile, (call) => {
+    childProcess.execFileSync("sh", ["-c", faults.meanwhile.script]);
+    return call();
+  });
+}
 
 if (faults.writesBeforeRename) {
   const { file, to, text } = faults.writesBeforeRename;

@@ -93,7 +93,7 @@ class Day {
     const begun = this.agents[session].begin(call);
     assert.equal(begun.reply.status, 0, begun.reply.stderr);
     this.story.push(`${session} begins ${begun.id} ${JSON.stringify(call) ?? ""}`);
-    this.calls.push({ session, id: begun.id, step: this.step });
+    this.calls.push({ session, id: begun.id, step: this.step, isShell: !call });
     return begun;
   }
 
@@ -202,7 +202,11 @@ export function playAuthors(random, story) {
   assertCommittedWorkStays(day, edits, after);
   place.git("fsck", "--connectivity-only", "--no-dangling");
 
-  const hasMeddled = edits.some(({ name, author }) => name.startsWith("#") && author !== "A");
+  // A file tool does not look at the refs, so guard may date an earlier move of them after its call.
+  const lookedAt = day.calls.findLast((call) => call.isShell && call.step <= step)?.step ?? 0;
+  const hasMeddled = day.edits.some(
+    (edit) => edit.step > lookedAt && edit.name.startsWith("#") && edit.author !== "A",
+  );
   const hasSince = (when) =>
     edits.some((edit) => edit.step === when && !onTop(edits, edit.name).includes(edit));
   const followsWrite = (when) => {
