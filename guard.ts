@@ -31,10 +31,11 @@
  * Start an audit with the core. Only it writes to a project or removes a copy, and it keeps these
  * invariants whatever the rest does:
  *
- *   1. Unknown is not absent. Nothing is removed on the strength of what guard could not see.
+ *   1. Unknown is not absent. A path is absent only if guard saw that it was. One that it could not
+ *      see is unknown, and nothing is removed on the strength of that.
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
- *      git. A file that it cannot or may not copy, or whose copy is evicted, is recorded as having
- *      none, and a folder that it does not list as having a gap.
+ *      git. A file that it cannot or may not copy is recorded as having no copy, and a folder that
+ *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
  *      and owner; Node cannot read extended attributes or ACLs. Joined steps are all done, or none:
@@ -48,8 +49,8 @@
  *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes or
  *     the mode of a git object, whose copy is a hard link to it.
  *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
- *   - guard can see other guards, and each process that has a file open for writing. That is not so
- *     for another user's, or from inside a container.
+ *   - guard can see other guards, and each process that may still write to an open file. That is
+ *     not so for another user's, from inside a container, or for a memory map alone.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *
@@ -810,7 +811,10 @@ namespace Locks {
     Files.makeFolder(path.dirname(file));
     while (!catching(hasCode("EEXIST"), create)) {
       const other = linkTarget(file);
-      if (other && isAbandoned(file, other) && hasHadLastChance(other)) release(file, other);
+      // This thread's own is left from a release that the disk refused.
+      const isLeftOver = other !== undefined && other === ownLocks.get(file);
+      if (isLeftOver || (other && isAbandoned(file, other) && hasHadLastChance(other)))
+        release(file, other);
       else if (patience.hasPassed) throw new Refusal(`another guard holds ${file}`);
       else Basics.pause(2);
     }
@@ -1789,6 +1793,9 @@ namespace Trees {
     return { kind: "file", size, mode, uid, gid, mtime, ctime, inode, born, isShared };
   }
 
+  // `isSame` compares content and mode, and decides what is a change. `isCurrent` compares a whole
+  // stamp, and spares a look from reading. `isUntouched` compares the part that a rename keeps.
+
   /** Whether a file still is this version. Linking or freshening an object changes its times. */
   export function isCurrent(file: string, version: FileVersion, stats?: fs.Stats): boolean {
     if (!stats?.isFile() || stats.size !== version.size) return false;
@@ -2055,9 +2062,13 @@ namespace Trees {
       }
     }
 
+    get isWritten(): boolean {
+      return this.dirty.size === 0 && Object.keys(this.dirtyState).length === 0;
+    }
+
     /** Writes what has changed, as one batch. Returns by how many bytes the file has grown. */
     write(): number {
-      if (this.dirty.size === 0 && Object.keys(this.dirtyState).length === 0) return 0;
+      if (this.isWritten) return 0;
       const earlier = this.bytes;
       if (this.bytes === 0 || this.isMostlyOutdated()) this.rewrite();
       else this.writeBatch(this.file, this.bytes, { state: this.dirtyState }, this.dirty);
@@ -2139,7 +2150,7 @@ namespace Trees {
     const tree = cached?.catchUp() ? cached : new Tree(file);
     if (tree !== cached) tree.catchUp();
     const result = work(tree);
-    if (tree.dirty.size === 0) trees.set(file, tree);
+    if (tree.isWritten) trees.set(file, tree);
     return result;
   }
 }
@@ -2749,7 +2760,7 @@ namespace Copies {
       return hasTime;
     }
 
-    /** Whether the file now has a copy that was just read back, or a link, whatever the settings say. */
+    /** Whether the file now has a fresh or compared copy, or a link, whatever the settings say. */
     makeSure(node: FileNode, need: Need): boolean {
       if (this.isLinked(node)) return true;
       if (!this.hasTimeFor(node)) return false;
@@ -3135,7 +3146,7 @@ namespace Projects {
     project: string;
     /** The folder's inode and time of birth, which a move on one disk leaves as they are. */
     mark?: string;
-    /** An agent's call has removed the folder, so its history waits at this path. */
+    /** A call has removed the folder, or a restore is to make it, so its history waits at this path. */
     wasTaken?: boolean;
   }
 
@@ -3173,12 +3184,20 @@ namespace Projects {
     if (mark) fetchFromOldPath(env, project, mark);
   }
 
-  /** A folder gets a new mark when a call or a restore replaces it, or when it is mounted or copied anew. */
+  export function expectNewFolder(env: Environment, project: string): void {
+    write(Store.projectFolder(env, project), { project, mark: markOf(project), wasTaken: true });
+  }
+
+  /** A folder gets a new mark when a call replaces it, or when it is mounted or copied anew. */
   function isStillHome(historyFolder: string, stored: ProjectFile, isAfterCall: boolean): boolean {
-    if (stored.wasTaken || !stored.mark || (isAfterCall && !hasMovedNearby(stored))) return true;
-    if (Files.lstat(Store.restoreLog(historyFolder))) return true;
-    const isEmpty = Files.children(stored.project)?.length === 0;
-    return isEmpty || resembles(historyFolder, stored.project, stored.project);
+    if (stored.wasTaken || !stored.mark) return true;
+    const isReplaced =
+      (isAfterCall && !hasMovedNearby(stored)) || Files.children(stored.project)?.length === 0;
+    // A restore that was cut short can only be taken back among the files that it has moved.
+    const isHalfRestored = Files.lstat(Store.restoreLog(historyFolder)) !== undefined;
+    return (
+      (isReplaced && !isHalfRestored) || resembles(historyFolder, stored.project, stored.project)
+    );
   }
 
   function hasMovedNearby({ project, mark }: ProjectFile): boolean {
@@ -3223,10 +3242,9 @@ namespace Projects {
 
   function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
     const opened = (file: string): string => JSON.stringify(file).slice(0, -1);
-    const text = fs.readFileSync(source, "utf8");
-    const moved = text
-      .replaceAll(`${opened(from)}/`, () => `${opened(to)}/`)
-      .replaceAll(`${opened(from)}"`, () => `${opened(to)}"`);
+    // A link's target stays as it was.
+    const paths = new RegExp(`(?<!"target":)${Globs.escapeRegex(opened(from))}(?=[/"])`, "g");
+    const moved = fs.readFileSync(source, "utf8").replace(paths, () => opened(to));
     Files.writeWhole(target, moved);
   }
 }
@@ -3926,6 +3944,7 @@ namespace Plans {
     | "conflict"
     | "committed"
     | "moved in"
+    | "may hold loss"
     | "seen late"
     | "head moved"
     | "together"
@@ -3973,10 +3992,11 @@ namespace Plans {
 
     join(steps: string[]): void {
       this.joined.push(steps);
-      this.add(steps, steps);
+      this.require(steps, steps);
     }
 
-    add(steps: string[], needs: string[]): void {
+    /** The steps are not tried without their needs, but a rollback may part them. */
+    require(steps: string[], needs: string[]): void {
       for (const need of needs) Basics.remember(this.dependents, need, () => []).push(steps);
     }
 
@@ -4032,7 +4052,7 @@ namespace Plans {
     readonly since: number;
     /** The repositories whose refs go back as files: git could not tell them, or they came or went. */
     readonly asFiles: Set<string>;
-    readonly revealed: Map<string, number>;
+    private readonly revealed: Map<string, number>;
     readonly git: Repositories.GitRunner;
     private readonly ours: Set<Edit>;
 
@@ -4054,6 +4074,20 @@ namespace Plans {
 
     sightOf(file: string): Trees.Sight {
       return RefLooks.sightOf(this.project.tree, file);
+    }
+
+    /** Where at or below these paths looks do not reach, or did not at some time during the calls. */
+    blindSpotsAt(paths: string[]): string[] {
+      const { project, revealed } = this;
+      const tops = new Set(paths);
+      const hidesWork = ({ gap }: Trees.Node): boolean => gap !== undefined && gap !== "output";
+      const nodes = paths.flatMap((file) => [...project.tree.below(project.tree.find(file))]);
+      return [
+        ...project.unwatched(paths),
+        ...nodes.filter(hidesWork).map((node) => node.path),
+        ...paths.filter((file) => Files.foldersAbove(file).some((it) => revealed.has(it))),
+        ...[...revealed.keys()].filter((folder) => Files.findUp(folder, (it) => tops.has(it))),
+      ];
     }
 
     isOurs(edit: Edit): boolean {
@@ -4204,22 +4238,16 @@ namespace FilePlans {
   }
 
   /**
-   * Finds whether a version at a path came from where guard does not look: it is another
-   * file than stood there, and older than the turn. Once a folder of unknown content has gone, or
-   * where the disk gives no time of birth, an old mtime is sign enough.
+   * Finds whether a version at a path came from where guard does not look: it is another file than
+   * stood there, and older than the turn. Where the disk gives no time of birth, its mtime decides.
    */
   function movedInFinder(plan: Builder): (file: string, version: Trees.Known) => boolean {
     const { began = 0, edits } = plan.request;
-    const hasUnknownGone = edits.some(
-      ({ change: { before, after } }) =>
-        before.kind === "folder" && before.hasGap && after.kind !== "folder",
-    );
     const known = new Set(edits.map(({ change }) => Trees.identityOf(change.before)));
-    const isOldFile = (version: Trees.FileVersion): boolean => {
-      const isAgeUnknown = hasUnknownGone || Trees.lacksBirth(version);
-      const isWrittenEarlier = version.mtime < began - (hasUnknownGone ? 0 : Files.COARSE_TICK_MS);
-      return Trees.isOlderThan(version, began) || (isAgeUnknown && isWrittenEarlier);
-    };
+    const isOldFile = (version: Trees.FileVersion): boolean =>
+      Trees.lacksBirth(version)
+        ? version.mtime < began - Files.COARSE_TICK_MS
+        : Trees.isOlderThan(version, began);
     return (file, version) => {
       const first = plan.editsOf.get(file)?.[0].change.before;
       if (version.kind === "file") {
@@ -4230,7 +4258,7 @@ namespace FilePlans {
       // What a folder holds speaks for it.
       const isEmptyFolder = version.kind === "folder" && Files.pathsIn(file).length === 0;
       if (version.kind !== "link" && !isEmptyFolder) return false;
-      const isOld = version.born ? version.born < began - Trees.CLOCK_LAG_MS : hasUnknownGone;
+      const isOld = !!version.born && version.born < began - Trees.CLOCK_LAG_MS;
       return isOld && !known.has(Trees.identityOf(version));
     };
   }
@@ -4259,7 +4287,7 @@ namespace FilePlans {
     const origins = findOrigins(plan);
     const unnamed = [...origins].filter(([file]) => !plan.isNamed(file));
     const stranded = unnamed.filter(([, it]) => !plan.steps.has(it) || plan.left.has(it));
-    for (const [file, origin] of unnamed) plan.ties.add(Trees.setOf(file), [origin]);
+    for (const [file, origin] of unnamed) plan.ties.require(Trees.setOf(file), [origin]);
     for (const [file] of stranded) plan.withdraw(Trees.setOf(file), "together");
     for (const [file, origin] of origins) {
       const [step, back] = [plan.steps.get(file), plan.steps.get(origin)];
@@ -4267,6 +4295,32 @@ namespace FilePlans {
       plan.joinPlanned([file, origin]);
       if (isUnchangedSinceMove(step, back)) back.from ??= file;
     }
+    if (hasLostForGood(plan, new Set(origins.values()))) leaveNewFiles(plan, origins);
+  }
+
+  /** Whether the calls have destroyed something of which guard has no copy, and has seen no move. */
+  function hasLostForGood(plan: Builder, moved: Set<string>): boolean {
+    return [...plan.editsOf].some(([file, edits]) => {
+      const { before, commit, isOutput } = edits[0].change;
+      const hasGone = plan.sightOf(file).kind !== before.kind;
+      const isDestroyed = hasGone || edits.some(({ change }) => change.isLoss);
+      const isElsewhere = commit !== undefined || moved.has(file);
+      if (!isDestroyed || isElsewhere || isOutput || Repositories.locate(file)) return false;
+      if (before.kind !== "file") return before.kind === "folder" && before.hasGap;
+      const copy = Trees.copyOf(before);
+      return !copy || !Store.seemsWhole(plan.project.env, copy);
+    });
+  }
+
+  /** Any of them may be a copy or an archive of what is lost. A new log goes with its database. */
+  function leaveNewFiles(plan: Builder, origins: Map<string, string>): void {
+    const isNew = ({ path: file, present }: PlanStep): boolean =>
+      present.kind !== "folder" && plan.steps.get(databaseOf(file))?.version.kind === "absent";
+    const isExempt = (file: string): boolean =>
+      origins.has(file) || plan.isNamed(file) || Repositories.locate(file) !== undefined;
+    const files = [...plan.steps.values()].filter(isNew).map((step) => step.path);
+    const staying = files.filter((file) => !isExempt(file));
+    plan.withdraw(staying, "may hold loss");
   }
 
   /** Whether `step` displaces the very file that `back` wants, which then needs no copy. */
@@ -4349,7 +4403,6 @@ namespace GitPlans {
 
   const pathsOf = (steps: PlanStep[]): string[] => steps.map((step) => step.path);
   const isRemoval = (step: PlanStep): boolean => step.version.kind === "absent";
-  const hidesWork = ({ gap }: Trees.Node): boolean => gap !== undefined && gap !== "output";
 
   /** Returns the repositories whose own files come back or go. */
   export function planRepositories(plan: Builder): string[] {
@@ -4432,9 +4485,9 @@ namespace GitPlans {
       const base = isStash ? `${commit}^` : (commitOf(step.version) ?? checkedOut);
       const files = changedIn(plan, gitDir, base ? [commit, `^${base}`] : [commit])?.filter(isWork);
       const areSeen = files?.every((file) => !isStash || plan.editsOf.has(file));
-      const isKnown = files && areSeen && project.unwatched(files).length === 0;
+      const isKnown = files && areSeen && plan.blindSpotsAt(files).length === 0;
       if (!isKnown) plan.withdraw([step.path], "unseen work");
-      else plan.ties.add([step.path], files);
+      else plan.ties.require([step.path], files);
     }
   }
 
@@ -4472,7 +4525,7 @@ namespace GitPlans {
     const steps = stepsIn(plan, gitDir, "refs");
     const removals = steps.filter(isRemoval);
     const renamed = removals.filter(({ present }) => stranded.has(commitOf(present)));
-    plan.ties.add(pathsOf(removals), pathsOf(steps.filter((step) => !isRemoval(step))));
+    plan.ties.require(pathsOf(removals), pathsOf(steps.filter((step) => !isRemoval(step))));
     plan.withdraw(pathsOf(renamed), "together");
   }
 
@@ -4483,13 +4536,12 @@ namespace GitPlans {
     plan.joinPlanned(pathsOf(steps));
     // Objects have gone, and that history comes back whatever has happened to the working files.
     if (!stepsIn(plan, gitDir, "objects").every(isRemoval)) return;
-    const { tree } = plan.project;
     const isHeadInUse = (file: string): boolean =>
       Files.contains(gitDir, file) && file.endsWith("/HEAD") && plan.foreignEdits(file).length > 0;
     if ([...plan.history.editsOf.keys()].some(isHeadInUse))
       plan.withdraw(pathsOf(steps), "head moved");
-    const nodes = [...tree.below(tree.find(workTreeOf(plan, gitDir)))];
-    if (nodes.some(hidesWork)) plan.withdraw(pathsOf(steps), "unseen work");
+    if (plan.blindSpotsAt([workTreeOf(plan, gitDir)]).length > 0)
+      plan.withdraw(pathsOf(steps), "unseen work");
     if (plan.foreignEdits(`${gitDir}/index`).length > 0) mergeIndex(plan, `${gitDir}/index`);
     tieToFiles(plan, gitDir, steps);
   }
@@ -4529,7 +4581,7 @@ namespace GitPlans {
     );
     const steps = stepsIn(plan, gitDir, "refs", "index", "state");
     const planned = files.filter((file) => plan.steps.has(file));
-    plan.ties.add(pathsOf(steps), planned);
+    plan.ties.require(pathsOf(steps), planned);
     const isNew = plan.steps.get(gitDir)?.version.kind === "absent";
     const own = files.filter((file) => !isNew || Files.contains(workTreeOf(plan, gitDir), file));
     if (own.some((file) => plan.left.has(file))) plan.withdraw(pathsOf(removedRefs), "together");
@@ -4575,16 +4627,7 @@ namespace GitPlans {
     const tables = names.length > 0 ? Files.pathsIn(`${gitDir}/reftable`) : [];
     const files = Basics.unique([...logs, ...tables, ...objects.map((change) => change.path)]);
     const present = files.filter((file) => plan.sightOf(file).kind === "file");
-    const unknown = logs.filter((file) => plan.sightOf(file).kind === "unknown");
-    return [...present, ...unknown, ...unseenObjects(plan, `${commonDirOf(gitDir)}/objects`)];
-  }
-
-  /** The folders of objects in which guard may have missed a new one. */
-  function unseenObjects({ project: { tree }, revealed }: Builder, objects: string): string[] {
-    const gaps = [...tree.below(tree.nearest(objects))].filter(hidesWork).map((node) => node.path);
-    const folders = [...gaps, ...revealed.keys()];
-    const isAround = folders.some((folder) => Files.contains(folder, objects));
-    return isAround ? [objects] : folders.filter((folder) => Files.contains(objects, folder));
+    return [...present, ...plan.blindSpotsAt([...logs, `${commonDirOf(gitDir)}/objects`])];
   }
 }
 
@@ -4962,10 +5005,11 @@ namespace Mutations {
     }
 
     /**
-     * A file that another program has changed stays as it is, with those that are joined to it. If
-     * the disk or git fails, or a file is in use, it throws, and the log stays for another try.
+     * A file that another program has changed stays as it is, with those that are joined to it. It
+     * returns the files that are not as before. If the disk or git fails, or a file is in use, it
+     * throws, and the log stays for another try.
      */
-    private rollBack(failures: Failures): void {
+    private rollBack(failures: Failures): string[] {
       const { scratchFolders, joined } = this.read();
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
       const logged = lines.flatMap(({ phase }) => phase);
@@ -4993,13 +5037,13 @@ namespace Mutations {
         if (fault) obstacles.push(fault);
       }
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
+      const missing = tried.filter((it) => it.kind === "out" && !lstat(it.path));
+      return Basics.unique([...staying, ...missing.map((it) => it.path)]);
     }
 
-    /** Takes back a restore that was cut short, and says whether there was one. */
-    recover(): boolean {
-      if (!fs.lstatSync(this.log, { throwIfNoEntry: false })) return false;
-      this.rollBack(new Map());
-      return true;
+    /** Takes back a restore that was cut short, if there is one, as `rollBack` does. */
+    recover(): string[] | undefined {
+      return fs.lstatSync(this.log, { throwIfNoEntry: false }) && this.rollBack(new Map());
     }
 
     /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
@@ -5526,6 +5570,7 @@ namespace Restore {
     };
     project.begin(call, rootsFor(project, paths));
     Files.flush(project.journal);
+    if (!lstat(project.root)?.isDirectory()) Projects.expectNewFolder(project.env, project.root);
 
     const result = { ...plan, failures: new Map(plan.failures) };
     const done = performPossible(project, result, steps);
@@ -5568,15 +5613,20 @@ namespace Restore {
    */
   export function recover(project: Project): string[] {
     const transaction = new Mutations.Transaction(project);
-    const wasCutShort = transaction.recover();
-    if (wasCutShort) project.giveUpCalls({ kind: "stop", session: Journal.GUARD });
+    const left = transaction.recover();
+    if (left) project.giveUpCalls({ kind: "stop", session: Journal.GUARD });
     const remarks = transaction.end().map((slot) => `${slot}: ${STRANDED}`);
-    if (!wasCutShort) return remarks;
+    if (!left) return remarks;
     Projects.settle(project.env, project.root, true);
-    return [TAKEN_BACK, ...remarks];
+    const rest = left.length
+      ? `, but for ${Basics.listed(left)}, where others have been at work`
+      : "";
+    return [
+      `a restore was cut short, and guard has taken it back${rest}. You can run it again`,
+      ...remarks,
+    ];
   }
 
-  const TAKEN_BACK = "a restore was cut short, and guard has taken it back. You can run it again";
   const STRANDED = "this displaced file is in use or has no copy, so it stays here";
 
   /** Where else to look, so that these paths are seen. */
@@ -27936,6 +27986,7 @@ namespace Restoring {
     conflict: `since a later change conflicts. ${NAME_IT}, or see \`guard show ID --before FILE\``,
     committed: `since it has been committed or checked out since. ${NAME_IT}`,
     "moved in": "since it was moved here from a place that guard does not cover",
+    "may hold loss": "since it may hold what guard cannot bring back. Name a file to remove it",
     "seen late": "since guard did not know at first what its folder held. Name a file to remove it",
     "head moved": "since somebody else has moved HEAD since",
     together: "since it was moved or stashed there, and its old place stays as it is",

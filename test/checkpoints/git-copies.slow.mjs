@@ -86,3 +86,24 @@ test("an edit in the folder of a submodule that is named like git's objects is s
   place.run("undo", id);
   assert.equal(place.read(hook), "the later one");
 });
+
+for (const [holder, make, start] of [
+  ["branch", makeProject, ["switch", "-qc", "topic"]],
+  ["commit", makeProject, ["status"]],
+  ["repository", makePlainProject, ["init"]],
+]) {
+  test(`a new ${holder} stays if it has the files of an excluded folder that has gone`, () => {
+    const place = make();
+    place.configure({ exclude: ["raw"] });
+    place.write("raw/run.csv", ONLY_RUN);
+    place.call(() => {
+      place.git(...start);
+      place.commit("raw");
+      if (holder === "branch") place.git("switch", "-q", "-");
+      else place.remove("raw");
+    });
+    place.attempt("rewind");
+    const tip = holder === "branch" ? "topic" : "HEAD";
+    assert.equal(place.git("show", `${tip}:raw/run.csv`), ONLY_RUN.trim());
+  });
+}

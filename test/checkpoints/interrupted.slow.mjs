@@ -103,7 +103,7 @@ function killedOnce(isReached) {
 test("after a kill, a database that a program has used since stays, and all else is taken back", () => {
   const { place, after } = killedOnce((it) => !it.exists(DATABASE[1]));
   writeDatabase(place, "third");
-  place.prompt();
+  assert.match(messagesOf(place.prompt()).human, /taken it back, but for .*app\.db/);
   assert.deepEqual(DATABASE.map(place.read), ["SQLite format 3\0third", "third"]);
   writeDatabase(place, "second");
   assert.deepEqual(pictureOf(place), after);
@@ -123,6 +123,21 @@ test("a killed rewind is taken back where its project has been moved", () => {
   assert.equal(status, 0, stderr);
   place.move("../elsewhere", ".");
   assert.deepEqual(pictureOf(place), before);
+});
+
+test("a killed rewind is taken back in its own folder, though another has taken its place", () => {
+  for (const files of [[], ["other.txt"]]) {
+    const { place, after } = killedOnce((it) => !it.exists(DATABASE[1]));
+    place.move(".", "../aside");
+    fs.mkdirSync(place.project);
+    for (const name of files) place.write(name, "of another project");
+    place.git("init", "-q");
+    assert.equal(messagesOf(place.prompt()).human, "");
+    place.guard(["rewind", "--dry-run"], { cwd: place.path("../aside") });
+    place.remove(".");
+    place.move("../aside", ".");
+    assert.deepEqual(pictureOf(place), after);
+  }
 });
 
 test("a file that is saved during a rewind stays, and the others go back", () => {
@@ -386,4 +401,14 @@ test("a mode that is set during a rewind is kept, or comes back with its file", 
     }
   }
   assert.ok(runs > 1);
+});
+
+test("a lock that the disk did not let go of does not hold up its own guard", () => {
+  const place = makeProject();
+  place.prompt();
+  for (let at = 1; at < 5; at++) {
+    fs.symlinkSync("0 1 dead", `${place.store}/locks/other-${at}`);
+    const failing = withFaults(place, { fail: { operation: "unlink", at } });
+    assert.equal(place.guard(["tidy"], { ...failing, timeout: 20_000 }).signal, null);
+  }
 });

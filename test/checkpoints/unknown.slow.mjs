@@ -56,7 +56,8 @@ for (const gone of ["papers", "papers/draft.md"]) {
       place.write("new.txt", "the agent's");
     });
     assert.match(place.attempt("rewind").text, /left papers\/draft.md alone/);
-    assert.deepEqual(["papers/draft.md", "new.txt"].map(place.exists), [true, false]);
+    // Once a folder of unknown content has gone, any new file may hold that.
+    assert.deepEqual(["papers/draft.md", "new.txt"].map(place.exists), [true, gone === "papers"]);
   });
 }
 
@@ -78,11 +79,11 @@ test("a database stays with a log that may be the user's", () => {
 test("links and empty folders that were moved out of an excluded folder stay", async () => {
   const place = makeProject();
   place.configure({ exclude: ["vendor"] });
-  fs.mkdirSync(place.path("vendor/empty"), { recursive: true });
-  fs.symlinkSync("../README.md", place.path("vendor/link"));
+  fs.mkdirSync(place.path("vendor/lib/empty"), { recursive: true });
+  fs.symlinkSync("../README.md", place.path("vendor/lib/link"));
   await sleep(100);
   place.call(() => {
-    place.move("vendor", "third-party");
+    place.move("vendor/lib", "third-party");
     fs.symlinkSync("README.md", place.path("new-link"));
   });
   place.attempt("rewind");
@@ -287,4 +288,49 @@ test("a private folder comes back private, even if only a part of what it held d
     place.attempt(args[0], args[1] ?? id);
     assert.deepEqual([place.read("keys/a.txt"), place.modeOf("keys")], ["mine", 0o700]);
   }
+});
+
+for (const [why, settings, destroy] of [
+  ["was in an excluded folder", { exclude: ["raw"] }, (place) => place.remove("raw")],
+  ["was too large", { maxFileMB: 0.01 }, (place) => place.remove("raw/run.csv")],
+  ["was too large, and is emptied", { maxFileMB: 0.01 }, (place) => place.write("raw/run.csv", "")],
+]) {
+  test(`new files stay where they may be an archive of a lost one that ${why}`, () => {
+    const place = makeProject();
+    place.configure(settings);
+    place.write("raw/run.csv", "the only run\n".repeat(5000));
+    place.prompt();
+    place.call(() => {
+      place.write("backups/run.gz", "all that is left");
+      place.write("draft.txt", "the agent's");
+      place.move("notes/ideas.md", "ideas.md");
+    });
+    place.call(() => destroy(place));
+    assert.match(place.attempt("rewind").text, /left backups\/run.gz alone, since it may hold/);
+    assert.equal(place.read("backups/run.gz"), "all that is left");
+    assert.deepEqual([place.read("draft.txt"), place.exists("ideas.md")], ["KEEP-draft\n", false]);
+    place.run("rewind", "backups/run.gz");
+    assert.equal(place.exists("backups/run.gz"), false);
+  });
+}
+
+test("a new file goes although one that is too large to copy has grown", () => {
+  const place = makeProject();
+  place.configure({ maxFileMB: 0.01 });
+  place.write("run.log", "line\n".repeat(5000));
+  place.call(() => {
+    place.write("run.log", "line\n".repeat(6000));
+    place.write("new.txt", "the agent's");
+  });
+  place.attempt("rewind");
+  assert.equal(place.exists("new.txt"), false);
+});
+
+test("a link comes back with its very target after the project has moved", () => {
+  const place = makeProject();
+  fs.symlinkSync(place.path("README.md"), place.path("link"));
+  const { id } = place.call(() => place.remove("link"));
+  place.move(".", "../elsewhere");
+  assert.equal(place.guard(["undo", id], { cwd: place.path("../elsewhere") }).status, 0);
+  assert.equal(fs.readlinkSync(place.path("../elsewhere/link")), place.path("README.md"));
 });
