@@ -5,11 +5,14 @@ import { existsSync, mkdtempSync } from "node:fs";
 import { createServer, request } from "node:http";
 import { join } from "node:path";
 import { text as readAll } from "node:stream/consumers";
+import { setTimeout as sleep } from "node:timers/promises";
 import { eventually } from "../../support/home.mjs";
 import { PROMPT, startModel } from "./model.mjs";
 import { AGENTS } from "./programs.mjs";
 
 const PATIENCE_MS = 30_000;
+/** Claude Code takes no answer in the first moments of a permission prompt. */
+const NEW_PROMPT_MS = 1000;
 
 /** Starts `words` in the project, on a tmux server of its own, which ends with the test. */
 export function openScreen(t, home, words, variables) {
@@ -108,6 +111,7 @@ export async function promptClaude(t, home, script, { allowed = "Bash,Write" } =
     async answer(choice) {
       await asks();
       const [, number] = await screen.shows(new RegExp(`(\\d)\\. ${choice} *$`, "m"));
+      await sleep(NEW_PROMPT_MS);
       screen.press(number);
     },
     /** Waits for the line, such as "Brewed for 1s", that follows a turn and its Stop hooks. */
