@@ -12,7 +12,7 @@
  *   Ground        Basics, Files, Writers, Locks, Lines, Json, Globs
  *   Core          Store, Repositories, Trees, Looks, Copies, Journal, Projects, RefLooks,
  *                 Checkpoints, Backlog, Merges, Plans, FilePlans, GitPlans, Planner, Mutations,
- *                 Staging, Restore, Eviction, Upkeep, Values, Reader, Proof
+ *                 Transactions, Staging, Restore, Eviction, Upkeep, Values, Reader, Proof
  *   Settings      Schemas, PathSets, JsonText, Rules, Config, Masks
  *   Reading       Variables, Expansion, Arguments, Verbs, Effects, Walker, Builtins, Programs,
  *                 Secrets, Git, Wrappers, Find, InlineCode, Scripts, OtherShells, Tracer
@@ -38,17 +38,19 @@
  *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
- *      and owner; Node cannot read extended attributes or ACLs. Joined steps are all done, or none:
- *      after a failure or a kill they are taken back, as soon as the disk, git and their writers
- *      let a guard in that project, unless another program has changed one of them meanwhile.
+ *      and owner, which only root can give back; Node cannot read extended attributes or ACLs.
+ *      Joined steps are all done, or none: after a failure or a kill they are taken back, as soon
+ *      as the disk, git and their writers let a guard in that project, unless another program has
+ *      changed one of them meanwhile. After a power cut, only the copies are sure.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
  * The core relies on these:
  *
- *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes or
- *     the mode of a git object, whose copy is a hard link to it.
- *   - A write changes a file's stat data by the next checkpoint, and a file keeps its inode number.
+ *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes of a
+ *     git object, whose copy is a hard link to it, or cares about its mode and owner.
+ *   - A write changes a file's stat data by the next checkpoint. A file keeps its inode number and
+ *     its time of birth.
  *   - guard can see other guards, and each process that may still write to an open file. That is
  *     not so for another user's, from inside a container, or for a memory map alone.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
@@ -520,6 +522,11 @@ namespace Files {
   /** Whether no link lies on the way to a path, or at it. */
   export function isReal(file: string): boolean {
     return findUp(file, (above) => lstat(above)?.isSymbolicLink()) === undefined;
+  }
+
+  /** Like `lstat`, where what is only reached through a link is not there. */
+  export function lstatDirectly(file: string): fs.Stats | undefined {
+    return isReal(path.dirname(file)) ? lstat(file) : undefined;
   }
 
   /** With the links above it resolved. The path itself may be a link, or be absent. */
@@ -1155,12 +1162,6 @@ namespace Store {
     return found === hash ? undefined : DAMAGED;
   }
 
-  export function bytesOf(env: Environment, hash: string): Buffer {
-    const bytes = fs.readFileSync(objectFile(env, hash));
-    demand(Basics.sha256(bytes) === hash, DAMAGED);
-    return bytes;
-  }
-
   /** A quick test, which finds a copy that has gone or that a power cut has left empty. */
   export function seemsWhole(env: Environment, { hash, size }: Copy): boolean {
     return Files.lstat(objectFile(env, hash))?.size === size;
@@ -1370,10 +1371,10 @@ namespace Store {
   const SWEEP_TRIES = 100;
 
   /** It fails unless the keeper calls it, within `whileAlone`. */
-  export function removeCopy(env: Environment, hash: string): void {
+  export function removeAsKeeper(env: Environment, file: string): void {
     Locks.demandOwn(keepersLock(env));
     Locks.demandOwn(folder(env, "sweep.lock"));
-    Files.remove(objectFile(env, hash));
+    Files.remove(file);
   }
 
   /** Runs `work` while no project is locked. */
@@ -1648,12 +1649,35 @@ namespace Repositories {
     return now?.commit === value?.commit;
   }
 
+  /** What a ref's log says of a move by guard. */
+  const RESTORE_REASON = "guard: restore";
+
+  interface BranchUse {
+    commit?: string;
+    isCheckedOut?: boolean;
+    /** Its latest move was not guard's, as far as its log tells. */
+    wasMovedByOthers?: boolean;
+  }
+
+  /** Undefined if git cannot tell. */
+  export function useOfBranch(git: GitRunner, file: string): BranchUse | undefined {
+    const { gitDir, name = "" } = refAt(file) ?? {};
+    const format = "--format=%(refname) %(objectname) %(worktreepath)";
+    const lines = git.lines({ gitDir }, "for-each-ref", { flags: [format], paths: [name] });
+    const [, commit, worktree] = lines?.find((it) => it.startsWith(`${name} `))?.split(" ") ?? [];
+    if (!commit) return lines && {};
+    const flags = ["--walk-reflogs", "--no-show-signature", "--format=%gs", "-1", name, "--"];
+    const reasons = git.lines({ gitDir }, "log", { flags });
+    const wasMovedByOthers = reasons?.some((reason) => reason !== RESTORE_REASON);
+    return reasons && { commit, isCheckedOut: worktree !== "", wasMovedByOthers };
+  }
+
   /** Moves a ref from one value to another, and says whether git did. No value means no ref. */
   export function moveRef(git: GitRunner, file: string, from?: RefValue, to?: RefValue): boolean {
     const { gitDir = "", name = "" } = refAt(file) ?? {};
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
-    const reason = ["-m", "guard: restore"];
+    const reason = ["-m", RESTORE_REASON];
     // Git compares a branch with its old value as it moves it, but not HEAD or a stash.
     if ((name === "HEAD" || name.startsWith(STASH)) && !isAt(git, file, from)) return false;
     if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
@@ -1686,6 +1710,12 @@ namespace Repositories {
   export function describeRef(name: string): string {
     if (name.startsWith(STASH)) return "stash";
     return name.replace("refs/heads/", "branch ").replace("refs/tags/", "tag ");
+  }
+
+  /** A file or a ref as people name it, from a folder. */
+  export function nameFrom(folder: string, file: string): string {
+    const ref = refAt(file);
+    return ref ? describeRef(ref.name) : Files.nameIn(folder, file);
   }
 }
 
@@ -2174,8 +2204,8 @@ namespace Looks {
     /** It is to a file that holds refs, and the changes of the refs themselves say the same. */
     isToldByRefs?: boolean;
 
-    // The rest is the policy's opinion. It shapes reports, the order of eviction, and which refs a
-    // restore ties to files or rescues.
+    // The rest is the policy's opinion. It shapes reports, the order of eviction, and what a plan
+    // leaves, ties or rescues. Whatever a plan does displace is copied first.
 
     /** Something has gone that only guard can bring back. */
     isLoss?: boolean;
@@ -2352,7 +2382,7 @@ namespace Looks {
 
     private noteFile(node: Trees.FileNode): void {
       if (node.gap) this.tree.update(node, { gap: undefined });
-      if (node.seen.isRacy) this.remember(node, { isBlind: false });
+      if (node.seen.isRacy) this.noteEarlier(node, { isBlind: false });
       if (!node.seen.hash || node.seen.isRacy) this.findings.uncopied.push(node);
     }
 
@@ -2381,7 +2411,7 @@ namespace Looks {
         if (!hasSameFacts(seen, now)) this.tree.update(node, { seen: now });
         return;
       }
-      this.remember(node, approach, at);
+      this.noteEarlier(node, approach, at);
       if (!isFolder) this.empty(node, approach, at);
       // A folder where none was held nothing so far. Of one that was never seen, nothing is known.
       const gapOfFolder = seen ? gap : "unlisted";
@@ -2394,7 +2424,7 @@ namespace Looks {
       const isBlind = approach.isBlind || node.gap !== undefined;
       this.noteRevealed(node);
       for (const child of node.children?.values() ?? []) {
-        this.remember(child, { isBlind }, at);
+        this.noteEarlier(child, { isBlind }, at);
         this.empty(child, { isBlind }, at);
         this.tree.drop(child.path);
       }
@@ -2405,7 +2435,7 @@ namespace Looks {
       if (hadGap && node.seen?.kind === "folder") this.revealed.push(node.path);
     }
 
-    private remember({ path: file, seen, gap }: Node, approach: Approach, at?: number): void {
+    private noteEarlier({ path: file, seen, gap }: Node, approach: Approach, at?: number): void {
       if (!seen || this.earlier.has(file)) return;
       const before = seen.kind === "folder" && gap ? { ...seen, hasGap: true } : seen;
       const isBlind = approach.isBlind || (seen.kind !== "folder" && gap !== undefined);
@@ -2542,7 +2572,7 @@ namespace Copies {
     return { entries: LIMIT.treeEntries, files: limits.maxFiles, bytes: limits.maxProjectMB * MB };
   }
 
-  function bytesOf(nodes: FileNode[]): number {
+  function totalBytes(nodes: FileNode[]): number {
     return sum(nodes.map(({ seen }) => seen.size));
   }
 
@@ -2584,7 +2614,7 @@ namespace Copies {
   }
 
   function fitsIn({ files, bytes }: Amount, nodes: FileNode[]): boolean {
-    return nodes.length <= files && bytesOf(nodes) <= bytes;
+    return nodes.length <= files && totalBytes(nodes) <= bytes;
   }
 
   /** This much is copied however slow the machine is, so that a small project is always covered. */
@@ -4758,13 +4788,13 @@ namespace Planner {
 }
 
 /**
- * Core. The only code that changes the files which a user has, by small mutations that each have a reverse.
- * Invariant 3 lives here. What is displaced goes to a slot in a scratch folder. Only `discard`
- * deletes a slot, once it has found that the store or another name keeps the bytes.
+ * Core. The only code that changes the files which a user has, by small mutations that each have a
+ * reverse. None deletes a file: what is displaced goes to a slot in a scratch folder.
  */
 namespace Mutations {
   const { problemOf } = Basics;
   const { lstat, native } = Files;
+  const { S_IWUSR } = fs.constants;
   type Project = Checkpoints.Project;
   type Known = Trees.Known;
   type FileVersion = Trees.FileVersion;
@@ -4784,7 +4814,7 @@ namespace Mutations {
   );
 
   /** A file or a link goes out of its path to a slot, or comes in from one. */
-  interface Transfer {
+  export interface Transfer {
     kind: "out" | "in";
     slot: string;
     version: Known;
@@ -4796,15 +4826,19 @@ namespace Mutations {
   }
 
   /** A file with other names is written in place, so that it keeps them. */
-  interface Overwrite {
+  export interface Overwrite {
     kind: "write";
     from: FileVersion;
     to: FileVersion;
-    /** For bytes that are neither version. */
+    /** The drafts of both versions lie beside it, so that a rollback needs nothing of the store. */
     slot: string;
   }
 
-  function reverseOf(mutation: Mutation): Mutation {
+  export function draftBeside(slot: string, { hash }: FileVersion): string {
+    return `${slot}.${hash}.draft`;
+  }
+
+  export function reverseOf(mutation: Mutation): Mutation {
     switch (mutation.kind) {
       case "out":
         return { ...mutation, kind: "in", over: mutation.version };
@@ -4831,12 +4865,12 @@ namespace Mutations {
     if (!condition) throw new Mismatch(complaint);
   }
 
-  function isMismatch(error: unknown): boolean {
+  export function isMismatch(error: unknown): boolean {
     const isOfPath = Basics.hasCode("ENOENT", "EEXIST", "ENOTEMPTY", "ENOTDIR");
     return error instanceof Mismatch || isOfPath(error);
   }
 
-  function perform(project: Project, mutation: Mutation): void {
+  export function perform(project: Project, mutation: Mutation): void {
     const file = mutation.path;
     project.demandLock();
     const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
@@ -4844,16 +4878,16 @@ namespace Mutations {
     demand(!Files.isUnreachable(file), "guard may not look there");
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
-    if (mutation.kind === "mkdir") makeFolder(file, mutation.mode, mutation.owner);
+    if (mutation.kind === "mkdir") createFolder(file, mutation.mode, mutation.owner);
     if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
     if (mutation.kind === "write") writeInPlace(project, file, mutation);
-    if (mutation.kind === "ref") moveRef(project, file, mutation.from, mutation.to);
+    if (mutation.kind === "ref") changeRef(project, file, mutation.from, mutation.to);
   }
 
   /** Whether this very file, or such a link, stands at a path. */
-  function stands(file: string, version?: Known): boolean {
+  export function stands(file: string, version?: Known): boolean {
     if (version?.kind === "link") return Files.linkTarget(file) === version.target;
     const stats = lstat(file);
     if (version?.kind !== "file" || !stats?.isFile()) return false;
@@ -4882,7 +4916,10 @@ namespace Mutations {
     if (modeOf(file) !== mode) fs.chmodSync(native(file), mode);
   }
 
-  function makeFolder(folder: string, mode?: number, owner: Files.Owner = {}): void {
+  /** The owner's rights, which guard gives itself on a folder while it works there. */
+  export const OPEN = 0o700;
+
+  function createFolder(folder: string, mode?: number, owner: Files.Owner = {}): void {
     fs.mkdirSync(native(folder));
     Files.giveTo(folder, owner);
     if (mode !== undefined) setMode(folder, mode);
@@ -4899,26 +4936,40 @@ namespace Mutations {
     fs.renameSync(native(from), native(to));
   }
 
-  /** A write that was cut short leaves a mixture of the two versions. So may an edit, so it is kept. */
-  function writeInPlace(project: Project, file: string, { from, to, slot }: Overwrite): void {
-    const [old, wanted] = [from, to].map(({ hash }) => Store.bytesOf(project.env, `${hash}`));
-    project.demandLock();
-    expect(lstat(file)?.ino === from.inode);
+  function sidesOf({ from, to, slot }: Overwrite): Buffer[] {
+    return [from, to].map((version) => fs.readFileSync(native(draftBeside(slot, version))));
+  }
+
+  /** Whether the file holds either version, or the mixture that a write leaves if it is cut short. */
+  export function holdsOnlyItsSides(file: string, overwrite: Overwrite): boolean {
+    const { from, to } = overwrite;
+    const hasMode = ({ mode }: FileVersion): boolean =>
+      (mode | S_IWUSR) === (modeOf(file) | S_IWUSR);
+    if (lstat(file)?.ino !== from.inode || ![from, to].some(hasMode)) return false;
+    const [old, wanted] = sidesOf(overwrite);
     const found = fs.readFileSync(native(file));
-    const isMixture = (): boolean =>
-      found.length >= Math.min(old.length, wanted.length) &&
-      found.every((byte, at) => byte === old[at] || byte === wanted[at]);
-    expect(found.equals(old) || isMixture());
+    if (found.equals(old) || found.equals(wanted)) return true;
+    const isLongEnough = found.length >= Math.min(old.length, wanted.length);
+    return isLongEnough && found.every((byte, at) => byte === old[at] || byte === wanted[at]);
+  }
+
+  function writeInPlace(project: Project, file: string, overwrite: Overwrite): void {
+    const [old, wanted] = sidesOf(overwrite);
+    expect(holdsOnlyItsSides(file, overwrite));
+    const found = fs.readFileSync(native(file));
+    project.demandLock();
     if (!found.equals(wanted)) {
-      if (!found.equals(old)) fs.writeFileSync(native(`${slot}.${Basics.newId()}`), found);
-      setMode(file, modeOf(file) | fs.constants.S_IWUSR);
+      // An edit too may look like a mixture, so that is kept.
+      if (!found.equals(old))
+        fs.writeFileSync(native(`${overwrite.slot}.${Basics.newId()}`), found);
+      setMode(file, modeOf(file) | S_IWUSR);
       fs.writeFileSync(native(file), wanted, { flag: "r+" });
       fs.truncateSync(native(file), wanted.length);
     }
-    setMode(file, to.mode);
+    setMode(file, overwrite.to.mode);
   }
 
-  function moveRef(project: Project, file: string, ...sides: [Known, Known]): void {
+  function changeRef(project: Project, file: string, ...sides: [Known, Known]): void {
     const deadline = new Basics.Deadline(Basics.HOUR);
     const git = new Repositories.GitRunner(project.env, deadline, () => project.demandLock());
     const [from, to] = sides.map((side) => (side.kind === "ref" ? side : undefined));
@@ -4932,8 +4983,18 @@ namespace Mutations {
       isWhole ? "git refused" : `guard could not bring back all of ${to?.commit}`,
     );
   }
+}
 
-  // ---- All or nothing
+/**
+ * Core. Performs mutations all or not at all, even across a kill. Only `discard` deletes a slot,
+ * once it has found that the store or another name keeps the bytes.
+ */
+namespace Transactions {
+  const { problemOf } = Basics;
+  const { lstat, lstatDirectly, native } = Files;
+  const { OPEN, isMismatch, perform } = Mutations;
+  type Project = Checkpoints.Project;
+  type Mutation = Mutations.Mutation;
 
   /** Why each of these paths could not be changed. */
   export type Failures = Map<string, string>;
@@ -5020,24 +5081,21 @@ namespace Mutations {
           lstat(this.project.root) && Files.deviceAt(folder) === scratchFolders[folder];
         demand(lstat(folder) || wasDeleted, `${HALF_DONE}: ${folder} is not there`);
       }
-      const tried = mutations.flatMap((it) =>
-        "version" in it && !failures.has(it.path) ? it : [],
-      );
-      const disturbed = withJoined(disturbedAmong(tried), joined);
-      const written = mutations.filter((it) => it.kind === "write" && !failures.has(it.path));
-      const paths = [...tried, ...written].map((it) => it.path);
-      const writers = Writers.of(paths.filter((file) => !disturbed.has(file)));
+      const tried = mutations.filter((it) => !failures.has(it.path));
+      const disturbed = withJoined(disturbedAmong(this.project, tried, joined), joined);
+      const files = tried.filter((it) => "slot" in it).map((it) => it.path);
+      const writers = Writers.of(files.filter((it) => !disturbed.has(it) && lstatDirectly(it)));
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
       const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
       for (const mutation of mutations.toReversed()) {
         if (isLeftAlone(mutation, staying, obstacles.length > 0)) continue;
         const fault = problemOf(() =>
-          Basics.catching(isMismatch, () => perform(this.project, reverseOf(mutation))),
+          Basics.catching(isMismatch, () => perform(this.project, Mutations.reverseOf(mutation))),
         );
         if (fault) obstacles.push(fault);
       }
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
-      const missing = tried.filter((it) => it.kind === "out" && !lstat(it.path));
+      const missing = tried.filter((it) => it.kind === "out" && !lstatDirectly(it.path));
       return Basics.unique([...staying, ...missing.map((it) => it.path)]);
     }
 
@@ -5065,9 +5123,6 @@ namespace Mutations {
 
   const HALF_DONE = "a restore is half done, and guard cannot take it back yet";
 
-  /** The owner's rights, which guard gives itself on a folder while it works there. */
-  export const OPEN = 0o700;
-
   function isLeftAlone(
     mutation: Mutation,
     staying: Set<string>,
@@ -5080,13 +5135,39 @@ namespace Mutations {
     return staying.has(mutation.path) && !returns;
   }
 
-  /** The paths that hold a file which these transfers do not know. */
-  function disturbedAmong(transfers: (Transfer & { path: string })[]): string[] {
+  /** The paths at which somebody else has been at work since these mutations were tried. */
+  function disturbedAmong(project: Project, mutations: Mutation[], joined: string[][]): string[] {
+    const transfers = mutations.filter((it) => "version" in it);
     const byName = Basics.groupBy(transfers, (it) => Files.folded(it.path));
-    const isForeign = (file: string): unknown =>
-      lstat(file)?.isFile() &&
-      !byName.get(Files.folded(file))?.some(({ version }) => stands(file, version));
-    return transfers.map((it) => it.path).filter(isForeign);
+    const holdsKnownFile = (file: string): unknown =>
+      byName.get(Files.folded(file))?.some(({ version }) => Mutations.stands(file, version));
+    const withHead = new Set(
+      joined.filter((it) => it.some((ref) => ref.endsWith("//HEAD"))).flat(),
+    );
+    const git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
+    const isDisturbed = (it: Mutation): boolean => {
+      if (it.kind === "ref") return isAdopted(git, it.path, it.to, withHead.has(it.path));
+      if (!lstatDirectly(it.path)?.isFile()) return false;
+      if (it.kind !== "write") return "version" in it && !holdsKnownFile(it.path);
+      return !Basics.catching(isMismatch, () => Mutations.holdsOnlyItsSides(it.path, it));
+    };
+    return mutations.filter(isDisturbed).map((it) => it.path);
+  }
+
+  /** Whether a branch is as the restore wanted it, and somebody has since moved it or checked it out. */
+  function isAdopted(
+    git: Repositories.GitRunner,
+    file: string,
+    wanted: Trees.Known,
+    goesWithHead: boolean,
+  ): boolean {
+    const { gitDir, name = "" } = Repositories.refAt(file) ?? {};
+    if (wanted.kind !== "ref" || !name.startsWith("refs/heads/") || !lstat(`${gitDir}/HEAD`))
+      return false;
+    const use = Repositories.useOfBranch(git, file);
+    demand(use, `${HALF_DONE}: git refused`);
+    if (use.commit !== wanted.commit) return false;
+    return !!use.wasMovedByOthers || (!!use.isCheckedOut && !goesWithHead);
   }
 
   function withJoined(files: string[], joined: string[][]): Set<string> {
@@ -5115,7 +5196,7 @@ namespace Staging {
 
   /** All that is in the way leaves before anything comes, so that no step waits for another. */
   export class Stage {
-    readonly failures: Mutations.Failures = new Map();
+    readonly failures: Transactions.Failures = new Map();
     private readonly out: Mutation[] = [];
     private readonly in: Mutation[] = [];
     /** In the order of their paths, so that a folder or a database comes before what needs it. */
@@ -5156,7 +5237,7 @@ namespace Staging {
     /** Writes the drafts, and returns the phases. A database's logs leave before it does. */
     prepare(): Mutation[][] {
       for (const step of this.files) {
-        Mutations.attempt(this.failures, step.path, () => this.stage(step));
+        Transactions.attempt(this.failures, step.path, () => this.stage(step));
       }
       const { opening, removing } = foldersNow(this.files);
       const removed = new Set(removing.map((it) => it.path));
@@ -5179,13 +5260,7 @@ namespace Staging {
       const needsCopy = present.kind === "file" && !this.sources.has(file);
       demand(!needsCopy || isAsSaved(file, present), CHANGED);
       if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
-        this.in.push({
-          kind: "write",
-          path: file,
-          from: present,
-          to: version,
-          slot: this.slotOf(file),
-        });
+        this.stageOverwrite(file, present, version);
         return;
       }
       const isLeaving = present.kind === "file" || present.kind === "link";
@@ -5196,6 +5271,18 @@ namespace Staging {
       const isMoved = step.from !== undefined && version.kind === "file";
       const arriving = isMoved ? { ...found, mode: version.mode } : found;
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
+    }
+
+    private stageOverwrite(file: string, from: Trees.FileVersion, to: Trees.FileVersion): void {
+      const slot = this.slotOf(file);
+      for (const version of [from, to]) this.copyOut(version, Mutations.draftBeside(slot, version));
+      this.in.push({ kind: "write", path: file, from, to, slot });
+    }
+
+    private copyOut({ hash }: Trees.FileVersion, draft: string): void {
+      const object = Store.objectFile(this.project.env, `${hash}`);
+      fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
+      demand(Files.hashOf(draft) === hash, Store.DAMAGED);
     }
 
     /** Returns what leaves, if it lingers. A database's log must not. */
@@ -5221,9 +5308,7 @@ namespace Staging {
       const isLinked = twin && !Basics.problemOf(() => fs.linkSync(native(twin), native(draft)));
       if (isLinked && Files.hashOf(draft) === version.hash) return;
       if (isLinked) fs.unlinkSync(native(draft));
-      const object = Store.objectFile(this.project.env, `${version.hash}`);
-      fs.copyFileSync(object, native(draft), fs.constants.COPYFILE_FICLONE);
-      demand(Files.hashOf(draft) === version.hash, Store.DAMAGED);
+      this.copyOut(version, draft);
       Files.giveTo(draft, version);
       fs.chmodSync(native(draft), version.mode);
       this.twins.set(twinKey(version), draft);
@@ -5233,8 +5318,11 @@ namespace Staging {
   /** A write through a memory map may leave the stamp as it was, so the bytes decide. */
   function isAsSaved(file: string, saved: Trees.FileVersion): boolean {
     const stats = lstat(file);
-    if (!stats?.isFile() || !Trees.hasSameRights(saved, Trees.fileVersionOf(stats))) return false;
-    return Files.hashOf(file) === saved.hash;
+    if (!stats?.isFile()) return false;
+    // Looks do not follow the mode of a git object.
+    const hasItsRights =
+      Repositories.isObjectFile(file) || Trees.hasSameRights(saved, Trees.fileVersionOf(stats));
+    return hasItsRights && Files.hashOf(file) === saved.hash;
   }
 
   /** Whether the file that stands there has had other names all along, and fits in memory. */
@@ -5347,7 +5435,7 @@ namespace Restore {
   type Project = Checkpoints.Project;
   type PlanStep = Plans.PlanStep;
   type Known = Trees.Known;
-  type Failures = Mutations.Failures;
+  type Failures = Transactions.Failures;
 
   /** A plan that has been checked. A dry run, a diff and the real thing all start from this. */
   export interface Checked extends Plans.Plan {
@@ -5377,7 +5465,7 @@ namespace Restore {
       );
     }
     for (const step of files) {
-      const fault = faultOf(project, step);
+      const fault = whyImpossible(project, step);
       if (fault && !failures.has(step.path)) failures.set(step.path, fault);
     }
     saveExposed(project, steps, checked);
@@ -5460,7 +5548,7 @@ namespace Restore {
       : "it is too large for the store, cannot be read or keeps changing";
   }
 
-  function faultOf(
+  function whyImpossible(
     { env }: Project,
     { path: file, version, present, from, commit }: PlanStep,
   ): string | undefined {
@@ -5518,7 +5606,7 @@ namespace Restore {
       const folder = path.dirname(file);
       if (folder === file) return undefined;
       const above = Basics.remember(obstacles, folder, () => obstacleAt(folder, true));
-      const stats = above === undefined && Files.isReal(folder) ? lstat(file) : undefined;
+      const stats = above === undefined ? Files.lstatDirectly(file) : undefined;
       if (!stats || (isFolder && stats.isDirectory())) return above;
       return displaced.has(file) || displaced.has(Files.spelledOnDisk(file)) ? undefined : file;
     };
@@ -5587,7 +5675,7 @@ namespace Restore {
 
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
-    const transaction = new Mutations.Transaction(project);
+    const transaction = new Transactions.Transaction(project);
     const stage = new Staging.Stage(project, steps, plan.formerFolders);
     const { scratchFolders } = stage;
     // A part of a repository is better than none, but none of it is taken from under later work.
@@ -5612,15 +5700,14 @@ namespace Restore {
    * throws if that cannot be done yet.
    */
   export function recover(project: Project): string[] {
-    const transaction = new Mutations.Transaction(project);
+    const transaction = new Transactions.Transaction(project);
     const left = transaction.recover();
     if (left) project.giveUpCalls({ kind: "stop", session: Journal.GUARD });
     const remarks = transaction.end().map((slot) => `${slot}: ${STRANDED}`);
     if (!left) return remarks;
     Projects.settle(project.env, project.root, true);
-    const rest = left.length
-      ? `, but for ${Basics.listed(left)}, where others have been at work`
-      : "";
+    const names = Basics.listed(left.map((file) => Repositories.nameFrom(project.root, file)));
+    const rest = left.length ? `, but for ${names}, where others have been at work` : "";
     return [
       `a restore was cut short, and guard has taken it back${rest}. You can run it again`,
       ...remarks,
@@ -5979,7 +6066,7 @@ namespace Upkeep {
         const going = batch.filter(({ hash }) => !spared.has(hash));
         const current = going.filter(({ worth }) => worth >= WORTH.current);
         disown(env, new Set(current.map(({ hash }) => hash)), true);
-        for (const { hash } of going) Store.removeCopy(env, hash);
+        for (const { hash } of going) Store.removeAsKeeper(env, Store.objectFile(env, hash));
         Files.remove(Store.folder(env, "drafts"));
         marks = marksOf(env);
       });
@@ -6028,7 +6115,7 @@ namespace Upkeep {
       disown(env, hashes);
       const objects = [...hashes].flatMap((hash) => lstat(Store.objectFile(env, hash)) ?? []);
       const freed = sum(objects.map(ownBytes));
-      for (const hash of hashes) Store.removeCopy(env, hash);
+      for (const hash of hashes) Store.removeAsKeeper(env, Store.objectFile(env, hash));
       const ledger = Store.readLedger(env);
       if (freed) Store.writeLedger(env, { ...ledger, bytes: Math.max(0, ledger.bytes - freed) });
       return objects.length;
@@ -6049,12 +6136,8 @@ namespace Upkeep {
       const parts = Files.allPathsIn(Store.folder(env)).filter((file) => !isKept(file));
       const ofFormat1 = ["saved", "objects"].map((name) => Basics.stored(env, name));
       // The histories go first, so that a kill leaves none that speaks of a copy that has gone.
-      for (const part of [
-        ...Store.projectFolders(env).flatMap(forgettable),
-        ...parts,
-        ...ofFormat1,
-      ])
-        Files.remove(part);
+      const histories = Store.projectFolders(env).flatMap(forgettable);
+      for (const part of [...histories, ...parts, ...ofFormat1]) Store.removeAsKeeper(env, part);
     });
   }
 }
@@ -24143,9 +24226,8 @@ namespace Timeline {
     const nameOf = (file?: string): string | undefined => file && Files.nameIn(project, file);
     return changes.filter(isTold).map((change) => {
       const { path: file } = change;
-      const ref = Repositories.refAt(file);
       return {
-        name: ref ? Repositories.describeRef(ref.name) : Files.nameIn(project, file),
+        name: Repositories.nameFrom(project, file),
         kind: doubtful.has(file) ? "in doubt" : kindOf(change),
         to: nameOf(targets.get(file)),
         from: nameOf(sources.get(file)),
@@ -27866,7 +27948,7 @@ namespace Restoring {
     const undoes = order.request.paths.length ? [] : order.operations.map(({ call }) => call.id);
     const purpose = { command, undoes, isStepBack: order.isStepBack };
     const result = runs ? uninterrupted(() => Restore.carryOut(project, plan, purpose)) : plan;
-    const nameOf = (file: string): string => nameFrom(project.env.cwd, file);
+    const nameOf = (file: string): string => Repositories.nameFrom(project.env.cwd, file);
     const deeds = new Account(result, nameOf, !runs).lines();
     for (const line of [...deeds, ...remarksOn(project, result, nameOf)]) print(line);
     printFailures(result, nameOf, runs ? "could not" : "cannot");
@@ -27884,11 +27966,6 @@ namespace Restoring {
     } finally {
       for (const signal of signals) process.off(signal, ignore);
     }
-  }
-
-  function nameFrom(folder: string, file: string): string {
-    const ref = refAt(file);
-    return ref ? describeRef(ref.name) : Files.nameIn(folder, file);
   }
 
   /** A plan's steps in words: what was done, or what would be. */
@@ -28050,7 +28127,7 @@ namespace Restoring {
     plan: Checked,
     command: string,
   ): void {
-    const nameOf = (file: string): string => nameFrom(project.root, file);
+    const nameOf = (file: string): string => Repositories.nameFrom(project.root, file);
     const deeds = Basics.clip(listed(new Account(plan, nameOf, false).lines(), 30), 3000);
     const text = Masks.visible(
       `guard: \`${command}\` has ${deeds}. Read such files again before you change them.`,

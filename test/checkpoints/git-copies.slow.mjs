@@ -1,9 +1,10 @@
 // What only git holds is not given up: a ref or a repository stays, or its files stay in the store.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
+import * as fs from "node:fs";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { MB, makePlainProject, makeProject } from "../support/checkpoints.mjs";
+import { filesUnder, MB, makePlainProject, makeProject } from "../support/checkpoints.mjs";
 
 const UNCOVERED = {
   "in an excluded folder": { exclude: ["raw"] },
@@ -107,3 +108,17 @@ for (const [holder, make, start] of [
     assert.equal(place.git("show", `${tip}:raw/run.csv`), ONLY_RUN.trim());
   });
 }
+
+test("a new repository goes, though a later call has changed the modes of its objects", () => {
+  const place = makePlainProject();
+  place.prompt();
+  place.call(() => {
+    place.git("init", "-q");
+    place.commit("src");
+  });
+  place.call(() => {
+    for (const file of filesUnder(place.path(".git/objects"))) fs.chmodSync(file, 0o644);
+  });
+  place.run("rewind");
+  assert.equal(place.exists(".git"), false);
+});

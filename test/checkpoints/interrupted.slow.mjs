@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { test } from "node:test";
+import { isDeepStrictEqual } from "node:util";
 import {
   equip,
   filesUnder,
@@ -411,4 +412,89 @@ test("a lock that the disk did not let go of does not hold up its own guard", ()
     const failing = withFaults(place, { fail: { operation: "unlink", at } });
     assert.equal(place.guard(["tidy"], { ...failing, timeout: 20_000 }).signal, null);
   }
+});
+
+/** Kills a rewind of a call at the last moment, when all is back and only its log is yet to go. */
+function killedAtTheEnd(prepare, change) {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    prepare(place);
+    const before = pictureOf(place);
+    place.call(() => change(place));
+    const after = pictureOf(place);
+    assert.ok(place.guard(["rewind"], killedAt(place, "rm", at)).signal, "it was never reached");
+    const now = Object.entries(pictureOf(place)).filter(([name]) => !isScratch(name));
+    if (isDeepStrictEqual(Object.fromEntries(now), before)) return { place, before, after };
+  }
+}
+
+test("a recovery does not take what lies behind a restored link for somebody's new file", () => {
+  const { place, after } = killedAtTheEnd(
+    (it) => {
+      it.write("v1/app.txt", "first");
+      fs.symlinkSync("v1", it.path("current"));
+    },
+    (it) => {
+      it.remove("current");
+      it.write("current/app.txt", "the agent's");
+    },
+  );
+  assert.doesNotMatch(messagesOf(place.prompt()).human, /but for/);
+  assert.deepEqual(pictureOf(place), after);
+});
+
+const BRANCH_USES = {
+  "checked out": [["switch", "-q", "topic"]],
+  "checked out in another worktree": [["worktree", "add", "-q", "../other", "topic"]],
+  "moved and moved back": [
+    ["branch", "-f", "topic", "HEAD"],
+    ["branch", "-f", "topic", "topic@{1}"],
+  ],
+};
+
+function afterBranchCameBack() {
+  const makeBranch = (place) => {
+    place.git("branch", "topic");
+    place.commit("src");
+  };
+  return killedAtTheEnd(makeBranch, (it) => it.git("branch", "-D", "topic"));
+}
+
+for (const [use, commands] of Object.entries(BRANCH_USES)) {
+  test(`a recovery leaves a branch that came back, and that the user has ${use}`, () => {
+    const { place } = afterBranchCameBack();
+    for (const command of commands) place.git(...command);
+    const log = place.git("reflog", "topic");
+    assert.match(messagesOf(place.prompt()).human, /but for branch topic,/);
+    assert.equal(place.git("reflog", "topic"), log);
+  });
+}
+
+test("a recovery takes out a branch that came back, and that nobody has used", () => {
+  const { place, after } = afterBranchCameBack();
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
+
+function afterSharedDatabaseCameBack() {
+  const share = (place) => {
+    writeDatabase(place, "first");
+    fs.linkSync(place.path(DATABASE[0]), place.path("../other-name"));
+  };
+  return killedAtTheEnd(share, (it) => writeDatabase(it, "second"));
+}
+
+test("a recovery keeps a database with two names whole, though the store has been forgotten", () => {
+  const { place } = afterSharedDatabaseCameBack();
+  const elsewhere = { cwd: place.home, input: "y\n" };
+  assert.equal(place.guard(["forget", "--all"], elsewhere).status, 0);
+  place.prompt();
+  assert.deepEqual(DATABASE.map(place.read), ["SQLite format 3\0second", "second"]);
+});
+
+test("a recovery puts no other log beside a database with two names that has been used since", () => {
+  const { place } = afterSharedDatabaseCameBack();
+  place.write(DATABASE[0], "SQLite format 3\0third");
+  assert.match(messagesOf(place.prompt()).human, /but for .*app\.db/);
+  assert.deepEqual(DATABASE.map(place.read), ["SQLite format 3\0third", "first"]);
 });
