@@ -29,7 +29,7 @@
  *                 UndoCommands, LogCommands, CommandLine
  *
  * Start an audit with the core. Only it writes to a project or removes a copy, and it keeps these
- * invariants whatever the rest does:
+ * invariants whatever the rest decides:
  *
  *   1. Unknown is not absent. A path is absent only if guard saw that it was. One that it could not
  *      see is unknown, and nothing is removed on the strength of that.
@@ -39,9 +39,9 @@
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
  *      and owner, which only root can give back; Node cannot read extended attributes or ACLs.
- *      Joined steps are all done, or none: after a failure or a kill they are taken back, as soon
- *      as the disk, git and their writers let a guard in that project, unless another program has
- *      changed one of them meanwhile. After a power cut, only the copies are sure.
+ *      Steps that the plan joins, such as a move's two ends, are all done, or none: after a failure
+ *      or a kill they are taken back, as soon as the disk, git and their writers let a guard in that
+ *      project, unless another program has changed one of them meanwhile.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
@@ -54,6 +54,7 @@
  *   - guard can see other guards, and each process that may still write to an open file. That is
  *     not so for another user's, from inside a container, or for a memory map alone.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
+ *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *
  * Invariants 1 to 4 are complete with Upkeep. The last three sections of the core lead to Proof,
@@ -1672,14 +1673,12 @@ namespace Repositories {
     return reasons && { commit, isCheckedOut: worktree !== "", wasMovedByOthers };
   }
 
-  /** Moves a ref from one value to another, and says whether git did. No value means no ref. */
+  /** Moves a ref that is at one value to another. No value means no ref. False if git fails. */
   export function moveRef(git: GitRunner, file: string, from?: RefValue, to?: RefValue): boolean {
     const { gitDir = "", name = "" } = refAt(file) ?? {};
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", RESTORE_REASON];
-    // Git compares a branch with its old value as it moves it, but not HEAD or a stash.
-    if ((name === "HEAD" || name.startsWith(STASH)) && !isAt(git, file, from)) return false;
     if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
     if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
     if (!name.startsWith(STASH)) {
@@ -1752,7 +1751,7 @@ namespace Trees {
     older?: Store.Copy & { at: number };
     /** It was copied within a tick of its last change, so it could differ and look the same. */
     isRacy?: boolean;
-    /** It was not copied for a reason that lasts, so only a prompt tries again. */
+    /** It was not copied for a reason that lasts, so only a prompt or the backlog tries again. */
     isLeftOut?: boolean;
     priority?: Priority;
     /** The content with which a program was seen to make it. */
@@ -3201,7 +3200,7 @@ namespace Projects {
     const folder = Store.projectFolder(env, project);
     const stored = read(folder);
     const mark = markOf(project);
-    if (stored && stored.mark === mark) return;
+    if (stored && stored.mark === mark && !stored.wasTaken) return;
     if (stored && !mark) {
       if (isAfterCall && !hasMovedNearby(stored)) write(folder, { ...stored, wasTaken: true });
       return;
@@ -3316,7 +3315,11 @@ namespace RefLooks {
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
       for (const change of own) change.isToldByRefs = true;
       const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
-      return refChanges(tree, gitDir, before, now, own).map((change) => ({ ...change, isBlind }));
+      const byPath = new Map(own.map((sign) => [sign.path, sign]));
+      const isEvident = (change: Change): boolean =>
+        change.before.kind !== "absent" || isNew(env, tree, change.path, byPath);
+      const moved = refChanges(gitDir, before, now, own).filter(isEvident);
+      return moved.map((change) => ({ ...change, isBlind }));
     });
   }
 
@@ -3333,7 +3336,6 @@ namespace RefLooks {
   }
 
   function refChanges(
-    tree: Trees.Tree,
     gitDir: string,
     earlier: Repositories.Refs,
     later: Repositories.Refs,
@@ -3347,20 +3349,23 @@ namespace RefLooks {
       after: asKnown(after.get(file)),
       at,
     }));
-    // Git passes over a ref that it cannot read, so one is new only if no file of it was there.
-    const earlierFiles = new Map(signs.map((sign) => [sign.path, sign.before]));
-    const isNew = (ref: string): boolean => {
-      const isStash = ref.includes(`//${Repositories.STASH}`);
-      if (isStash) return signs.some((sign) => /\/(refs\/stash$|reftable\/)/.test(sign.path));
-      const loose = path.normalize(ref);
-      return !Basics.isOneOf(
-        ["file", "unknown"],
-        (earlierFiles.get(loose) ?? tree.sightOf(loose)).kind,
-      );
-    };
-    const isEvident = (change: Change): boolean =>
-      change.before.kind !== "absent" || isNew(change.path);
-    return changes.filter((it) => !Trees.isSame(it.before, it.after) && isEvident(it));
+    return changes.filter((it) => !Trees.isSame(it.before, it.after));
+  }
+
+  /** Git passes over a ref that it cannot read, so one is new only if no file told of it before. */
+  function isNew(
+    env: Basics.Environment,
+    tree: Trees.Tree,
+    ref: string,
+    signs: Map<string, Change>,
+  ): boolean {
+    const earlierAt = (file: string): Trees.Sight => signs.get(file)?.before ?? tree.sightOf(file);
+    const [gitDir, stash] = ref.split(`//${Repositories.STASH}/`);
+    if (!stash) return !Basics.isOneOf(["file", "unknown"], earlierAt(path.normalize(ref)).kind);
+    const log = earlierAt(`${gitDir}/logs/${Repositories.STASH}`);
+    const copy = Trees.copyOf(log);
+    const text = copy && Files.peekText(Store.objectFile(env, copy.hash));
+    return log.kind === "absent" || text?.includes(stash) === false;
   }
 
   function asKnown(value?: Repositories.RefValue): Trees.Known {
@@ -4474,6 +4479,7 @@ namespace GitPlans {
     plan.left.set(gitDir, left.at(0)?.[1] ?? "user");
   }
 
+  /** Each tie is made before the withdrawals that are to follow it, and the rescue comes last. */
   function planRefs(plan: Builder, gitDir: string): void {
     const [head, index] = [refPath(gitDir, "HEAD"), `${gitDir}/index`];
     const branchOf = (sight?: Trees.Sight): string[] =>
@@ -4788,8 +4794,9 @@ namespace Planner {
 }
 
 /**
- * Core. The only code that changes the files which a user has, by small mutations that each have a
- * reverse. None deletes a file: what is displaced goes to a slot in a scratch folder.
+ * Core. The only code that changes a user's files and refs, by small mutations that each have a
+ * reverse. A file that is displaced goes to a slot in a scratch folder. A ref returns without its
+ * log, which stays in the store, and a stash returns to the top of the list.
  */
 namespace Mutations {
   const { problemOf } = Basics;
@@ -4856,7 +4863,7 @@ namespace Mutations {
     }
   }
 
-  /** A mutation has not found what it expects, at its path or in its slot. */
+  /** A mutation has not found what it expects, at its path or in its slot, and has done nothing. */
   class Mismatch extends Basics.Refusal {}
 
   export const CHANGED = "it has changed while guard was at work";
@@ -4976,12 +4983,12 @@ namespace Mutations {
     const { gitDir } = Repositories.refAt(file) ?? {};
     const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
     const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
-    if (isWhole && Repositories.moveRef(git, file, from, to)) return;
     const isThere = lstat(`${gitDir}/HEAD`) !== undefined;
-    expect(isThere && Repositories.isAt(git, file, from) !== false);
-    throw new Basics.Refusal(
-      isWhole ? "git refused" : `guard could not bring back all of ${to?.commit}`,
-    );
+    const isAsExpected = isThere && Repositories.isAt(git, file, from);
+    expect(isAsExpected !== false);
+    demand(isWhole, `guard could not bring back all of ${to?.commit}`);
+    // A git that fails may have moved the ref all the same, so that is no mismatch.
+    demand(isAsExpected && Repositories.moveRef(git, file, from, to), "git refused");
   }
 }
 
@@ -5010,6 +5017,8 @@ namespace Transactions {
     /** Each with the device that it is on. */
     scratchFolders: Record<string, number>;
     joined: string[][];
+    /** The hashes of the copies that the journal keeps for this restore. */
+    pinned: string[];
   }
 
   /**
@@ -5029,13 +5038,14 @@ namespace Transactions {
     }
 
     announce(announcement: Announcement): void {
+      this.project.demandLock();
       Files.writeWhole(this.announcement, JSON.stringify(announcement));
       Files.flush(this.announcement);
     }
 
     private read(): Announcement {
       const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
-      return { scratchFolders: {}, joined: [], ...(Json.tryParse(text) as object) };
+      return { scratchFolders: {}, joined: [], pinned: [], ...(Json.tryParse(text) as object) };
     }
 
     private performForwards(mutation: Mutation): void {
@@ -5109,11 +5119,12 @@ namespace Transactions {
       if (!fs.existsSync(this.announcement)) return [];
       this.project.demandLock();
       Files.remove(this.log);
-      const folders = Object.keys(this.read().scratchFolders);
+      const { scratchFolders, pinned } = this.read();
+      const [folders, hashes] = [Object.keys(scratchFolders), new Set(pinned)];
       const slots = folders.flatMap(Files.pathsIn);
       const writers = Basics.catching(Basics.isExpected, () => Writers.of(slots));
       for (const slot of slots) {
-        problemOf(() => discard(this.project.env, slot, writers?.has(slot) ?? true));
+        problemOf(() => discard(this.project.env, slot, hashes, writers?.has(slot) ?? true));
       }
       for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
       Files.remove(this.announcement);
@@ -5177,11 +5188,17 @@ namespace Transactions {
   }
 
   /** Deletes a slot if that loses nothing. A draft is a copy, and the journal has a link's target. */
-  function discard(env: Basics.Environment, slot: string, mayBeInUse: boolean): void {
+  function discard(
+    env: Basics.Environment,
+    slot: string,
+    pinned: Set<string>,
+    mayBeInUse: boolean,
+  ): void {
     const stats = fs.lstatSync(native(slot));
+    const isKept = (hash: string): boolean =>
+      pinned.has(hash) && !Store.faultOf(env, { hash, size: stats.size });
     const isSaved = (): boolean =>
-      slot.endsWith(".draft") ||
-      (stats.isFile() && !Store.faultOf(env, { hash: Files.hashOf(slot), size: stats.size }));
+      /\.(draft|gitignore)$/.test(slot) || (stats.isFile() && isKept(Files.hashOf(slot)));
     const isOnlyAName = stats.isSymbolicLink() || (stats.isFile() && stats.nlink > 1);
     if (isOnlyAName || (!mayBeInUse && isSaved())) fs.unlinkSync(native(slot));
   }
@@ -5251,7 +5268,11 @@ namespace Staging {
 
     private slotOf(file: string): string {
       const slot = `${this.slots.get(file)}`;
+      // After a kill the slots may lie there for a while, and `git clean` is to pass over them.
+      const ignore = `${path.dirname(slot)}/.gitignore`;
+      if (lstat(ignore)) return slot;
       Files.makeFolder(path.dirname(slot));
+      fs.writeFileSync(native(ignore), "*\n");
       return slot;
     }
 
@@ -5635,16 +5656,12 @@ namespace Restore {
     const { id, steps } = plan;
     const { command, undoes, isStepBack } = purpose;
     recover(project);
-    const copies = steps.flatMap(({ present }) => Trees.copyOf(present) ?? []);
-    const objects = copies.map((copy) => Store.objectFile(project.env, copy.hash));
-    for (const file of new Set([...objects, ...objects.map(path.dirname)])) Files.flush(file);
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
-    const exposed = [...plan.exposed.values()]
-      .flat()
-      .flatMap((file) => project.tree.filesBelow(file))
-      .flatMap(({ seen }) => Trees.copyOf(seen) ?? []);
-    const relied = [...copies, ...exposed].map((copy) => copy.hash);
-    const brings = steps.flatMap(({ version }) => Trees.copyOf(version)?.hash ?? []);
+    const exposed = [...plan.exposed.values()].flat().flatMap((it) => project.tree.filesBelow(it));
+    const relied = hashesOf([...steps.map((it) => it.present), ...exposed.map((it) => it.seen)]);
+    const brings = hashesOf(steps.map((step) => step.version));
+    const objects = relied.map((hash) => Store.objectFile(project.env, hash)).filter(lstat);
+    for (const file of new Set([...objects, ...objects.map(path.dirname)])) Files.flush(file);
     const call: Journal.CallRecord = {
       id,
       claim: "restore",
@@ -5658,7 +5675,7 @@ namespace Restore {
     };
     project.begin(call, rootsFor(project, paths));
     Files.flush(project.journal);
-    if (!lstat(project.root)?.isDirectory()) Projects.expectNewFolder(project.env, project.root);
+    if (mayMakeRoot(project, steps)) Projects.expectNewFolder(project.env, project.root);
 
     const result = { ...plan, failures: new Map(plan.failures) };
     const done = performPossible(project, result, steps);
@@ -5673,6 +5690,17 @@ namespace Restore {
     return { ...result, steps: done.filter((step) => !failures.has(step.path)) };
   }
 
+  function hashesOf(versions: Known[]): string[] {
+    return versions.flatMap((version) => Trees.copyOf(version)?.hash ?? []);
+  }
+
+  /** A restore makes the project's folder if that has gone, and a rollback if the restore removes it. */
+  function mayMakeRoot({ root }: Project, steps: PlanStep[]): boolean {
+    const removes = (step: PlanStep): boolean =>
+      step.path === root && step.version.kind !== "folder";
+    return !lstat(root)?.isDirectory() || steps.some(removes);
+  }
+
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
     const transaction = new Transactions.Transaction(project);
@@ -5682,7 +5710,12 @@ namespace Restore {
     const repositories = plan.repositories.map((gitDir) =>
       steps.map((step) => step.path).filter((file) => Files.contains(gitDir, file)),
     );
-    transaction.announce({ scratchFolders, joined: [...plan.ties.joined, ...repositories] });
+    const pinned = hashesOf(steps.flatMap(({ present, version }) => [present, version]));
+    transaction.announce({
+      scratchFolders,
+      joined: [...plan.ties.joined, ...repositories],
+      pinned,
+    });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
     const failed = stage.failures.size > 0 ? stage.failures : transaction.run(phases);

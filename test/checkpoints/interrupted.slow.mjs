@@ -498,3 +498,74 @@ test("a recovery puts no other log beside a database with two names that has bee
   assert.match(messagesOf(place.prompt()).human, /but for .*app\.db/);
   assert.deepEqual(DATABASE.map(place.read), ["SQLite format 3\0third", "first"]);
 });
+
+test("a branch and its index stay together, though git fails after it has done its work", () => {
+  let failures = 0;
+  for (let at = 1; at < 40; at++) {
+    const place = makeProject();
+    const before = pictureOf(place);
+    place.call(() => place.commit("src"));
+    const after = pictureOf(place);
+    const fail = { operation: "git", at, isLate: true };
+    failures += Number(
+      /git refused/.test(place.guard(["rewind"], withFaults(place, { fail })).stderr),
+    );
+    const now = pictureOf(place).git;
+    assert.deepEqual(now, now[1] === before.git[1] ? before.git : after.git, `git ${at}`);
+  }
+  assert.ok(failures > 0);
+});
+
+test("a rewind that removes the project is taken back, though the first recovery is killed too", () => {
+  for (let at = 1; ; at++) {
+    const place = equip(makeHome());
+    const cwd = place.home;
+    place.write("first.txt", "first");
+    place.call(() => place.remove("."));
+    place.prompt();
+    const { id } = place.call(() => place.write("src/second.txt", "second"));
+    const after = place.tree();
+    assert.ok(place.guard(["rewind", id], { cwd, ...killedAt(place, "rm", at) }).signal);
+    if (place.exists(".")) continue;
+    const dryRun = ["rewind", id, "--dry-run"];
+    assert.ok(place.guard(dryRun, { cwd, ...killedAt(place, "rename", 1) }).signal);
+    assert.ok(place.exists("."), "the kill came too early");
+    place.guard(dryRun, { cwd });
+    assert.deepEqual(place.tree(), after);
+    return;
+  }
+});
+
+const ONLY_RUN = "the only run\n".repeat(1000);
+
+/** A rewind is killed while a moved file, of which guard has no copy, waits in its slot. */
+function killedWithMovedFileAside(prepare = () => undefined) {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    place.write("twin.log", ONLY_RUN);
+    prepare(place);
+    place.configure({ maxFileMB: 0.001 });
+    place.write("old.log", ONLY_RUN);
+    place.call(() => place.move("old.log", "new.log"));
+    assert.ok(
+      place.guard(["rewind"], killedAt(place, "rename", at)).signal,
+      "it was never reached",
+    );
+    if (!place.exists("new.log")) return place;
+  }
+}
+
+test("git clean passes over what a killed rewind has set aside", () => {
+  const place = killedWithMovedFileAside();
+  place.git("clean", "-fdq");
+  place.prompt();
+  assert.equal(place.read("new.log"), ONLY_RUN);
+});
+
+test("a file that cannot return is not deleted on the strength of another file's copy", () => {
+  const place = killedWithMovedFileAside((it) => it.prompt());
+  place.write("new.log", "another program's");
+  assert.match(messagesOf(place.prompt()).human, /so it stays here/);
+  const slots = filesUnder(place.project).filter(isScratch);
+  assert.deepEqual(slots.map(place.read), [ONLY_RUN]);
+});

@@ -334,3 +334,17 @@ test("a link comes back with its very target after the project has moved", () =>
   assert.equal(place.guard(["undo", id], { cwd: place.path("../elsewhere") }).status, 0);
   assert.equal(fs.readlinkSync(place.path("../elsewhere/link")), place.path("README.md"));
 });
+
+test("a stash that git could not read is not new once a call has mended it", () => {
+  const place = makeProject();
+  place.git("stash", "push", "-q", "src/app.js");
+  const [stashes, ref] = [place.git("stash", "list"), place.read(".git/refs/stash")];
+  place.write(".git/refs/stash", "damaged\n");
+  place.prompt();
+  place.call(() => {
+    place.write(".git/refs/stash", ref);
+    place.git("stash", "apply", "-q");
+  });
+  place.run("rewind");
+  assert.equal(place.git("stash", "list"), stashes);
+});

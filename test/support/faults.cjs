@@ -6,6 +6,7 @@
 //   busy         { file, times }: another program rewrites this file while guard reads it, so many times
 //   writesBeforeRename  { file, to, text }: right before guard first renames this file, another program adds to that one
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
+//                With `isLate`, git does its work before it fails.
 //   kill         { operation, at }: SIGKILL right before that use
 //   meanwhile    { operation, at, script }: a shell script runs right before that use, with guard as its parent
 //   stall        { operation, at, lasts }: that use takes five seconds by the monotonic clock; git then times out
@@ -142,7 +143,8 @@ const failedGit = (status) => ({ status, stdout: Buffer.alloc(0), stderr: Buffer
 
 if (fail) {
   const { operation: syscall, code = "EIO" } = fail;
-  disturb(fail, () => {
+  disturb(fail, (call) => {
+    if (fail.isLate) call();
     if (syscall === "git") return failedGit(128);
     throw Object.assign(new Error(`${code}: made to fail, ${syscall}`), { code, syscall });
   });
