@@ -41,7 +41,8 @@
  *      and owner, which only root can give back; Node cannot read extended attributes or ACLs.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none: after a failure
  *      or a kill they are taken back, as soon as the disk, git and their writers let a guard in that
- *      project, unless another program has changed one of them meanwhile.
+ *      project. If another program has meanwhile changed one of them, or what lies in their way,
+ *      they may stay in part.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
@@ -54,6 +55,7 @@
  *   - guard can see other guards, and each process that may still write to an open file. That is
  *     not so for another user's, from inside a container, or for a memory map alone.
  *   - A git that guard has started ends before the next guard recovers from this one's kill.
+ *   - The rest of guard changes a tree only through the core, and spells paths as the disk does.
  *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *
@@ -827,10 +829,13 @@ namespace Locks {
       else Basics.pause(2);
     }
     ownLocks.set(file, holder);
-    return () => release(file, holder);
+    return () => {
+      release(file, holder);
+      ownLocks.delete(file);
+    };
   }
 
-  const ownLocks = new Basics.Cache<string>(100);
+  const ownLocks = new Map<string, string>();
 
   /** A guard that stalls loses its lock to another, and must then change nothing more. */
   export function demandOwn(file: string): void {
@@ -1338,8 +1343,8 @@ namespace Store {
   }
 
   /**
-   * Runs `work` while no other guard changes this project's folder, and no copy is removed. All
-   * that adds a copy and then refers to it happens within one such lock.
+   * Runs `work` while no other guard changes this project's folder, and no copy is removed.
+   * Whoever adds a copy and then refers to it does so within one such lock, or is the keeper.
    */
   export function whileLocked<T>(
     env: Environment,
@@ -1571,26 +1576,30 @@ namespace Repositories {
     /** The ref that HEAD is on, such as refs/heads/main. */
     branch?: string;
     commits: Record<string, string>;
+    /** For each symbolic ref, the ref that it stands for. */
+    aliases?: Record<string, string>;
     /** Newest first. */
     stashes: Stash[];
   }
 
-  /** Undefined if git cannot read them all. */
+  /** Undefined if git fails. It passes over a ref that it cannot read. */
   export function readRefs(git: GitRunner, gitDir: string): Refs | undefined {
     const ask = (subcommand: string, ...flags: string[]): string[] | undefined =>
       git.lines({ gitDir }, subcommand, { flags, okCodes: [1] });
     const lines = git.lines({ gitDir }, "for-each-ref", {
-      flags: ["--format=%(HEAD)%(objectname) %(refname)"],
+      flags: ["--format=%(HEAD)%(objectname) %(refname) %(symref)"],
     });
     if (!lines) return undefined;
-    const named = lines.map((line) => line.slice(1).split(" ").reverse());
+    const fields = lines.map((line) => line.slice(1).split(" "));
+    const named = fields.map(([commit, name]) => [name, commit]);
+    const aliases = Object.fromEntries(fields.filter((it) => it[2]).map((it) => it.slice(1)));
     const { "refs/stash": stash, ...commits }: Refs["commits"] = Object.fromEntries(named);
     const stashes = stash ? readStashes(git, gitDir) : [];
     const branch =
       lines.find((line) => line.startsWith("*"))?.split(" ")[1] ??
       ask("symbolic-ref", "-q", "HEAD")?.[0];
     const head = branch ? commits[branch] : ask("rev-parse", "--verify", "-q", "HEAD")?.[0];
-    return stashes && (branch || head) ? { head, branch, commits, stashes } : undefined;
+    return stashes && (branch || head) ? { head, branch, commits, aliases, stashes } : undefined;
   }
 
   function readStashes(git: GitRunner, gitDir: string): Stash[] | undefined {
@@ -1618,9 +1627,9 @@ namespace Repositories {
   }
 
   export interface RefValue {
-    /** Absent on a branch that has none yet. */
+    /** Absent for an alias, and for HEAD on a branch that has none yet. */
     commit?: string;
-    /** For HEAD, its branch. For a stash, its message. */
+    /** For HEAD or an alias, the branch that it names. For a stash, its message. */
     label?: string;
   }
 
@@ -1632,7 +1641,9 @@ namespace Repositories {
     values.set(refPath(gitDir, "HEAD"), { commit: refs.head, label: refs.branch });
     if (gitDir !== commonDirOf(gitDir)) return values;
     for (const [name, commit] of Object.entries(refs.commits)) {
-      if (/^refs\/(heads|tags)\//.test(name)) values.set(refPath(gitDir, name), { commit });
+      if (!/^refs\/(heads|tags)\//.test(name)) continue;
+      const label = refs.aliases?.[name];
+      values.set(refPath(gitDir, name), label ? { label } : { commit });
     }
     for (const { commit, message } of refs.stashes.toReversed()) {
       values.set(refPath(gitDir, `${STASH}/${commit}`), { commit, label: message });
@@ -1640,37 +1651,43 @@ namespace Repositories {
     return values;
   }
 
-  /** Whether a ref has a value, if git can tell. Of a HEAD that is on a branch, only that counts. */
+  /** Whether a ref has a value, if git can tell. Of one that names a branch, only that counts. */
   export function isAt(git: GitRunner, file: string, value?: RefValue): boolean | undefined {
-    const { gitDir = "", name } = refAt(file) ?? {};
+    const { gitDir = "", name = "" } = refAt(file) ?? {};
     const refs = readRefs(git, gitDir);
     if (!refs) return undefined;
     const now = valuesOf(gitDir, refs).get(file);
-    if (name === "HEAD" && (now?.label || value?.label)) return now?.label === value?.label;
-    return now?.commit === value?.commit;
+    const isSymbolic = !name.startsWith(STASH) && (now?.label || value?.label);
+    return isSymbolic ? now?.label === value?.label : now?.commit === value?.commit;
   }
 
   /** What a ref's log says of a move by guard. */
   const RESTORE_REASON = "guard: restore";
 
   interface BranchUse {
-    commit?: string;
-    isCheckedOut?: boolean;
+    isCheckedOut: boolean;
     /** Its latest move was not guard's, as far as its log tells. */
-    wasMovedByOthers?: boolean;
+    wasMovedByOthers: boolean;
   }
 
   /** Undefined if git cannot tell. */
   export function useOfBranch(git: GitRunner, file: string): BranchUse | undefined {
     const { gitDir, name = "" } = refAt(file) ?? {};
-    const format = "--format=%(refname) %(objectname) %(worktreepath)";
-    const lines = git.lines({ gitDir }, "for-each-ref", { flags: [format], paths: [name] });
-    const [, commit, worktree] = lines?.find((it) => it.startsWith(`${name} `))?.split(" ") ?? [];
-    if (!commit) return lines && {};
-    const flags = ["--walk-reflogs", "--no-show-signature", "--format=%gs", "-1", name, "--"];
-    const reasons = git.lines({ gitDir }, "log", { flags });
-    const wasMovedByOthers = reasons?.some((reason) => reason !== RESTORE_REASON);
-    return reasons && { commit, isCheckedOut: worktree !== "", wasMovedByOthers };
+    const ask = (subcommand: string, ...flags: string[]): string[] | undefined =>
+      git.lines({ gitDir }, subcommand, { flags });
+    const worktrees = ask("for-each-ref", "--format=%(worktreepath)", name);
+    const reasons = ask(
+      "log",
+      "--walk-reflogs",
+      "--no-show-signature",
+      "--format=%gs",
+      "-1",
+      name,
+      "--",
+    );
+    if (!worktrees || !reasons) return undefined;
+    const wasMovedByOthers = reasons.some((reason) => reason !== RESTORE_REASON);
+    return { isCheckedOut: worktrees.some(Boolean), wasMovedByOthers };
   }
 
   /** Moves a ref that is at one value to another. No value means no ref. False if git fails. */
@@ -1679,18 +1696,16 @@ namespace Repositories {
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", RESTORE_REASON];
-    if (name === "HEAD" && to?.label) return run("symbolic-ref", reason, name, to.label);
-    if (name === "HEAD") return run("update-ref", [...reason, "--no-deref"], name, `${to?.commit}`);
-    if (!name.startsWith(STASH)) {
-      const expected = from?.commit ?? "";
+    if (name.startsWith(STASH)) {
       return to?.commit
-        ? run("update-ref", [...reason, "--no-deref"], name, to.commit, expected)
-        : run("update-ref", ["-d", "--no-deref"], name, expected);
+        ? run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit)
+        : dropStash(git, gitDir, `${from?.commit}`);
     }
-    if (to?.commit) {
-      return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
-    }
-    return dropStash(git, gitDir, `${from?.commit}`);
+    if (to?.label) return run("symbolic-ref", reason, name, to.label);
+    const expected = from?.label ? [] : [from?.commit ?? ""];
+    return to?.commit
+      ? run("update-ref", [...reason, "--no-deref"], name, to.commit, ...expected)
+      : run("update-ref", ["-d", "--no-deref"], name, ...expected);
   }
 
   function dropStash(git: GitRunner, gitDir: string, commit: string): boolean {
@@ -3260,6 +3275,7 @@ namespace Projects {
         for (const file of Files.allPathsIn(old).filter((it) => !it.endsWith("/project.json"))) {
           copyWithNewPaths(file, Files.join(folder, path.basename(file)), stored.project, project);
         }
+        forgetOldPath(folder, stored.project);
         write(folder, { project, mark });
         Files.remove(old);
         return;
@@ -3267,6 +3283,14 @@ namespace Projects {
         release();
       }
     }
+  }
+
+  /** Its own node is stored under its name alone, and so stays behind, with no children. */
+  function forgetOldPath(historyFolder: string, oldPath: string): void {
+    Trees.using(historyFolder, (tree) => {
+      tree.update(tree.ensure(oldPath), { seen: undefined, gap: undefined });
+      tree.write();
+    });
   }
 
   function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
@@ -3313,12 +3337,12 @@ namespace RefLooks {
       tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
       const own = signs.get(gitDir) ?? [];
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
-      for (const change of own) change.isToldByRefs = true;
+      const moved = evidentAmong(refChanges(gitDir, before, now, own), env, tree, own);
+      // A ref whose file git can no longer read is lost to git, and only that file brings it back.
+      const isDamaged = ({ path: ref, after }: Change): unknown =>
+        after.kind === "absent" && tellsOf(env, ref, tree.sightOf(fileOf(ref)));
+      if (!moved.some(isDamaged)) for (const change of own) change.isToldByRefs = true;
       const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
-      const byPath = new Map(own.map((sign) => [sign.path, sign]));
-      const isEvident = (change: Change): boolean =>
-        change.before.kind !== "absent" || isNew(env, tree, change.path, byPath);
-      const moved = refChanges(gitDir, before, now, own).filter(isEvident);
       return moved.map((change) => ({ ...change, isBlind }));
     });
   }
@@ -3353,19 +3377,33 @@ namespace RefLooks {
   }
 
   /** Git passes over a ref that it cannot read, so one is new only if no file told of it before. */
-  function isNew(
+  function evidentAmong(
+    changes: Change[],
     env: Basics.Environment,
     tree: Trees.Tree,
-    ref: string,
-    signs: Map<string, Change>,
-  ): boolean {
-    const earlierAt = (file: string): Trees.Sight => signs.get(file)?.before ?? tree.sightOf(file);
-    const [gitDir, stash] = ref.split(`//${Repositories.STASH}/`);
-    if (!stash) return !Basics.isOneOf(["file", "unknown"], earlierAt(path.normalize(ref)).kind);
-    const log = earlierAt(`${gitDir}/logs/${Repositories.STASH}`);
-    const copy = Trees.copyOf(log);
-    const text = copy && Files.peekText(Store.objectFile(env, copy.hash));
-    return log.kind === "absent" || text?.includes(stash) === false;
+    signs: Change[],
+  ): Change[] {
+    const earlier = new Map(signs.map((sign) => [sign.path, sign.before]));
+    const wasUntold = (ref: string): boolean =>
+      tellsOf(env, ref, earlier.get(fileOf(ref)) ?? tree.sightOf(fileOf(ref))) === false;
+    return changes.filter((it) => it.before.kind !== "absent" || wasUntold(it.path));
+  }
+
+  const OF_STASH = /\/\/refs\/stash\/(\w+)$/;
+
+  /** The file of a ref that is not packed, or for a stash the log that lists it. */
+  function fileOf(ref: string): string {
+    return path.normalize(ref.replace(OF_STASH, "/logs/refs/stash"));
+  }
+
+  /** Whether this version of a ref's file tells of it, if guard knows. */
+  function tellsOf(env: Basics.Environment, ref: string, sight: Trees.Sight): boolean | undefined {
+    if (sight.kind === "unknown") return undefined;
+    const stash = OF_STASH.exec(ref)?.[1];
+    if (!stash || sight.kind !== "file") return sight.kind === "file";
+    return sight.hash
+      ? Files.peekText(Store.objectFile(env, sight.hash))?.includes(` ${stash} `)
+      : undefined;
   }
 
   function asKnown(value?: Repositories.RefValue): Trees.Known {
@@ -3377,7 +3415,9 @@ namespace RefLooks {
     const ref = Repositories.refAt(file);
     if (!ref) return tree.sightOf(file);
     const refs = tree.state.refs[ref.gitDir];
-    return refs ? asKnown(Repositories.valuesOf(ref.gitDir, refs).get(file)) : { kind: "unknown" };
+    const value = refs && Repositories.valuesOf(ref.gitDir, refs).get(file);
+    const isPassedOver = !value && tree.sightOf(path.normalize(file)).kind === "file";
+    return !refs || isPassedOver ? { kind: "unknown" } : asKnown(value ?? undefined);
   }
 }
 
@@ -4794,7 +4834,7 @@ namespace Planner {
 }
 
 /**
- * Core. The only code that changes a user's files and refs, by small mutations that each have a
+ * Core. Outside its scratch folders, a restore changes files and refs only here, by small mutations that each have a
  * reverse. A file that is displaced goes to a slot in a scratch folder. A ref returns without its
  * log, which stays in the store, and a stash returns to the top of the list.
  */
@@ -4873,8 +4913,8 @@ namespace Mutations {
   }
 
   export function isMismatch(error: unknown): boolean {
-    const isOfPath = Basics.hasCode("ENOENT", "EEXIST", "ENOTEMPTY", "ENOTDIR");
-    return error instanceof Mismatch || isOfPath(error);
+    const isOccupied = Basics.hasCode("EEXIST", "ENOTEMPTY");
+    return error instanceof Mismatch || Files.isAbsent(error) || isOccupied(error);
   }
 
   export function perform(project: Project, mutation: Mutation): void {
@@ -4886,7 +4926,7 @@ namespace Mutations {
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
     if (mutation.kind === "mkdir") createFolder(file, mutation.mode, mutation.owner);
-    if (mutation.kind === "rmdir") fs.rmdirSync(native(file));
+    if (mutation.kind === "rmdir") removeFolder(file);
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
     if (mutation.kind === "write") writeInPlace(project, file, mutation);
@@ -4930,6 +4970,11 @@ namespace Mutations {
     fs.mkdirSync(native(folder));
     Files.giveTo(folder, owner);
     if (mode !== undefined) setMode(folder, mode);
+  }
+
+  function removeFolder(folder: string): void {
+    expect(lstat(folder)?.isDirectory());
+    fs.rmdirSync(native(folder));
   }
 
   function chmodFolder(folder: string, from: number, to: number): void {
@@ -5077,7 +5122,7 @@ namespace Transactions {
 
     /**
      * A file that another program has changed stays as it is, with those that are joined to it. It
-     * returns the files that are not as before. If the disk or git fails, or a file is in use, it
+     * returns those, and the files that could not return. If the disk or git fails, or a file is in use, it
      * throws, and the log stays for another try.
      */
     private rollBack(failures: Failures): string[] {
@@ -5106,7 +5151,7 @@ namespace Transactions {
       }
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
       const missing = tried.filter((it) => it.kind === "out" && !lstatDirectly(it.path));
-      return Basics.unique([...staying, ...missing.map((it) => it.path)]);
+      return [...withJoined([...staying, ...missing.map((it) => it.path)], joined)];
     }
 
     /** Takes back a restore that was cut short, if there is one, as `rollBack` does. */
@@ -5157,7 +5202,7 @@ namespace Transactions {
     );
     const git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
     const isDisturbed = (it: Mutation): boolean => {
-      if (it.kind === "ref") return isAdopted(git, it.path, it.to, withHead.has(it.path));
+      if (it.kind === "ref") return isRefDisturbed(git, it, withHead.has(it.path));
       if (!lstatDirectly(it.path)?.isFile()) return false;
       if (it.kind !== "write") return "version" in it && !holdsKnownFile(it.path);
       return !Basics.catching(isMismatch, () => Mutations.holdsOnlyItsSides(it.path, it));
@@ -5165,20 +5210,24 @@ namespace Transactions {
     return mutations.filter(isDisturbed).map((it) => it.path);
   }
 
-  /** Whether a branch is as the restore wanted it, and somebody has since moved it or checked it out. */
-  function isAdopted(
+  /** Somebody has moved it elsewhere, or has taken up a branch that is as the restore wanted it. */
+  function isRefDisturbed(
     git: Repositories.GitRunner,
-    file: string,
-    wanted: Trees.Known,
+    { path: file, from, to }: Mutation & { kind: "ref" },
     goesWithHead: boolean,
   ): boolean {
     const { gitDir, name = "" } = Repositories.refAt(file) ?? {};
-    if (wanted.kind !== "ref" || !name.startsWith("refs/heads/") || !lstat(`${gitDir}/HEAD`))
-      return false;
-    const use = Repositories.useOfBranch(git, file);
-    demand(use, `${HALF_DONE}: git refused`);
-    if (use.commit !== wanted.commit) return false;
-    return !!use.wasMovedByOthers || (!!use.isCheckedOut && !goesWithHead);
+    if (!lstat(`${gitDir}/HEAD`)) return false;
+    const told = <T>(answer?: T): T => {
+      demand(answer !== undefined, `${HALF_DONE}: git refused`);
+      return answer;
+    };
+    const isAt = (side: Trees.Known): boolean =>
+      told(Repositories.isAt(git, file, side.kind === "ref" ? side : undefined));
+    if (!isAt(to)) return !isAt(from);
+    if (to.kind !== "ref" || !to.commit || !name.startsWith("refs/heads/")) return false;
+    const { wasMovedByOthers, isCheckedOut } = told(Repositories.useOfBranch(git, file));
+    return wasMovedByOthers || (isCheckedOut && !goesWithHead);
   }
 
   function withJoined(files: string[], joined: string[][]): Set<string> {
@@ -5279,7 +5328,8 @@ namespace Staging {
     private stage(step: PlanStep): void {
       const { path: file, present, version } = step;
       const needsCopy = present.kind === "file" && !this.sources.has(file);
-      demand(!needsCopy || isAsSaved(file, present), CHANGED);
+      const isAsPlanned = needsCopy ? isAsSaved : isAsSeen;
+      demand(present.kind !== "file" || isAsPlanned(file, present), CHANGED);
       if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
         this.stageOverwrite(file, present, version);
         return;
@@ -5309,7 +5359,7 @@ namespace Staging {
     /** Returns what leaves, if it lingers. A database's log must not. */
     private stageLeaving({ path: file, present, version }: PlanStep): Trees.Known | undefined {
       const isMoved = this.sources.has(file);
-      const leaving = isMoved ? present : asFound(file, present);
+      const leaving = asFound(file, present);
       const isReplaced = present.kind === "file" && version.kind === "file" && !isMoved;
       const lingers = isReplaced && Trees.databaseOf(file) === file;
       const slot = this.slotOf(file);
@@ -5336,6 +5386,10 @@ namespace Staging {
     }
   }
 
+  function isAsSeen(file: string, seen: Trees.FileVersion): boolean {
+    return Trees.isCurrent(file, seen, lstat(file)) || Mutations.stands(file, seen);
+  }
+
   /** A write through a memory map may leave the stamp as it was, so the bytes decide. */
   function isAsSaved(file: string, saved: Trees.FileVersion): boolean {
     const stats = lstat(file);
@@ -5357,7 +5411,7 @@ namespace Staging {
     return steps.toSorted((one, other) => (one.path < other.path ? -1 : 1));
   }
 
-  /** The nearest folder that the restore does not touch. A slot there is on the same disk. */
+  /** The nearest folder that the restore does not touch. Past a mount, a rename from there fails. */
   function steadyFolderAt(start: string, planned: Set<string>): string {
     return Files.findUp(start, (folder) => !planned.has(folder) && isRealFolder(folder)) ?? "/";
   }
@@ -5740,7 +5794,7 @@ namespace Restore {
     if (!left) return remarks;
     Projects.settle(project.env, project.root, true);
     const names = Basics.listed(left.map((file) => Repositories.nameFrom(project.root, file)));
-    const rest = left.length ? `, but for ${names}, where others have been at work` : "";
+    const rest = left.length ? `, but for ${names}, where something else has changed since` : "";
     return [
       `a restore was cut short, and guard has taken it back${rest}. You can run it again`,
       ...remarks,
@@ -28075,7 +28129,7 @@ namespace Restoring {
       const { path: file, present, version } = step;
       const name = this.nameOf(file) + of;
       const at = (side: Trees.Known): string =>
-        (side.kind === "ref" ? side.commit?.slice(0, 12) : "") ?? "";
+        (side.kind === "ref" ? (side.commit?.slice(0, 12) ?? side.label) : "") ?? "";
       if (version.kind !== "ref") return this.say(step, `${name}, which was at ${at(present)}`);
       if (refAt(file)?.name !== "HEAD" || !version.label)
         return this.say(step, `${name} at ${at(version)}`);

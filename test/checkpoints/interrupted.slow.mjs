@@ -446,6 +446,7 @@ test("a recovery does not take what lies behind a restored link for somebody's n
 const BRANCH_USES = {
   "checked out": [["switch", "-q", "topic"]],
   "checked out in another worktree": [["worktree", "add", "-q", "../other", "topic"]],
+  moved: [["branch", "-f", "topic", "HEAD"]],
   "moved and moved back": [
     ["branch", "-f", "topic", "HEAD"],
     ["branch", "-f", "topic", "topic@{1}"],
@@ -568,4 +569,43 @@ test("a file that cannot return is not deleted on the strength of another file's
   assert.match(messagesOf(place.prompt()).human, /so it stays here/);
   const slots = filesUnder(place.project).filter(isScratch);
   assert.deepEqual(slots.map(place.read), [ONLY_RUN]);
+});
+
+test("a moved repository goes back, though git has freshened one of its objects since", () => {
+  const place = makeProject();
+  place.git("clone", "-q", "--no-hardlinks", ".", "inner");
+  const before = place.tree();
+  place.prompt();
+  place.call(() => place.move("inner", "renamed"));
+  place.call(() => {
+    const objects = filesUnder(place.path("renamed/.git/objects"));
+    for (const file of objects.filter((it) => /\w{38}/.test(it))) fs.utimesSync(file, 1e9, 1e9);
+  });
+  place.run("rewind");
+  assert.deepEqual(place.tree(), before);
+  place.git("-C", "inner", "fsck", "--no-dangling");
+});
+
+test("a name that is too long to restore beside does not block later restores", () => {
+  const place = makeProject();
+  const name = "n".repeat(250);
+  place.write(`${name}/file.txt`, "mine");
+  const { id } = place.call(() => place.remove(name, "draft.txt"));
+  place.write(name, "the user's, and in the way");
+  assert.doesNotMatch(place.attempt("undo", id).text, /half done/);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a recovery names both ends of a move whose file cannot return", () => {
+  const { place } = killedAtTheEnd(
+    () => undefined,
+    (it) => {
+      fs.mkdirSync(it.path("box"));
+      it.move("draft.txt", "box/moved.txt");
+    },
+  );
+  place.write("box", "the user's");
+  assert.match(messagesOf(place.prompt()).human, /but for box\/moved\.txt, draft\.txt,/);
+  place.run("rewind");
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
 });

@@ -1,7 +1,7 @@
 // The store is never a burden: it keeps its cap, evicts what matters least, and distrusts the clock.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
-import { readdirSync, statSync } from "node:fs";
+import { cpSync, readdirSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { DAY, filesUnder, HOUR, MB, makeProject, withFaults } from "../support/checkpoints.mjs";
@@ -222,4 +222,17 @@ test("expiry keeps the copies below a folder that one look could not list", () =
   place.prompt("Go on", withFaults(place, { clockShift: 4 * DAY, forbidden }));
   tidy(place, 4 * DAY + HOUR);
   assert.notDeepEqual(place.copiesOf("KEEP-ideas"), []);
+});
+
+test("one tidying expires the histories of 150 projects", () => {
+  const place = makeProject();
+  place.prompt();
+  const histories = join(place.store, "histories");
+  const [first] = readdirSync(histories);
+  for (let number = 1; number < 150; number++)
+    cpSync(join(histories, first), join(histories, `${first}-${number}`), { recursive: true });
+  const ledger = join(place.store, "ledger.json");
+  place.write(ledger, { ...JSON.parse(place.read(ledger)), day: 100 });
+  tidy(place);
+  assert.deepEqual(filesUnder(join(place.store, "objects")), []);
 });

@@ -4,7 +4,14 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { filesUnder, MB, makeProject, messagesOf, withFaults } from "../support/checkpoints.mjs";
+import {
+  agentIn,
+  filesUnder,
+  MB,
+  makeProject,
+  messagesOf,
+  withFaults,
+} from "../support/checkpoints.mjs";
 import { eventually } from "../support/home.mjs";
 
 const TROUBLES = {
@@ -347,4 +354,42 @@ test("a stash that git could not read is not new once a call has mended it", () 
   });
   place.run("rewind");
   assert.equal(place.git("stash", "list"), stashes);
+});
+
+test("a branch whose file a call has damaged comes back", () => {
+  const place = makeProject();
+  const refs = place.git("for-each-ref");
+  const { report } = place.call(() => place.write(".git/refs/heads/wip", "damaged\n"));
+  assert.match(report.model, /wip/);
+  place.run("rewind");
+  assert.equal(place.git("for-each-ref"), refs);
+});
+
+test("a branch that is an alias of another stays one, and comes back as one", () => {
+  const place = makeProject();
+  place.git("symbolic-ref", "refs/heads/alias", "refs/heads/feature");
+  const refs = place.git("for-each-ref");
+  const changes = [
+    () => place.commit("src"),
+    () => place.git("symbolic-ref", "--delete", "refs/heads/alias"),
+    () => place.git("update-ref", "--no-deref", "refs/heads/alias", "wip"),
+  ];
+  for (const change of changes) {
+    place.run("rewind", place.call(change).id);
+    assert.equal(place.git("for-each-ref"), refs);
+    assert.equal(place.git("symbolic-ref", "refs/heads/alias"), "refs/heads/feature");
+  }
+});
+
+test("what stands at a moved project's old path is not new to its history", () => {
+  const place = makeProject();
+  place.prompt();
+  place.move(".", "../moved");
+  place.write("README.md", "of a fresh clone");
+  const cwd = place.path("../moved");
+  const write = () => place.write("README.md", "the agent's");
+  agentIn(place, { cwd }).call(write, `./tool ${place.path("README.md")}`);
+  const { stdout } = place.guard(["undo", "--list", place.path("README.md")], { cwd });
+  assert.doesNotMatch(stdout, /created/);
+  assert.ok(place.copiesOf("of a fresh clone").length > 0);
 });

@@ -161,7 +161,8 @@ class Day {
 /** What was called restored or removed is as it was before one of the calls that are taken back. */
 function assertWordsAreTrue({ after, before, stdout }, calls) {
   const lines = stdout.split("\n");
-  const wasOnce = (name) => calls.some(({ start }) => start[name] === after[name]);
+  const placeOf = (name) => name.replace(/\.restored-\w{8}/, "");
+  const wasOnce = (name) => calls.some(({ start }) => start[placeOf(name)] === after[name]);
   for (const name of Object.keys(
     Object.assign({}, before, after, ...calls.map(({ start }) => start)),
   )) {
