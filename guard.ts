@@ -28,8 +28,8 @@
  *   Commands      Terminal, SetupCommands, RuleCommands, Moments, Restoring, HistoryCommands,
  *                 UndoCommands, LogCommands, CommandLine
  *
- * Start an audit with the core. Only it writes to a project or removes a copy, and it keeps these
- * invariants whatever the rest decides:
+ * Start an audit with the core. Only it writes to a project or removes a copy. It is the home of
+ * these invariants, and keeps the first three whatever the rest decides:
  *
  *   1. Unknown is not absent. A path is absent only if guard saw that it was. One that it could not
  *      see is unknown, and nothing is removed on the strength of that.
@@ -939,8 +939,8 @@ namespace Json {
   }
 
   /** A file that guard itself wrote whole, in the form `T`. Undefined if absent or damaged. */
-  export function readOwn<T>(file: string): T | undefined {
-    const value = tryParse(Files.peekText(file, Number.POSITIVE_INFINITY));
+  export function readOwn<T>(file: string, read = Files.peekText): T | undefined {
+    const value = tryParse(read(file, Number.POSITIVE_INFINITY));
     return isObject(value) ? (value as T) : undefined;
   }
 
@@ -1312,8 +1312,7 @@ namespace Store {
 
   /** It throws if the file cannot be read, since a new count of days would make all else seem old. */
   function storedLedger(env: Environment): Ledger | undefined {
-    const ledger = Json.tryParse(Files.readText(ledgerFile(env)));
-    return Json.isObject(ledger) ? (ledger as unknown as Ledger) : undefined;
+    return Json.readOwn<Ledger>(ledgerFile(env), Files.readText);
   }
 
   function asOfToday(ledger?: Ledger): Ledger {
@@ -1812,8 +1811,8 @@ namespace Trees {
   export interface Node extends Facts {
     readonly path: string;
     children?: Map<string, Node>;
-    /** The folder's stamp when it was listed, and the number of names. */
-    listing?: { ctime: number; inode: number; count: number };
+    /** The folder's stamp when it was listed, the number of names, and whether each got its child. */
+    listing?: { ctime: number; inode: number; count: number; isReconciled: boolean };
   }
 
   export interface FileNode extends Node {
@@ -2460,7 +2459,7 @@ namespace Looks {
     private enter({ node, stats, isBlind }: Folder, entriesLeft: number): number {
       if (this.entered.has(node)) return 0;
       const approach = { isBlind: isBlind || node.gap !== undefined, folderTime: stats.ctimeMs };
-      const isAsListed = listingOf(node, stats) !== undefined;
+      const isAsListed = listingOf(node, stats)?.isReconciled ?? false;
       const gap = this.list(node, stats, approach, entriesLeft);
       if (gap || approach.isBlind) this.blindFolders.push(node.path);
       if (gap) {
@@ -2493,7 +2492,7 @@ namespace Looks {
     ): Trees.Gap | undefined {
       const known = listingOf(node, stats);
       const gap = this.reasonNotToList(node, known?.count ?? 0, entriesLeft);
-      if (gap || (known && !node.gap && !this.reach.listsAnew)) return gap;
+      if (gap || (known?.isReconciled && !node.gap && !this.reach.listsAnew)) return gap;
       const isSettled = Files.isSettled(stats.ctimeMs);
       const entries = catching(isSystemError, () => Files.entriesOf(node.path));
       if (!entries) return "unreadable";
@@ -2501,7 +2500,7 @@ namespace Looks {
       if (!refusal && node.gap === "unlisted") this.firstEntriesLeft -= entries.length;
       if (!refusal) this.reconcile(node, entries, approach);
       const listing = { ctime: stats.ctimeMs, inode: stats.ino, count: entries.length };
-      node.listing = isSettled ? listing : undefined;
+      node.listing = isSettled ? { ...listing, isReconciled: !refusal } : undefined;
       return refusal;
     }
 
@@ -2804,7 +2803,7 @@ namespace Copies {
       return hasTime;
     }
 
-    /** Whether the file now has a fresh or compared copy, or a link, whatever the settings say. */
+    /** Whether the file now has a fresh or checked copy, or a link, whatever the settings say. */
     makeSure(node: FileNode, need: Need): boolean {
       if (this.isLinked(node)) return true;
       if (!this.hasTimeFor(node)) return false;
@@ -3194,8 +3193,9 @@ namespace Projects {
     wasTaken?: boolean;
   }
 
+  /** It throws if the file cannot be read, since a history that seems to be nobody's is replaced. */
   export function read(historyFolder: string): ProjectFile | undefined {
-    return Json.readOwn<ProjectFile>(`${historyFolder}/project.json`);
+    return Json.readOwn<ProjectFile>(`${historyFolder}/project.json`, Files.readText);
   }
 
   export function write(historyFolder: string, identity: ProjectFile): void {
@@ -3265,7 +3265,7 @@ namespace Projects {
     const folder = Store.projectFolder(env, project);
     // Without a time of birth, a new folder can get the mark of a deleted one.
     const isUnique = !mark.endsWith(":0");
-    for (const old of Store.projectFolders(env)) {
+    for (const old of Store.projectFolders(env).filter((it) => it !== folder)) {
       const stored = read(old);
       if (stored?.mark !== mark) continue;
       const isOtherName = stored.project !== project && markOf(stored.project) === mark;
@@ -3657,7 +3657,7 @@ namespace Checkpoints {
 
     /**
      * The one way to a sure "it is saved". All that the tree has at these paths, but for build output,
-     * gets a fresh copy or has its copy compared. Returns the paths for which that failed, or which
+     * gets a fresh copy or has its copy checked. Returns the paths for which that failed, or which
      * are unknown.
      */
     secure(paths: string[], need: Copies.Need, deadline: Basics.Deadline): string[] {
@@ -4532,6 +4532,7 @@ namespace GitPlans {
     }
     leaveBranchesInUse(plan, gitDir);
     plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
+    plan.ties.require(branchOf(plan.sightOf(head)), [head]);
     mergeIndex(plan, index);
     tieToFiles(plan, gitDir, stepsIn(plan, gitDir, "refs").filter(isRemoval));
     leaveUnseenWork(plan, gitDir);
@@ -4942,6 +4943,13 @@ namespace Mutations {
     return Trees.isUntouched(version, found) && Trees.hasSameRights(version, found);
   }
 
+  /** Whether what stands at a path is what a mutation found, or what it leaves. */
+  export function accountsFor(mutation: Mutation, file: string): boolean {
+    if ("version" in mutation) return stands(file, mutation.version);
+    if (mutation.kind !== "write") return lstat(file)?.isDirectory() ?? false;
+    return Basics.catching(isMismatch, () => holdsOnlyItsSides(file, mutation)) ?? false;
+  }
+
   function moveOut(file: string, { slot, version, lingers }: Transfer): void {
     expect(stands(file, version) && !lstat(slot));
     const isLinked = lingers && !problemOf(() => fs.linkSync(native(file), native(slot)));
@@ -4993,7 +5001,7 @@ namespace Mutations {
   }
 
   /** Whether the file holds either version, or the mixture that a write leaves if it is cut short. */
-  export function holdsOnlyItsSides(file: string, overwrite: Overwrite): boolean {
+  function holdsOnlyItsSides(file: string, overwrite: Overwrite): boolean {
     const { from, to } = overwrite;
     const hasMode = ({ mode }: FileVersion): boolean =>
       (mode | S_IWUSR) === (modeOf(file) | S_IWUSR);
@@ -5062,7 +5070,7 @@ namespace Transactions {
     /** Each with the device that it is on. */
     scratchFolders: Record<string, number>;
     joined: string[][];
-    /** The hashes of the copies that the journal keeps for this restore. */
+    /** The hashes of the copies that the journal keeps, at least until this restore has ended. */
     pinned: string[];
   }
 
@@ -5089,8 +5097,8 @@ namespace Transactions {
     }
 
     private read(): Announcement {
-      const text = Files.readText(this.announcement, Number.POSITIVE_INFINITY);
-      return { scratchFolders: {}, joined: [], pinned: [], ...(Json.tryParse(text) as object) };
+      const stored = Json.readOwn<Announcement>(this.announcement, Files.readText);
+      return { scratchFolders: {}, joined: [], pinned: [], ...stored };
     }
 
     private performForwards(mutation: Mutation): void {
@@ -5161,7 +5169,7 @@ namespace Transactions {
 
     /** Clears the scratch folders. Returns the slots that it cannot be sure of, which stay. */
     end(): string[] {
-      if (!fs.existsSync(this.announcement)) return [];
+      if (!fs.lstatSync(this.announcement, { throwIfNoEntry: false })) return [];
       this.project.demandLock();
       Files.remove(this.log);
       const { scratchFolders, pinned } = this.read();
@@ -5193,20 +5201,23 @@ namespace Transactions {
 
   /** The paths at which somebody else has been at work since these mutations were tried. */
   function disturbedAmong(project: Project, mutations: Mutation[], joined: string[][]): string[] {
-    const transfers = mutations.filter((it) => "version" in it);
-    const byName = Basics.groupBy(transfers, (it) => Files.folded(it.path));
-    const holdsKnownFile = (file: string): unknown =>
-      byName.get(Files.folded(file))?.some(({ version }) => Mutations.stands(file, version));
+    const byName = Basics.groupBy(mutations, (it) => Files.folded(it.path));
+    const byInode = Basics.groupBy(mutations, (it) => it.kind === "write" && it.from.inode);
+    const holdsStranger = (file: string): boolean => {
+      const stats = lstatDirectly(file);
+      if (!stats) return false;
+      // A write in place shows under each of its file's names.
+      const related = [byName.get(Files.folded(file)), byInode.get(stats.ino)];
+      return !related.some((some) => some?.some((it) => Mutations.accountsFor(it, file)));
+    };
     const withHead = new Set(
       joined.filter((it) => it.some((ref) => ref.endsWith("//HEAD"))).flat(),
     );
     const git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
-    const isDisturbed = (it: Mutation): boolean => {
-      if (it.kind === "ref") return isRefDisturbed(git, it, withHead.has(it.path));
-      if (!lstatDirectly(it.path)?.isFile()) return false;
-      if (it.kind !== "write") return "version" in it && !holdsKnownFile(it.path);
-      return !Basics.catching(isMismatch, () => Mutations.holdsOnlyItsSides(it.path, it));
-    };
+    const isDisturbed = (it: Mutation): boolean =>
+      it.kind === "ref"
+        ? isRefDisturbed(git, it, withHead.has(it.path))
+        : "slot" in it && holdsStranger(it.path);
     return mutations.filter(isDisturbed).map((it) => it.path);
   }
 
@@ -5356,12 +5367,12 @@ namespace Staging {
       demand(Files.hashOf(draft) === hash, Store.DAMAGED);
     }
 
-    /** Returns what leaves, if it lingers. A database's log must not. */
+    /** Returns what leaves, if it lingers. A database's log must not, nor what a write in place may change. */
     private stageLeaving({ path: file, present, version }: PlanStep): Trees.Known | undefined {
       const isMoved = this.sources.has(file);
       const leaving = asFound(file, present);
       const isReplaced = present.kind === "file" && version.kind === "file" && !isMoved;
-      const lingers = isReplaced && Trees.databaseOf(file) === file;
+      const lingers = isReplaced && Trees.databaseOf(file) === file && lstat(file)?.nlink === 1;
       const slot = this.slotOf(file);
       this.out.push({ kind: "out", path: file, slot, version: leaving, lingers, isMoved });
       return lingers ? leaving : undefined;
@@ -5485,14 +5496,18 @@ namespace Staging {
     return folders;
   }
 
-  /** A ref goes last, unless it is in another's way, as `a/b` is in that of `a`. */
+  /**
+   * HEAD leaves a branch before that moves. A removal comes last, unless its ref is in another's way,
+   * as `a/b` is in that of `a`.
+   */
   function refsInOrder(steps: PlanStep[]): PlanStep[] {
     const refs = steps.filter((step) => Repositories.refAt(step.path));
     const puts = refs.filter((step) => step.version.kind !== "absent");
     const removals = refs.filter((step) => step.version.kind === "absent");
     const isInTheWay = (step: PlanStep): boolean =>
       puts.some((put) => overlap(put.path, step.path));
-    return Basics.unique([...removals.filter(isInTheWay), ...puts, ...removals]);
+    const heads = puts.filter((step) => step.path.endsWith("//HEAD"));
+    return Basics.unique([...removals.filter(isInTheWay), ...heads, ...puts, ...removals]);
   }
 
   /** Whether one path is or holds the other, as a disk that ignores case compares them. */

@@ -609,3 +609,55 @@ test("a recovery names both ends of a move whose file cannot return", () => {
   place.run("rewind");
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
 });
+
+function afterOneOfTwoNamesWasMoved() {
+  const place = makeProject();
+  fs.linkSync(place.write("a.txt", "shared"), place.path("b.txt"));
+  place.write("c.txt", "separate");
+  const before = place.tree();
+  place.call(() => {
+    place.move("a.txt", "c.txt");
+    fs.appendFileSync(place.path("b.txt"), ", and the agent's");
+  });
+  return { place, before, after: place.tree() };
+}
+
+test("a file that is written in place and moved under another name goes back, or stays whole", () => {
+  for (let at = 1; ; at++) {
+    const { place, before, after } = afterOneOfTwoNamesWasMoved();
+    const { signal } = place.guard(["rewind"], killedAt(place, "rename", at));
+    assert.doesNotMatch(messagesOf(place.prompt()).human, /but for/);
+    const isBack = !signal || place.exists("a.txt");
+    assert.deepEqual(place.tree(), isBack ? before : after, `rename ${at}`);
+    if (!signal) return;
+  }
+});
+
+test("a recovery leaves a moved file where it is, if a folder has taken the place to return to", () => {
+  const { place } = killedAtTheEnd(
+    () => undefined,
+    (it) => it.move("draft.txt", "moved.txt"),
+  );
+  place.write("moved.txt/mine", "the user's");
+  assert.match(messagesOf(place.prompt()).human, /but for/);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a killed rewind across two branches is taken back, whichever of them it had moved", () => {
+  const place = makeProject();
+  const start = place.git("symbolic-ref", "--short", "HEAD");
+  place.git("branch", "topic");
+  place.prompt();
+  const { id } = place.call(() => {
+    const commit = place.git("commit-tree", "-p", "HEAD", "-m", "Empty", "HEAD^{tree}");
+    place.git("branch", "-f", "topic", commit);
+  });
+  place.call(() => place.git("switch", "-q", "topic"));
+  const after = pictureOf(place);
+  for (let at = 1; place.git("symbolic-ref", "--short", "HEAD") !== start; at++) {
+    assert.deepEqual(pictureOf(place), after, `git ${at}`);
+    assert.ok(at < 60, "the rewind was never done");
+    place.guard(["rewind", id], killedAt(place, "git", at));
+    place.prompt();
+  }
+});

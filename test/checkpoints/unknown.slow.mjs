@@ -393,3 +393,34 @@ test("what stands at a moved project's old path is not new to its history", () =
   assert.doesNotMatch(stdout, /created/);
   assert.ok(place.copiesOf("of a fresh clone").length > 0);
 });
+
+test("a folder that was once too large to take in does not count as empty when it returns", async () => {
+  const place = makeProject();
+  for (let number = 0; number < 2100; number++)
+    place.write(`../disk/photos/${number}.jpg`, "photo");
+  fs.symlinkSync("../disk/photos", place.path("photos"));
+  await sleep(50);
+  place.prompt();
+  place.remove("photos");
+  place.move("../disk", "../unmounted");
+  place.prompt();
+  place.move("../unmounted", "../disk");
+  const { id } = place.call(() => place.remove("../disk/photos/7.jpg"), "./tool ../disk/photos");
+  place.run("undo", id);
+  assert.equal(place.read("../disk/photos/7.jpg"), "photo");
+});
+
+test("a history outlasts a failure of any one read", () => {
+  const place = makeProject();
+  const { id } = place.call(() => place.remove("draft.txt"));
+  for (const [operation, code, uses] of [
+    ["readFile", "EIO", 25],
+    ["stat", "EACCES", 40],
+  ]) {
+    for (let at = 1; at <= uses; at++) {
+      place.prompt("Go on", withFaults(place, { fail: { operation, at, code } }));
+    }
+  }
+  place.run("undo", id);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
