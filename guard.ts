@@ -39,17 +39,17 @@
  *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
  *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
  *      and owner, which only root can give back; Node cannot read extended attributes or ACLs.
- *      Steps that the plan joins, such as a move's two ends, are all done, or none: after a failure
- *      or a kill they are taken back, as soon as the disk, git and their writers let a guard in that
- *      project. If another program has meanwhile changed one of them, or what lies in their way,
- *      they may stay in part.
+ *      Steps that the plan joins, such as a move's two ends, are all done, or none. A restore that
+ *      fails or is killed is taken back. If the disk, git or a writer prevents that, each later hook
+ *      or command in that project tries again. Where another program has meanwhile changed one of
+ *      the steps' paths, or what lies in their way, they may stay in part.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
  * The core relies on these:
  *
- *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes of a
- *     git object, whose copy is a hard link to it, or cares about its mode and owner.
+ *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes of
+ *     what is or was a git object, whose copy is a hard link to it, or cares about its mode and owner.
  *   - A write changes a file's stat data by the next checkpoint. A file keeps its inode number and
  *     its time of birth.
  *   - guard can see other guards, and each process that may still write to an open file. That is
@@ -58,6 +58,7 @@
  *   - The rest of guard changes a tree only through the core, and spells paths as the disk does.
  *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
+ *     Nobody moves a ref away and back during a restore, which would show only in the ref's log.
  *
  * Invariants 1 to 4 are complete with Upkeep. The last three sections of the core lead to Proof,
  * which alone lets a call go without a checkpoint. Then read Verdict, which is the table of
@@ -1310,7 +1311,7 @@ namespace Store {
     return folder(env, "ledger.json");
   }
 
-  /** It throws if the file cannot be read, since a new count of days would make all else seem old. */
+  /** It throws if a read fails, since a new count of days would make all else seem old. */
   function storedLedger(env: Environment): Ledger | undefined {
     return Json.readOwn<Ledger>(ledgerFile(env), Files.readText);
   }
@@ -1995,7 +1996,10 @@ namespace Trees {
       return node.path === file ? node : undefined;
     }
 
-    /** Below a gap, what an earlier look saw may be outdated. A restore checks the disk again. */
+    /**
+     * No link is followed, so all below one is absent. Below a gap, what an earlier look saw may be
+     * outdated. A restore checks the disk again.
+     */
     sightOf(file: string): Sight {
       const { path: found, seen, gap } = this.nearest(file);
       if (!seen) return UNKNOWN;
@@ -3193,13 +3197,17 @@ namespace Projects {
     wasTaken?: boolean;
   }
 
-  /** It throws if the file cannot be read, since a history that seems to be nobody's is replaced. */
+  export function fileIn(historyFolder: string): string {
+    return `${historyFolder}/project.json`;
+  }
+
+  /** It throws if a read fails, since a history that seems to be nobody's is replaced. */
   export function read(historyFolder: string): ProjectFile | undefined {
-    return Json.readOwn<ProjectFile>(`${historyFolder}/project.json`, Files.readText);
+    return Json.readOwn<ProjectFile>(fileIn(historyFolder), Files.readText);
   }
 
   export function write(historyFolder: string, identity: ProjectFile): void {
-    Files.writeWhole(`${historyFolder}/project.json`, JSON.stringify(identity));
+    Files.writeWhole(fileIn(historyFolder), JSON.stringify(identity));
   }
 
   export function markOf(project: string): string | undefined {
@@ -3272,7 +3280,7 @@ namespace Projects {
       if (isOtherName || !(isUnique || resembles(old, stored.project, project))) continue;
       const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
       try {
-        for (const file of Files.allPathsIn(old).filter((it) => !it.endsWith("/project.json"))) {
+        for (const file of Files.allPathsIn(old).filter((it) => it !== fileIn(old))) {
           copyWithNewPaths(file, Files.join(folder, path.basename(file)), stored.project, project);
         }
         forgetOldPath(folder, stored.project);
@@ -3332,7 +3340,7 @@ namespace RefLooks {
     const git = new Repositories.GitRunner(env, new Deadline(LIMIT.askingMs));
     return unique([...signs.keys(), ...fresh, ...unknown, ...blind]).flatMap((gitDir) => {
       const isThere = tree.sightOf(`${gitDir}/HEAD`).kind !== "absent";
-      const now = isThere ? Repositories.readRefs(git, gitDir) : undefined;
+      const now = isThere ? wholeRefs(git, tree, gitDir) : undefined;
       const { [gitDir]: before, ...others } = tree.state.refs;
       tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
       const own = signs.get(gitDir) ?? [];
@@ -3345,6 +3353,17 @@ namespace RefLooks {
       const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
       return moved.map((change) => ({ ...change, isBlind }));
     });
+  }
+
+  /** Git passes over a folder that it cannot read. Its list would make those refs seem absent. */
+  function wholeRefs(
+    git: Repositories.GitRunner,
+    tree: Trees.Tree,
+    gitDir: string,
+  ): Repositories.Refs | undefined {
+    const nodes = [...tree.below(tree.find(`${gitDir}/refs`))];
+    const isPartial = nodes.some(({ gap }) => gap === "unreadable");
+    return isPartial ? undefined : Repositories.readRefs(git, gitDir);
   }
 
   /** Objects have gone, and with them the commit that HEAD was on. */
@@ -3376,7 +3395,7 @@ namespace RefLooks {
     return changes.filter((it) => !Trees.isSame(it.before, it.after));
   }
 
-  /** Git passes over a ref that it cannot read, so one is new only if no file told of it before. */
+  /** Git passes over a damaged file too, so a ref is new only if it had no file of its own before. */
   function evidentAmong(
     changes: Change[],
     env: Basics.Environment,
@@ -4003,6 +4022,8 @@ namespace Plans {
     version: Known;
     /** The version is the very file that now stands at this other path. */
     from?: string;
+    /** Another step takes away the file that was moved from here. */
+    isOrigin?: boolean;
     /** The commit that has the version, should guard have no copy. */
     commit?: string;
     /** guard did not look right before the change, so a later version may have been lost. */
@@ -4368,6 +4389,7 @@ namespace FilePlans {
       const [step, back] = [plan.steps.get(file), plan.steps.get(origin)];
       if (!step || !back) continue;
       plan.joinPlanned([file, origin]);
+      back.isOrigin = true;
       if (isUnchangedSinceMove(step, back)) back.from ??= file;
     }
     if (hasLostForGood(plan, new Set(origins.values()))) leaveNewFiles(plan, origins);
@@ -4700,8 +4722,10 @@ namespace GitPlans {
     const names = stepsIn(plan, gitDir, "refs")
       .filter(isRemoval)
       .flatMap((it) => refAt(it.path)?.name ?? []);
-    const logs = names.map((name) => `${gitDir}/logs/${name.replace(/^(refs\/stash)\/.*/, "$1")}`);
-    const tables = names.length > 0 ? Files.pathsIn(`${gitDir}/reftable`) : [];
+    const logs = names
+      .map((name) => name.replace(/^(refs\/stash)\/.*/, "$1"))
+      .map((name) => Files.withRealFolder(`${gitDir}/logs/${name}`));
+    const tables = names.length > 0 ? Files.allPathsIn(Files.realPath(`${gitDir}/reftable`)) : [];
     const files = Basics.unique([...logs, ...tables, ...objects.map((change) => change.path)]);
     const present = files.filter((file) => plan.sightOf(file).kind === "file");
     return [...present, ...plan.blindSpotsAt([...logs, `${commonDirOf(gitDir)}/objects`])];
@@ -4907,7 +4931,11 @@ namespace Mutations {
   /** A mutation has not found what it expects, at its path or in its slot, and has done nothing. */
   class Mismatch extends Basics.Refusal {}
 
+  /** Git could not tell whether a ref may move, so it has not. */
+  export class Untried extends Basics.Refusal {}
+
   export const CHANGED = "it has changed while guard was at work";
+  export const IN_THE_WAY = "something is in its way";
 
   function expect(condition: unknown, complaint = CHANGED): void {
     if (!condition) throw new Mismatch(complaint);
@@ -4958,7 +4986,7 @@ namespace Mutations {
 
   function moveIn(file: string, { slot, version, over }: Transfer): void {
     const stats = fs.lstatSync(native(file), { throwIfNoEntry: false });
-    expect(!stats || stands(file, over), "something is in its way");
+    expect(!stats || stands(file, over), IN_THE_WAY);
     if (version.kind === "file") setMode(slot, version.mode);
     fs.renameSync(native(slot), native(file));
   }
@@ -4996,6 +5024,9 @@ namespace Mutations {
     fs.renameSync(native(from), native(to));
   }
 
+  /** guard makes the file writable, and the system clears its setuid and setgid bits. */
+  const CHANGED_BY_A_WRITE = S_IWUSR | 0o6000;
+
   function sidesOf({ from, to, slot }: Overwrite): Buffer[] {
     return [from, to].map((version) => fs.readFileSync(native(draftBeside(slot, version))));
   }
@@ -5004,7 +5035,7 @@ namespace Mutations {
   function holdsOnlyItsSides(file: string, overwrite: Overwrite): boolean {
     const { from, to } = overwrite;
     const hasMode = ({ mode }: FileVersion): boolean =>
-      (mode | S_IWUSR) === (modeOf(file) | S_IWUSR);
+      (mode | CHANGED_BY_A_WRITE) === (modeOf(file) | CHANGED_BY_A_WRITE);
     if (lstat(file)?.ino !== from.inode || ![from, to].some(hasMode)) return false;
     const [old, wanted] = sidesOf(overwrite);
     const found = fs.readFileSync(native(file));
@@ -5039,15 +5070,16 @@ namespace Mutations {
     const isThere = lstat(`${gitDir}/HEAD`) !== undefined;
     const isAsExpected = isThere && Repositories.isAt(git, file, from);
     expect(isAsExpected !== false);
-    demand(isWhole, `guard could not bring back all of ${to?.commit}`);
-    // A git that fails may have moved the ref all the same, so that is no mismatch.
-    demand(isAsExpected && Repositories.moveRef(git, file, from, to), "git refused");
+    if (!isAsExpected) throw new Untried("git refused");
+    if (!isWhole) throw new Untried(`guard could not bring back all of ${to?.commit}`);
+    // A git that fails may have moved the ref all the same.
+    demand(Repositories.moveRef(git, file, from, to), "git refused");
   }
 }
 
 /**
- * Core. Performs mutations all or not at all, even across a kill. Only `discard` deletes a slot,
- * once it has found that the store or another name keeps the bytes.
+ * Core. Performs mutations all or not at all, even across a kill. Only `discard` deletes what has
+ * stood in a project, once it has found that the store or another name keeps the bytes.
  */
 namespace Transactions {
   const { problemOf } = Basics;
@@ -5082,7 +5114,7 @@ namespace Transactions {
     private readonly announcement: string;
     private readonly log: string;
     /** The mutations that did nothing. If one of them looks done, another program has done it. */
-    private readonly mismatched = new Set<string>();
+    private readonly idle = new Set<string>();
 
     constructor(private readonly project: Project) {
       const folder = Store.projectFolder(project.env, project.root);
@@ -5105,7 +5137,8 @@ namespace Transactions {
       try {
         perform(this.project, mutation);
       } catch (error) {
-        if (isMismatch(error)) this.mismatched.add(JSON.stringify(mutation));
+        const didNothing = isMismatch(error) || error instanceof Mutations.Untried;
+        if (didNothing) this.idle.add(JSON.stringify(mutation));
         throw error;
       }
     }
@@ -5137,7 +5170,7 @@ namespace Transactions {
       const { scratchFolders, joined } = this.read();
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
       const logged = lines.flatMap(({ phase }) => phase);
-      const mutations = logged.filter((it) => !this.mismatched.has(JSON.stringify(it)));
+      const mutations = logged.filter((it) => !this.idle.has(JSON.stringify(it)));
       const slots = mutations.flatMap((it) => ("slot" in it ? it.slot : []));
       for (const folder of new Set(slots.map(path.dirname))) {
         const wasDeleted =
@@ -5145,7 +5178,7 @@ namespace Transactions {
         demand(lstat(folder) || wasDeleted, `${HALF_DONE}: ${folder} is not there`);
       }
       const tried = mutations.filter((it) => !failures.has(it.path));
-      const disturbed = withJoined(disturbedAmong(this.project, tried, joined), joined);
+      const disturbed = withJoined(disturbedAmong(this.project, tried), joined);
       const files = tried.filter((it) => "slot" in it).map((it) => it.path);
       const writers = Writers.of(files.filter((it) => !disturbed.has(it) && lstatDirectly(it)));
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
@@ -5156,6 +5189,8 @@ namespace Transactions {
           Basics.catching(isMismatch, () => perform(this.project, Mutations.reverseOf(mutation))),
         );
         if (fault) obstacles.push(fault);
+        // A ref that is still to return needs the objects and the files that came with it.
+        if (fault && mutation.kind === "ref") break;
       }
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
       const missing = tried.filter((it) => it.kind === "out" && !lstatDirectly(it.path));
@@ -5176,10 +5211,12 @@ namespace Transactions {
       const [folders, hashes] = [Object.keys(scratchFolders), new Set(pinned)];
       const slots = folders.flatMap(Files.pathsIn);
       const writers = Basics.catching(Basics.isExpected, () => Writers.of(slots));
-      for (const slot of slots) {
+      // A draft may be a slot's only other name, so the drafts go first.
+      for (const slot of new Set([...slots.filter(isDraft), ...slots])) {
         problemOf(() => discard(this.project.env, slot, hashes, writers?.has(slot) ?? true));
       }
       for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
+      this.project.demandLock();
       Files.remove(this.announcement);
       return folders.flatMap(Files.pathsIn);
     }
@@ -5200,7 +5237,7 @@ namespace Transactions {
   }
 
   /** The paths at which somebody else has been at work since these mutations were tried. */
-  function disturbedAmong(project: Project, mutations: Mutation[], joined: string[][]): string[] {
+  function disturbedAmong(project: Project, mutations: Mutation[]): string[] {
     const byName = Basics.groupBy(mutations, (it) => Files.folded(it.path));
     const byInode = Basics.groupBy(mutations, (it) => it.kind === "write" && it.from.inode);
     const holdsStranger = (file: string): boolean => {
@@ -5210,15 +5247,21 @@ namespace Transactions {
       const related = [byName.get(Files.folded(file)), byInode.get(stats.ino)];
       return !related.some((some) => some?.some((it) => Mutations.accountsFor(it, file)));
     };
-    const withHead = new Set(
-      joined.filter((it) => it.some((ref) => ref.endsWith("//HEAD"))).flat(),
-    );
+    const withHead = new Set(mutations.flatMap(branchCheckedOutBy));
     const git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
     const isDisturbed = (it: Mutation): boolean =>
       it.kind === "ref"
         ? isRefDisturbed(git, it, withHead.has(it.path))
         : "slot" in it && holdsStranger(it.path);
     return mutations.filter(isDisturbed).map((it) => it.path);
+  }
+
+  function branchCheckedOutBy(mutation: Mutation): string[] {
+    const { gitDir = "", name } = Repositories.refAt(mutation.path) ?? {};
+    const branch = mutation.kind === "ref" && mutation.to.kind === "ref" && mutation.to.label;
+    return name === "HEAD" && branch
+      ? [Repositories.refPath(Repositories.commonDirOf(gitDir), branch)]
+      : [];
   }
 
   /** Somebody has moved it elsewhere, or has taken up a branch that is as the restore wanted it. */
@@ -5247,7 +5290,12 @@ namespace Transactions {
     return new Set([...files, ...ties.fallWith(files).keys()]);
   }
 
-  /** Deletes a slot if that loses nothing. A draft is a copy, and the journal has a link's target. */
+  /** guard wrote it, and it has never stood in the project. */
+  function isDraft(slot: string): boolean {
+    return /\.(draft|gitignore)$/.test(slot);
+  }
+
+  /** Deletes a slot if that loses nothing. The journal has a link's target. */
   function discard(
     env: Basics.Environment,
     slot: string,
@@ -5257,10 +5305,9 @@ namespace Transactions {
     const stats = fs.lstatSync(native(slot));
     const isKept = (hash: string): boolean =>
       pinned.has(hash) && !Store.faultOf(env, { hash, size: stats.size });
-    const isSaved = (): boolean =>
-      /\.(draft|gitignore)$/.test(slot) || (stats.isFile() && isKept(Files.hashOf(slot)));
+    const isSaved = (): boolean => stats.isFile() && !mayBeInUse && isKept(Files.hashOf(slot));
     const isOnlyAName = stats.isSymbolicLink() || (stats.isFile() && stats.nlink > 1);
-    if (isOnlyAName || (!mayBeInUse && isSaved())) fs.unlinkSync(native(slot));
+    if (isDraft(slot) || isOnlyAName || isSaved()) fs.unlinkSync(native(slot));
   }
 }
 
@@ -5283,6 +5330,8 @@ namespace Staging {
     private readonly sources: Set<string | undefined>;
     /** For a file with several names: where its content now is, by its hash and its inode. */
     private readonly twins = new Map<string, string>();
+    /** The steps that want a file back, by its inode. */
+    private readonly claims: Map<unknown, PlanStep[]>;
 
     constructor(
       private readonly project: Checkpoints.Project,
@@ -5292,6 +5341,7 @@ namespace Staging {
       const scratch = `.guard-restoring-${Basics.newId()}`;
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
       this.sources = new Set(steps.map((step) => step.from));
+      this.claims = Basics.groupBy(steps, ({ version }) => "inode" in version && version.inode);
       const planned = new Set(steps.map((step) => step.path));
       const homes = new Map<string, string>();
       for (const [number, { path: file }] of this.files.entries()) {
@@ -5327,8 +5377,9 @@ namespace Staging {
     }
 
     private slotOf(file: string): string {
-      const slot = `${this.slots.get(file)}`;
-      // After a kill the slots may lie there for a while, and `git clean` is to pass over them.
+      const slot = this.slots.get(file);
+      demand(slot, CHANGED);
+      // After a kill the slots may lie there for a while. Without `-x`, `git clean` passes over them.
       const ignore = `${path.dirname(slot)}/.gitignore`;
       if (lstat(ignore)) return slot;
       Files.makeFolder(path.dirname(slot));
@@ -5341,7 +5392,7 @@ namespace Staging {
       const needsCopy = present.kind === "file" && !this.sources.has(file);
       const isAsPlanned = needsCopy ? isAsSaved : isAsSeen;
       demand(present.kind !== "file" || isAsPlanned(file, present), CHANGED);
-      if (needsCopy && version.kind === "file" && keepsOtherNames(step, version)) {
+      if (needsCopy && version.kind === "file" && this.mayWriteInPlace(file, version)) {
         this.stageOverwrite(file, present, version);
         return;
       }
@@ -5353,6 +5404,15 @@ namespace Staging {
       const isMoved = step.from !== undefined && version.kind === "file";
       const arriving = isMoved ? { ...found, mode: version.mode } : found;
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
+    }
+
+    /** The file has had other names all along, fits in memory, and no step moves it or wants it otherwise. */
+    private mayWriteInPlace(file: string, version: Trees.FileVersion): boolean {
+      const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
+      const hasOtherNames = version.isShared === true && ino === version.inode && nlink > 1;
+      const fits = Math.max(size, version.size) <= Basics.LIMIT.savedBytes;
+      const agrees = (step: PlanStep): boolean => !step.from && Trees.isSame(version, step.version);
+      return hasOtherNames && fits && (this.claims.get(ino) ?? []).every(agrees);
     }
 
     private stageOverwrite(file: string, from: Trees.FileVersion, to: Trees.FileVersion): void {
@@ -5409,13 +5469,6 @@ namespace Staging {
     const hasItsRights =
       Repositories.isObjectFile(file) || Trees.hasSameRights(saved, Trees.fileVersionOf(stats));
     return hasItsRights && Files.hashOf(file) === saved.hash;
-  }
-
-  /** Whether the file that stands there has had other names all along, and fits in memory. */
-  function keepsOtherNames({ path: file, from }: PlanStep, version: Trees.FileVersion): boolean {
-    const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
-    const fits = Math.max(size, version.size) <= Basics.LIMIT.savedBytes;
-    return version.isShared === true && ino === version.inode && nlink > 1 && !from && fits;
   }
 
   export function inOrder(steps: PlanStep[]): PlanStep[] {
@@ -5529,6 +5582,8 @@ namespace Restore {
 
   /** A plan that has been checked. A dry run, a diff and the real thing all start from this. */
   export interface Checked extends Plans.Plan {
+    /** The checks hold for as long as this stays open, since no copy is removed until then. */
+    project: Project;
     failures: Failures;
     /** The paths whose copy is or may be older than what was lost, and when that was written. */
     aged: Map<string, number>;
@@ -5538,7 +5593,7 @@ namespace Restore {
 
   /** Saves all that the plan would displace, and takes out the steps that cannot be done safely. */
   export function check(project: Project, plan: Plans.Plan): Checked {
-    const checked: Checked = { ...plan, failures: new Map(), aged: new Map() };
+    const checked: Checked = { ...plan, project, failures: new Map(), aged: new Map() };
     const { failures } = checked;
     const steps = withOlderCopies(checked);
     for (const { path: file, version, isStale } of plan.steps) {
@@ -5592,7 +5647,7 @@ namespace Restore {
   }
 
   /** Where a version was never copied, the latest copy before it stands in. */
-  function withOlderCopies({ steps, aged }: Checked): PlanStep[] {
+  function withOlderCopies({ steps, aged, failures }: Checked): PlanStep[] {
     const result = steps.map((step): PlanStep => {
       const { path: file, version, from } = step;
       if (version.kind !== "file" || version.hash || !version.older || from) return step;
@@ -5603,8 +5658,10 @@ namespace Restore {
     // A file beside a database that came after the database's copy has no place beside that.
     const isTooNew = ({ path: file, version }: PlanStep): boolean =>
       aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
-    const nothing = { version: Trees.ABSENT, from: undefined };
-    return result.map((step) => (isTooNew(step) ? { ...step, ...nothing } : step));
+    for (const step of result.filter((it) => it.isOrigin && isTooNew(it))) {
+      failures.set(step.path, "it is newer than guard's copy of its database");
+    }
+    return result.map((step) => (isTooNew(step) ? { ...step, version: Trees.ABSENT } : step));
   }
 
   /** A stash or a branch may have the very version of which guard has only an older copy. */
@@ -5671,7 +5728,7 @@ namespace Restore {
     return missed.length > 0 ? possibleOf(possible, plan) : kept;
   }
 
-  /** A folder stays while it holds something that stays. A file that was to replace it goes beside. */
+  /** A folder stays while it holds something that stays. To a file that was to replace it, it is an obstacle. */
   function withoutBusyFolders(steps: PlanStep[]): PlanStep[] {
     const gone = new Set(steps.filter((it) => it.version.kind === "absent").map((it) => it.path));
     const kept: PlanStep[] = [];
@@ -5686,27 +5743,36 @@ namespace Restore {
     return kept.reverse();
   }
 
-  /** Nothing that stays in the way is removed, and no link is written through. */
-  function besideObstacles(steps: PlanStep[], { id, ties }: Plans.Plan): PlanStep[] {
+  /** For each step that is to put something at its path, what stays in the way. No link is followed. */
+  function obstaclesTo(steps: PlanStep[]): Map<string, string> {
     const displaced = new Set(
       steps.filter((it) => it.present.kind !== "absent").map((it) => it.path),
     );
-    const obstacles = new Map<string, string | undefined>();
+    const ofFolders = new Map<string, string | undefined>();
     const obstacleAt = (file: string, isFolder: boolean): string | undefined => {
       const folder = path.dirname(file);
       if (folder === file) return undefined;
-      const above = Basics.remember(obstacles, folder, () => obstacleAt(folder, true));
+      const above = Basics.remember(ofFolders, folder, () => obstacleAt(folder, true));
       const stats = above === undefined ? Files.lstatDirectly(file) : undefined;
       if (!stats || (isFolder && stats.isDirectory())) return above;
       return displaced.has(file) || displaced.has(Files.spelledOnDisk(file)) ? undefined : file;
     };
-    return steps.map((step) => {
-      const { path: file, version } = step;
+    const obstacles = new Map<string, string>();
+    for (const { path: file, version } of steps) {
       const isPut = version.kind !== "absent" && version.kind !== "ref";
       const obstacle = isPut && obstacleAt(file, version.kind === "folder");
+      if (obstacle) obstacles.set(file, obstacle);
+    }
+    return obstacles;
+  }
+
+  function besideObstacles(steps: PlanStep[], { id, ties }: Plans.Plan): PlanStep[] {
+    const obstacles = obstaclesTo(steps);
+    return steps.map((step) => {
+      const obstacle = obstacles.get(step.path);
       if (!obstacle) return step;
-      const beside = `${obstacle}.restored-${id}${file.slice(obstacle.length)}`;
-      ties.join([file, beside]);
+      const beside = `${obstacle}.restored-${id}${step.path.slice(obstacle.length)}`;
+      ties.join([step.path, beside]);
       return { ...step, path: beside, present: Trees.ABSENT };
     });
   }
@@ -5724,6 +5790,7 @@ namespace Restore {
   export function carryOut(project: Project, plan: Checked, purpose: Purpose): Checked {
     const { id, steps } = plan;
     const { command, undoes, isStepBack } = purpose;
+    demand(plan.project === project, "the plan has to be checked again");
     recover(project);
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
     const exposed = [...plan.exposed.values()].flat().flatMap((it) => project.tree.filesBelow(it));
@@ -5775,18 +5842,16 @@ namespace Restore {
     const transaction = new Transactions.Transaction(project);
     const stage = new Staging.Stage(project, steps, plan.formerFolders);
     const { scratchFolders } = stage;
-    // A part of a repository is better than none, but none of it is taken from under later work.
-    const repositories = plan.repositories.map((gitDir) =>
-      steps.map((step) => step.path).filter((file) => Files.contains(gitDir, file)),
-    );
     const pinned = hashesOf(steps.flatMap(({ present, version }) => [present, version]));
     transaction.announce({
       scratchFolders,
-      joined: [...plan.ties.joined, ...repositories],
+      joined: [...plan.ties.joined, ...repositoriesIn(plan, steps)],
       pinned,
     });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
+    // What an earlier try could not take away may now be in the way.
+    for (const [file] of obstaclesTo(steps)) stage.failures.set(file, Mutations.IN_THE_WAY);
     const failed = stage.failures.size > 0 ? stage.failures : transaction.run(phases);
     for (const slot of transaction.end()) plan.failures.set(slot, STRANDED);
     if (failed.size === 0) return steps;
@@ -5795,6 +5860,19 @@ namespace Restore {
       if (cause) plan.failures.set(file, cause);
     }
     return performPossible(project, plan, possibleOf(steps, plan));
+  }
+
+  /**
+   * The steps in each repository that gets its own files or objects back. A part of it is better than
+   * none, so they are no tie of the plan. But a rollback takes none of them from under later work.
+   */
+  function repositoriesIn({ repositories }: Checked, steps: PlanStep[]): string[][] {
+    const paths = steps.map((step) => step.path);
+    const places = paths.flatMap((file) => Repositories.locate(file) ?? []);
+    const withObjects = places.filter(({ part }) => part === "objects").map((it) => it.gitDir);
+    return Basics.unique([...repositories, ...withObjects]).map((gitDir) =>
+      paths.filter((file) => Files.contains(gitDir, file)),
+    );
   }
 
   /**
@@ -6150,7 +6228,9 @@ namespace Upkeep {
     const files = Store.projectFolders(env).flatMap((it) => [Trees.fileIn(it), Journal.fileIn(it)]);
     const markOf = (file: string) => {
       const size = fs.statSync(file, { throwIfNoEntry: false })?.size ?? 0;
-      return { start: Files.startOf(file, 80), size: Trees.isTorn(file, size) ? 0 : size };
+      // A history that moves gets a new project.json, even if it returns to the same folder.
+      const move = Files.stampOf(lstat(Projects.fileIn(path.dirname(file))));
+      return { start: move + Files.startOf(file, 80), size: Trees.isTorn(file, size) ? 0 : size };
     };
     return new Map(files.map((file) => [file, markOf(file)]));
   }

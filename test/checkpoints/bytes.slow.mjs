@@ -208,3 +208,20 @@ test("a write into git's objects is blocked, since it would spoil their linked c
   ])
     assert.doesNotMatch(verdictOn(command), /overwrite-git-objects/, command);
 });
+
+test("a database's log that was moved stays there, if only an older database could come back", () => {
+  const place = makeProject();
+  const write = (version) => {
+    place.write("data/big.db", `version ${version}:`.padEnd(8 * MB));
+    if (version === 4) place.write("data/big.db-wal", "the latest pages");
+  };
+  write(0);
+  place.prompt();
+  for (const version of [1, 2, 3, 4]) place.call(() => write(version));
+  const { id } = place.call(() => {
+    place.move("data/big.db-wal", "wal.bak");
+    place.remove("data/big.db");
+  });
+  assert.match(place.attempt("undo", id).text, /newer than guard's copy of its database/);
+  assert.equal(place.read("wal.bak"), "the latest pages");
+});

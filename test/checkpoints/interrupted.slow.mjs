@@ -610,29 +610,6 @@ test("a recovery names both ends of a move whose file cannot return", () => {
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
 });
 
-function afterOneOfTwoNamesWasMoved() {
-  const place = makeProject();
-  fs.linkSync(place.write("a.txt", "shared"), place.path("b.txt"));
-  place.write("c.txt", "separate");
-  const before = place.tree();
-  place.call(() => {
-    place.move("a.txt", "c.txt");
-    fs.appendFileSync(place.path("b.txt"), ", and the agent's");
-  });
-  return { place, before, after: place.tree() };
-}
-
-test("a file that is written in place and moved under another name goes back, or stays whole", () => {
-  for (let at = 1; ; at++) {
-    const { place, before, after } = afterOneOfTwoNamesWasMoved();
-    const { signal } = place.guard(["rewind"], killedAt(place, "rename", at));
-    assert.doesNotMatch(messagesOf(place.prompt()).human, /but for/);
-    const isBack = !signal || place.exists("a.txt");
-    assert.deepEqual(place.tree(), isBack ? before : after, `rename ${at}`);
-    if (!signal) return;
-  }
-});
-
 test("a recovery leaves a moved file where it is, if a folder has taken the place to return to", () => {
   const { place } = killedAtTheEnd(
     () => undefined,
@@ -659,5 +636,152 @@ test("a killed rewind across two branches is taken back, whichever of them it ha
     assert.ok(at < 60, "the rewind was never done");
     place.guard(["rewind", id], killedAt(place, "git", at));
     place.prompt();
+  }
+});
+
+/** Kills a rewind at each rename in turn. All is then as before the calls, or as after them. */
+function assertAllOrNone(makeStage) {
+  for (let at = 1, signal = "SIGKILL"; signal; at++) {
+    const { place, ...sides } = makeStage();
+    ({ signal } = place.guard(["rewind"], killedAt(place, "rename", at)));
+    assert.doesNotMatch(messagesOf(place.prompt()).human, /but for/, `rename ${at}`);
+    const now = place.tree();
+    const side = signal && isDeepStrictEqual(now, sides.after) ? sides.after : sides.before;
+    assert.deepEqual(now, side, `rename ${at}`);
+  }
+}
+
+test("a file that is written in place and moved under another name goes back, or stays whole", () => {
+  assertAllOrNone(() => {
+    const place = makeProject();
+    fs.linkSync(place.write("a.txt", "shared"), place.path("b.txt"));
+    place.write("c.txt", "separate");
+    const before = place.tree();
+    place.call(() => {
+      place.move("a.txt", "c.txt");
+      fs.appendFileSync(place.path("b.txt"), ", and the agent's");
+    });
+    return { place, before, after: place.tree() };
+  });
+});
+
+test("a file that is moved back is not written in place under its other name", () => {
+  assertAllOrNone(() => {
+    const place = makeProject();
+    const file = place.write("a.txt", "shared");
+    fs.linkSync(file, place.path("d.txt"));
+    place.write("e.txt", "separate");
+    const before = place.tree();
+    place.call(() => place.write("e.txt", "edited"));
+    const edit = {
+      tool_name: "Write",
+      tool_input: { file_path: file, content: "shared, and more" },
+    };
+    place.call(() => place.write("a.txt", "shared, and more"), edit);
+    place.call(() => place.move("d.txt", "e.txt"));
+    // The look after a file tool does not see the other name change.
+    return { place, before: { ...before, "d.txt": "644 shared, and more" }, after: place.tree() };
+  });
+});
+
+test("a recovery knows a file whose setuid bit its write in place has cleared", () => {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    const write = (text) => fs.chmodSync(place.write("tool", text), 0o4755);
+    write("the user's own");
+    fs.linkSync(place.path("tool"), place.path("../other-name"));
+    place.call(() => write("AGENT"));
+    assert.ok(place.guard(["rewind"], killedAt(place, "rm", at)).signal, "it was never reached");
+    if (place.read("tool") === "AGENT") continue;
+    // The system does this for a writer who is not root.
+    fs.chmodSync(place.path("tool"), 0o755);
+    place.prompt();
+    assert.equal(place.tree().tool, "4755 AGENT");
+    return;
+  }
+});
+
+test("an edit of a restored file is not deleted along with the draft of its other name", () => {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    fs.linkSync(place.write("a.txt", "first"), place.path("b.txt"));
+    place.call(() => place.remove("a.txt", "b.txt"));
+    assert.ok(place.guard(["rewind"], killedAt(place, "rename", at)).signal, "never reached");
+    if (!place.exists("a.txt")) continue;
+    execFileSync("touch", ["-r", place.path("a.txt"), place.path("../time")]);
+    place.write("a.txt", "FIRST");
+    execFileSync("touch", ["-r", place.path("../time"), place.path("a.txt")]);
+    place.prompt();
+    assert.ok(filesUnder(place.project).some((it) => place.read(it) === "FIRST"));
+    return;
+  }
+});
+
+/** One call has deleted a branch, and the next has pruned its commit. All of that has just come back. */
+function afterPrunedBranchCameBack() {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    const commit = place.git("commit-tree", "-p", "HEAD", "-m", "Only here", "HEAD^{tree}");
+    place.git("branch", "topic", commit);
+    place.call(() => place.git("branch", "-D", "topic"));
+    place.call(() => place.git("prune", "--expire=now"));
+    assert.ok(place.guard(["rewind"], killedAt(place, "rm", at)).signal, "it was never reached");
+    if (place.exists(".git/refs/heads/topic")) return place;
+  }
+}
+
+test("a branch that git will not yet take back keeps its objects until it does", () => {
+  const place = afterPrunedBranchCameBack();
+  place.write(".git/refs/heads/topic.lock", "");
+  assert.match(messagesOf(place.prompt()).human, /half done/);
+  place.git("fsck", "--no-dangling");
+  place.remove(".git/refs/heads/topic.lock");
+  assert.match(messagesOf(place.prompt()).human, /has taken it back\./);
+});
+
+test("a branch that came back and that the user has built on keeps its objects", () => {
+  const place = afterPrunedBranchCameBack();
+  const commit = place.git("commit-tree", "-p", "topic", "-m", "Mine", "HEAD^{tree}");
+  place.git("branch", "-f", "topic", commit);
+  place.prompt();
+  place.git("fsck", "--no-dangling");
+});
+
+test("a ref that git cannot tell of does not keep the files from going back", () => {
+  const place = makeProject();
+  place.call(() => {
+    place.git("branch", "-D", "wip");
+    place.remove("draft.txt");
+  });
+  const meanwhile = { operation: "fsync", at: 1, script: "echo '[broken' >> .git/config" };
+  const { stderr } = place.guard(["rewind"], withFaults(place, { meanwhile }));
+  assert.doesNotMatch(stderr, /half done/);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+function afterFolderTookMovedFilesPlace() {
+  const place = makeProject();
+  place.write("p", "the user's p");
+  place.write("s", "the user's s");
+  place.call(() => {
+    place.move("p", "s");
+    place.write("p/stuck.txt", "the agent's");
+  });
+  return place;
+}
+
+test("a second try does not start on a file whose way the first could not clear", () => {
+  const fail = { operation: "rename", at: 0 };
+  for (let stderr = ""; !stderr.includes("stuck.txt"); ) {
+    const place = afterFolderTookMovedFilesPlace();
+    assert.ok(++fail.at < 20, "its rename never failed");
+    ({ stderr } = place.guard(["rewind"], withFaults(place, { fail })));
+  }
+  for (let at = fail.at + 1, signal = "SIGKILL"; signal; at++) {
+    const place = afterFolderTookMovedFilesPlace();
+    const kill = { operation: "rename", at };
+    ({ signal } = place.guard(["rewind"], withFaults(place, { fail, kill })));
+    place.prompt();
+    assert.equal(place.read("s"), "the user's p", `rename ${at}`);
   }
 });

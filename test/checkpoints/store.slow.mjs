@@ -5,6 +5,7 @@ import { cpSync, readdirSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { DAY, filesUnder, HOUR, MB, makeProject, withFaults } from "../support/checkpoints.mjs";
+import { GUARD } from "../support/home.mjs";
 
 /** Content that starts with a name and cannot be compressed much. */
 const bulk = (name, megabytes) =>
@@ -235,4 +236,29 @@ test("one tidying expires the histories of 150 projects", () => {
   place.write(ledger, { ...JSON.parse(place.read(ledger)), day: 100 });
   tidy(place);
   assert.deepEqual(filesUnder(join(place.store, "objects")), []);
+});
+
+test("a project that moves away and back during a tidying keeps its copies", () => {
+  const look = `env -u NODE_OPTIONS "${process.execPath}" "${GUARD}" undo --list`;
+  const move = (from, to) => `mv "${from}" "${to}" && cd "${to}" && ${look}`;
+  let moves = 0;
+  for (let at = 1; at < 30; at += 2) {
+    const place = makeProject();
+    const { id } = place.call(() => place.remove("draft.txt"));
+    const away = place.path("../away");
+    const isSweeping = `[ -L "${place.store}/sweep.lock" ]`;
+    const meanwhile = [
+      { operation: "stat", at, script: `${isSweeping} || { ${move(place.project, away)}; }` },
+      {
+        operation: "statfs",
+        at: 1,
+        script: `[ ! -e "${away}" ] || { touch ../back; ${move(away, place.project)}; }`,
+      },
+    ];
+    place.guard(["tidy"], withFaults(place, { meanwhile }));
+    if (!place.exists("../back")) continue;
+    moves += 1;
+    place.run("undo", id);
+  }
+  assert.ok(moves > 0);
 });

@@ -10,6 +10,7 @@ import {
   MB,
   makeProject,
   messagesOf,
+  unprivileged,
   withFaults,
 } from "../support/checkpoints.mjs";
 import { eventually } from "../support/home.mjs";
@@ -423,4 +424,30 @@ test("a history outlasts a failure of any one read", () => {
   }
   place.run("undo", id);
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a branch in a folder that could not be read is not new once a call has packed it", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const hook = { guard: (args, { input, cwd }) => run(args, { input, cwd }) };
+  const agent = agentIn({ ...place, ...hook });
+  place.git("branch", "team/topic");
+  fs.chmodSync(place.path(".git/refs/heads/team"), 0);
+  const { end } = agent.begin();
+  fs.chmodSync(place.path(".git/refs/heads/team"), 0o755);
+  place.git("pack-refs", "--all");
+  end();
+  place.attempt("rewind");
+  assert.equal(place.git("rev-parse", "team/topic"), place.git("rev-parse", "HEAD"));
+});
+
+test("a branch's log is saved before the branch goes, even behind a link", () => {
+  const place = makeProject();
+  // No checkpoint follows a link to there.
+  place.move(".git/logs", "../.ssh/logs");
+  fs.symlinkSync(place.path("../.ssh/logs"), place.path(".git/logs"));
+  place.call(() => place.git("update-ref", "-m", "a telling reason", "refs/heads/topic", "HEAD"));
+  place.run("rewind");
+  assert.equal(place.exists("../.ssh/logs/refs/heads/topic"), false);
+  assert.notDeepEqual(place.copiesOf("a telling reason"), []);
 });

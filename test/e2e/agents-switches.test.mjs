@@ -1,5 +1,6 @@
 // What switches the hook off in a real agent, and whether `guard status` knows.
 import assert from "node:assert/strict";
+import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
@@ -16,8 +17,9 @@ const agentStatus = (home, id) =>
 /** Whether the hook sees a call, and whether `guard status` says that it will. */
 async function assertGuarded(home, id, expected) {
   const before = home.log().length;
-  const { results } = await play(home, id, [AGENTS[id].shell("echo hello-4'2'")]);
-  assert.match(results[0], /hello-42/);
+  const trace = `ran-${randomUUID()}`;
+  await play(home, id, [AGENTS[id].shell(`touch ${trace}`)]);
+  assert.ok(existsSync(join(home.project, trace)), "the call did not run");
   assert.equal(home.log().length > before, expected, "whether the hook fired");
   assert.equal(agentStatus(home, id).guarded, expected, "what guard status says");
   assert.equal(home.guard(["status"]).status, expected ? 0 : 1);

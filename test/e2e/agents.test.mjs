@@ -35,7 +35,8 @@ async function playSteps(home, id) {
   const takesFolder = shell.length > 1;
   const overwrite = write(join(home.project, "draft.txt"), "overwritten\n", "KEEP-draft\n");
   const steps = {
-    echo: shell("echo hello-4'2'"),
+    // On a busy machine, Qwen Code loses the output of a command that ends at once.
+    echo: shell("echo hello-4'2'; sleep 0.2"),
     wipe: shell("rm -rf notes"),
     secret: shell("cat .env"),
     tidy: shell(`${installTidy(home)} data/app.db`),

@@ -33,6 +33,9 @@ const FILLER = join(SMALL, "filler");
 function onSmallDisk() {
   const { blocks, bsize } = fs.statfsSync(SMALL);
   assert.equal(blocks * bsize, 8 * MB, "this test fills a disk, and so runs only in the box");
+  // An earlier case's tidying may still be writing there.
+  while (/guard\.js tidy/.test(execFileSync("ps", ["-A", "-ww", "-o", "args="])))
+    execFileSync("sleep", ["0.05"]);
   for (const name of fs.readdirSync(SMALL)) fs.rmSync(join(SMALL, name), { recursive: true });
   return makeHome({ within: SMALL });
 }

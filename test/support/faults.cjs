@@ -8,7 +8,7 @@
 //   fail         { operation, at, code, lasts }: this use of a node:fs function, or of git, fails, and with `lasts` all later ones
 //                With `isLate`, git does its work before it fails.
 //   kill         { operation, at }: SIGKILL right before that use
-//   meanwhile    { operation, at, script }: a shell script runs right before that use, with guard as its parent
+//   meanwhile    { operation, at, script }, or a list of such: a shell script runs right before that use, with guard as its parent
 //   stall        { operation, at, lasts }: that use takes five seconds by the monotonic clock; git then times out
 //   forbidden    a folder that this process may not read, as a Mac forbids ~/Documents to some apps
 //   readOnly     a folder on a read-only disk, as ~/.guard is in a sandbox
@@ -152,9 +152,9 @@ if (fail) {
 
 if (faults.kill) disturb(faults.kill, () => process.kill(process.pid, "SIGKILL"));
 
-if (faults.meanwhile) {
-  disturb(faults.meanwhile, (call) => {
-    childProcess.execFileSync("sh", ["-c", faults.meanwhile.script]);
+for (const meanwhile of [faults.meanwhile ?? []].flat()) {
+  disturb(meanwhile, (call) => {
+    childProcess.execFileSync("sh", ["-c", meanwhile.script]);
     return call();
   });
 }
