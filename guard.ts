@@ -36,13 +36,15 @@
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
  *      git. A file that it cannot or may not copy is recorded as having no copy, and a folder that
  *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
- *   3. A restore loses nothing. It gives up a file only once a checked copy is in the store, where
- *      that stays until it expires or the user has that content forgotten. A copy has bytes, mode
- *      and owner, which only root can give back; Node cannot read extended attributes or ACLs.
- *      Steps that the plan joins, such as a move's two ends, are all done, or none. A restore that
- *      fails or is killed is taken back. If the disk, git or a writer prevents that, each later hook
- *      or command in that project tries again. Where another program has meanwhile changed one of
- *      the steps' paths, or what lies in their way, they may stay in part.
+ *   3. A restore loses nothing. It overwrites a file, or removes its last name, only once a checked
+ *      copy is in the store. That stays until it expires, or the user has the content forgotten. A
+ *      copy has bytes, mode and owner, which only root can give back. Node cannot read extended
+ *      attributes or ACLs.
+ *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
+ *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
+ *      that, each later hook or command in that project tries again. Refs go back to what git listed,
+ *      while their earlier logs and the order of stashes stay in the store. Steps may stay in part if
+ *      another program has meanwhile changed one of them, their repository, or what lies in their way.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
@@ -1701,7 +1703,8 @@ namespace Repositories {
         ? run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit)
         : dropStash(git, gitDir, `${from?.commit}`);
     }
-    if (to?.label) return run("symbolic-ref", reason, name, to.label);
+    // Where HEAD stays on its branch, this only adds to its log, so a failure does not matter.
+    if (to?.label) return run("symbolic-ref", reason, name, to.label) || to.label === from?.label;
     const expected = from?.label ? [] : [from?.commit ?? ""];
     return to?.commit
       ? run("update-ref", [...reason, "--no-deref"], name, to.commit, ...expected)
@@ -1802,7 +1805,10 @@ namespace Trees {
    */
   export type Gap = "output" | "excluded" | "unreadable" | "large" | "slow" | "unlisted";
 
-  /** The facts of a node that are stored. */
+  /**
+   * The facts of a node that are stored. Without `seen`, the path is unknown. With a gap, so is all
+   * that a folder's children do not tell of, and anything but a folder is unknown itself.
+   */
   interface Facts {
     /** What stood there when guard last saw it. */
     seen?: Known;
@@ -3392,7 +3398,13 @@ namespace RefLooks {
       after: asKnown(after.get(file)),
       at,
     }));
-    return changes.filter((it) => !Trees.isSame(it.before, it.after));
+    // Git does not list an alias of a branch that is not there.
+    const mayHaveDangled = ({ before: old, after: now }: Change): unknown =>
+      old.kind === "absent" &&
+      now.kind === "ref" &&
+      !now.commit &&
+      !earlier.commits[`${now.label}`];
+    return changes.filter((it) => !Trees.isSame(it.before, it.after) && !mayHaveDangled(it));
   }
 
   /** Git passes over a damaged file too, so a ref is new only if it had no file of its own before. */
@@ -4506,7 +4518,6 @@ namespace GitPlans {
     const places = [...plan.editsOf.keys()].flatMap((file) => locate(file) ?? []);
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
       const goes = plan.steps.get(gitDir)?.version.kind === "absent";
-      if (!goes) keepNewObjects(plan, gitDir);
       if (plan.asFiles.has(gitDir)) {
         planRefFiles(plan, gitDir);
         keepWhole(plan, gitDir, goes);
@@ -4519,10 +4530,13 @@ namespace GitPlans {
     return [...plan.asFiles].filter((gitDir) => stepsIn(plan, gitDir).length > 0);
   }
 
-  /** They stay, so that the restore can be taken back. */
-  function keepNewObjects(plan: Builder, gitDir: string): void {
-    for (const step of stepsIn(plan, gitDir, "objects").filter(isRemoval))
-      plan.steps.delete(step.path);
+  /** They stay as long as their repository does, so that the restore can be taken back. */
+  export function keepNewObjects({ steps }: Builder): void {
+    for (const { path: file } of [...steps.values()].filter(isRemoval)) {
+      const place = locate(file);
+      const stays = place?.part === "objects" && steps.get(place.gitDir)?.version.kind !== "absent";
+      if (stays) steps.delete(file);
+    }
   }
 
   /** Half of one repository in another, or half of one left over, would be of use to nobody. */
@@ -4549,8 +4563,8 @@ namespace GitPlans {
     const checkout = [head, ...pathsOf(stepsIn(plan, gitDir, "state"))];
     // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
     if (plan.foreignEdits(head).length > 0) {
-      plan.withdraw([...checkout, ...branchOf(plan.sightOf(head))], "head moved");
-      plan.steps.delete(index);
+      plan.withdraw([...checkout, index, ...branchOf(plan.sightOf(head))], "head moved");
+      plan.left.delete(index);
     }
     leaveBranchesInUse(plan, gitDir);
     plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
@@ -4659,7 +4673,9 @@ namespace GitPlans {
 
   function mergeIndex(plan: Builder, index: string): void {
     const step = plan.steps.get(index);
-    if (!step) return;
+    // One that was moved goes back whole, or not at all.
+    if (step?.isOrigin && plan.foreignEdits(index).length > 0) plan.withdraw([index], "conflict");
+    if (!step || step.isOrigin) return;
     const changes = (plan.editsOf.get(index) ?? []).map((edit) => edit.change);
     const version = Merges.index(plan.project, plan.git, changes, step.present);
     if (version === step.present) plan.steps.delete(index);
@@ -4717,18 +4733,21 @@ namespace GitPlans {
     }
   }
 
-  /** Git deletes a ref's log with the ref, and in time the new objects that nothing leads to. */
+  /**
+   * Git deletes a ref's files with the ref, also when a rollback takes out one that came back. In
+   * time it deletes the new objects that nothing leads to.
+   */
   function exposedFiles(plan: Builder, gitDir: string, objects: Looks.Change[]): string[] {
     const names = stepsIn(plan, gitDir, "refs")
-      .filter(isRemoval)
-      .flatMap((it) => refAt(it.path)?.name ?? []);
-    const logs = names
-      .map((name) => name.replace(/^(refs\/stash)\/.*/, "$1"))
-      .map((name) => Files.withRealFolder(`${gitDir}/logs/${name}`));
+      .filter((step) => isRemoval(step) || step.present.kind === "absent")
+      .flatMap((it) => refAt(it.path)?.name.replace(/^(refs\/stash)\/.*/, "$1") ?? []);
+    const own = names
+      .flatMap((name) => [`${gitDir}/${name}`, `${gitDir}/logs/${name}`])
+      .map(Files.withRealFolder);
     const tables = names.length > 0 ? Files.allPathsIn(Files.realPath(`${gitDir}/reftable`)) : [];
-    const files = Basics.unique([...logs, ...tables, ...objects.map((change) => change.path)]);
+    const files = Basics.unique([...own, ...tables, ...objects.map((change) => change.path)]);
     const present = files.filter((file) => plan.sightOf(file).kind === "file");
-    return [...present, ...plan.blindSpotsAt([...logs, `${commonDirOf(gitDir)}/objects`])];
+    return [...present, ...plan.blindSpotsAt([...own, `${commonDirOf(gitDir)}/objects`])];
   }
 }
 
@@ -4748,6 +4767,7 @@ namespace Planner {
   }
 
   function finish(plan: Builder): Plans.Plan {
+    GitPlans.keepNewObjects(plan);
     GitPlans.leaveCommitted(plan);
     FilePlans.keepDatabasesWhole(plan);
     FilePlans.keepMovesWhole(plan);
@@ -4877,13 +4897,21 @@ namespace Mutations {
    */
   export type Mutation = { path: string } & (
     | Transfer
-    /** With no mode, a new folder gets the usual one. */
-    | { kind: "mkdir" | "rmdir"; mode?: number; owner?: Files.Owner }
+    | FolderChange
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
     | Overwrite
     | { kind: "ref"; from: Known; to: Known }
   );
+
+  interface FolderChange {
+    kind: "mkdir" | "rmdir";
+    /** Without it, a new folder gets the usual one. */
+    mode?: number;
+    owner?: Files.Owner;
+    /** A rollback that was cut short may have made the folder, and not yet set its mode and owner. */
+    mayBeBegun?: boolean;
+  }
 
   /** A file or a link goes out of its path to a slot, or comes in from one. */
   export interface Transfer {
@@ -4920,7 +4948,7 @@ namespace Mutations {
       case "mkdir":
         return { ...mutation, kind: "rmdir" };
       case "rmdir":
-        return { ...mutation, kind: "mkdir" };
+        return { ...mutation, kind: "mkdir", mayBeBegun: true };
       case "respell":
         return { ...mutation, path: mutation.from, from: mutation.path };
       default:
@@ -4954,7 +4982,7 @@ namespace Mutations {
     demand(!Files.isUnreachable(file), "guard may not look there");
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
-    if (mutation.kind === "mkdir") createFolder(file, mutation.mode, mutation.owner);
+    if (mutation.kind === "mkdir") createFolder(file, mutation);
     if (mutation.kind === "rmdir") removeFolder(file);
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
@@ -5002,10 +5030,15 @@ namespace Mutations {
   /** The owner's rights, which guard gives itself on a folder while it works there. */
   export const OPEN = 0o700;
 
-  function createFolder(folder: string, mode?: number, owner: Files.Owner = {}): void {
-    fs.mkdirSync(native(folder));
+  function createFolder(folder: string, { mode, owner = {}, mayBeBegun }: FolderChange): void {
+    const isBegun =
+      mayBeBegun && lstat(folder)?.isDirectory() && Files.entriesOf(folder).length === 0;
+    if (!isBegun) fs.mkdirSync(native(folder), mode);
     Files.giveTo(folder, owner);
-    if (mode !== undefined) setMode(folder, mode);
+    const fault = mode === undefined ? undefined : problemOf(() => setMode(folder, mode));
+    // Nothing is to come into a folder that lacks its mode.
+    if (fault) fs.rmdirSync(native(folder));
+    demand(!fault, `${fault}`);
   }
 
   function removeFolder(folder: string): void {
@@ -5078,8 +5111,8 @@ namespace Mutations {
 }
 
 /**
- * Core. Performs mutations all or not at all, even across a kill. Only `discard` deletes what has
- * stood in a project, once it has found that the store or another name keeps the bytes.
+ * Core. Performs mutations all or not at all, even across a kill. Only `discard` deletes a
+ * displaced file, once it has found that the store or another name keeps the bytes.
  */
 namespace Transactions {
   const { problemOf } = Basics;
@@ -5102,8 +5135,9 @@ namespace Transactions {
     /** Each with the device that it is on. */
     scratchFolders: Record<string, number>;
     joined: string[][];
-    /** The hashes of the copies that the journal keeps, at least until this restore has ended. */
-    pinned: string[];
+    /** The hashes of what it displaces and of what it brings, as its record in the journal has them. */
+    relied: string[];
+    brings: string[];
   }
 
   /**
@@ -5130,7 +5164,7 @@ namespace Transactions {
 
     private read(): Announcement {
       const stored = Json.readOwn<Announcement>(this.announcement, Files.readText);
-      return { scratchFolders: {}, joined: [], pinned: [], ...stored };
+      return { scratchFolders: {}, joined: [], relied: [], brings: [], ...stored };
     }
 
     private performForwards(mutation: Mutation): void {
@@ -5143,7 +5177,7 @@ namespace Transactions {
       }
     }
 
-    /** Performs all of the mutations, or none. A phase runs to its end, to find all its failures. */
+    /** Performs the mutations, and rolls back if one fails. A phase runs to its end, to find all its failures. */
     run(phases: Mutation[][]): Failures {
       const failures: Failures = new Map();
       for (const phase of phases.filter((it) => it.length > 0)) {
@@ -5207,12 +5241,14 @@ namespace Transactions {
       if (!fs.lstatSync(this.announcement, { throwIfNoEntry: false })) return [];
       this.project.demandLock();
       Files.remove(this.log);
-      const { scratchFolders, pinned } = this.read();
-      const [folders, hashes] = [Object.keys(scratchFolders), new Set(pinned)];
+      const { scratchFolders, relied, brings } = this.read();
+      const folders = Object.keys(scratchFolders);
+      const [displaced, brought] = [new Set(relied), new Set(brings)];
       const slots = folders.flatMap(Files.pathsIn);
       const writers = Basics.catching(Basics.isExpected, () => Writers.of(slots));
       // A draft may be a slot's only other name, so the drafts go first.
       for (const slot of new Set([...slots.filter(isDraft), ...slots])) {
+        const hashes = slot.endsWith(".used") ? brought : displaced;
         problemOf(() => discard(this.project.env, slot, hashes, writers?.has(slot) ?? true));
       }
       for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
@@ -5256,12 +5292,16 @@ namespace Transactions {
     return mutations.filter(isDisturbed).map((it) => it.path);
   }
 
+  /** A HEAD is moved as a ref, or comes back as a file with its worktree. */
   function branchCheckedOutBy(mutation: Mutation): string[] {
-    const { gitDir = "", name } = Repositories.refAt(mutation.path) ?? {};
-    const branch = mutation.kind === "ref" && mutation.to.kind === "ref" && mutation.to.label;
-    return name === "HEAD" && branch
-      ? [Repositories.refPath(Repositories.commonDirOf(gitDir), branch)]
-      : [];
+    const { path: file } = mutation;
+    const gitDir = file.endsWith("/HEAD") && Repositories.locate(file)?.gitDir;
+    if (!gitDir) return [];
+    const hasComeIn = mutation.kind === "in" && Mutations.stands(file, mutation.version);
+    const asFile = hasComeIn && /^ref: (.*)/.exec(Files.readText(file) ?? "")?.[1];
+    const asRef = mutation.kind === "ref" && mutation.to.kind === "ref" && mutation.to.label;
+    const branch = asFile || asRef;
+    return branch ? [Repositories.refPath(Repositories.commonDirOf(gitDir), branch)] : [];
   }
 
   /** Somebody has moved it elsewhere, or has taken up a branch that is as the restore wanted it. */
@@ -5630,12 +5670,14 @@ namespace Restore {
 
   function saveExposed(project: Project, steps: PlanStep[], { exposed, failures }: Checked): void {
     for (const [gitDir, files] of exposed) {
-      const [missing] = project.secure(files, "restore", new Deadline(HOUR));
-      const giving = steps.filter(({ present }) => missing && present.kind !== "absent");
-      for (const { path: file } of giving) {
+      const missing = project.secure(files, "restore", new Deadline(HOUR));
+      // A ref that only comes back leaves no object behind.
+      const forNewRef = missing.find((file) => Repositories.locate(file)?.part !== "objects");
+      for (const { path: file, present } of steps) {
         const place = Repositories.locate(file);
         const isRef = place?.gitDir === gitDir && place.part === "refs";
-        if (isRef) failures.set(file, `guard could not save ${missing}, which git would delete`);
+        const risked = isRef && (present.kind === "absent" ? forNewRef : missing[0]);
+        if (risked) failures.set(file, `guard could not save ${risked}, which git would delete`);
       }
     }
   }
@@ -5842,11 +5884,11 @@ namespace Restore {
     const transaction = new Transactions.Transaction(project);
     const stage = new Staging.Stage(project, steps, plan.formerFolders);
     const { scratchFolders } = stage;
-    const pinned = hashesOf(steps.flatMap(({ present, version }) => [present, version]));
     transaction.announce({
       scratchFolders,
       joined: [...plan.ties.joined, ...repositoriesIn(plan, steps)],
-      pinned,
+      relied: hashesOf(steps.map((step) => step.present)),
+      brings: hashesOf(steps.map((step) => step.version)),
     });
     const phases = stage.prepare();
     noteWriters(steps, stage.failures);
@@ -5870,8 +5912,8 @@ namespace Restore {
     const paths = steps.map((step) => step.path);
     const places = paths.flatMap((file) => Repositories.locate(file) ?? []);
     const withObjects = places.filter(({ part }) => part === "objects").map((it) => it.gitDir);
-    return Basics.unique([...repositories, ...withObjects]).map((gitDir) =>
-      paths.filter((file) => Files.contains(gitDir, file)),
+    return Basics.unique([...repositories, ...withObjects].map(Repositories.commonDirOf)).map(
+      (gitDir) => paths.filter((file) => Files.contains(gitDir, file)),
     );
   }
 

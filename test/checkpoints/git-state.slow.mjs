@@ -355,3 +355,21 @@ test("a project inside a bare repository's folder is covered like any other", ()
   assert.equal(place.guard(["undo"], there).status, 0);
   assert.deepEqual(names.map(place.read), names);
 });
+
+for (const [work, command] of [
+  ["committed", ["commit", "-qm", "Mine", "--allow-empty"]],
+  ["staged", ["add", "draft.txt"]],
+]) {
+  test(`an index that a call moved aside stays there once the user has ${work}`, () => {
+    const place = makeProject();
+    place.git("add", "src");
+    place.call(() => {
+      place.move(".git/index", ".git/index.bak");
+      place.git("reset", "-q");
+    });
+    place.git(...command);
+    const staged = place.git("ls-files", "-s");
+    place.attempt("rewind");
+    assert.deepEqual([place.exists(".git/index.bak"), place.git("ls-files", "-s")], [true, staged]);
+  });
+}

@@ -785,3 +785,75 @@ test("a second try does not start on a file whose way the first could not clear"
     assert.equal(place.read("s"), "the user's p", `rename ${at}`);
   }
 });
+
+test("the log that a rollback deletes with a branch that came back is saved first", () => {
+  const { place } = killedAtTheEnd(
+    (it) => {
+      it.configure({ maxFileMB: 0.0001 });
+      it.git("update-ref", "-m", "a telling reason", "refs/heads/topic", "HEAD");
+    },
+    (it) => it.remove(".git/refs/heads/topic"),
+  );
+  place.prompt();
+  assert.equal(place.exists(".git/logs/refs/heads/topic"), false);
+  assert.notDeepEqual(place.copiesOf("a telling reason"), []);
+});
+
+test("a branch that came back with its worktree is taken back with it", () => {
+  const { place, after } = killedAtTheEnd(
+    (it) => it.git("worktree", "add", "-q", "-b", "topic", "inner"),
+    (it) => {
+      it.git("worktree", "remove", "inner");
+      it.git("branch", "-D", "topic");
+    },
+  );
+  assert.doesNotMatch(messagesOf(place.prompt()).human, /but for/);
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a folder returns with its mode, though its rollback is cut short", () => {
+  for (const trouble of ["kill", "fail"]) {
+    const { place } = killedAtTheEnd(
+      () => undefined,
+      (it) => {
+        it.write("shared/new.txt", "the agent's");
+        fs.chmodSync(it.path("shared"), 0o2770);
+      },
+    );
+    place.guard(
+      ["undo", "--list"],
+      withFaults(place, { [trouble]: { operation: "chmod", at: 1 } }),
+    );
+    place.prompt();
+    assert.deepEqual([place.modeOf("shared"), place.exists("shared/new.txt")], [0o2770, true]);
+  }
+});
+
+test("a lock that git has left on HEAD does not leave a rewind half done", () => {
+  const place = makeProject();
+  place.call(() => {
+    place.commit("src");
+    place.remove("draft.txt");
+  });
+  place.write(".git/HEAD.lock", "");
+  assert.doesNotMatch(place.attempt("rewind").text, /half done/);
+  assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a moved file that cannot return is not deleted on the strength of its old path's copy", () => {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    place.write("old/run.log", ONLY_RUN);
+    place.prompt();
+    const { end } = place.begin();
+    place.configure({ maxFileMB: 0.001 });
+    place.move("old", "new");
+    end();
+    assert.ok(place.guard(["rewind"], killedAt(place, "rename", at)).signal, "never reached");
+    if (place.exists("new/run.log")) continue;
+    place.write("new/run.log", "another program's");
+    place.prompt();
+    assert.ok(filesUnder(place.project).some((it) => place.read(it) === ONLY_RUN));
+    return;
+  }
+});
