@@ -37,14 +37,16 @@
  *      git. A file that it cannot or may not copy is recorded as having no copy, and a folder that
  *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
  *   3. A restore loses nothing. It overwrites a file, or removes its last name, only once a checked
- *      copy is in the store. That stays until it expires, or the user has the content forgotten. A
- *      copy has bytes, mode and owner, which only root can give back. Node cannot read extended
- *      attributes or ACLs.
+ *      copy is in the store. That stays until it expires, or the user has the content forgotten.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
  *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
- *      that, each later hook or command in that project tries again. Refs go back to what git listed,
- *      while their earlier logs and the order of stashes stay in the store. Steps may stay in part if
- *      another program has meanwhile changed one of them, their repository, or what lies in their way.
+ *      that, each later hook or command in that project tries again. The limits of this are:
+ *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
+ *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
+ *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
+ *        logs that git deletes. A rollback returns no log, and no stash to its old place.
+ *      - Steps may stay in part if another program has meanwhile changed one of them, their
+ *        repository, or what lies in their way.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
@@ -1464,7 +1466,9 @@ namespace Repositories {
     /** Undefined if git is missing, refuses, or takes too long. */
     bytes(place: GitPlace, subcommand: string, command: GitCommand = {}): Buffer | undefined {
       const args = gitArguments(place, subcommand, command);
-      if (this.deadline.hasPassed || args.some((arg) => arg.includes("\0"))) return undefined;
+      // Node would pass other text in the place of a name that is not UTF-8.
+      const isPassable = (arg: string): boolean => !arg.includes("\0") && Files.native(arg) === arg;
+      if (this.deadline.hasPassed || !args.every(isPassable)) return undefined;
       const { home, variables } = this.env;
       this.beforeEachRun?.();
       const { status, stdout } = childProcess.spawnSync("git", args, {
@@ -1737,7 +1741,7 @@ namespace Repositories {
 }
 
 /**
- * Core. What guard last saw at each path of one project, kept in a file that only grows at its end.
+ * Core. What guard last saw at each path of one project, kept in a file to which updates are added.
  * Invariant 1 begins in `sightOf` and `childOf`: a path is absent only if guard saw that it was, at
  * its latest look there. Looks then records a change only where both sides are known.
  */
@@ -2745,7 +2749,7 @@ namespace Copies {
     if (!stats || !Trees.isCurrent(file, seen, stats)) return "changed";
     if (Files.isInCloud(file, stats)) return "refused";
     const isObject = isObjectFile(file);
-    const isRacy = !isObject && !Files.isSettled(seen.ctime);
+    const isRacy = !Files.isSettled(seen.ctime);
     const linked = isObject ? writer.link(file) : undefined;
     if (!linked && !hasRoom(writer, seen.size, need)) return "no room";
     const { hash, size } = linked ?? writer.copy(file, seen.size);
@@ -2836,10 +2840,10 @@ namespace Copies {
     }
 
     /** An object that is linked into the store is as whole there as in its repository. */
-    private isLinked({ path: file, seen: { hash } }: FileNode): boolean {
+    private isLinked({ path: file, seen: { hash, size } }: FileNode): boolean {
       if (!hash || !isObjectFile(file)) return false;
       const [ours, theirs] = [Store.objectFile(this.writer.env, hash), file].map(Files.lstat);
-      return ours !== undefined && ours.ino === theirs?.ino && ours.dev === theirs.dev;
+      return ours?.size === size && ours.ino === theirs?.ino && ours.dev === theirs.dev;
     }
 
     private copySet(nodes: FileNode[], need: Need): boolean {
@@ -3407,7 +3411,7 @@ namespace RefLooks {
     return changes.filter((it) => !Trees.isSame(it.before, it.after) && !mayHaveDangled(it));
   }
 
-  /** Git passes over a damaged file too, so a ref is new only if it had no file of its own before. */
+  /** Git passes over a damaged file too, so a ref is new only if guard saw that it had none of its own. */
   function evidentAmong(
     changes: Change[],
     env: Basics.Environment,
@@ -3416,6 +3420,7 @@ namespace RefLooks {
   ): Change[] {
     const earlier = new Map(signs.map((sign) => [sign.path, sign.before]));
     const wasUntold = (ref: string): boolean =>
+      Files.isReal(path.dirname(fileOf(ref))) &&
       tellsOf(env, ref, earlier.get(fileOf(ref)) ?? tree.sightOf(fileOf(ref))) === false;
     return changes.filter((it) => it.before.kind !== "absent" || wasUntold(it.path));
   }
@@ -4013,7 +4018,7 @@ namespace Merges {
     return Files.withScratch(project.env, (scratch) => {
       const variables = { GIT_INDEX_FILE: `${scratch}/index` };
       fs.copyFileSync(objectOf(project, present) ?? "", variables.GIT_INDEX_FILE);
-      const command = { flags: ["-z", "--index-info"], input, variables };
+      const command = { flags: ["--no-split-index", "-z", "--index-info"], input, variables };
       const isDone = git.lines({ gitDir, workTree: scratch }, "update-index", command);
       return isDone && stored(project, present, fs.readFileSync(variables.GIT_INDEX_FILE));
     });
@@ -4320,6 +4325,7 @@ namespace FilePlans {
 
   /** What a version can be known by at another path. */
   function keysOf(file: string, version: Trees.Known, byContent: boolean): string[] {
+    if (version.kind === "link" && version.born) return [Trees.identityOf(version)];
     if (version.kind !== "file") return [];
     return [...identitiesOf(file, version), ...(byContent ? Trees.contentKeysOf(version) : [])];
   }
@@ -4332,7 +4338,8 @@ namespace FilePlans {
     for (const [file, edits] of plan.editsOf) {
       const versions = edits.map(({ change }) => change.before);
       const present = plan.sightOf(file);
-      if (versions[0].kind !== "file" || isSame(versions[0], present)) continue;
+      if (!Basics.isOneOf(["file", "link"], versions[0].kind) || isSame(versions[0], present))
+        continue;
       // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
       const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
       for (const key of versions.flatMap((it) => keysOf(file, it, mayBeRewritten))) {
@@ -4517,7 +4524,7 @@ namespace GitPlans {
   export function planRepositories(plan: Builder): string[] {
     const places = [...plan.editsOf.keys()].flatMap((file) => locate(file) ?? []);
     for (const gitDir of Basics.unique(places.map((place) => place.gitDir))) {
-      const goes = plan.steps.get(gitDir)?.version.kind === "absent";
+      const goes = isToGo(plan, gitDir);
       if (plan.asFiles.has(gitDir)) {
         planRefFiles(plan, gitDir);
         keepWhole(plan, gitDir, goes);
@@ -4530,12 +4537,17 @@ namespace GitPlans {
     return [...plan.asFiles].filter((gitDir) => stepsIn(plan, gitDir).length > 0);
   }
 
+  /** A repository goes only as files, and `keepWhole` then sees to it that all of them go, or none. */
+  function isToGo({ steps, asFiles }: Builder, gitDir: string): boolean {
+    return asFiles.has(gitDir) && steps.get(gitDir)?.version.kind === "absent";
+  }
+
   /** They stay as long as their repository does, so that the restore can be taken back. */
-  export function keepNewObjects({ steps }: Builder): void {
+  export function keepNewObjects(plan: Builder): void {
+    const { steps } = plan;
     for (const { path: file } of [...steps.values()].filter(isRemoval)) {
       const place = locate(file);
-      const stays = place?.part === "objects" && steps.get(place.gitDir)?.version.kind !== "absent";
-      if (stays) steps.delete(file);
+      if (place?.part === "objects" && !isToGo(plan, place.gitDir)) steps.delete(file);
     }
   }
 
@@ -4568,7 +4580,6 @@ namespace GitPlans {
     }
     leaveBranchesInUse(plan, gitDir);
     plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
-    plan.ties.require(branchOf(plan.sightOf(head)), [head]);
     mergeIndex(plan, index);
     tieToFiles(plan, gitDir, stepsIn(plan, gitDir, "refs").filter(isRemoval));
     leaveUnseenWork(plan, gitDir);
@@ -4659,15 +4670,17 @@ namespace GitPlans {
     tieToFiles(plan, gitDir, steps);
   }
 
-  /** A branch that another worktree is on belongs to whoever works there. */
+  /** A branch that a worktree is on moves only with that worktree's HEAD. */
   function leaveBranchesInUse(plan: Builder, gitDir: string): void {
     for (const [other, refs] of Object.entries(plan.project.tree.state.refs)) {
-      const goesBack = plan.editsOf.has(refPath(other, "HEAD")) || plan.asFiles.has(other);
-      if (commonDirOf(other) !== gitDir || goesBack) continue;
+      if (commonDirOf(other) !== gitDir) continue;
+      const head = [refPath(other, "HEAD"), `${other}/HEAD`].filter((it) => plan.steps.has(it));
       const now = refs ?? Repositories.readRefs(plan.git, other);
-      if (now?.branch) plan.withdraw([refPath(gitDir, now.branch)], "other session");
-      if (!now && other !== gitDir)
-        plan.withdraw(pathsOf(stepsIn(plan, gitDir, "refs")), "unknown");
+      const isUnknown = !now && other !== gitDir;
+      const branch = now?.branch ? [refPath(gitDir, now.branch)] : [];
+      const inUse = isUnknown ? pathsOf(stepsIn(plan, gitDir, "refs")) : branch;
+      if (head.length > 0) plan.ties.require(inUse, head);
+      else plan.withdraw(inUse, isUnknown ? "unknown" : "other session");
     }
   }
 
@@ -4697,7 +4710,7 @@ namespace GitPlans {
     const steps = stepsIn(plan, gitDir, "refs", "index", "state");
     const planned = files.filter((file) => plan.steps.has(file));
     plan.ties.require(pathsOf(steps), planned);
-    const isNew = plan.steps.get(gitDir)?.version.kind === "absent";
+    const isNew = isToGo(plan, gitDir);
     const own = files.filter((file) => !isNew || Files.contains(workTreeOf(plan, gitDir), file));
     if (own.some((file) => plan.left.has(file))) plan.withdraw(pathsOf(removedRefs), "together");
   }
@@ -4708,7 +4721,9 @@ namespace GitPlans {
       const lost = plan.editsOf.get(file)?.find(({ change }) => change.isLoss)?.change.before;
       const ref = refAt(file);
       if (lost?.kind !== "ref" || ref?.gitDir !== gitDir) continue;
-      const name = ref.name === "HEAD" ? "refs/heads/detached" : ref.name;
+      const name = ref.name
+        .replace(/^HEAD$/, "refs/heads/detached")
+        .replace(/^refs\/stash\/(\w{8}).*/, "refs/heads/stash-$1");
       const beside = refPath(commonDirOf(gitDir), `${name}-restored-${plan.request.id}`);
       const version: Trees.Known = { kind: "ref", commit: lost.commit };
       plan.steps.set(beside, { path: beside, present: ABSENT, version });
@@ -4974,12 +4989,17 @@ namespace Mutations {
     return error instanceof Mismatch || Files.isAbsent(error) || isOccupied(error);
   }
 
+  /** After this, `lstat` finds nothing only where nothing is. */
+  export function demandReach(file: string): void {
+    demand(!Files.isUnreachable(file), "guard may not look there");
+  }
+
   export function perform(project: Project, mutation: Mutation): void {
     const file = mutation.path;
     project.demandLock();
     const isDirect = mutation.kind === "ref" || Files.isReal(path.dirname(file));
     expect(isDirect, "a link now leads to it");
-    demand(!Files.isUnreachable(file), "guard may not look there");
+    demandReach(file);
     if (mutation.kind === "out") moveOut(file, mutation);
     if (mutation.kind === "in") moveIn(file, mutation);
     if (mutation.kind === "mkdir") createFolder(file, mutation);
@@ -4990,10 +5010,11 @@ namespace Mutations {
     if (mutation.kind === "ref") changeRef(project, file, mutation.from, mutation.to);
   }
 
-  /** Whether this very file, or such a link, stands at a path. */
+  /** Whether this very file or link stands at a path. */
   export function stands(file: string, version?: Known): boolean {
-    if (version?.kind === "link") return Files.linkTarget(file) === version.target;
     const stats = lstat(file);
+    if (version?.kind === "link")
+      return stats?.ino === version.inode && Files.linkTarget(file) === version.target;
     if (version?.kind !== "file" || !stats?.isFile()) return false;
     const found = Trees.fileVersionOf(stats);
     return Trees.isUntouched(version, found) && Trees.hasSameRights(version, found);
@@ -5335,7 +5356,7 @@ namespace Transactions {
     return /\.(draft|gitignore)$/.test(slot);
   }
 
-  /** Deletes a slot if that loses nothing. The journal has a link's target. */
+  /** Deletes a slot if that loses nothing. The tree has a link's target. */
   function discard(
     env: Basics.Environment,
     slot: string,
@@ -5372,12 +5393,16 @@ namespace Staging {
     private readonly twins = new Map<string, string>();
     /** The steps that want a file back, by its inode. */
     private readonly claims: Map<unknown, PlanStep[]>;
+    /** The inodes of the files that are to stay as they are. */
+    private readonly untouchable: Set<number | undefined>;
 
     constructor(
       private readonly project: Checkpoints.Project,
       private readonly steps: PlanStep[],
       private readonly formerFolders: Map<string, Trees.FolderVersion>,
+      staying: string[],
     ) {
+      this.untouchable = new Set(staying.map((file) => lstat(file)?.ino));
       const scratch = `.guard-restoring-${Basics.newId()}`;
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
       this.sources = new Set(steps.map((step) => step.from));
@@ -5429,10 +5454,11 @@ namespace Staging {
 
     private stage(step: PlanStep): void {
       const { path: file, present, version } = step;
+      Mutations.demandReach(file);
       const needsCopy = present.kind === "file" && !this.sources.has(file);
       const isAsPlanned = needsCopy ? isAsSaved : isAsSeen;
       demand(present.kind !== "file" || isAsPlanned(file, present), CHANGED);
-      if (needsCopy && version.kind === "file" && this.mayWriteInPlace(file, version)) {
+      if (needsCopy && version.kind === "file" && this.mayWriteInPlace(file, present, version)) {
         this.stageOverwrite(file, present, version);
         return;
       }
@@ -5446,13 +5472,15 @@ namespace Staging {
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
     }
 
-    /** The file has had other names all along, fits in memory, and no step moves it or wants it otherwise. */
-    private mayWriteInPlace(file: string, version: Trees.FileVersion): boolean {
+    /** The file has had other names all along, fits in memory, and under none is wanted otherwise. */
+    private mayWriteInPlace(file: string, from: Trees.FileVersion, to: Trees.FileVersion): boolean {
       const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
-      const hasOtherNames = version.isShared === true && ino === version.inode && nlink > 1;
-      const fits = Math.max(size, version.size) <= Basics.LIMIT.savedBytes;
-      const agrees = (step: PlanStep): boolean => !step.from && Trees.isSame(version, step.version);
-      return hasOtherNames && fits && (this.claims.get(ino) ?? []).every(agrees);
+      if (!to.isShared || ino !== to.inode || nlink < 2) return false;
+      const fits = Math.max(size, to.size) <= Basics.LIMIT.savedBytes;
+      const isItsOwnCopy = lstat(Store.objectFile(this.project.env, `${from.hash}`))?.ino === ino;
+      const agrees = (step: PlanStep): boolean => !step.from && Trees.isSame(to, step.version);
+      const isFree = !this.untouchable.has(ino) && (this.claims.get(ino) ?? []).every(agrees);
+      return fits && isFree && !isItsOwnCopy;
     }
 
     private stageOverwrite(file: string, from: Trees.FileVersion, to: Trees.FileVersion): void {
@@ -5524,9 +5552,10 @@ namespace Staging {
     return Files.isFolder(folder) && Files.isReal(folder);
   }
 
-  /** A file's version with the stat data that it has now. */
+  /** The version of a file or a link, with the stat data that it has now. */
   function asFound(file: string, version: Trees.Known): Trees.Known {
-    return version.kind === "file" ? Trees.fileVersionOf(fs.lstatSync(native(file))) : version;
+    const stats = fs.lstatSync(native(file));
+    return version.kind === "link" ? { ...version, inode: stats.ino } : Trees.fileVersionOf(stats);
   }
 
   function twinKey(version: Trees.FileVersion): string {
@@ -5697,7 +5726,7 @@ namespace Restore {
       aged.set(file, at);
       return { ...step, version: { ...version, hash, size } };
     });
-    // A file beside a database that came after the database's copy has no place beside that.
+    // A log of which there is no copy would not fit an older copy of its database.
     const isTooNew = ({ path: file, version }: PlanStep): boolean =>
       aged.has(Trees.databaseOf(file)) && version.kind === "file" && !version.hash;
     for (const step of result.filter((it) => it.isOrigin && isTooNew(it))) {
@@ -5775,8 +5804,8 @@ namespace Restore {
     const gone = new Set(steps.filter((it) => it.version.kind === "absent").map((it) => it.path));
     const kept: PlanStep[] = [];
     for (const step of Staging.inOrder(steps).reverse()) {
-      const isToGo = step.present.kind === "folder" && step.version.kind !== "folder";
-      const children = isToGo ? Files.children(step.path) : [];
+      const isLeaving = step.present.kind === "folder" && step.version.kind !== "folder";
+      const children = isLeaving ? Files.children(step.path) : [];
       const isBusy = !children?.every(({ name }) => gone.has(Files.join(step.path, name)));
       if (!isBusy) kept.push(step);
       else if (step.version.kind === "absent") gone.delete(step.path);
@@ -5882,7 +5911,8 @@ namespace Restore {
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
     const transaction = new Transactions.Transaction(project);
-    const stage = new Staging.Stage(project, steps, plan.formerFolders);
+    const staying = [...plan.left.keys(), ...plan.failures.keys()];
+    const stage = new Staging.Stage(project, steps, plan.formerFolders, staying);
     const { scratchFolders } = stage;
     transaction.announce({
       scratchFolders,
@@ -5948,7 +5978,7 @@ namespace Restore {
     return [...new Map(roots.map((root) => [root.path, root])).values()];
   }
 
-  /** Each file's bytes were checked in its draft. Where no look reaches, the system's word stands. */
+  /** Each draft's bytes were checked. Where no look reaches, the system's word stands. */
   function isDone({ tree }: Project, { path: file, version }: PlanStep): boolean {
     const now = RefLooks.sightOf(tree, file);
     if (now.kind === "file" && version.kind === "file") return now.size === version.size;

@@ -1,8 +1,9 @@
 // undo and rewind put back what calls did to HEAD, branches, stashes, the index and a merge in progress.
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { agentIn, makeProject, offeredId } from "../support/checkpoints.mjs";
+import { agentIn, makePlainProject, makeProject, offeredId } from "../support/checkpoints.mjs";
 
 /** On `feature`, two commits ahead of its remote, with `upstream` beside it and an edit that is staged. */
 function projectWithHistory() {
@@ -373,3 +374,47 @@ for (const [work, command] of [
     assert.deepEqual([place.exists(".git/index.bak"), place.git("ls-files", "-s")], [true, staged]);
   });
 }
+
+test("a repository that the user made in the agent's folder keeps the objects that it needs", () => {
+  const place = makePlainProject();
+  const { id } = place.call(() => place.write(".git/hooks/note", "the agent's"));
+  place.git("init", "-q");
+  place.commit("README.md");
+  place.call(() => place.commit("src"));
+  place.commit("draft.txt");
+  place.attempt("rewind", id);
+  place.git("fsck", "--no-dangling");
+});
+
+test("an undo moves no branch under a new worktree that stays", () => {
+  const place = makeProject();
+  const { id } = place.call(() => {
+    place.git("worktree", "add", "-q", "inner", "wip");
+    place.git("-C", "inner", "commit", "-qm", "By the agent", "--allow-empty");
+  });
+  const tip = place.git("rev-parse", "wip");
+  place.attempt("undo", id);
+  assert.equal(place.git("-C", "inner", "rev-parse", "HEAD"), tip);
+});
+
+test("HEAD is not put on another name in the place of a branch whose name is not UTF-8", () => {
+  const place = makeProject();
+  execFileSync("sh", ["-c", `git switch -qc "$(printf 'caf\\351')"`], { cwd: place.project });
+  const { id } = place.call(() => place.git("switch", "-q", "main"));
+  place.attempt("undo", id);
+  place.git("rev-parse", "--verify", "HEAD");
+});
+
+test("a dropped stash that the user has dealt with since comes back as a branch, not as a stash", () => {
+  const place = makeProject();
+  place.git("stash", "-q");
+  const stash = place.git("rev-parse", "stash");
+  const { id } = place.call(() => place.git("stash", "drop", "-q"));
+  place.git("stash", "store", stash);
+  place.prompt();
+  place.git("stash", "drop", "-q");
+  const stashes = place.git("stash", "list");
+  place.run("rewind", id);
+  assert.equal(place.git("stash", "list"), stashes);
+  assert.match(place.git("branch", "--points-at", stash), /stash-\w+-restored-/);
+});

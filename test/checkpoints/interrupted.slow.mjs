@@ -857,3 +857,38 @@ test("a moved file that cannot return is not deleted on the strength of its old 
     return;
   }
 });
+
+test("a database that cannot go back is not written in place under another name", () => {
+  const place = makeProject();
+  writeDatabase(place, "first");
+  fs.mkdirSync(place.path("data/spare"));
+  fs.linkSync(place.path(DATABASE[0]), place.path("data/spare/mirror.db"));
+  const { id } = place.call(() => writeDatabase(place, "second"));
+  place.write(DATABASE[1], "the user's pages");
+  place.attempt("rewind", id);
+  assert.equal(place.read(DATABASE[0]), "SQLite format 3\0second");
+});
+
+test("a recovery removes no folder that guard could not see", () => {
+  for (let at = 1, signal = "SIGKILL"; signal; at++) {
+    const place = makeProject();
+    const run = unprivileged(place);
+    place.write("closed/inner/file.txt", "mine");
+    place.call(() => place.remove("closed/inner/file.txt"));
+    place.call(() => fs.chmodSync(place.path("closed"), 0));
+    ({ signal } = run(["rewind"], killedAt(place, "rm", at)));
+    assert.doesNotMatch(run(["undo", "--list"]).stderr, /half done/);
+    fs.chmodSync(place.path("closed"), 0o755);
+    assert.ok(place.exists("closed/inner"), `rm ${at}`);
+  }
+});
+
+test("a moved link leaves its new place only if it gets back to its old one", () => {
+  for (let at = 1; at < 4; at++) {
+    const place = makeProject();
+    fs.symlinkSync("draft.txt", place.path("old"));
+    place.call(() => place.move("old", "new"));
+    place.guard(["rewind"], withFaults(place, { fail: { operation: "symlink", at } }));
+    assert.notEqual(place.exists("old"), place.exists("new"), `symlink ${at}`);
+  }
+});

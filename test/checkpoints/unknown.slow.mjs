@@ -451,3 +451,17 @@ test("a branch's log is saved before the branch goes, even behind a link", () =>
   assert.equal(place.exists("../.ssh/logs/refs/heads/topic"), false);
   assert.notDeepEqual(place.copiesOf("a telling reason"), []);
 });
+
+test("a branch that git could not read behind a link is not new once a call has mended it", () => {
+  const place = makeProject();
+  place.move(".git/refs", "../.ssh/refs");
+  fs.symlinkSync(place.path("../.ssh/refs"), place.path(".git/refs"));
+  place.write(".git/refs/heads/topic", "damaged");
+  const head = place.git("rev-parse", "HEAD");
+  place.call(() => {
+    place.write(".git/refs/heads/topic", `${head}\n`);
+    place.git("switch", "-qc", "other");
+  });
+  place.attempt("rewind");
+  assert.equal(place.git("rev-parse", "topic"), head);
+});
