@@ -31,16 +31,17 @@
  * Start an audit with the core. Only it writes to a project or removes a copy. It is the home of
  * these invariants, and keeps the first three whatever the rest decides:
  *
- *   1. Unknown is not absent. A path is absent only if guard saw that it was. One that it could not
- *      see is unknown, and nothing is removed on the strength of that.
+ *   1. Unknown is not absent. A path is absent only if guard's latest look there saw that it was. One
+ *      that it could not see is unknown, and nothing is removed on the strength of that. A ref that
+ *      git stops listing counts as lost, so that it can come back.
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
- *      git. A file that it cannot or may not copy is recorded as having no copy, and a folder that
+ *      git. A file that it does not copy is recorded as having no copy, and a folder that
  *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
  *   3. A restore loses nothing. It overwrites a file, or removes its last name, only once a checked
  *      copy is in the store. That stays until it expires, or the user has the content forgotten.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
  *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
- *      that, each later hook or command in that project tries again. The limits of this are:
+ *      that, each guard that later opens that project tries again. The limits of this are:
  *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
  *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
  *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
@@ -54,19 +55,21 @@
  *
  *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes of
  *     what is or was a git object, whose copy is a hard link to it, or cares about its mode and owner.
- *   - A write changes a file's stat data by the next checkpoint. A file keeps its inode number and
- *     its time of birth.
+ *   - A file whose stat data is as before has not changed. It keeps its inode number and its time of
+ *     birth.
  *   - guard can see other guards, and each process that may still write to an open file. That is
  *     not so for another user's, from inside a container, or for a memory map alone.
- *   - A git that guard has started ends before the next guard recovers from this one's kill.
- *   - The rest of guard changes a tree only through the core, and spells paths as the disk does.
+ *   - A git that guard has started ends before another guard takes over, after a kill or a stall.
+ *   - The rest of guard opens a project through Upkeep, takes a checkpoint before it plans, changes
+ *     a tree only through the core, and spells paths as the disk does.
  *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
  *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
  *     Nobody moves a ref away and back during a restore, which would show only in the ref's log.
  *
- * Invariants 1 to 4 are complete with Upkeep. The last three sections of the core lead to Proof,
- * which alone lets a call go without a checkpoint. Then read Verdict, which is the table of
- * outcomes, and Hook, which is the path of one call.
+ * Invariants 1 to 3 are complete with Upkeep. For 4, Journal says whose each change is, and the
+ * commands choose by that. The last three sections of the core lead to Proof, which alone lets a
+ * call go without a checkpoint. Then read Verdict, which is the table of outcomes, and Hook, which
+ * is the path of one call.
  *
  * guard never runs the command under judgement. For the programs that it does run, search for
  * `childProcess`. For the network, search for `load.http`, `load.net` and `fetch(`.
@@ -1670,30 +1673,18 @@ namespace Repositories {
   /** What a ref's log says of a move by guard. */
   const RESTORE_REASON = "guard: restore";
 
-  interface BranchUse {
-    isCheckedOut: boolean;
-    /** Its latest move was not guard's, as far as its log tells. */
-    wasMovedByOthers: boolean;
+  /** Whether a branch's latest move was not guard's, as far as its log tells. Undefined if git fails. */
+  export function wasMovedByOthers(git: GitRunner, file: string): boolean | undefined {
+    const { gitDir, name = "" } = refAt(file) ?? {};
+    const flags = ["--walk-reflogs", "--no-show-signature", "--format=%gs", "-1", name, "--"];
+    return git.lines({ gitDir }, "log", { flags })?.some((reason) => reason !== RESTORE_REASON);
   }
 
-  /** Undefined if git cannot tell. */
-  export function useOfBranch(git: GitRunner, file: string): BranchUse | undefined {
-    const { gitDir, name = "" } = refAt(file) ?? {};
-    const ask = (subcommand: string, ...flags: string[]): string[] | undefined =>
-      git.lines({ gitDir }, subcommand, { flags });
-    const worktrees = ask("for-each-ref", "--format=%(worktreepath)", name);
-    const reasons = ask(
-      "log",
-      "--walk-reflogs",
-      "--no-show-signature",
-      "--format=%gs",
-      "-1",
-      name,
-      "--",
-    );
-    if (!worktrees || !reasons) return undefined;
-    const wasMovedByOthers = reasons.some((reason) => reason !== RESTORE_REASON);
-    return { isCheckedOut: worktrees.some(Boolean), wasMovedByOthers };
+  /** Whether a worktree is on a branch, which need not exist. Undefined if git fails. */
+  export function isCheckedOut(git: GitRunner, file: string): boolean | undefined {
+    const { gitDir, name } = refAt(file) ?? {};
+    const lines = git.lines({ gitDir }, "worktree list", { flags: ["--porcelain"] });
+    return lines?.includes(`branch ${name}`);
   }
 
   /** Moves a ref that is at one value to another. No value means no ref. False if git fails. */
@@ -2332,6 +2323,13 @@ namespace Looks {
     return hasSameOwner && one.inode === other.inode && one.born === other.born;
   }
 
+  /** guard may list the folder, but has never been let to look at some of what it holds. */
+  function holdsBareNames({ children }: Node): boolean {
+    const isBare = ({ seen = ABSENT, gap }: Node): boolean =>
+      gap === "unreadable" && seen.kind === "absent";
+    return [...(children?.values() ?? [])].some(isBare);
+  }
+
   /** The last listing, if it is of this very folder and still holds. */
   function listingOf({ listing }: Node, stats: fs.Stats): Node["listing"] {
     return listing?.ctime === stats.ctimeMs && listing.inode === stats.ino ? listing : undefined;
@@ -2462,9 +2460,11 @@ namespace Looks {
       if (hadGap && node.seen?.kind === "folder") this.revealed.push(node.path);
     }
 
-    private noteEarlier({ path: file, seen, gap }: Node, approach: Approach, at?: number): void {
+    private noteEarlier(node: Node, approach: Approach, at?: number): void {
+      const { path: file, seen, gap } = node;
       if (!seen || this.earlier.has(file)) return;
-      const before = seen.kind === "folder" && gap ? { ...seen, hasGap: true } : seen;
+      const hasGap = seen.kind === "folder" && (gap || holdsBareNames(node));
+      const before = hasGap ? { ...seen, hasGap: true } : seen;
       const isBlind = approach.isBlind || (seen.kind !== "folder" && gap !== undefined);
       this.earlier.set(file, { path: file, before, at, isBlind: isBlind || undefined });
     }
@@ -3194,7 +3194,7 @@ namespace Journal {
   }
 }
 
-/** Core. Which folder a history belongs to. It follows its project, and no other inherits it. */
+/** Core. Which folder a history belongs to. It follows its project, and is not left to a stranger at its path. */
 namespace Projects {
   type Environment = Basics.Environment;
 
@@ -3238,12 +3238,19 @@ namespace Projects {
       if (isAfterCall && !hasMovedNearby(stored)) write(folder, { ...stored, wasTaken: true });
       return;
     }
-    if (stored && isStillHome(folder, stored, isAfterCall)) {
-      write(folder, { project, mark });
+    const former = mark && formerHistory(env, project, mark);
+    if (stored && !(former && isHalfRestored(former)) && isStillHome(folder, stored, isAfterCall)) {
+      // A rollback may yet replace the folder once more.
+      write(folder, { project, mark, wasTaken: stored.wasTaken && isHalfRestored(folder) });
       return;
     }
     if (stored) fs.renameSync(folder, `${folder}-${Basics.newId()}`);
-    if (mark) fetchFromOldPath(env, project, mark);
+    if (former) bringAlong(env, former, { project, mark });
+  }
+
+  /** A restore that was cut short can only be taken back among the files that it has moved. */
+  function isHalfRestored(historyFolder: string): boolean {
+    return Files.lstat(Store.restoreLog(historyFolder)) !== undefined;
   }
 
   export function expectNewFolder(env: Environment, project: string): void {
@@ -3255,11 +3262,8 @@ namespace Projects {
     if (stored.wasTaken || !stored.mark) return true;
     const isReplaced =
       (isAfterCall && !hasMovedNearby(stored)) || Files.children(stored.project)?.length === 0;
-    // A restore that was cut short can only be taken back among the files that it has moved.
-    const isHalfRestored = Files.lstat(Store.restoreLog(historyFolder)) !== undefined;
-    return (
-      (isReplaced && !isHalfRestored) || resembles(historyFolder, stored.project, stored.project)
-    );
+    if (isReplaced && !isHalfRestored(historyFolder)) return true;
+    return resembles(historyFolder, stored.project, stored.project);
   }
 
   function hasMovedNearby({ project, mark }: ProjectFile): boolean {
@@ -3278,28 +3282,36 @@ namespace Projects {
     );
   }
 
-  /** Brings along the history that a folder had under another path. */
-  function fetchFromOldPath(env: Environment, project: string, mark: string): void {
-    const folder = Store.projectFolder(env, project);
+  /** The history that a folder had under another path, or that was set aside while it was away. */
+  function formerHistory(env: Environment, project: string, mark: string): string | undefined {
     // Without a time of birth, a new folder can get the mark of a deleted one.
     const isUnique = !mark.endsWith(":0");
-    for (const old of Store.projectFolders(env).filter((it) => it !== folder)) {
+    const others = Store.projectFolders(env).filter(
+      (it) => it !== Store.projectFolder(env, project),
+    );
+    return others.find((old) => {
       const stored = read(old);
-      if (stored?.mark !== mark) continue;
+      if (stored?.mark !== mark) return false;
       const isOtherName = stored.project !== project && markOf(stored.project) === mark;
-      if (isOtherName || !(isUnique || resembles(old, stored.project, project))) continue;
-      const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
-      try {
-        for (const file of Files.allPathsIn(old).filter((it) => it !== fileIn(old))) {
-          copyWithNewPaths(file, Files.join(folder, path.basename(file)), stored.project, project);
-        }
-        forgetOldPath(folder, stored.project);
-        write(folder, { project, mark });
-        Files.remove(old);
-        return;
-      } finally {
-        release();
+      return !isOtherName && (isUnique || resembles(old, stored.project, project));
+    });
+  }
+
+  function bringAlong(env: Environment, old: string, identity: ProjectFile): void {
+    const folder = Store.projectFolder(env, identity.project);
+    const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
+    try {
+      const stored = read(old);
+      if (!stored) return;
+      for (const file of Files.allPathsIn(old).filter((it) => it !== fileIn(old))) {
+        const target = Files.join(folder, path.basename(file));
+        copyWithNewPaths(file, target, stored.project, identity.project);
       }
+      if (stored.project !== identity.project) forgetOldPath(folder, stored.project);
+      write(folder, identity);
+      Files.remove(old);
+    } finally {
+      release();
     }
   }
 
@@ -3355,7 +3367,7 @@ namespace RefLooks {
       tree.setState({ refs: isThere ? { ...others, [gitDir]: now ?? null } : others });
       const own = signs.get(gitDir) ?? [];
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
-      const moved = evidentAmong(refChanges(gitDir, before, now, own), env, tree, own);
+      const moved = evidentAmong(refChanges(gitDir, before, now, own), env, look, own);
       // A ref whose file git can no longer read is lost to git, and only that file brings it back.
       const isDamaged = ({ path: ref, after }: Change): unknown =>
         after.kind === "absent" && tellsOf(env, ref, tree.sightOf(fileOf(ref)));
@@ -3415,13 +3427,16 @@ namespace RefLooks {
   function evidentAmong(
     changes: Change[],
     env: Basics.Environment,
-    tree: Trees.Tree,
+    { tree, revealed }: Looks.Look,
     signs: Change[],
   ): Change[] {
     const earlier = new Map(signs.map((sign) => [sign.path, sign.before]));
-    const wasUntold = (ref: string): boolean =>
-      Files.isReal(path.dirname(fileOf(ref))) &&
-      tellsOf(env, ref, earlier.get(fileOf(ref)) ?? tree.sightOf(fileOf(ref))) === false;
+    const wasUntold = (ref: string): boolean => {
+      const file = fileOf(ref);
+      const wasSeen = earlier.has(file) || !revealed.some((folder) => contains(folder, file));
+      const sight = earlier.get(file) ?? tree.sightOf(file);
+      return wasSeen && Files.isReal(path.dirname(file)) && tellsOf(env, ref, sight) === false;
+    };
     return changes.filter((it) => it.before.kind !== "absent" || wasUntold(it.path));
   }
 
@@ -3434,7 +3449,7 @@ namespace RefLooks {
 
   /** Whether this version of a ref's file tells of it, if guard knows. */
   function tellsOf(env: Basics.Environment, ref: string, sight: Trees.Sight): boolean | undefined {
-    if (sight.kind === "unknown") return undefined;
+    if (sight.kind === "unknown" || sight.kind === "link") return undefined;
     const stash = OF_STASH.exec(ref)?.[1];
     if (!stash || sight.kind !== "file") return sight.kind === "file";
     return sight.hash
@@ -4781,6 +4796,7 @@ namespace Planner {
     return [...plan.editsOf.keys()].filter((it) => isChosen(it) && GitPlans.mayRestore(plan, it));
   }
 
+  /** A withdrawal follows only the ties made so far, so files are tied before repositories withdraw. */
   function finish(plan: Builder): Plans.Plan {
     GitPlans.keepNewObjects(plan);
     GitPlans.leaveCommitted(plan);
@@ -4895,7 +4911,7 @@ namespace Planner {
 
 /**
  * Core. Outside its scratch folders, a restore changes files and refs only here, by small mutations that each have a
- * reverse. A file that is displaced goes to a slot in a scratch folder. A ref returns without its
+ * reverse. A file that is displaced goes to a slot in a scratch folder, unless it is written in place. A ref returns without its
  * log, which stays in the store, and a stash returns to the top of the list.
  */
 namespace Mutations {
@@ -4916,7 +4932,8 @@ namespace Mutations {
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
     | Overwrite
-    | { kind: "ref"; from: Known; to: Known }
+    /** `wasFree` says that no worktree was on this branch, right before it was to move. */
+    | { kind: "ref"; from: Known; to: Known; wasFree?: boolean }
   );
 
   interface FolderChange {
@@ -4947,6 +4964,8 @@ namespace Mutations {
     to: FileVersion;
     /** The drafts of both versions lie beside it, so that a rollback needs nothing of the store. */
     slot: string;
+    /** It is the reverse of a write, which may have been cut short. */
+    mayBeBegun?: boolean;
   }
 
   export function draftBeside(slot: string, { hash }: FileVersion): string {
@@ -4966,6 +4985,8 @@ namespace Mutations {
         return { ...mutation, kind: "mkdir", mayBeBegun: true };
       case "respell":
         return { ...mutation, path: mutation.from, from: mutation.path };
+      case "write":
+        return { ...mutation, from: mutation.to, to: mutation.from, mayBeBegun: true };
       default:
         return { ...mutation, from: mutation.to, to: mutation.from } as Mutation;
     }
@@ -5036,6 +5057,7 @@ namespace Mutations {
   function moveIn(file: string, { slot, version, over }: Transfer): void {
     const stats = fs.lstatSync(native(file), { throwIfNoEntry: false });
     expect(!stats || stands(file, over), IN_THE_WAY);
+    expect(fs.lstatSync(native(slot), { throwIfNoEntry: false }));
     if (version.kind === "file") setMode(slot, version.mode);
     fs.renameSync(native(slot), native(file));
   }
@@ -5102,6 +5124,7 @@ namespace Mutations {
     const [old, wanted] = sidesOf(overwrite);
     expect(holdsOnlyItsSides(file, overwrite));
     const found = fs.readFileSync(native(file));
+    expect(overwrite.mayBeBegun || found.equals(old) || found.equals(wanted));
     project.demandLock();
     if (!found.equals(wanted)) {
       // An edit too may look like a mixture, so that is kept.
@@ -5155,6 +5178,8 @@ namespace Transactions {
   interface Announcement {
     /** Each with the device that it is on. */
     scratchFolders: Record<string, number>;
+    /** The repositories whose refs are to move, likewise. */
+    gitDirs: Record<string, number>;
     joined: string[][];
     /** The hashes of what it displaces and of what it brings, as its record in the journal has them. */
     relied: string[];
@@ -5185,7 +5210,7 @@ namespace Transactions {
 
     private read(): Announcement {
       const stored = Json.readOwn<Announcement>(this.announcement, Files.readText);
-      return { scratchFolders: {}, joined: [], relied: [], brings: [], ...stored };
+      return { scratchFolders: {}, gitDirs: {}, joined: [], relied: [], brings: [], ...stored };
     }
 
     private performForwards(mutation: Mutation): void {
@@ -5201,7 +5226,8 @@ namespace Transactions {
     /** Performs the mutations, and rolls back if one fails. A phase runs to its end, to find all its failures. */
     run(phases: Mutation[][]): Failures {
       const failures: Failures = new Map();
-      for (const phase of phases.filter((it) => it.length > 0)) {
+      for (const planned of phases.filter((it) => it.length > 0)) {
+        const phase = planned.map((it) => withUse(this.project, it));
         this.project.demandLock();
         // A failure under "/" is one of every step.
         attempt(failures, "/", () => {
@@ -5222,14 +5248,13 @@ namespace Transactions {
      * throws, and the log stays for another try.
      */
     private rollBack(failures: Failures): string[] {
-      const { scratchFolders, joined } = this.read();
+      const { scratchFolders, gitDirs, joined } = this.read();
+      const devices = { ...scratchFolders, ...gitDirs };
       const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
       const logged = lines.flatMap(({ phase }) => phase);
       const mutations = logged.filter((it) => !this.idle.has(JSON.stringify(it)));
-      const slots = mutations.flatMap((it) => ("slot" in it ? it.slot : []));
-      for (const folder of new Set(slots.map(path.dirname))) {
-        const wasDeleted =
-          lstat(this.project.root) && Files.deviceAt(folder) === scratchFolders[folder];
+      for (const folder of new Set(mutations.flatMap(folderNeededBy))) {
+        const wasDeleted = lstat(this.project.root) && Files.deviceAt(folder) === devices[folder];
         demand(lstat(folder) || wasDeleted, `${HALF_DONE}: ${folder} is not there`);
       }
       const tried = mutations.filter((it) => !failures.has(it.path));
@@ -5281,6 +5306,12 @@ namespace Transactions {
 
   const HALF_DONE = "a restore is half done, and guard cannot take it back yet";
 
+  /** While this folder's disk is away, the mutation would seem never to have been done. */
+  function folderNeededBy(mutation: Mutation): string | string[] {
+    if ("slot" in mutation) return path.dirname(mutation.slot);
+    return Repositories.refAt(mutation.path)?.gitDir ?? [];
+  }
+
   function isLeftAlone(
     mutation: Mutation,
     staying: Set<string>,
@@ -5304,34 +5335,36 @@ namespace Transactions {
       const related = [byName.get(Files.folded(file)), byInode.get(stats.ino)];
       return !related.some((some) => some?.some((it) => Mutations.accountsFor(it, file)));
     };
-    const withHead = new Set(mutations.flatMap(branchCheckedOutBy));
-    const git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
     const isDisturbed = (it: Mutation): boolean =>
       it.kind === "ref"
-        ? isRefDisturbed(git, it, withHead.has(it.path))
+        ? isRefDisturbed(gitFor(project), it)
         : "slot" in it && holdsStranger(it.path);
     return mutations.filter(isDisturbed).map((it) => it.path);
   }
 
-  /** A HEAD is moved as a ref, or comes back as a file with its worktree. */
-  function branchCheckedOutBy(mutation: Mutation): string[] {
-    const { path: file } = mutation;
-    const gitDir = file.endsWith("/HEAD") && Repositories.locate(file)?.gitDir;
-    if (!gitDir) return [];
-    const hasComeIn = mutation.kind === "in" && Mutations.stands(file, mutation.version);
-    const asFile = hasComeIn && /^ref: (.*)/.exec(Files.readText(file) ?? "")?.[1];
-    const asRef = mutation.kind === "ref" && mutation.to.kind === "ref" && mutation.to.label;
-    const branch = asFile || asRef;
-    return branch ? [Repositories.refPath(Repositories.commonDirOf(gitDir), branch)] : [];
+  function gitFor({ env }: Project): Repositories.GitRunner {
+    return new Repositories.GitRunner(env, new Basics.Deadline(Basics.HOUR));
+  }
+
+  function putsBranch(mutation: Mutation): boolean {
+    const hasCommit = mutation.kind === "ref" && mutation.to.kind === "ref" && !!mutation.to.commit;
+    return hasCommit && mutation.path.includes("//refs/heads/");
+  }
+
+  /** Each HEAD has moved by now, so a worktree that is on the branch only later is somebody else's doing. */
+  function withUse(project: Project, mutation: Mutation): Mutation {
+    if (mutation.kind !== "ref" || !putsBranch(mutation)) return mutation;
+    const wasFree = Repositories.isCheckedOut(gitFor(project), mutation.path) === false;
+    return { ...mutation, wasFree };
   }
 
   /** Somebody has moved it elsewhere, or has taken up a branch that is as the restore wanted it. */
   function isRefDisturbed(
     git: Repositories.GitRunner,
-    { path: file, from, to }: Mutation & { kind: "ref" },
-    goesWithHead: boolean,
+    mutation: Mutation & { kind: "ref" },
   ): boolean {
-    const { gitDir, name = "" } = Repositories.refAt(file) ?? {};
+    const { path: file, from, to, wasFree } = mutation;
+    const { gitDir } = Repositories.refAt(file) ?? {};
     if (!lstat(`${gitDir}/HEAD`)) return false;
     const told = <T>(answer?: T): T => {
       demand(answer !== undefined, `${HALF_DONE}: git refused`);
@@ -5340,9 +5373,9 @@ namespace Transactions {
     const isAt = (side: Trees.Known): boolean =>
       told(Repositories.isAt(git, file, side.kind === "ref" ? side : undefined));
     if (!isAt(to)) return !isAt(from);
-    if (to.kind !== "ref" || !to.commit || !name.startsWith("refs/heads/")) return false;
-    const { wasMovedByOthers, isCheckedOut } = told(Repositories.useOfBranch(git, file));
-    return wasMovedByOthers || (isCheckedOut && !goesWithHead);
+    if (!putsBranch(mutation)) return false;
+    const isTakenUp = wasFree && told(Repositories.isCheckedOut(git, file));
+    return isTakenUp || told(Repositories.wasMovedByOthers(git, file));
   }
 
   function withJoined(files: string[], joined: string[][]): Set<string> {
@@ -5356,7 +5389,7 @@ namespace Transactions {
     return /\.(draft|gitignore)$/.test(slot);
   }
 
-  /** Deletes a slot if that loses nothing. The tree has a link's target. */
+  /** Deletes a slot if that loses nothing. The history has a link's target. */
   function discard(
     env: Basics.Environment,
     slot: string,
@@ -5400,9 +5433,9 @@ namespace Staging {
       private readonly project: Checkpoints.Project,
       private readonly steps: PlanStep[],
       private readonly formerFolders: Map<string, Trees.FolderVersion>,
-      staying: string[],
+      leftOut: string[],
     ) {
-      this.untouchable = new Set(staying.map((file) => lstat(file)?.ino));
+      this.untouchable = new Set(leftOut.map((file) => lstat(file)?.ino));
       const scratch = `.guard-restoring-${Basics.newId()}`;
       this.files = inOrder(steps.filter((step) => !Repositories.refAt(step.path)));
       this.sources = new Set(steps.map((step) => step.from));
@@ -5421,9 +5454,8 @@ namespace Staging {
       }
     }
 
-    get scratchFolders(): Record<string, number> {
-      const folders = Basics.unique([...this.slots.values()].map(path.dirname));
-      return Object.fromEntries(folders.map((folder) => [folder, Files.deviceAt(folder)]));
+    get scratchFolders(): string[] {
+      return Basics.unique([...this.slots.values()].map(path.dirname));
     }
 
     /** Writes the drafts, and returns the phases. A database's logs leave before it does. */
@@ -5658,6 +5690,8 @@ namespace Restore {
     aged: Map<string, number>;
   }
 
+  const NOTHING_TO_DISPLACE = Trees.ABSENT;
+
   // ---- Checking
 
   /** Saves all that the plan would displace, and takes out the steps that cannot be done safely. */
@@ -5770,6 +5804,7 @@ namespace Restore {
     { env }: Project,
     { path: file, version, present, from, commit }: PlanStep,
   ): string | undefined {
+    if (Files.contains(Files.realPath(Store.folder(env)), file)) return "it is in guard's store";
     if (present.kind === "special") return "a pipe, a socket or a device stands there";
     if (version.kind === "folder" && version.hasGap && present.kind !== "folder") {
       return "guard did not know all that it held";
@@ -5809,7 +5844,7 @@ namespace Restore {
       const isBusy = !children?.every(({ name }) => gone.has(Files.join(step.path, name)));
       if (!isBusy) kept.push(step);
       else if (step.version.kind === "absent") gone.delete(step.path);
-      else kept.push({ ...step, present: Trees.ABSENT });
+      else kept.push({ ...step, present: NOTHING_TO_DISPLACE });
     }
     return kept.reverse();
   }
@@ -5844,7 +5879,7 @@ namespace Restore {
       if (!obstacle) return step;
       const beside = `${obstacle}.restored-${id}${step.path.slice(obstacle.length)}`;
       ties.join([step.path, beside]);
-      return { ...step, path: beside, present: Trees.ABSENT };
+      return { ...step, path: beside, present: NOTHING_TO_DISPLACE };
     });
   }
 
@@ -5911,11 +5946,11 @@ namespace Restore {
   /** If a step fails, all are reversed, and tried again without it and those tied to it. */
   function performPossible(project: Project, plan: Checked, steps: PlanStep[]): PlanStep[] {
     const transaction = new Transactions.Transaction(project);
-    const staying = [...plan.left.keys(), ...plan.failures.keys()];
-    const stage = new Staging.Stage(project, steps, plan.formerFolders, staying);
-    const { scratchFolders } = stage;
+    const leftOut = [...plan.left.keys(), ...plan.failures.keys()];
+    const stage = new Staging.Stage(project, steps, plan.formerFolders, leftOut);
     transaction.announce({
-      scratchFolders,
+      scratchFolders: withDevices(stage.scratchFolders),
+      gitDirs: withDevices(steps.flatMap((step) => refAt(step.path)?.gitDir ?? [])),
       joined: [...plan.ties.joined, ...repositoriesIn(plan, steps)],
       relied: hashesOf(steps.map((step) => step.present)),
       brings: hashesOf(steps.map((step) => step.version)),
@@ -5934,9 +5969,13 @@ namespace Restore {
     return performPossible(project, plan, possibleOf(steps, plan));
   }
 
+  function withDevices(folders: string[]): Record<string, number> {
+    return Object.fromEntries(folders.map((folder) => [folder, Files.deviceAt(folder)]));
+  }
+
   /**
    * The steps in each repository that gets its own files or objects back. A part of it is better than
-   * none, so they are no tie of the plan. But a rollback takes none of them from under later work.
+   * none, so they are no tie of the plan. But a rollback leaves them all if one has been used.
    */
   function repositoriesIn({ repositories }: Checked, steps: PlanStep[]): string[][] {
     const paths = steps.map((step) => step.path);

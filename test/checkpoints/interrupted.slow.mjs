@@ -892,3 +892,64 @@ test("a moved link leaves its new place only if it gets back to its old one", ()
     assert.notEqual(place.exists("old"), place.exists("new"), `symlink ${at}`);
   }
 });
+
+test("a rewind of refs alone is taken back once its project is there again", () => {
+  const { place, after } = killedAtTheEnd(
+    () => undefined,
+    (it) => it.git("branch", "-m", "wip", "renamed"),
+  );
+  fs.mkdirSync(place.path("../disk"));
+  place.move(".", "../disk/project");
+  const { id } = place.logged().find((entry) => entry.call);
+  place.guard(["rewind", id, "--dry-run"], { cwd: place.home });
+  place.move("../disk/project", ".");
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a killed rewind is taken back once a call has put its folder back in another's place", () => {
+  const { place, after } = killedOnce((it) => !it.exists("draft.txt"));
+  const aside = place.path("../aside");
+  place.move(".", aside);
+  place.write("stand-in.txt", "of another folder");
+  place.git("init", "-q");
+  place.call(() => {
+    place.remove(".");
+    fs.renameSync(aside, place.project);
+  });
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a write in place leaves an edit that only looks like a write cut short", () => {
+  const afterAppend = () => {
+    const place = makeProject();
+    fs.linkSync(place.write("list.txt", "a\n"), place.path("../other-name"));
+    place.call(() => place.write("list.txt", "a\nb\nc\n"));
+    return { place };
+  };
+  const edit = () => "! grep -q c list.txt || { printf 'a\\nb\\n' > list.txt; touch ../edited; }";
+  const runs = [...rewindsMeeting("fsync", afterAppend, edit)];
+  const edited = runs.filter(({ place }) => place.exists("../edited"));
+  assert.deepEqual([...new Set(edited.map(({ place }) => place.read("list.txt")))], ["a\nb\n"]);
+});
+
+test("a recovery that makes a project a file again can be tried twice", () => {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    const cwd = place.home;
+    const notes = place.write("../notes.txt", "mine");
+    const { id } = place.call(() => {
+      place.remove(".");
+      place.write(".", "a file");
+      place.write(notes, "the agent's");
+    }, `./tool ${notes}`);
+    assert.ok(place.guard(["undo", id], { cwd, ...killedAt(place, "rm", at) }).signal);
+    if (place.read(notes) !== "mine") continue;
+    const descriptor = fs.openSync(notes, "r+");
+    assert.match(place.guard(["undo", id], { cwd }).stderr, /half done/);
+    fs.closeSync(descriptor);
+    const { status, stderr } = place.guard(["undo", id], { cwd });
+    assert.deepEqual([status, place.read("draft.txt")], [0, "KEEP-draft\n"], stderr);
+    return;
+  }
+});

@@ -465,3 +465,28 @@ test("a branch that git could not read behind a link is not new once a call has 
   place.attempt("rewind");
   assert.equal(place.git("rev-parse", "topic"), head);
 });
+
+test("a branch that is a link to a file that was away is not new once that is back", () => {
+  const place = makeProject();
+  fs.symlinkSync(place.path("../.ssh/ref"), place.path(".git/refs/heads/shared"));
+  const head = place.git("rev-parse", "HEAD");
+  place.call(() => {
+    place.write("../.ssh/ref", `${head}\n`);
+    place.git("branch", "other");
+  });
+  place.attempt("rewind");
+  assert.equal(place.git("rev-parse", "shared"), head);
+});
+
+test("a folder whose files could be named but not looked at does not come back as if whole", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const agent = agentIn({ ...place, guard: (args, { input, cwd }) => run(args, { input, cwd }) });
+  place.write("closed/file.txt", "mine");
+  fs.chmodSync(place.path("closed"), 0o644);
+  const { id } = agent.call(() => {
+    fs.chmodSync(place.path("closed"), 0o755);
+    place.remove("closed");
+  });
+  assert.match(place.attempt("undo", id).text, /did not know all that it held/);
+});
