@@ -33,7 +33,7 @@
  *
  *   1. Unknown is not absent. A path is absent only if guard's latest look there saw that it was. One
  *      that it could not see is unknown, and nothing is removed on the strength of that. A ref that
- *      git stops listing counts as lost, so that it can come back.
+ *      git stops listing counts as lost, not unknown. Refs that mirror a remote are not followed.
  *   2. guard holds its own bytes. A checkpoint records the disk, committed files too, and needs no
  *      git. A file that it does not copy is recorded as having no copy, and a folder that
  *      it does not list as having a gap. A full store evicts copies, so a restore checks each.
@@ -41,7 +41,7 @@
  *      copy is in the store. That stays until it expires, or the user has the content forgotten.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
  *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
- *      that, each guard that later opens that project tries again. The limits of this are:
+ *      that, each hook or command that later opens that project tries again. The limits of this are:
  *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
  *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
  *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
@@ -63,8 +63,9 @@
  *   - The rest of guard opens a project through Upkeep, takes a checkpoint before it plans, changes
  *     a tree only through the core, and spells paths as the disk does.
  *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
- *   - Nothing changes a file or a ref in the instant between a check and the action that follows it.
- *     Nobody moves a ref away and back during a restore, which would show only in the ref's log.
+ *   - Between a check and the action that follows it, nothing changes that file or ref, and guard
+ *     does not stall for so long that it loses its lock.
+ *   - Nobody moves a ref away and back during a restore, which would show only in the ref's log.
  *
  * Invariants 1 to 3 are complete with Upkeep. For 4, Journal says whose each change is, and the
  * commands choose by that. The last three sections of the core lead to Proof, which alone lets a
@@ -1384,9 +1385,13 @@ namespace Store {
   const SWEEP_TRIES = 100;
 
   /** It fails unless the keeper calls it, within `whileAlone`. */
-  export function removeAsKeeper(env: Environment, file: string): void {
+  export function demandKeeperAlone(env: Environment): void {
     Locks.demandOwn(keepersLock(env));
     Locks.demandOwn(folder(env, "sweep.lock"));
+  }
+
+  export function removeAsKeeper(env: Environment, file: string): void {
+    demandKeeperAlone(env);
     Files.remove(file);
   }
 
@@ -1561,7 +1566,7 @@ namespace Repositories {
     return gitDir.replace(/\/worktrees\/[^/]+$/, "");
   }
 
-  export const OBJECT_NAME = /\/(?:pack-)?[\da-f]{38,}(?:\.\w+)?$/;
+  export const OBJECT_NAME = /\/(?:pack-)?[\da-f]{38,}(?:\.(?:pack|idx|rev|bitmap|mtimes))?$/;
 
   export function isObjectFile(file: string): boolean {
     return OBJECT_NAME.test(file) && locate(file)?.part === "objects";
@@ -1644,17 +1649,28 @@ namespace Repositories {
 
   export const STASH = "refs/stash";
 
-  /** HEAD and, but for a worktree, the branches, the tags and each stash, oldest first. */
+  /** Each stash is recorded like a ref of its own, which is named after its commit. */
+  export function stashAt(file: string): string | undefined {
+    return /\/\/refs\/stash\/([\da-f]{40,})$/.exec(file)?.[1];
+  }
+
+  /** To put one of these back would tell a lie about the remote. */
+  const MIRRORS_REMOTE = /^refs\/(?:remotes|prefetch)\//;
+  /** Each worktree has its own of these, as for a bisection or a rebase in progress. */
+  export const OF_ONE_WORKTREE = /^refs\/(?:bisect|rewritten|worktree)\//;
+
+  /** The refs that this folder holds, and its stashes, oldest first. */
   export function valuesOf(gitDir: string, refs: Refs): Map<string, RefValue> {
     const values = new Map<string, RefValue>();
     values.set(refPath(gitDir, "HEAD"), { commit: refs.head, label: refs.branch });
-    if (gitDir !== commonDirOf(gitDir)) return values;
+    const isMain = gitDir === commonDirOf(gitDir);
     for (const [name, commit] of Object.entries(refs.commits)) {
-      if (!/^refs\/(heads|tags)\//.test(name)) continue;
+      const isOwn = isMain ? !MIRRORS_REMOTE.test(name) : OF_ONE_WORKTREE.test(name);
+      if (!isOwn) continue;
       const label = refs.aliases?.[name];
       values.set(refPath(gitDir, name), label ? { label } : { commit });
     }
-    for (const { commit, message } of refs.stashes.toReversed()) {
+    for (const { commit, message } of isMain ? refs.stashes.toReversed() : []) {
       values.set(refPath(gitDir, `${STASH}/${commit}`), { commit, label: message });
     }
     return values;
@@ -1662,11 +1678,11 @@ namespace Repositories {
 
   /** Whether a ref has a value, if git can tell. Of one that names a branch, only that counts. */
   export function isAt(git: GitRunner, file: string, value?: RefValue): boolean | undefined {
-    const { gitDir = "", name = "" } = refAt(file) ?? {};
+    const { gitDir = "" } = refAt(file) ?? {};
     const refs = readRefs(git, gitDir);
     if (!refs) return undefined;
     const now = valuesOf(gitDir, refs).get(file);
-    const isSymbolic = !name.startsWith(STASH) && (now?.label || value?.label);
+    const isSymbolic = !stashAt(file) && (now?.label || value?.label);
     return isSymbolic ? now?.label === value?.label : now?.commit === value?.commit;
   }
 
@@ -1693,10 +1709,11 @@ namespace Repositories {
     const run = (subcommand: string, flags: string[], ...paths: string[]): boolean =>
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", RESTORE_REASON];
-    if (name.startsWith(STASH)) {
-      return to?.commit
-        ? run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit)
-        : dropStash(git, gitDir, `${from?.commit}`);
+    if (stashAt(file)) {
+      if (!to?.commit) return dropStash(git, gitDir, `${from?.commit}`);
+      // An expired log leaves its ref behind, and git logs no move to where a ref already is.
+      if (readStashes(git, gitDir)?.length === 0) run("update-ref", ["-d"], STASH, to.commit);
+      return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
     }
     // Where HEAD stays on its branch, this only adds to its log, so a failure does not matter.
     if (to?.label) return run("symbolic-ref", reason, name, to.label) || to.label === from?.label;
@@ -1720,7 +1737,7 @@ namespace Repositories {
 
   /** "branch wip", "tag v1", "stash" or "HEAD". */
   export function describeRef(name: string): string {
-    if (name.startsWith(STASH)) return "stash";
+    if (Files.contains(STASH, name)) return "stash";
     return name.replace("refs/heads/", "branch ").replace("refs/tags/", "tag ");
   }
 
@@ -2210,7 +2227,7 @@ namespace Looks {
   type Node = Trees.Node;
   type Known = Trees.Known;
 
-  /** Both sides were seen, though not always by two looks in a row. What is unknown is no change. */
+  /** Both sides were seen. A path is new only if the look before saw it absent. What is unknown is no change. */
   export interface Change {
     path: string;
     before: Known;
@@ -2466,6 +2483,8 @@ namespace Looks {
       const hasGap = seen.kind === "folder" && (gap || holdsBareNames(node));
       const before = hasGap ? { ...seen, hasGap: true } : seen;
       const isBlind = approach.isBlind || (seen.kind !== "folder" && gap !== undefined);
+      // An old copy is worth having, but old word that nothing was there would have a file removed.
+      if (isBlind && seen.kind === "absent") return;
       this.earlier.set(file, { path: file, before, at, isBlind: isBlind || undefined });
     }
 
@@ -3244,6 +3263,7 @@ namespace Projects {
       write(folder, { project, mark, wasTaken: stored.wasTaken && isHalfRestored(folder) });
       return;
     }
+    Locks.demandOwn(Store.lockFile(env, folder));
     if (stored) fs.renameSync(folder, `${folder}-${Basics.newId()}`);
     if (former) bringAlong(env, former, { project, mark });
   }
@@ -3300,14 +3320,22 @@ namespace Projects {
   function bringAlong(env: Environment, old: string, identity: ProjectFile): void {
     const folder = Store.projectFolder(env, identity.project);
     const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
+    const demandLocks = (): void => {
+      for (const it of [old, folder]) Locks.demandOwn(Store.lockFile(env, it));
+    };
     try {
       const stored = read(old);
       if (!stored) return;
       for (const file of Files.allPathsIn(old).filter((it) => it !== fileIn(old))) {
-        const target = Files.join(folder, path.basename(file));
-        copyWithNewPaths(file, target, stored.project, identity.project);
+        const text = withNewPaths(fs.readFileSync(file, "utf8"), stored.project, identity.project);
+        demandLocks();
+        Files.writeWhole(Files.join(folder, path.basename(file)), text);
       }
-      if (stored.project !== identity.project) forgetOldPath(folder, stored.project);
+      Trees.using(folder, (tree) => {
+        if (stored.project !== identity.project) forgetOldPath(tree, stored.project);
+        demandLocks();
+        tree.write();
+      });
       write(folder, identity);
       Files.remove(old);
     } finally {
@@ -3316,19 +3344,15 @@ namespace Projects {
   }
 
   /** Its own node is stored under its name alone, and so stays behind, with no children. */
-  function forgetOldPath(historyFolder: string, oldPath: string): void {
-    Trees.using(historyFolder, (tree) => {
-      tree.update(tree.ensure(oldPath), { seen: undefined, gap: undefined });
-      tree.write();
-    });
+  function forgetOldPath(tree: Trees.Tree, oldPath: string): void {
+    tree.update(tree.ensure(oldPath), { seen: undefined, gap: undefined });
   }
 
-  function copyWithNewPaths(source: string, target: string, from: string, to: string): void {
+  function withNewPaths(text: string, from: string, to: string): string {
     const opened = (file: string): string => JSON.stringify(file).slice(0, -1);
     // A link's target stays as it was.
     const paths = new RegExp(`(?<!"target":)${Globs.escapeRegex(opened(from))}(?=[/"])`, "g");
-    const moved = fs.readFileSync(source, "utf8").replace(paths, () => opened(to));
-    Files.writeWhole(target, moved);
+    return text.replace(paths, () => opened(to));
   }
 }
 
@@ -3440,17 +3464,17 @@ namespace RefLooks {
     return changes.filter((it) => it.before.kind !== "absent" || wasUntold(it.path));
   }
 
-  const OF_STASH = /\/\/refs\/stash\/(\w+)$/;
-
   /** The file of a ref that is not packed, or for a stash the log that lists it. */
   function fileOf(ref: string): string {
-    return path.normalize(ref.replace(OF_STASH, "/logs/refs/stash"));
+    return Repositories.stashAt(ref)
+      ? `${locate(ref)?.gitDir}/logs/refs/stash`
+      : path.normalize(ref);
   }
 
   /** Whether this version of a ref's file tells of it, if guard knows. */
   function tellsOf(env: Basics.Environment, ref: string, sight: Trees.Sight): boolean | undefined {
     if (sight.kind === "unknown" || sight.kind === "link") return undefined;
-    const stash = OF_STASH.exec(ref)?.[1];
+    const stash = Repositories.stashAt(ref);
     if (!stash || sight.kind !== "file") return sight.kind === "file";
     return sight.hash
       ? Files.peekText(Store.objectFile(env, sight.hash))?.includes(` ${stash} `)
@@ -4587,7 +4611,9 @@ namespace GitPlans {
     const [head, index] = [refPath(gitDir, "HEAD"), `${gitDir}/index`];
     const branchOf = (sight?: Trees.Sight): string[] =>
       sight?.kind === "ref" && sight.label ? [refPath(commonDirOf(gitDir), sight.label)] : [];
-    const checkout = [head, ...pathsOf(stepsIn(plan, gitDir, "state"))];
+    const isOfProgress = (file: string): boolean =>
+      locate(file)?.part === "state" || Repositories.OF_ONE_WORKTREE.test(refAt(file)?.name ?? "");
+    const checkout = [head, ...pathsOf(stepsIn(plan, gitDir)).filter(isOfProgress)];
     // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
     if (plan.foreignEdits(head).length > 0) {
       plan.withdraw([...checkout, index, ...branchOf(plan.sightOf(head))], "head moved");
@@ -4620,7 +4646,7 @@ namespace GitPlans {
         !(step.path === checkedOutRef && Files.lstat(file));
       const commit = commitOf(step.present);
       if (!commit) continue;
-      const isStash = step.path.includes(`//${Repositories.STASH}`);
+      const isStash = Repositories.stashAt(step.path) !== undefined;
       const base = isStash ? `${commit}^` : (commitOf(step.version) ?? checkedOut);
       const files = changedIn(plan, gitDir, base ? [commit, `^${base}`] : [commit])?.filter(isWork);
       const areSeen = files?.every((file) => !isStash || plan.editsOf.has(file));
@@ -6313,6 +6339,7 @@ namespace Upkeep {
         Locks.demandOwn(Store.lockFile(env, folder));
         if (rest.length === 0) return Files.remove(folder);
         tree.write();
+        Locks.demandOwn(Store.lockFile(env, folder));
         return Journal.rewrite(file, rest);
       });
     });
@@ -6382,6 +6409,7 @@ namespace Upkeep {
         for (const node of tree.filesBelow("/").filter(isGoing)) {
           tree.amend(node, { hash: undefined, older: undefined, isLeftOut });
         }
+        Store.demandKeeperAlone(env);
         tree.write();
       });
     }
@@ -14741,7 +14769,8 @@ namespace Losses {
       const gitDir = locate(file)?.gitDir;
       if (!gitDir) return [this.checkoutOf(file)?.root ?? []].flat();
       const name = refAt(file)?.name;
-      if (!name || name === "HEAD") return workTreesOf(gitDir);
+      if (!name || name === "HEAD" || Repositories.OF_ONE_WORKTREE.test(name))
+        return workTreesOf(gitDir);
       const all = Object.keys(this.tree.state.refs).filter(
         (it) => Repositories.commonDirOf(it) === gitDir,
       );
@@ -14749,7 +14778,7 @@ namespace Losses {
       const movesWith = (other: string): boolean => {
         const { before, after } = this.byPath.get(Repositories.refPath(other, "HEAD")) ?? {};
         const isOnIt = [before, after].some((side) => side?.kind === "ref" && side.label === name);
-        return name.startsWith(Repositories.STASH) ? this.byPath.has(`${other}/index`) : isOnIt;
+        return Repositories.stashAt(file) ? this.byPath.has(`${other}/index`) : isOnIt;
       };
       return (all.some(movesWith) ? all.filter(movesWith) : all).flatMap(workTreesOf);
     }
@@ -14952,13 +14981,13 @@ namespace Losses {
     return refAt(file) ? file : (locate(file)?.gitDir ?? file);
   }
 
-  /** Amends and popped stashes leave commits behind all day. What is back already is no news. */
+  /** Amends, popped stashes and tools' own refs leave commits behind all day. What is back is no news. */
   function isWorthTelling(
     { tree }: Checkpoints.Project,
     { path: file, before, after }: Change,
   ): boolean {
     const ref = refAt(file);
-    if (ref) return after.kind === "absent" && !ref.name.startsWith(Repositories.STASH);
+    if (ref) return after.kind === "absent" && /^refs\/(heads|tags|notes)\//.test(ref.name);
     return (
       locate(file) !== undefined ||
       !Trees.isSame(before, tree.sightOf(file)) ||
@@ -28864,7 +28893,7 @@ namespace UndoCommands {
   function gravityOfLoss({ path: file, isReplaced }: Looks.Change, isAlone: boolean): number {
     if (isReplaced) return GRAVITY.replacedWork;
     // A stash that went while files changed was popped, not dropped.
-    const isPopped = file.includes(`//${Repositories.STASH}`) && !isAlone;
+    const isPopped = Repositories.stashAt(file) && !isAlone;
     return isPopped ? GRAVITY.changedWork : GRAVITY.destroyedWork;
   }
 

@@ -27,7 +27,10 @@ const stateOf = (place) => ({
   status: place.git("status", "--branch", "--porcelain=v2").replace(/^# branch\.ab.*\n/m, ""),
   progress: place.git("status").match(/merg(?:ing|e\))|rebas(?:ing|e in progress)/g),
   index: place.git("ls-files", "--stage"),
-  refs: place.git("for-each-ref", "refs/heads", "refs/tags"),
+  refs: place
+    .git("for-each-ref")
+    .replace(/^.*\trefs\/remotes\/.*\n?/gm, "")
+    .trim(),
   stashes: place.git("stash", "list", "--format=%H %gs"),
 });
 
@@ -49,6 +52,11 @@ function mergeWithConflict(place) {
   place.commit("README.md");
   mayFail(() => place.git("merge", "upstream"));
   place.write("README.md", "half resolved\n");
+}
+
+function bisect(place) {
+  place.git("stash", "-qu");
+  place.git("bisect", "start", "HEAD", "HEAD~2");
 }
 
 function pushAsAnother(place) {
@@ -87,6 +95,21 @@ const OPERATIONS = {
       place.git("pack-refs", "--all");
     },
   ],
+  "deleted notes, and a tool's own ref": [
+    (place) => {
+      place.git("update-ref", "-d", "refs/notes/commits");
+      place.git("update-ref", "-d", "refs/stashed/1");
+    },
+    (place) => {
+      place.git("notes", "add", "-m", "reviewed");
+      place.git("update-ref", "refs/stashed/1", "upstream");
+    },
+  ],
+  "an overwritten note": [
+    (place) => place.git("notes", "add", "-fm", "other"),
+    (place) => place.git("notes", "add", "-m", "reviewed"),
+  ],
+  "the end of a bisection": [(place) => place.git("bisect", "reset"), bisect],
   "stash -u": [(place) => place.git("stash", "-qu"), stageAnEdit],
   "stash pop": [
     (place) => place.git("stash", "pop", "-q"),
@@ -417,4 +440,16 @@ test("a dropped stash that the user has dealt with since comes back as a branch,
   place.run("rewind", id);
   assert.equal(place.git("stash", "list"), stashes);
   assert.match(place.git("branch", "--points-at", stash), /stash-\w+-restored-/);
+});
+
+test("the only stash comes back after its log has expired", () => {
+  const place = makeProject();
+  place.git("stash", "clear");
+  stageAnEdit(place);
+  place.git("stash", "-q");
+  const before = stateOf(place);
+  const { id } = place.call(() => place.git("reflog", "expire", "--expire=now", "refs/stash"));
+  assert.equal(place.git("stash", "list"), "");
+  place.run("undo", id);
+  assert.deepEqual(stateOf(place), before);
 });

@@ -490,3 +490,25 @@ test("a folder whose files could be named but not looked at does not come back a
   });
   assert.match(place.attempt("undo", id).text, /did not know all that it held/);
 });
+
+test("a file that could be named but not looked at is not new once a call has opened its folder", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const agent = agentIn({ ...place, guard: (args, { input, cwd }) => run(args, { input, cwd }) });
+  fs.mkdirSync(place.path("closed"));
+  agent.prompt();
+  place.write("closed/file.txt", "mine");
+  fs.chmodSync(place.path("closed"), 0o644);
+  agent.call(() => fs.chmodSync(place.path("closed"), 0o755));
+  place.attempt("rewind", "--all");
+  assert.equal(place.read("closed/file.txt"), "mine");
+});
+
+test("a note beside a pack is copied, not linked, since people edit it", () => {
+  const place = makeProject();
+  const note = `.git/objects/pack/pack-${"a".repeat(40)}.keep`;
+  place.write(note, "why it is kept");
+  place.prompt();
+  assert.equal(fs.statSync(place.path(note)).nlink, 1);
+  assert.equal(place.copiesOf("why it is kept").length, 1);
+});
