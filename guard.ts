@@ -3595,8 +3595,8 @@ namespace Checkpoints {
     // ---- Events
 
     record(event: Journal.JournalEvent): void {
-      this.demandLock();
       this.day ??= Store.readLedger(this.env).day;
+      this.demandLock();
       Lines.append(this.journal, JSON.stringify({ at: Date.now(), day: this.day, ...event }));
     }
 

@@ -385,6 +385,26 @@ test("a guard that has lost its lock while git ran moves no ref", () => {
   assert.equal(moved.length, 1);
 });
 
+test("a guard that has lost its lock while it moved a history writes no more of it", () => {
+  let takeovers = 0;
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    place.call(() => place.remove("draft.txt"));
+    place.move(".", "../elsewhere");
+    const list = `cksum ${place.store}/histories/*/*.jsonl`;
+    const listed = place.path("../listed");
+    const script = `rm ${place.store}/locks/* 2>/dev/null && ${list} > ${listed}; touch ../met`;
+    const options = withFaults(place, { meanwhile: { operation: "readFile", at, script } });
+    place.guard(["mark", "moved"], { ...options, cwd: place.path("../elsewhere") });
+    const hadLock = place.exists(listed);
+    if (!place.exists("../met") || (takeovers > 0 && !hadLock)) break;
+    if (!hadLock) continue;
+    takeovers += 1;
+    assert.equal(execFileSync("sh", ["-c", list], { encoding: "utf8" }), place.read(listed));
+  }
+  assert.ok(takeovers > 2);
+});
+
 test("a mode that is set during a rewind is kept, or comes back with its file", () => {
   const afterEdit = () => {
     const place = makeProject();
