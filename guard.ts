@@ -41,11 +41,12 @@
  *      copy is in the store. That stays until it expires, or the user has the content forgotten.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
  *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
- *      that, each hook or command that later opens that project tries again. The limits of this are:
+ *      that, `withProject` tries again each time that it opens that project. The limits are:
  *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
  *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
  *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
- *        logs that git deletes. A rollback returns no log, and no stash to its old place.
+ *        logs that git deletes. A rollback returns no log, and no stash to its old place in the
+ *        list. It returns HEAD to its branch, not to an alias of that.
  *      - Steps may stay in part if another program has meanwhile changed one of them, their
  *        repository, or what lies in their way.
  *   4. Only what is surely the agent's is taken back unasked.
@@ -53,8 +54,9 @@
  *
  * The core relies on these:
  *
- *   - Nobody else writes to ~/.guard or to a restore's scratch folder. Nobody changes the bytes of
- *     what is or was a git object, whose copy is a hard link to it, or cares about its mode and owner.
+ *   - Nobody else writes to ~/.guard or to a restore's scratch folder.
+ *   - Nobody changes the bytes or the owner of what is or was a git object, whose copy is a hard
+ *     link to it, or cares about its mode.
  *   - A file whose stat data is as before has not changed. It keeps its inode number and its time of
  *     birth.
  *   - guard can see other guards, and each process that may still write to an open file. That is
@@ -1124,6 +1126,7 @@ namespace Globs {
 namespace Store {
   const { MB, LIMIT, Refusal, hasCode, isSystemError, catching } = Basics;
   const { native } = Files;
+  const { S_IRUSR } = fs.constants;
   type Environment = Basics.Environment;
 
   /** docs/undo.md explains each. */
@@ -1172,7 +1175,10 @@ namespace Store {
   /** Why a copy cannot be used, if it cannot. It is read to its end. */
   export function faultOf(env: Environment, { hash }: Copy): string | undefined {
     const object = objectFile(env, hash);
-    if (!fs.existsSync(object)) return "its copy is no longer in the store";
+    const mode = Files.lstat(object)?.mode;
+    if (mode === undefined) return "its copy is no longer in the store";
+    // A chmod in a repository reaches the copy that is linked to its object.
+    if (!(mode & S_IRUSR)) Basics.problemOf(() => fs.chmodSync(object, mode | S_IRUSR));
     const found = catching(isSystemError, () => Files.hashOf(object));
     return found === hash ? undefined : DAMAGED;
   }
@@ -1463,6 +1469,11 @@ namespace Repositories {
     ];
   }
 
+  /** Node would pass other text in the place of a name that is not UTF-8. */
+  export function isPassable(argument: string): boolean {
+    return !argument.includes("\0") && Files.native(argument) === argument;
+  }
+
   /** Runs git with no optional lock, no network, and none of the programs that a repository configures. */
   export class GitRunner {
     constructor(
@@ -1474,8 +1485,6 @@ namespace Repositories {
     /** Undefined if git is missing, refuses, or takes too long. */
     bytes(place: GitPlace, subcommand: string, command: GitCommand = {}): Buffer | undefined {
       const args = gitArguments(place, subcommand, command);
-      // Node would pass other text in the place of a name that is not UTF-8.
-      const isPassable = (arg: string): boolean => !arg.includes("\0") && Files.native(arg) === arg;
       if (this.deadline.hasPassed || !args.every(isPassable)) return undefined;
       const { home, variables } = this.env;
       this.beforeEachRun?.();
@@ -1580,6 +1589,17 @@ namespace Repositories {
 
   // ---- Refs
 
+  export const STASH = "refs/stash";
+
+  /** To put one of these back would tell a lie about the remote. */
+  const MIRRORS_REMOTE = /^refs\/(?:remotes|prefetch)\//;
+  /** Each worktree has its own of these, as for a bisection or a rebase in progress. */
+  export const OF_ONE_WORKTREE = /^refs\/(?:bisect|rewritten|worktree)\//;
+
+  function isFollowedIn(gitDir: string, name: string): boolean {
+    return gitDir === commonDirOf(gitDir) ? !MIRRORS_REMOTE.test(name) : OF_ONE_WORKTREE.test(name);
+  }
+
   interface Stash {
     commit: string;
     message: string;
@@ -1590,8 +1610,8 @@ namespace Repositories {
     /** The ref that HEAD is on, such as refs/heads/main. */
     branch?: string;
     commits: Record<string, string>;
-    /** For each symbolic ref, the ref that it stands for. */
-    aliases?: Record<string, string>;
+    /** What only files can put back: an alias with its target, or refs/stash if it is not in its log. */
+    irregular?: Record<string, string>;
     /** Newest first. */
     stashes: Stash[];
   }
@@ -1606,21 +1626,26 @@ namespace Repositories {
     if (!lines) return undefined;
     const fields = lines.map((line) => line.slice(1).split(" "));
     const named = fields.map(([commit, name]) => [name, commit]);
-    const aliases = Object.fromEntries(fields.filter((it) => it[2]).map((it) => it.slice(1)));
     const { "refs/stash": stash, ...commits }: Refs["commits"] = Object.fromEntries(named);
     const stashes = stash ? readStashes(git, gitDir) : [];
+    const aliases = fields.map(([, name, target]) => [name, target]);
+    const unlogged = stashes?.[0]?.commit === stash ? [] : [[STASH, stash]];
+    const irregular = Object.fromEntries(
+      [...aliases, ...unlogged].filter(([name, value]) => value && isFollowedIn(gitDir, name)),
+    );
     const branch =
       lines.find((line) => line.startsWith("*"))?.split(" ")[1] ??
       ask("symbolic-ref", "-q", "HEAD")?.[0];
     const head = branch ? commits[branch] : ask("rev-parse", "--verify", "-q", "HEAD")?.[0];
-    return stashes && (branch || head) ? { head, branch, commits, aliases, stashes } : undefined;
+    return stashes && (branch || head) ? { head, branch, commits, irregular, stashes } : undefined;
   }
 
   function readStashes(git: GitRunner, gitDir: string): Stash[] | undefined {
     const flags = ["--walk-reflogs", "--no-show-signature", "--format=%H %gs", "refs/stash", "--"];
     return git.lines({ gitDir }, "log", { flags })?.map((line) => ({
       commit: line.split(" ", 1)[0],
-      message: line.replace(/^\w+ /, ""),
+      // As UTF-8, so that git can be given it again.
+      message: Buffer.from(line.replace(/^\w+ /, "")).toString(),
     }));
   }
 
@@ -1641,46 +1666,43 @@ namespace Repositories {
   }
 
   export interface RefValue {
-    /** Absent for an alias, and for HEAD on a branch that has none yet. */
+    /** Absent for HEAD on a branch that has none yet. */
     commit?: string;
-    /** For HEAD or an alias, the branch that it names. For a stash, its message. */
+    /** For HEAD, the branch that it names. For a stash, its message. */
     label?: string;
   }
-
-  export const STASH = "refs/stash";
 
   /** Each stash is recorded like a ref of its own, which is named after its commit. */
   export function stashAt(file: string): string | undefined {
     return /\/\/refs\/stash\/([\da-f]{40,})$/.exec(file)?.[1];
   }
 
-  /** To put one of these back would tell a lie about the remote. */
-  const MIRRORS_REMOTE = /^refs\/(?:remotes|prefetch)\//;
-  /** Each worktree has its own of these, as for a bisection or a rebase in progress. */
-  export const OF_ONE_WORKTREE = /^refs\/(?:bisect|rewritten|worktree)\//;
-
   /** The refs that this folder holds, and its stashes, oldest first. */
   export function valuesOf(gitDir: string, refs: Refs): Map<string, RefValue> {
     const values = new Map<string, RefValue>();
     values.set(refPath(gitDir, "HEAD"), { commit: refs.head, label: refs.branch });
-    const isMain = gitDir === commonDirOf(gitDir);
     for (const [name, commit] of Object.entries(refs.commits)) {
-      const isOwn = isMain ? !MIRRORS_REMOTE.test(name) : OF_ONE_WORKTREE.test(name);
-      if (!isOwn) continue;
-      const label = refs.aliases?.[name];
-      values.set(refPath(gitDir, name), label ? { label } : { commit });
+      if (!isFollowedIn(gitDir, name) || refs.irregular?.[name]) continue;
+      values.set(refPath(gitDir, name), { commit });
     }
-    for (const { commit, message } of isMain ? refs.stashes.toReversed() : []) {
+    if (!isFollowedIn(gitDir, STASH)) return values;
+    for (const { commit, message } of refs.stashes.toReversed()) {
       values.set(refPath(gitDir, `${STASH}/${commit}`), { commit, label: message });
     }
     return values;
   }
 
-  /** Whether a ref has a value, if git can tell. Of one that names a branch, only that counts. */
+  /** Whether git's move of this ref would overwrite an irregular one. */
+  export function isIrregular(refs: Refs, file: string): boolean {
+    return refs.irregular?.[stashAt(file) ? STASH : `${refAt(file)?.name}`] !== undefined;
+  }
+
+  /** Whether a ref has a value, if git can tell. Of a HEAD on a branch, only the branch counts. */
   export function isAt(git: GitRunner, file: string, value?: RefValue): boolean | undefined {
     const { gitDir = "" } = refAt(file) ?? {};
     const refs = readRefs(git, gitDir);
     if (!refs) return undefined;
+    if (isIrregular(refs, file)) return false;
     const now = valuesOf(gitDir, refs).get(file);
     const isSymbolic = !stashAt(file) && (now?.label || value?.label);
     return isSymbolic ? now?.label === value?.label : now?.commit === value?.commit;
@@ -1710,10 +1732,9 @@ namespace Repositories {
       git.lines({ gitDir }, subcommand, { flags, paths }) !== undefined;
     const reason = ["-m", RESTORE_REASON];
     if (stashAt(file)) {
-      if (!to?.commit) return dropStash(git, gitDir, `${from?.commit}`);
-      // An expired log leaves its ref behind, and git logs no move to where a ref already is.
-      if (readStashes(git, gitDir)?.length === 0) run("update-ref", ["-d"], STASH, to.commit);
-      return run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit);
+      return to?.commit
+        ? run("update-ref", ["--create-reflog", "-m", to.label || "stash"], STASH, to.commit)
+        : dropStash(git, gitDir, `${from?.commit}`);
     }
     // Where HEAD stays on its branch, this only adds to its log, so a failure does not matter.
     if (to?.label) return run("symbolic-ref", reason, name, to.label) || to.label === from?.label;
@@ -3392,13 +3413,24 @@ namespace RefLooks {
       const own = signs.get(gitDir) ?? [];
       if (!before || !now || isStartedAfresh(git, gitDir, before, own)) return [];
       const moved = evidentAmong(refChanges(gitDir, before, now, own), env, look, own);
-      // A ref whose file git can no longer read is lost to git, and only that file brings it back.
-      const isDamaged = ({ path: ref, after }: Change): unknown =>
-        after.kind === "absent" && tellsOf(env, ref, tree.sightOf(fileOf(ref)));
-      if (!moved.some(isDamaged)) for (const change of own) change.isToldByRefs = true;
+      const isTold = isRegular(before, now) && !moved.some((it) => isDamage(env, tree, it));
+      for (const change of own) change.isToldByRefs = isTold || undefined;
       const isBlind = blind.has(gitDir) || own.some((sign) => sign.isBlind) || undefined;
       return moved.map((change) => ({ ...change, isBlind }));
     });
+  }
+
+  function isRegular(before: Repositories.Refs, now: Repositories.Refs): boolean {
+    return util.isDeepStrictEqual(before.irregular ?? {}, now.irregular);
+  }
+
+  /** A ref whose file git can no longer read is lost to git, and only that file brings it back. */
+  function isDamage(
+    env: Basics.Environment,
+    tree: Trees.Tree,
+    { path: ref, after }: Change,
+  ): boolean {
+    return after.kind === "absent" && tellsOf(env, ref, tree.sightOf(fileOf(ref))) === true;
   }
 
   /** Git passes over a folder that it cannot read. Its list would make those refs seem absent. */
@@ -3438,13 +3470,7 @@ namespace RefLooks {
       after: asKnown(after.get(file)),
       at,
     }));
-    // Git does not list an alias of a branch that is not there.
-    const mayHaveDangled = ({ before: old, after: now }: Change): unknown =>
-      old.kind === "absent" &&
-      now.kind === "ref" &&
-      !now.commit &&
-      !earlier.commits[`${now.label}`];
-    return changes.filter((it) => !Trees.isSame(it.before, it.after) && !mayHaveDangled(it));
+    return changes.filter((it) => !Trees.isSame(it.before, it.after));
   }
 
   /** Git passes over a damaged file too, so a ref is new only if guard saw that it had none of its own. */
@@ -4619,6 +4645,9 @@ namespace GitPlans {
       plan.withdraw([...checkout, index, ...branchOf(plan.sightOf(head))], "head moved");
       plan.left.delete(index);
     }
+    const refs = plan.project.tree.state.refs[gitDir];
+    const isTaken = (file: string): unknown => refs && Repositories.isIrregular(refs, file);
+    plan.withdraw(pathsOf(stepsIn(plan, gitDir, "refs")).filter(isTaken), "user");
     leaveBranchesInUse(plan, gitDir);
     plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
     mergeIndex(plan, index);
@@ -4803,7 +4832,10 @@ namespace GitPlans {
     const tables = names.length > 0 ? Files.allPathsIn(Files.realPath(`${gitDir}/reftable`)) : [];
     const files = Basics.unique([...own, ...tables, ...objects.map((change) => change.path)]);
     const present = files.filter((file) => plan.sightOf(file).kind === "file");
-    return [...present, ...plan.blindSpotsAt([...own, `${commonDirOf(gitDir)}/objects`])];
+    return [
+      ...present,
+      ...plan.blindSpotsAt([...own, ...tables, `${commonDirOf(gitDir)}/objects`]),
+    ];
   }
 }
 
@@ -4958,9 +4990,18 @@ namespace Mutations {
     | { kind: "respell"; from: string }
     | { kind: "chmod"; from: number; to: number }
     | Overwrite
-    /** `wasFree` says that no worktree was on this branch, right before it was to move. */
-    | { kind: "ref"; from: Known; to: Known; wasFree?: boolean }
+    | RefMove
   );
+
+  export interface RefMove {
+    kind: "ref";
+    from: Known;
+    to: Known;
+    /** No worktree was on this branch, right before it was to move. */
+    wasFree?: boolean;
+    /** The ref returns to where it was, however much of that commit the repository has. */
+    isReverse?: boolean;
+  }
 
   interface FolderChange {
     kind: "mkdir" | "rmdir";
@@ -5013,8 +5054,10 @@ namespace Mutations {
         return { ...mutation, path: mutation.from, from: mutation.path };
       case "write":
         return { ...mutation, from: mutation.to, to: mutation.from, mayBeBegun: true };
-      default:
-        return { ...mutation, from: mutation.to, to: mutation.from } as Mutation;
+      case "chmod":
+        return { ...mutation, from: mutation.to, to: mutation.from };
+      case "ref":
+        return { ...mutation, from: mutation.to, to: mutation.from, isReverse: true };
     }
   }
 
@@ -5054,7 +5097,7 @@ namespace Mutations {
     if (mutation.kind === "respell") respell(mutation.from, file);
     if (mutation.kind === "chmod") chmodFolder(file, mutation.from, mutation.to);
     if (mutation.kind === "write") writeInPlace(project, file, mutation);
-    if (mutation.kind === "ref") changeRef(project, file, mutation.from, mutation.to);
+    if (mutation.kind === "ref") changeRef(project, file, mutation);
   }
 
   /** Whether this very file or link stands at a path. */
@@ -5163,18 +5206,20 @@ namespace Mutations {
     setMode(file, overwrite.to.mode);
   }
 
-  function changeRef(project: Project, file: string, ...sides: [Known, Known]): void {
+  function changeRef(project: Project, file: string, move: RefMove): void {
     const deadline = new Basics.Deadline(Basics.HOUR);
     const git = new Repositories.GitRunner(project.env, deadline, () => project.demandLock());
-    const [from, to] = sides.map((side) => (side.kind === "ref" ? side : undefined));
+    const [from, to] = [move.from, move.to].map((side) => (side.kind === "ref" ? side : undefined));
     const { gitDir } = Repositories.refAt(file) ?? {};
     const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
-    const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
+    const isWhole = !to?.commit || move.isReverse || git.lines({ gitDir }, "rev-list", { flags });
     const isThere = lstat(`${gitDir}/HEAD`) !== undefined;
     const isAsExpected = isThere && Repositories.isAt(git, file, from);
     expect(isAsExpected !== false);
     if (!isAsExpected) throw new Untried("git refused");
     if (!isWhole) throw new Untried(`guard could not bring back all of ${to?.commit}`);
+    if (!Repositories.isPassable(from?.label ?? ""))
+      throw new Untried("its branch's name is not UTF-8");
     // A git that fails may have moved the ref all the same.
     demand(Repositories.moveRef(git, file, from, to), "git refused");
   }
@@ -5901,7 +5946,9 @@ namespace Restore {
   function besideObstacles(steps: PlanStep[], { id, ties }: Plans.Plan): PlanStep[] {
     const obstacles = obstaclesTo(steps);
     return steps.map((step) => {
-      const obstacle = obstacles.get(step.path);
+      // A database takes its logs along.
+      const owner = step.version.kind === "file" ? Trees.databaseOf(step.path) : step.path;
+      const obstacle = obstacles.get(owner) ?? obstacles.get(step.path);
       if (!obstacle) return step;
       const beside = `${obstacle}.restored-${id}${step.path.slice(obstacle.length)}`;
       ties.join([step.path, beside]);

@@ -453,3 +453,16 @@ test("the only stash comes back after its log has expired", () => {
   place.run("undo", id);
   assert.deepEqual(stateOf(place), before);
 });
+
+test("a dropped stash comes back as a branch where it would take the ref of one whose log has expired", () => {
+  const place = makeProject();
+  const dropped = place.git("rev-parse", "refs/stash");
+  stageAnEdit(place);
+  place.git("stash", "-q");
+  const { id } = place.call(() => place.git("stash", "drop", "-q", "stash@{1}"));
+  const kept = place.git("rev-parse", "refs/stash");
+  place.git("reflog", "expire", "--expire=now", "refs/stash");
+  place.attempt("undo", id);
+  assert.equal(place.git("rev-parse", "refs/stash"), kept);
+  assert.match(place.git("branch", "--points-at", dropped), /stash-\w+-restored-/);
+});

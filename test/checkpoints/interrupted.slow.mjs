@@ -497,6 +497,46 @@ test("a recovery takes out a branch that came back, and that nobody has used", (
   assert.deepEqual(pictureOf(place), after);
 });
 
+const LATIN_1 = "$(printf 'caf\\351')";
+const shell = (script) => (place) =>
+  execFileSync("sh", ["-c", script], { cwd: place.project, env: place.env });
+
+/** Each is what the user did first, and what the agent does. */
+const ODD_REFS = {
+  "a branch that became an alias": [
+    ":",
+    "git branch -m feature next && git symbolic-ref refs/heads/feature refs/heads/next",
+  ],
+  "an alias that went with its branch": [
+    "git symbolic-ref refs/heads/alias refs/heads/wip",
+    "git symbolic-ref -d refs/heads/alias && git branch -qD wip",
+  ],
+  "a stash whose log has expired": [":", "git reflog expire --expire=now refs/stash"],
+  "a stash whose message is not UTF-8": [":", `git stash -q -m ${LATIN_1}`],
+};
+
+for (const [what, scripts] of Object.entries(ODD_REFS)) {
+  test(`a killed rewind of ${what} is taken back whole`, () => {
+    const [prepare, change] = scripts.map(shell);
+    const { place, after } = killedAtTheEnd(prepare, (it) => {
+      change(it);
+      it.write("draft.txt", "the agent's");
+    });
+    place.prompt();
+    assert.deepEqual(pictureOf(place), after);
+    // Git would not list it if it dangled.
+    assert.equal(place.exists(".git/refs/heads/alias"), false);
+  });
+}
+
+test("HEAD leaves no branch to which a rollback could not return it", () => {
+  const place = makeProject();
+  place.call(() => shell(`git switch -qc ${LATIN_1}`)(place));
+  const head = fs.readFileSync(place.path(".git/HEAD"));
+  assert.match(place.attempt("rewind").text, /not UTF-8/);
+  assert.deepEqual(fs.readFileSync(place.path(".git/HEAD")), head);
+});
+
 function afterSharedDatabaseCameBack() {
   const share = (place) => {
     writeDatabase(place, "first");

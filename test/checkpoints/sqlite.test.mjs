@@ -21,6 +21,18 @@ for (const sidecar of ["-wal", "-journal"]) {
     assert.deepEqual(place.tree(), before);
   });
 
+  test(`a database that comes back beside a folder takes its ${sidecar} along`, () => {
+    const place = projectWithDatabase(sidecar);
+    const { id } = place.call(() => {
+      place.remove("data/app.db", `data/app.db${sidecar}`);
+      place.write("data/app.db/new.txt", "the agent's");
+    });
+    place.write("data/app.db/mine.txt", "the user's");
+    place.run("undo", id);
+    const beside = Object.keys(place.tree()).find((name) => /app\.db\.restored-\w+$/.test(name));
+    assert.equal(place.read(beside + sidecar), "pages of the first");
+  });
+
   test(`a newer ${sidecar} is not left beside a restored database, and is not lost`, () => {
     const place = projectWithDatabase();
     const before = place.tree();

@@ -512,3 +512,16 @@ test("a note beside a pack is copied, not linked, since people edit it", () => {
   assert.equal(fs.statSync(place.path(note)).nlink, 1);
   assert.equal(place.copiesOf("why it is kept").length, 1);
 });
+
+test("a repository comes back though its objects were made unreadable before it went", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const head = place.git("rev-parse", "HEAD");
+  const { id } = place.call(() => {
+    for (const file of filesUnder(place.path(".git/objects"))) fs.chmodSync(file, 0);
+    place.remove(".git");
+  });
+  const { status, stderr } = run(["undo", id]);
+  assert.equal(status, 0, stderr);
+  assert.equal(place.git("rev-parse", "HEAD^{commit}"), head);
+});
