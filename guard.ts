@@ -24571,7 +24571,10 @@ namespace Timeline {
     if (ref?.name === "HEAD" && before.kind === "ref" && after.kind === "ref") {
       return before.label !== after.label || !before.label;
     }
-    const isOfState = place.part === "state" || (place.part === "other" && !isOfFolder(change));
+    const isLog = Files.contains(`${place.gitDir}/logs`, file);
+    const standsForRef = place.part === "refs" && !change.isToldByRefs && !isLog;
+    const isOwnFile = (place.part === "other" || standsForRef) && !isOfFolder(change);
+    const isOfState = place.part === "state" || isOwnFile;
     return ref !== undefined || file === place.gitDir || isOfState || isLoss === true;
   }
 
@@ -28949,7 +28952,7 @@ namespace UndoCommands {
     if (Repositories.locate(file)?.part === "index") return GRAVITY.changedIndex;
     if (before.kind === "absent" || !(isLoss || Timeline.isNotable(change))) return GRAVITY.nothing;
     if (isLoss) return gravityOfLoss(change, isAlone);
-    if (before.kind === "ref")
+    if (Repositories.locate(file)?.part === "refs")
       return after.kind === "absent" ? GRAVITY.changedWork : GRAVITY.nothing;
     if (isOutput) return GRAVITY.removedOutput;
     return commit || isKept ? GRAVITY.changedCommitted : GRAVITY.changedWork;
