@@ -1231,7 +1231,7 @@ namespace Store {
 
     put(bytes: Buffer): Copy {
       const copy = { hash: Basics.sha256(bytes), size: bytes.length };
-      if (seemsWhole(this.env, copy) && !faultOf(this.env, copy)) return copy;
+      if (this.has(copy, false)) return copy;
       this.withDraft((draft) => {
         fs.writeFileSync(draft, bytes, { mode: 0o600 });
         this.enter(draft, copy.hash, diskBytes(copy.size));
@@ -1260,10 +1260,17 @@ namespace Store {
     }
 
     private admit(draft: string, addedBytes: number): Copy {
-      const copy = { hash: Files.hashOf(draft), size: fs.statSync(draft).size };
-      if (faultOf(this.env, copy)) this.enter(draft, copy.hash, addedBytes);
-      else fs.unlinkSync(draft);
+      const { size, nlink } = fs.statSync(draft);
+      const copy = { hash: Files.hashOf(draft), size };
+      if (this.has(copy, nlink > 1)) fs.unlinkSync(draft);
+      else this.enter(draft, copy.hash, addedBytes);
       return copy;
+    }
+
+    /** A working file does not rely on a link to an LFS object that has the same bytes. */
+    private has(copy: Copy, mayBeLinked: boolean): boolean {
+      const { size, nlink } = Files.lstat(objectFile(this.env, copy.hash)) ?? {};
+      return size === copy.size && (mayBeLinked || nlink === 1) && !faultOf(this.env, copy);
     }
 
     private withDraft<T>(work: (draft: string) => T): T {
@@ -1747,8 +1754,11 @@ namespace Repositories {
   function dropStash(git: GitRunner, gitDir: string, commit: string): boolean {
     const stashes = readStashes(git, gitDir) ?? [];
     const index = stashes.findIndex((stash) => stash.commit === commit);
-    if (index < 0) return false;
-    const flags = ["--updateref", "--rewrite", `${STASH}@{${index}}`];
+    const entry = `${STASH}@{${index}}`;
+    // The list leaves out an entry whose commit is missing, but its position counts.
+    const found = git.lines({ gitDir }, "rev-parse", { flags: ["--verify", "-q", entry] });
+    if (index < 0 || found?.[0] !== commit) return false;
+    const flags = ["--updateref", "--rewrite", entry];
     const lines =
       stashes.length === 1
         ? git.lines({ gitDir }, "update-ref", { flags: ["-d", STASH, commit] })
@@ -3518,7 +3528,8 @@ namespace RefLooks {
     const refs = tree.state.refs[ref.gitDir];
     const value = refs && Repositories.valuesOf(ref.gitDir, refs).get(file);
     const isPassedOver = !value && tree.sightOf(path.normalize(file)).kind === "file";
-    return !refs || isPassedOver ? { kind: "unknown" } : asKnown(value ?? undefined);
+    const isKnown = refs && !isPassedOver && !Repositories.isIrregular(refs, file);
+    return isKnown ? asKnown(value ?? undefined) : { kind: "unknown" };
   }
 }
 
@@ -4635,26 +4646,36 @@ namespace GitPlans {
   /** Each tie is made before the withdrawals that are to follow it, and the rescue comes last. */
   function planRefs(plan: Builder, gitDir: string): void {
     const [head, index] = [refPath(gitDir, "HEAD"), `${gitDir}/index`];
-    const branchOf = (sight?: Trees.Sight): string[] =>
-      sight?.kind === "ref" && sight.label ? [refPath(commonDirOf(gitDir), sight.label)] : [];
     const isOfProgress = (file: string): boolean =>
       locate(file)?.part === "state" || Repositories.OF_ONE_WORKTREE.test(refAt(file)?.name ?? "");
     const checkout = [head, ...pathsOf(stepsIn(plan, gitDir)).filter(isOfProgress)];
     // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
     if (plan.foreignEdits(head).length > 0) {
-      plan.withdraw([...checkout, index, ...branchOf(plan.sightOf(head))], "head moved");
+      plan.withdraw([...checkout, index, ...branchOf(gitDir, plan.sightOf(head))], "head moved");
       plan.left.delete(index);
     }
-    const refs = plan.project.tree.state.refs[gitDir];
-    const isTaken = (file: string): unknown => refs && Repositories.isIrregular(refs, file);
-    plan.withdraw(pathsOf(stepsIn(plan, gitDir, "refs")).filter(isTaken), "user");
     leaveBranchesInUse(plan, gitDir);
-    plan.joinPlanned([...checkout, index, ...branchOf(plan.steps.get(head)?.version)]);
+    plan.joinPlanned([...checkout, index, ...branchOf(gitDir, plan.steps.get(head)?.version)]);
+    leaveUnknownRefs(plan, gitDir);
     mergeIndex(plan, index);
     tieToFiles(plan, gitDir, stepsIn(plan, gitDir, "refs").filter(isRemoval));
     leaveUnseenWork(plan, gitDir);
     tieRenames(plan, gitDir);
     rescueCommits(plan, gitDir);
+  }
+
+  function branchOf(gitDir: string, head?: Trees.Sight): string[] {
+    return head?.kind === "ref" && head.label ? [refPath(commonDirOf(gitDir), head.label)] : [];
+  }
+
+  /** Nothing is put in the place of an irregular or damaged ref, and HEAD is not put on one. */
+  function leaveUnknownRefs(plan: Builder, gitDir: string): void {
+    const isUnknown = (ref: string): boolean => plan.sightOf(ref).kind === "unknown";
+    const meetsOne = ({ path: ref, version }: PlanStep): boolean =>
+      isUnknown(ref) || (refAt(ref)?.name === "HEAD" && branchOf(gitDir, version).some(isUnknown));
+    // The refs of a repository that is to come back cannot be known yet.
+    const steps = plan.project.tree.state.refs[gitDir] ? stepsIn(plan, gitDir, "refs") : [];
+    plan.withdraw(pathsOf(steps.filter(meetsOne)), "unknown");
   }
 
   /**
@@ -4828,7 +4849,7 @@ namespace GitPlans {
       .flatMap((it) => refAt(it.path)?.name.replace(/^(refs\/stash)\/.*/, "$1") ?? []);
     const own = names
       .flatMap((name) => [`${gitDir}/${name}`, `${gitDir}/logs/${name}`])
-      .map(Files.withRealFolder);
+      .map((file) => Files.spelledOnDisk(Files.withRealFolder(file)));
     const tables = names.length > 0 ? Files.allPathsIn(Files.realPath(`${gitDir}/reftable`)) : [];
     const files = Basics.unique([...own, ...tables, ...objects.map((change) => change.path)]);
     const present = files.filter((file) => plan.sightOf(file).kind === "file");
@@ -5181,7 +5202,9 @@ namespace Mutations {
     const { from, to } = overwrite;
     const hasMode = ({ mode }: FileVersion): boolean =>
       (mode | CHANGED_BY_A_WRITE) === (modeOf(file) | CHANGED_BY_A_WRITE);
-    if (lstat(file)?.ino !== from.inode || ![from, to].some(hasMode)) return false;
+    const { ino, size = 0 } = lstat(file) ?? {};
+    const fits = size <= Math.max(from.size, to.size);
+    if (ino !== from.inode || !fits || ![from, to].some(hasMode)) return false;
     const [old, wanted] = sidesOf(overwrite);
     const found = fs.readFileSync(native(file));
     if (found.equals(old) || found.equals(wanted)) return true;

@@ -466,3 +466,17 @@ test("a dropped stash comes back as a branch where it would take the ref of one 
   assert.equal(place.git("rev-parse", "refs/stash"), kept);
   assert.match(place.git("branch", "--points-at", dropped), /stash-\w+-restored-/);
 });
+
+test("HEAD is not put on a branch that has since become an alias", () => {
+  const place = makeProject();
+  const { id } = place.call(() => {
+    place.git("switch", "-qc", "topic");
+    place.commit("src");
+  });
+  place.git("branch", "-m", "feature", "next");
+  place.git("symbolic-ref", "refs/heads/feature", "refs/heads/next");
+  const { index } = stateOf(place);
+  place.attempt("rewind", id);
+  assert.equal(place.git("symbolic-ref", "HEAD"), "refs/heads/topic");
+  assert.equal(stateOf(place).index, index);
+});

@@ -525,3 +525,32 @@ test("a repository comes back though its objects were made unreadable before it 
   assert.equal(status, 0, stderr);
   assert.equal(place.git("rev-parse", "HEAD^{commit}"), head);
 });
+
+for (const size of [100, 2 * MB]) {
+  test(`a file of ${size} bytes comes back though its twin among LFS's objects was overwritten`, () => {
+    const place = makeProject();
+    const content = "x".repeat(size);
+    const object = place.write(`.git/lfs/objects/ab/cd/${"abcd".repeat(16)}`, content);
+    place.prompt();
+    place.write("model.bin", content);
+    const { id } = place.call(() => {
+      fs.writeFileSync(object, "y".repeat(size));
+      place.remove("model.bin");
+    });
+    place.run("undo", id, "model.bin");
+    assert.equal(place.read("model.bin"), content);
+  });
+}
+
+test("no other stash is dropped for one that follows a damaged entry", () => {
+  const place = makeProject();
+  const { id } = place.call(() => place.git("stash", "-q"));
+  for (const text of ["damaged", "latest"]) {
+    place.write("README.md", text);
+    place.git("stash", "-q");
+  }
+  const damaged = place.git("rev-parse", "stash@{1}");
+  place.remove(`.git/objects/${damaged.slice(0, 2)}/${damaged.slice(2)}`);
+  place.attempt("rewind", id);
+  assert.ok(place.read(".git/logs/refs/stash").includes(` ${damaged} `));
+});

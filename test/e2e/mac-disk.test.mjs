@@ -157,3 +157,14 @@ test("a file whose content is in the cloud is never opened, and is named as unco
   world.read("photo.evicted0.jpg");
   assert.notEqual(downloads(), before, "the disk must log a download");
 });
+
+test("a log that two spellings of a branch share is kept when one of them goes", () => {
+  const world = onMacDisk();
+  world.git("update-ref", "-m", "a telling reason", "refs/heads/topic", "HEAD");
+  world.git("pack-refs", "--all");
+  world.call(() => world.git("branch", "Topic"));
+  for (const copy of world.copiesOf("a telling reason")) world.remove(copy);
+  world.run("rewind");
+  assert.equal(world.exists(".git/logs/refs/heads/topic"), false);
+  assert.notDeepEqual(world.copiesOf("a telling reason"), []);
+});
