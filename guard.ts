@@ -14268,17 +14268,19 @@ namespace Inventory {
       }
       const isTop = stats.isDirectory() && lstat(Files.join(target, ".git")) !== undefined;
       const around = isTop ? undefined : this.workspace.repositoryAround(path.dirname(target));
-      if (stats.isDirectory()) this.listFolder(target, around?.edits ? around : undefined);
+      if (stats.isDirectory()) this.listFolder(target, around);
       else this.listFile({ path: target, stats }, around);
       return this.found;
     }
 
-    private listFolder(folder: string, repository?: Repository): void {
-      if (repository?.index?.folders.has(folder)) this.addTracked(repository, folder);
+    /** Only a folder with tracked files needs a status, which looks at the whole repository. */
+    private listFolder(folder: string, around?: Repository): void {
+      const isTracked = around?.index?.folders.has(folder);
+      const repository = (isTracked ? around?.edits : around?.index) && around;
+      if (repository && isTracked) this.addTracked(repository, folder);
       this.walk([this.workspace.classify(folder, true, repository)], repository);
     }
 
-    /** One file needs no status, which would look at the whole repository. */
     private listFile(item: Item, around?: Repository): void {
       const likeness = around?.likenessOf(item);
       if (likeness === "same") return;
