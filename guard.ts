@@ -1579,7 +1579,11 @@ namespace Repositories {
 
   /** The folder that holds the objects and branches of a worktree's own. */
   export function commonDirOf(gitDir: string): string {
-    return gitDir.replace(/\/worktrees\/[^/]+$/, "");
+    const above = gitDir.replace(/\/worktrees\/[^/]+$/, "");
+    // Any folder may be named `worktrees`. One that has gone is known by its path alone.
+    const isLinked =
+      above !== gitDir && (/\.(git|bare)$/.test(above) || Files.lstat(`${gitDir}/commondir`));
+    return isLinked ? above : gitDir;
   }
 
   export const OBJECT_NAME = /\/(?:pack-)?[\da-f]{38,}(?:\.(?:pack|idx|rev|bitmap|mtimes))?$/;
@@ -2135,8 +2139,8 @@ namespace Trees {
       return true;
     }
 
-    /** A line is lost, so nothing is known to be absent. The copies that the others name still count. */
-    private distrust(): void {
+    /** From now on nothing is known to be absent. The copies that the nodes name still count. */
+    distrust(): void {
       for (const node of this.below(this.top)) {
         if (node.seen?.kind === "absent") node.seen = undefined;
         this.update(node, { gap: node.gap ?? (node.seen && "unlisted") });
@@ -3288,7 +3292,7 @@ namespace Projects {
       if (isAfterCall && !hasMovedNearby(stored)) write(folder, { ...stored, wasTaken: true });
       return;
     }
-    const former = mark && formerHistory(env, project, mark);
+    const former = formerHistories(env, project, mark).at(0);
     if (stored && !(former && isHalfRestored(former)) && isStillHome(folder, stored, isAfterCall)) {
       // A rollback may yet replace the folder once more.
       write(folder, { project, mark, wasTaken: stored.wasTaken && isHalfRestored(folder) });
@@ -3333,19 +3337,32 @@ namespace Projects {
     );
   }
 
-  /** The history that a folder had under another path, or that was set aside while it was away. */
-  function formerHistory(env: Environment, project: string, mark: string): string | undefined {
+  /** The histories that a folder had under another path, or that were set aside while it was away. */
+  function formerHistories(env: Environment, project: string, mark?: string): string[] {
     // Without a time of birth, a new folder can get the mark of a deleted one.
-    const isUnique = !mark.endsWith(":0");
+    const isUnique = !mark?.endsWith(":0");
     const others = Store.projectFolders(env).filter(
       (it) => it !== Store.projectFolder(env, project),
     );
-    return others.find((old) => {
+    return others.filter((old) => {
       const stored = read(old);
-      if (stored?.mark !== mark) return false;
+      if (!stored?.mark || stored.mark !== mark) return false;
       const isOtherName = stored.project !== project && markOf(stored.project) === mark;
       return !isOtherName && (isUnique || resembles(old, stored.project, project));
     });
+  }
+
+  /** Leaves this history the only one with its folder's mark, so that a restore's log follows any move. */
+  export function claimMark(env: Environment, project: string): void {
+    for (const old of formerHistories(env, project, markOf(project))) {
+      const release = Locks.take(Store.lockFile(env, old), Locks.tenure(1000));
+      try {
+        const stored = read(old);
+        if (stored) write(old, { ...stored, mark: "claimed" });
+      } finally {
+        release();
+      }
+    }
   }
 
   function bringAlong(env: Environment, old: string, identity: ProjectFile): void {
@@ -3357,16 +3374,24 @@ namespace Projects {
     try {
       const stored = read(old);
       if (!stored) return;
+      // The project's own gap stays behind, and old word of its new path gets mixed in.
+      const isMuddled = Trees.using(
+        old,
+        (it) => it.find(stored.project)?.gap ?? it.find(identity.project),
+      );
       for (const file of Files.allPathsIn(old).filter((it) => it !== fileIn(old))) {
         const text = withNewPaths(fs.readFileSync(file, "utf8"), stored.project, identity.project);
         demandLocks();
         Files.writeWhole(Files.join(folder, path.basename(file)), text);
       }
       Trees.using(folder, (tree) => {
-        if (stored.project !== identity.project) forgetOldPath(tree, stored.project);
+        if (stored.project === identity.project) return;
+        forgetOldPath(tree, stored.project);
+        if (isMuddled) tree.distrust();
         demandLocks();
         tree.write();
       });
+      demandLocks();
       write(folder, identity);
       Files.remove(old);
     } finally {
@@ -4228,6 +4253,23 @@ namespace Plans {
     return revealed;
   }
 
+  /** Those whose refs changed in a way that git did not tell of, and their worktrees. */
+  function untoldRepositories(changes: Looks.Change[]): Set<string> {
+    const gitDirsOf = (some: Looks.Change[]): string[] =>
+      some
+        .flatMap((it) => locate(it.path) ?? [])
+        .flatMap((it) => (it.part === "refs" ? it.gitDir : []));
+    const untold = new Set(gitDirsOf(changes.filter((it) => !it.isToldByRefs && !refAt(it.path))));
+    const worktrees = gitDirsOf(changes).filter((it) => untold.has(Repositories.commonDirOf(it)));
+    return new Set([...untold, ...worktrees]);
+  }
+
+  /** guard makes no pipe or device, and git cannot give a stash another message. */
+  function needsNoStep(file: string, version: Known, present: Known): boolean {
+    const isSameStash = Repositories.stashAt(file) !== undefined && version.kind === present.kind;
+    return isSame(version, present) || isSameStash || version.kind === "special";
+  }
+
   /** The project's tree must be up to date. */
   export class Builder {
     readonly steps = new Map<string, PlanStep>();
@@ -4255,9 +4297,7 @@ namespace Plans {
       this.revealed = revealedSince(history, request.began);
       this.editsOf = Basics.groupBy(edits, ({ change }) => change.path);
       this.since = (edits[0]?.index ?? history.lines.length) - 1;
-      const untold = edits.filter(({ change }) => !change.isToldByRefs && !refAt(change.path));
-      const places = untold.flatMap(({ change }) => locate(change.path) ?? []);
-      this.asFiles = new Set(places.filter(({ part }) => part === "refs").map((it) => it.gitDir));
+      this.asFiles = untoldRepositories(edits.map(({ change }) => change));
       this.git = new Repositories.GitRunner(project.env, new Basics.Deadline(Basics.HOUR));
     }
 
@@ -4311,7 +4351,7 @@ namespace Plans {
       // The refs of a repository that is to come back are as they last were.
       const present = seen.kind === "unknown" && refAt(file) ? latest : seen;
       if (!present || present.kind === "unknown") this.leave(file, "unknown");
-      else if (isSame(version, present) || version.kind === "special") this.steps.delete(file);
+      else if (needsNoStep(file, version, present)) this.steps.delete(file);
       else if (latest && !isSame(latest, present) && !this.isForced(file)) this.leave(file, "user");
       else if (version.kind === "absent" && this.mayHaveReturned(file))
         this.leave(file, "seen late");
@@ -4565,9 +4605,20 @@ namespace GitPlans {
     }
     // Our own move of HEAD then stays too, and its files with it. What it destroyed comes back.
     const isIntact = (file: string): boolean => !editsOf(file).some(({ change }) => change.isLoss);
-    for (const move of later.length ? editsOf(head) : []) {
+    for (const move of mustHeadStay(plan, gitDir) ? editsOf(head) : []) {
       plan.withdraw(movedBy(plan, move, root, files.filter(isIntact)), "head moved");
     }
+  }
+
+  /** Somebody else has moved HEAD, or the branch that it is to return to will not be where it was. */
+  function mustHeadStay(plan: Builder, gitDir: string): boolean {
+    const head = refPath(gitDir, "HEAD");
+    const wanted = plan.steps.get(head)?.version;
+    const endsElsewhere = (branch: string): boolean => {
+      const last = plan.steps.get(branch)?.version ?? plan.sightOf(branch);
+      return last.kind !== "unknown" && commitOf(last) !== commitOf(wanted);
+    };
+    return plan.foreignEdits(head).length > 0 || branchOf(gitDir, wanted).some(endsElsewhere);
   }
 
   /** Those of the files that differ between the two ends of a move of HEAD. If git cannot tell, all. */
@@ -4649,12 +4700,12 @@ namespace GitPlans {
     const isOfProgress = (file: string): boolean =>
       locate(file)?.part === "state" || Repositories.OF_ONE_WORKTREE.test(refAt(file)?.name ?? "");
     const checkout = [head, ...pathsOf(stepsIn(plan, gitDir)).filter(isOfProgress)];
-    // HEAD, its branch, the index and a merge in progress go back only if HEAD is as it was left.
-    if (plan.foreignEdits(head).length > 0) {
+    leaveBranchesInUse(plan, gitDir);
+    // Its branch, the index and a merge in progress go back only if HEAD does.
+    if (mustHeadStay(plan, gitDir)) {
       plan.withdraw([...checkout, index, ...branchOf(gitDir, plan.sightOf(head))], "head moved");
       plan.left.delete(index);
     }
-    leaveBranchesInUse(plan, gitDir);
     plan.joinPlanned([...checkout, index, ...branchOf(gitDir, plan.steps.get(head)?.version)]);
     leaveUnknownRefs(plan, gitDir);
     mergeIndex(plan, index);
@@ -5642,7 +5693,8 @@ namespace Staging {
     private draftFile(draft: string, version: Trees.FileVersion): void {
       const twin = version.isShared ? this.twins.get(twinKey(version)) : undefined;
       const isLinked = twin && !Basics.problemOf(() => fs.linkSync(native(twin), native(draft)));
-      if (isLinked && Files.hashOf(draft) === version.hash) return;
+      if (isLinked && modeOf(draft) === version.mode && Files.hashOf(draft) === version.hash)
+        return;
       if (isLinked) fs.unlinkSync(native(draft));
       this.copyOut(version, draft);
       Files.giveTo(draft, version);
@@ -5994,6 +6046,7 @@ namespace Restore {
     const { command, undoes, isStepBack } = purpose;
     demand(plan.project === project, "the plan has to be checked again");
     recover(project);
+    Projects.claimMark(project.env, project.root);
     const paths = Basics.unique(steps.flatMap((step) => Files.withNewFolders(step.path)));
     const exposed = [...plan.exposed.values()].flat().flatMap((it) => project.tree.filesBelow(it));
     const relied = hashesOf([...steps.map((it) => it.present), ...exposed.map((it) => it.seen)]);
@@ -28462,7 +28515,7 @@ namespace Restoring {
     "moved in": "since it was moved here from a place that guard does not cover",
     "may hold loss": "since it may hold what guard cannot bring back. Name a file to remove it",
     "seen late": "since guard did not know at first what its folder held. Name a file to remove it",
-    "head moved": "since somebody else has moved HEAD since",
+    "head moved": "since somebody else has moved HEAD, or the branch that it was on",
     together: "since it was moved or stashed there, and its old place stays as it is",
     "unseen work": "since it may hold work that no checkpoint has",
     unknown: "since guard cannot see what stands there now",

@@ -480,3 +480,46 @@ test("HEAD is not put on a branch that has since become an alias", () => {
   assert.equal(place.git("symbolic-ref", "HEAD"), "refs/heads/topic");
   assert.equal(stateOf(place).index, index);
 });
+
+test("HEAD stays with its files and index, if the branch to return to has moved since", () => {
+  const place = projectWithHistory();
+  const { id } = place.call(() => {
+    place.git("switch", "-qc", "topic");
+    place.write("src/util.js", "the agent's\n");
+    place.commit("src");
+  });
+  place.git("branch", "-f", "feature", "upstream");
+  const before = stateOf(place);
+  assert.match(place.attempt("rewind", id).text, /moved HEAD, or the branch/);
+  assert.deepEqual(stateOf(place), before);
+});
+
+test("a branch comes back in a repository whose folder is named worktrees", () => {
+  const place = makeProject();
+  place.git("clone", "-q", ".", "worktrees");
+  place.git("-C", "worktrees", "branch", "topic");
+  const { id } = place.call(() => place.git("-C", "worktrees", "branch", "-qD", "topic"));
+  place.run("undo", id);
+  assert.match(place.git("-C", "worktrees", "branch"), /topic/);
+});
+
+test("a stash that a call gave another message is not doubled", () => {
+  const place = makeProject();
+  place.git("commit", "-qam", "All");
+  place.git("stash", "clear");
+  const stash = (text) => {
+    place.write("README.md", text);
+    place.git("stash", "-q");
+    return place.git("rev-parse", "refs/stash");
+  };
+  const older = stash("older");
+  const newer = stash("newer");
+  const { id } = place.call(() => {
+    place.git("stash", "clear");
+    place.git("stash", "store", "-m", "renamed", older);
+    place.git("stash", "store", "-m", "renamed", newer);
+    place.write("README.md", "the agent's");
+  });
+  place.attempt("undo", id);
+  assert.equal(place.git("stash", "list").split("\n").length, 2);
+});

@@ -5,6 +5,7 @@ import * as fs from "node:fs";
 import { test } from "node:test";
 import { isDeepStrictEqual } from "node:util";
 import {
+  agentIn,
   equip,
   filesUnder,
   makeProject,
@@ -124,6 +125,25 @@ test("a killed rewind is taken back where its project has been moved", () => {
   assert.equal(status, 0, stderr);
   place.move("../elsewhere", ".");
   assert.deepEqual(pictureOf(place), before);
+});
+
+test("a killed rewind is taken back once its folder has returned from the path of another project", () => {
+  for (let at = 1; ; at++) {
+    const place = makeProject();
+    const cwd = place.path("../other-project");
+    const there = agentIn(place, { session: "other", cwd });
+    place.prompt();
+    there.call(() => place.remove(cwd));
+    place.move(".", cwd);
+    const { id } = there.call(() => fs.renameSync(`${cwd}/draft.txt`, `${cwd}/moved.txt`));
+    const { signal } = place.guard(["rewind", id], { ...killedAt(place, "rename", at), cwd });
+    assert.ok(signal, "the state was never reached");
+    place.move(cwd, ".");
+    if (place.exists("moved.txt")) continue;
+    place.prompt();
+    assert.equal(place.read("moved.txt"), "KEEP-draft\n");
+    break;
+  }
 });
 
 test("a killed rewind is taken back in its own folder, though another has taken its place", () => {

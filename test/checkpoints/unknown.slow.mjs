@@ -554,3 +554,17 @@ test("no other stash is dropped for one that follows a damaged entry", () => {
   place.attempt("rewind", id);
   assert.ok(place.read(".git/logs/refs/stash").includes(` ${damaged} `));
 });
+
+test("a file that guard never saw is not new once a call has moved its project", () => {
+  const place = makeProject();
+  const moved = place.path("../moved");
+  place.prompt();
+  const unreadable = withFaults(place, { fail: { operation: "readdir", at: 1, lasts: true } });
+  place.write("unseen.txt", "mine");
+  const { id, end } = place.begin(`./tool --to ${moved}; touch ${moved}`, unreadable);
+  place.move(".", moved);
+  agentIn(place, { cwd: moved }).call(() => {});
+  end({});
+  place.guard(["rewind", id, "--all"], { cwd: moved });
+  assert.equal(place.read("../moved/unseen.txt"), "mine");
+});
