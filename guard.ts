@@ -48,7 +48,7 @@
  *        logs that git deletes. A rollback returns no log, and no stash to its old place in the
  *        list. It returns HEAD to its branch, not to an alias of that.
  *      - Steps may stay in part if another program has meanwhile changed one of them, their
- *        repository, or what lies in their way.
+ *        repository, what lies in their way, or what is mounted there.
  *   4. Only what is surely the agent's is taken back unasked.
  *   5. What follows the core can only add safety. Its reading of a call never drops a checkpoint.
  *
@@ -62,8 +62,9 @@
  *   - guard can see other guards, and each process that may still write to an open file. That is
  *     not so for another user's, from inside a container, or for a memory map alone.
  *   - A git that guard has started ends before another guard takes over, after a kill or a stall.
- *   - The rest of guard opens a project through Upkeep, takes a checkpoint before it plans, changes
- *     a tree only through the core, and spells paths as the disk does.
+ *   - The rest of guard opens a project through Upkeep, asks for the lock for long enough, takes
+ *     a checkpoint before it plans, changes a tree only through the core, and spells paths as the
+ *     disk does.
  *   - The power stays on. A restore flushes its copies and its log, but nothing else is flushed.
  *   - Between a check and the action that follows it, nothing changes that file or ref, and guard
  *     does not stall for so long that it loses its lock.
@@ -4450,7 +4451,7 @@ namespace FilePlans {
   export function originFinder(
     plan: Builder,
   ): (file: string, version: Trees.Known) => string | undefined {
-    const origins = new Map<string, string>();
+    const origins = new Map<string, Set<string>>();
     for (const [file, edits] of plan.editsOf) {
       const versions = edits.map(({ change }) => change.before);
       const present = plan.sightOf(file);
@@ -4459,13 +4460,23 @@ namespace FilePlans {
       // While a file stands there, its old bytes elsewhere are only a copy. Git's files are often alike.
       const mayBeRewritten = present.kind !== "file" && !Repositories.locate(file);
       for (const key of versions.flatMap((it) => keysOf(file, it, mayBeRewritten))) {
-        origins.set(key, file);
+        Basics.remember(origins, key, () => new Set()).add(file);
       }
     }
-    return (file, version) =>
-      keysOf(file, version, true)
-        .map((key) => origins.get(key))
-        .find(Basics.isDefined);
+    const pairs = new Map<string, string>();
+    return (file, version) => {
+      const key = keysOf(file, version, true).find((it) => origins.has(it)) ?? "";
+      const names = origins.get(key);
+      return names && Basics.remember(pairs, `${key}\0${file}`, () => takeName(names, file));
+    };
+  }
+
+  /** Of a file with several names, each new one is paired with another old one, while they last. */
+  function takeName(oldNames: Set<string>, file: string): string {
+    const [first] = oldNames;
+    const name = oldNames.has(file) ? file : first;
+    if (oldNames.size > 1) oldNames.delete(name);
+    return name;
   }
 
   /**
@@ -5071,8 +5082,6 @@ namespace Mutations {
     to: Known;
     /** No worktree was on this branch, right before it was to move. */
     wasFree?: boolean;
-    /** The ref returns to where it was, however much of that commit the repository has. */
-    isReverse?: boolean;
   }
 
   interface FolderChange {
@@ -5126,18 +5135,13 @@ namespace Mutations {
         return { ...mutation, path: mutation.from, from: mutation.path };
       case "write":
         return { ...mutation, from: mutation.to, to: mutation.from, mayBeBegun: true };
-      case "chmod":
-        return { ...mutation, from: mutation.to, to: mutation.from };
-      case "ref":
-        return { ...mutation, from: mutation.to, to: mutation.from, isReverse: true };
+      default:
+        return { ...mutation, from: mutation.to, to: mutation.from } as Mutation;
     }
   }
 
   /** A mutation has not found what it expects, at its path or in its slot, and has done nothing. */
   class Mismatch extends Basics.Refusal {}
-
-  /** Git could not tell whether a ref may move, so it has not. */
-  export class Untried extends Basics.Refusal {}
 
   export const CHANGED = "it has changed while guard was at work";
   export const IN_THE_WAY = "something is in its way";
@@ -5179,7 +5183,15 @@ namespace Mutations {
       return stats?.ino === version.inode && Files.linkTarget(file) === version.target;
     if (version?.kind !== "file" || !stats?.isFile()) return false;
     const found = Trees.fileVersionOf(stats);
-    return Trees.isUntouched(version, found) && Trees.hasSameRights(version, found);
+    const mode = isModeOf(found.mode, version.mode) ? version.mode : found.mode;
+    return Trees.isUntouched(version, found) && Trees.hasSameRights(version, { ...found, mode });
+  }
+
+  const SETGID = 0o2000;
+
+  /** The system drops the setgid bit without a word, unless the user is in the file's group. */
+  function isModeOf(found: number, asked: number): boolean {
+    return found === asked || (found | SETGID) === asked;
   }
 
   /** Whether what stands at a path is what a mutation found, or what it leaves. */
@@ -5231,7 +5243,7 @@ namespace Mutations {
   }
 
   function chmodFolder(folder: string, from: number, to: number): void {
-    expect(lstat(folder)?.isDirectory() && modeOf(folder) === from);
+    expect(lstat(folder)?.isDirectory() && isModeOf(modeOf(folder), from));
     setMode(folder, to);
   }
 
@@ -5280,22 +5292,47 @@ namespace Mutations {
     setMode(file, overwrite.to.mode);
   }
 
-  function changeRef(project: Project, file: string, move: RefMove): void {
+  export function gitFor(project: Project): Repositories.GitRunner {
     const deadline = new Basics.Deadline(Basics.HOUR);
-    const git = new Repositories.GitRunner(project.env, deadline, () => project.demandLock());
-    const [from, to] = [move.from, move.to].map((side) => (side.kind === "ref" ? side : undefined));
+    return new Repositories.GitRunner(project.env, deadline, () => project.demandLock());
+  }
+
+  function valuesOf({ from, to }: RefMove): (Repositories.RefValue | undefined)[] {
+    return [from, to].map((side) => (side.kind === "ref" ? side : undefined));
+  }
+
+  export function putsBranch(file: string, { to }: RefMove): boolean {
+    return to.kind === "ref" && !!to.commit && file.includes("//refs/heads/");
+  }
+
+  /**
+   * The mutation as it is to be logged. It refuses a move of a ref that git could not make or take
+   * back, so that no rollback has to wait for that.
+   */
+  export function prepared(project: Project, mutation: Mutation): Mutation {
+    if (mutation.kind !== "ref") return mutation;
+    const { path: file } = mutation;
+    const git = gitFor(project);
+    const [from, to] = valuesOf(mutation);
+    demand(Repositories.isAt(git, file, from) !== undefined, "git refused");
     const { gitDir } = Repositories.refAt(file) ?? {};
     const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
-    const isWhole = !to?.commit || move.isReverse || git.lines({ gitDir }, "rev-list", { flags });
-    const isThere = lstat(`${gitDir}/HEAD`) !== undefined;
+    const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
+    demand(isWhole, `guard could not bring back all of ${to?.commit}`);
+    demand(Repositories.isPassable(from?.label ?? ""), "its branch's name is not UTF-8");
+    // Each HEAD has moved by now, so a worktree that is on the branch only later is somebody else's doing.
+    const wasFree = putsBranch(file, mutation) && Repositories.isCheckedOut(git, file) === false;
+    return { ...mutation, wasFree };
+  }
+
+  function changeRef(project: Project, file: string, move: RefMove): void {
+    const git = gitFor(project);
+    const [from, to] = valuesOf(move);
+    const isThere = lstat(`${Repositories.refAt(file)?.gitDir}/HEAD`) !== undefined;
     const isAsExpected = isThere && Repositories.isAt(git, file, from);
     expect(isAsExpected !== false);
-    if (!isAsExpected) throw new Untried("git refused");
-    if (!isWhole) throw new Untried(`guard could not bring back all of ${to?.commit}`);
-    if (!Repositories.isPassable(from?.label ?? ""))
-      throw new Untried("its branch's name is not UTF-8");
     // A git that fails may have moved the ref all the same.
-    demand(Repositories.moveRef(git, file, from, to), "git refused");
+    demand(isAsExpected && Repositories.moveRef(git, file, from, to), "git refused");
   }
 }
 
@@ -5338,7 +5375,7 @@ namespace Transactions {
   export class Transaction {
     private readonly announcement: string;
     private readonly log: string;
-    /** The mutations that did nothing. If one of them looks done, another program has done it. */
+    /** The mutations that did nothing or are taken back. If one looks done, another program has done it. */
     private readonly idle = new Set<string>();
 
     constructor(private readonly project: Project) {
@@ -5362,17 +5399,39 @@ namespace Transactions {
       try {
         perform(this.project, mutation);
       } catch (error) {
-        const didNothing = isMismatch(error) || error instanceof Mutations.Untried;
-        if (didNothing) this.idle.add(JSON.stringify(mutation));
+        if (isMismatch(error)) this.noteIdle(mutation);
         throw error;
       }
+    }
+
+    private performBackwards(mutation: Mutation): void {
+      Basics.catching(isMismatch, () => perform(this.project, Mutations.reverseOf(mutation)));
+      // Once its files are back too, git may no longer be able to tell of this ref.
+      if (mutation.kind === "ref") this.noteIdle(mutation);
+    }
+
+    /** A full disk must not hold up the rollback, so memory has it too. */
+    private noteIdle(mutation: Mutation): void {
+      this.idle.add(JSON.stringify(mutation));
+      this.project.demandLock();
+      problemOf(() => Lines.append(this.log, JSON.stringify({ idle: mutation })));
+    }
+
+    /** The logged mutations that may be in effect, oldest first. */
+    private pending(): Mutation[] {
+      const lines = Journal.allLines<{ phase?: Mutation[]; idle?: Mutation }>(this.log);
+      const idle = new Set([...this.idle, ...lines.map((line) => JSON.stringify(line.idle))]);
+      return lines.flatMap(({ phase = [] }) => phase).filter((it) => !idle.has(JSON.stringify(it)));
     }
 
     /** Performs the mutations, and rolls back if one fails. A phase runs to its end, to find all its failures. */
     run(phases: Mutation[][]): Failures {
       const failures: Failures = new Map();
       for (const planned of phases.filter((it) => it.length > 0)) {
-        const phase = planned.map((it) => withUse(this.project, it));
+        const phase: Mutation[] = [];
+        for (const it of planned) {
+          attempt(failures, it.path, () => phase.push(Mutations.prepared(this.project, it)));
+        }
         this.project.demandLock();
         // A failure under "/" is one of every step.
         attempt(failures, "/", () => {
@@ -5395,9 +5454,10 @@ namespace Transactions {
     private rollBack(failures: Failures): string[] {
       const { scratchFolders, gitDirs, joined } = this.read();
       const devices = { ...scratchFolders, ...gitDirs };
-      const lines = Journal.allLines<{ phase: Mutation[] }>(this.log);
-      const logged = lines.flatMap(({ phase }) => phase);
-      const mutations = logged.filter((it) => !this.idle.has(JSON.stringify(it)));
+      const mutations = this.pending();
+      // guard and git must be able to look into the folders that the try has shut.
+      for (const it of mutations.filter(shutsFolder).reverse())
+        problemOf(() => this.performBackwards(it));
       for (const folder of new Set(mutations.flatMap(folderNeededBy))) {
         const wasDeleted = lstat(this.project.root) && Files.deviceAt(folder) === devices[folder];
         demand(lstat(folder) || wasDeleted, `${HALF_DONE}: ${folder} is not there`);
@@ -5410,9 +5470,7 @@ namespace Transactions {
       const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
       for (const mutation of mutations.toReversed()) {
         if (isLeftAlone(mutation, staying, obstacles.length > 0)) continue;
-        const fault = problemOf(() =>
-          Basics.catching(isMismatch, () => perform(this.project, Mutations.reverseOf(mutation))),
-        );
+        const fault = problemOf(() => this.performBackwards(mutation));
         if (fault) obstacles.push(fault);
         // A ref that is still to return needs the objects and the files that came with it.
         if (fault && mutation.kind === "ref") break;
@@ -5435,17 +5493,20 @@ namespace Transactions {
       const { scratchFolders, relied, brings } = this.read();
       const folders = Object.keys(scratchFolders);
       const [displaced, brought] = [new Set(relied), new Set(brings)];
-      const slots = folders.flatMap(Files.pathsIn);
+      const slots = folders.flatMap(slotsIn);
       const writers = Basics.catching(Basics.isExpected, () => Writers.of(slots));
       // A draft may be a slot's only other name, so the drafts go first.
       for (const slot of new Set([...slots.filter(isDraft), ...slots])) {
         const hashes = slot.endsWith(".used") ? brought : displaced;
         problemOf(() => discard(this.project.env, slot, hashes, writers?.has(slot) ?? true));
       }
-      for (const folder of folders) problemOf(() => fs.rmdirSync(native(folder)));
+      for (const folder of folders.filter((it) => slotsIn(it).length === 0)) {
+        problemOf(() => fs.unlinkSync(native(`${folder}/.gitignore`)));
+        problemOf(() => fs.rmdirSync(native(folder)));
+      }
       this.project.demandLock();
       Files.remove(this.announcement);
-      return folders.flatMap(Files.pathsIn);
+      return folders.flatMap(slotsIn);
     }
   }
 
@@ -5455,6 +5516,10 @@ namespace Transactions {
   function folderNeededBy(mutation: Mutation): string | string[] {
     if ("slot" in mutation) return path.dirname(mutation.slot);
     return Repositories.refAt(mutation.path)?.gitDir ?? [];
+  }
+
+  function shutsFolder(mutation: Mutation): boolean {
+    return mutation.kind === "chmod" && (mutation.to & OPEN) !== OPEN;
   }
 
   function isLeftAlone(
@@ -5482,25 +5547,9 @@ namespace Transactions {
     };
     const isDisturbed = (it: Mutation): boolean =>
       it.kind === "ref"
-        ? isRefDisturbed(gitFor(project), it)
+        ? isRefDisturbed(Mutations.gitFor(project), it)
         : "slot" in it && holdsStranger(it.path);
     return mutations.filter(isDisturbed).map((it) => it.path);
-  }
-
-  function gitFor({ env }: Project): Repositories.GitRunner {
-    return new Repositories.GitRunner(env, new Basics.Deadline(Basics.HOUR));
-  }
-
-  function putsBranch(mutation: Mutation): boolean {
-    const hasCommit = mutation.kind === "ref" && mutation.to.kind === "ref" && !!mutation.to.commit;
-    return hasCommit && mutation.path.includes("//refs/heads/");
-  }
-
-  /** Each HEAD has moved by now, so a worktree that is on the branch only later is somebody else's doing. */
-  function withUse(project: Project, mutation: Mutation): Mutation {
-    if (mutation.kind !== "ref" || !putsBranch(mutation)) return mutation;
-    const wasFree = Repositories.isCheckedOut(gitFor(project), mutation.path) === false;
-    return { ...mutation, wasFree };
   }
 
   /** Somebody has moved it elsewhere, or has taken up a branch that is as the restore wanted it. */
@@ -5518,7 +5567,7 @@ namespace Transactions {
     const isAt = (side: Trees.Known): boolean =>
       told(Repositories.isAt(git, file, side.kind === "ref" ? side : undefined));
     if (!isAt(to)) return !isAt(from);
-    if (!putsBranch(mutation)) return false;
+    if (!Mutations.putsBranch(file, mutation)) return false;
     const isTakenUp = wasFree && told(Repositories.isCheckedOut(git, file));
     return isTakenUp || told(Repositories.wasMovedByOthers(git, file));
   }
@@ -5529,9 +5578,13 @@ namespace Transactions {
     return new Set([...files, ...ties.fallWith(files).keys()]);
   }
 
+  function slotsIn(scratchFolder: string): string[] {
+    return Files.pathsIn(scratchFolder).filter((file) => !file.endsWith("/.gitignore"));
+  }
+
   /** guard wrote it, and it has never stood in the project. */
   function isDraft(slot: string): boolean {
-    return /\.(draft|gitignore)$/.test(slot);
+    return slot.endsWith(".draft");
   }
 
   /** Deletes a slot if that loses nothing. The history has a link's target. */
@@ -5603,7 +5656,10 @@ namespace Staging {
       return Basics.unique([...this.slots.values()].map(path.dirname));
     }
 
-    /** Writes the drafts, and returns the phases. A database's logs leave before it does. */
+    /**
+     * Writes the drafts, and returns the phases. A database's logs leave before it does, and folders
+     * stay open until git is done.
+     */
     prepare(): Mutation[][] {
       for (const step of this.files) {
         Transactions.attempt(this.failures, step.path, () => this.stage(step));
@@ -5615,7 +5671,7 @@ namespace Staging {
         { kind: "ref", path: file, from: present, to: version },
       ]);
       const leaving = this.out.toReversed();
-      return [opening, leaving, removing, making, this.in, closing, ...refs];
+      return [opening, leaving, removing, making, this.in, ...refs, closing];
     }
 
     private slotOf(file: string): string {
@@ -5649,7 +5705,7 @@ namespace Staging {
       this.in.push({ kind: "in", path: file, slot, version: arriving, over });
     }
 
-    /** The file has had other names all along, fits in memory, and under none is wanted otherwise. */
+    /** The file has had other names all along, can be read whole, and under none is wanted otherwise. */
     private mayWriteInPlace(file: string, from: Trees.FileVersion, to: Trees.FileVersion): boolean {
       const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
       if (!to.isShared || ino !== to.inode || nlink < 2) return false;
@@ -5657,7 +5713,8 @@ namespace Staging {
       const isItsOwnCopy = lstat(Store.objectFile(this.project.env, `${from.hash}`))?.ino === ino;
       const agrees = (step: PlanStep): boolean => !step.from && Trees.isSame(to, step.version);
       const isFree = !this.untouchable.has(ino) && (this.claims.get(ino) ?? []).every(agrees);
-      return fits && isFree && !isItsOwnCopy;
+      const isReadable = (from.mode & to.mode & fs.constants.S_IRUSR) !== 0;
+      return fits && isReadable && isFree && !isItsOwnCopy;
     }
 
     private stageOverwrite(file: string, from: Trees.FileVersion, to: Trees.FileVersion): void {
@@ -5692,10 +5749,12 @@ namespace Staging {
 
     private draftFile(draft: string, version: Trees.FileVersion): void {
       const twin = version.isShared ? this.twins.get(twinKey(version)) : undefined;
-      const isLinked = twin && !Basics.problemOf(() => fs.linkSync(native(twin), native(draft)));
-      if (isLinked && modeOf(draft) === version.mode && Files.hashOf(draft) === version.hash)
-        return;
-      if (isLinked) fs.unlinkSync(native(draft));
+      const linkToTwin = (): void => {
+        fs.linkSync(native(`${twin}`), native(draft));
+        demand(modeOf(draft) === version.mode && Files.hashOf(draft) === version.hash, CHANGED);
+      };
+      if (twin && !Basics.problemOf(linkToTwin)) return;
+      if (lstat(draft)) fs.unlinkSync(native(draft));
       this.copyOut(version, draft);
       Files.giveTo(draft, version);
       fs.chmodSync(native(draft), version.mode);

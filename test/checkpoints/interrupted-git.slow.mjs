@@ -2,7 +2,14 @@
 import assert from "node:assert/strict";
 import * as fs from "node:fs";
 import { test } from "node:test";
-import { filesUnder, makeProject, messagesOf, withFaults } from "../support/checkpoints.mjs";
+import {
+  agentIn,
+  filesUnder,
+  makeProject,
+  messagesOf,
+  unprivileged,
+  withFaults,
+} from "../support/checkpoints.mjs";
 import {
   afterBusyCall,
   killedAt,
@@ -255,4 +262,59 @@ test("a lock that git has left on HEAD does not leave a rewind half done", () =>
   place.write(".git/HEAD.lock", "");
   assert.doesNotMatch(place.attempt("rewind").text, /half done/);
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
+});
+
+test("a repository gets a mode that shuts git out only once its refs are back", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const agent = agentIn({ ...place, guard: (args, { input, cwd }) => run(args, { input, cwd }) });
+  const head = place.git("rev-parse", "HEAD");
+  fs.chmodSync(place.path(".git"), 0o555);
+  agent.prompt();
+  agent.call(() => {
+    fs.chmodSync(place.path(".git"), 0o755);
+    place.commit("src");
+  });
+  const { status, stderr } = run(["rewind"]);
+  assert.equal(status, 0, stderr);
+  assert.equal(place.git("rev-parse", "HEAD"), head);
+});
+
+/** Each is what the user does first, what the user does after a call that commits, and what the next call does. */
+const UNMOVABLE = {
+  "is on a branch whose name is not UTF-8": [`git switch -qc ${LATIN_1}`, ":", ":"],
+  "gets settings back that git rejects": [
+    ":",
+    "cp .git/config ../config && echo '[broken' >> .git/config",
+    "cp ../config .git/config",
+  ],
+};
+
+for (const [what, scripts] of Object.entries(UNMOVABLE)) {
+  test(`a killed rewind is taken back in a repository that ${what}`, () => {
+    const [prepare, byUser, byCall] = scripts.map(shell);
+    for (let at = 1; ; at++) {
+      const place = makeProject();
+      prepare(place);
+      place.prompt();
+      place.call(() => place.commit("src"));
+      byUser(place);
+      place.call(() => byCall(place));
+      if (!place.guard(["rewind"], killedAt(place, "fsync", at)).signal) break;
+      assert.doesNotMatch(messagesOf(place.prompt()).human, /half done/);
+    }
+  });
+}
+
+test("a recovery that brings back settings that git rejects can be tried twice", () => {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.git("branch", "-qD", "wip"));
+  place.call(() => place.write(".git/config", "[broken"));
+  assert.ok(place.guard(["rewind"], killedAt(place, "rm", 1)).signal);
+  assert.ok(place.exists(".git/refs/heads/wip"));
+  for (let at = 1; place.read(".git/config") !== "[broken"; at++) {
+    assert.ok(place.guard(["mark", "later"], killedAt(place, "rm", at)).signal);
+  }
+  assert.match(messagesOf(place.prompt()).human, /taken it back/);
 });

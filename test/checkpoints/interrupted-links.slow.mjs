@@ -5,6 +5,7 @@ import * as fs from "node:fs";
 import { test } from "node:test";
 import { isDeepStrictEqual } from "node:util";
 import {
+  agentIn,
   equip,
   filesUnder,
   makeProject,
@@ -170,4 +171,20 @@ test("a write in place leaves an edit that only looks like a write cut short", (
   const runs = [...rewindsMeeting("fsync", afterAppend, edit)];
   const edited = runs.filter(({ place }) => place.exists("../edited"));
   assert.deepEqual([...new Set(edited.map(({ place }) => place.read("list.txt")))], ["a\nb\n"]);
+});
+
+test("a file with two names goes back to a mode under which guard cannot read it", () => {
+  const place = makeProject();
+  const run = unprivileged(place);
+  const agent = agentIn({ ...place, guard: (args, { input, cwd }) => run(args, { input, cwd }) });
+  fs.linkSync(place.path("draft.txt"), place.path("twin.txt"));
+  agent.prompt();
+  fs.chmodSync(place.path("draft.txt"), 0);
+  const { id } = agent.call(() => {
+    fs.chmodSync(place.path("draft.txt"), 0o644);
+    fs.appendFileSync(place.path("draft.txt"), "more");
+  });
+  const { status, stderr } = run(["undo", id]);
+  assert.equal(status, 0, stderr);
+  assert.deepEqual(["draft.txt", "twin.txt"].map(place.modeOf), [0, 0]);
 });

@@ -114,7 +114,8 @@ test("a displaced file that was written to at the last moment is not deleted", (
     ["rewind"],
     withFaults(place, { writesBeforeRename: { file, to: file, text: ", and mine" } }),
   );
-  const [slot] = Object.keys(place.tree()).filter((name) => isScratch(name) && name.includes("/"));
+  const slot = Object.keys(place.tree()).find((name) => isScratch(name) && /\/\d+$/.test(name));
+  place.git("clean", "-fdq");
   assert.equal(fs.readFileSync(place.path(slot), "utf8"), "the agent's, and mine");
   assert.deepEqual([status, stderr.includes(slot)], [1, true]);
 });
@@ -269,7 +270,7 @@ test("a file that cannot return is not deleted on the strength of another file's
   place.write("new.log", "another program's");
   assert.match(messagesOf(place.prompt()).human, /so it stays here/);
   const slots = filesUnder(place.project).filter(isScratch);
-  assert.deepEqual(slots.map(place.read), [ONLY_RUN]);
+  assert.deepEqual(slots.map(place.read), ["*\n", ONLY_RUN]);
 });
 
 test("a name that is too long to restore beside does not block later restores", () => {

@@ -173,3 +173,15 @@ test("a file that a process only reads is restored", async (t) => {
   place.run("undo");
   assert.equal(place.read("draft.txt"), "KEEP-draft\n");
 });
+
+test("both names of a file that has no copy go back with their folder", () => {
+  const place = makeProject();
+  place.configure({ maxFileMB: 1 });
+  writeLarge(place, "models/one.bin", 2);
+  fs.linkSync(place.path("models/one.bin"), place.path("models/other.bin"));
+  const before = place.tree();
+  const { id } = place.call(() => place.move("models", "weights"));
+  place.run("undo", id);
+  assert.deepEqual(place.tree(), before);
+  assert.equal(fs.statSync(place.path("models/one.bin")).nlink, 2);
+});
