@@ -1720,6 +1720,19 @@ namespace Repositories {
     return isSymbolic ? now?.label === value?.label : now?.commit === value?.commit;
   }
 
+  /** Whether one path is or holds the other, as a disk that ignores case compares them. */
+  export function overlap(...paths: [string, string]): boolean {
+    const [one, other] = paths.map(Files.folded);
+    return Files.contains(one, other) || Files.contains(other, one);
+  }
+
+  /** Whether another ref is in this one's way, as `a/b` is in that of `a`. */
+  export function isObstructed(git: GitRunner, file: string): boolean {
+    const { gitDir = "", name = "" } = refAt(file) ?? {};
+    const others = Object.keys(readRefs(git, gitDir)?.commits ?? {});
+    return others.some((other) => other !== name && overlap(other, name));
+  }
+
   /** What a ref's log says of a move by guard. */
   const RESTORE_REASON = "guard: restore";
 
@@ -2516,7 +2529,7 @@ namespace Looks {
     private noteEarlier(node: Node, approach: Approach, at?: number): void {
       const { path: file, seen, gap } = node;
       if (!seen || this.earlier.has(file)) return;
-      const hasGap = seen.kind === "folder" && (gap || holdsBareNames(node));
+      const hasGap = seen.kind === "folder" && (gap || approach.isBlind || holdsBareNames(node));
       const before = hasGap ? { ...seen, hasGap: true } : seen;
       const isBlind = approach.isBlind || (seen.kind !== "folder" && gap !== undefined);
       // An old copy is worth having, but old word that nothing was there would have a file removed.
@@ -3132,6 +3145,12 @@ namespace Journal {
     // Each of these follows a look at the whole tree.
     if (line.kind === "begin") return line.call.claim === "opaque" && !call.mayRunOn;
     return line.kind !== "report";
+  }
+
+  /** Whether something came to a path unseen between two edits. After a kill, one may be there twice. */
+  export function cameUnseen({ change: earlier }: Edit, { change: later }: Edit): boolean {
+    const isRepeat = Trees.isSame(earlier.before, later.before) && later.after.kind === "absent";
+    return earlier.after.kind === "absent" && later.before.kind !== "absent" && !isRepeat;
   }
 
   export function isRestore({ by, isSure }: Edit): boolean {
@@ -4566,9 +4585,15 @@ namespace FilePlans {
     plan.withdraw(staying, "may hold loss");
   }
 
-  /** Whether `step` displaces the very file that `back` wants, which then needs no copy. */
-  function isUnchangedSinceMove({ present }: PlanStep, { version }: PlanStep): boolean {
+  /**
+   * Whether `step` displaces the very file that `back` wants, which then needs no copy. A file with
+   * other names must need no new mode, and must not still have the old name.
+   */
+  function isUnchangedSinceMove({ present }: PlanStep, back: PlanStep): boolean {
+    const { version } = back;
     if (present.kind !== "file" || version.kind !== "file") return false;
+    const isStillThere = Trees.identityOf(back.present) === Trees.identityOf(present);
+    if (isStillThere || (present.isShared && present.mode !== version.mode)) return false;
     return Trees.isUntouched(version, present) && (!version.hash || isSame(version, present));
   }
 }
@@ -4978,7 +5003,11 @@ namespace Planner {
   }
 
   function rewindPath(plan: Builder, file: string, newestFirst: Edit[]): void {
-    const isEnd = (edit: Edit): boolean => plan.isForeign(edit) && !plan.isForced(file);
+    const beforeUnseen = newestFirst.find(
+      (edit, at) => at > 0 && Journal.cameUnseen(edit, newestFirst[at - 1]),
+    );
+    const isEnd = (edit: Edit): boolean =>
+      (plan.isForeign(edit) || edit === beforeUnseen) && !plan.isForced(file);
     const { before: onTop, rest } = Basics.splitAt(newestFirst, isEnd);
     const oldest = onTop.findLast((edit) => plan.isOurs(edit))?.change;
     if (rest.length > 0) plan.leave(file, oldest ? "partly" : Plans.reasonFor(rest[0]));
@@ -5331,8 +5360,10 @@ namespace Mutations {
     const isThere = lstat(`${Repositories.refAt(file)?.gitDir}/HEAD`) !== undefined;
     const isAsExpected = isThere && Repositories.isAt(git, file, from);
     expect(isAsExpected !== false);
+    if (isAsExpected && Repositories.moveRef(git, file, from, to)) return;
+    expect(from || !Repositories.isObstructed(git, file), IN_THE_WAY);
     // A git that fails may have moved the ref all the same.
-    demand(isAsExpected && Repositories.moveRef(git, file, from, to), "git refused");
+    throw new Basics.Refusal("git refused");
   }
 }
 
@@ -5707,8 +5738,8 @@ namespace Staging {
 
     /** The file has had other names all along, can be read whole, and under none is wanted otherwise. */
     private mayWriteInPlace(file: string, from: Trees.FileVersion, to: Trees.FileVersion): boolean {
-      const { ino, nlink = 0, size = 0 } = lstat(file) ?? {};
-      if (!to.isShared || ino !== to.inode || nlink < 2) return false;
+      const { ino, birthtimeMs, nlink = 0, size = 0 } = lstat(file) ?? {};
+      if (!to.isShared || ino !== to.inode || birthtimeMs !== to.born || nlink < 2) return false;
       const fits = Math.max(size, to.size) <= Basics.LIMIT.savedBytes;
       const isItsOwnCopy = lstat(Store.objectFile(this.project.env, `${from.hash}`))?.ino === ino;
       const agrees = (step: PlanStep): boolean => !step.from && Trees.isSame(to, step.version);
@@ -5855,24 +5886,15 @@ namespace Staging {
     return folders;
   }
 
-  /**
-   * HEAD leaves a branch before that moves. A removal comes last, unless its ref is in another's way,
-   * as `a/b` is in that of `a`.
-   */
+  /** HEAD leaves a branch before that moves. A removal comes last, unless its ref is in another's way. */
   function refsInOrder(steps: PlanStep[]): PlanStep[] {
     const refs = steps.filter((step) => Repositories.refAt(step.path));
     const puts = refs.filter((step) => step.version.kind !== "absent");
     const removals = refs.filter((step) => step.version.kind === "absent");
     const isInTheWay = (step: PlanStep): boolean =>
-      puts.some((put) => overlap(put.path, step.path));
+      puts.some((put) => Repositories.overlap(put.path, step.path));
     const heads = puts.filter((step) => step.path.endsWith("//HEAD"));
     return Basics.unique([...removals.filter(isInTheWay), ...heads, ...puts, ...removals]);
-  }
-
-  /** Whether one path is or holds the other, as a disk that ignores case compares them. */
-  function overlap(...paths: [string, string]): boolean {
-    const [one, other] = paths.map(Files.folded);
-    return Files.contains(one, other) || Files.contains(other, one);
   }
 }
 
@@ -15040,7 +15062,8 @@ namespace Losses {
     const originAfter = (edit: Journal.Edit): Authorship | undefined => {
       const { path: file, before, after } = edit.change;
       const isUsers = contentKeysOf(after).some((key) => usersContent.has(key));
-      if (!Journal.isWorkOf(session, edit) || isUsers) return undefined;
+      // Whatever comes to its path unseen is not the same file.
+      if (!Journal.isWorkOf(session, edit) || isUsers || after.kind === "absent") return undefined;
       if (before.kind !== "absent") return originOfEdit(edit, origins.get(file));
       return Trees.isOlderThan(after, began) ? undefined : { kind: "created", index: edit.index };
     };

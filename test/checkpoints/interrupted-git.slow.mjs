@@ -318,3 +318,16 @@ test("a recovery that brings back settings that git rejects can be tried twice",
   }
   assert.match(messagesOf(place.prompt()).human, /taken it back/);
 });
+
+test("a recovery ends though a branch that came back, and is in use, is in another's way", () => {
+  const { place } = killedAtTheEnd(
+    (it) => it.git("branch", "topic"),
+    (it) => {
+      it.git("branch", "-m", "topic", "topic/new");
+      it.write("draft.txt", "the agent's");
+    },
+  );
+  place.git("branch", "-f", "topic", "wip");
+  assert.match(messagesOf(place.prompt()).human, /taken it back, but for branch topic/);
+  assert.equal(place.read("draft.txt"), "the agent's");
+});

@@ -8,6 +8,7 @@ import {
   agentIn,
   equip,
   filesUnder,
+  MB,
   makeProject,
   messagesOf,
   unprivileged,
@@ -187,4 +188,32 @@ test("a file with two names goes back to a mode under which guard cannot read it
   const { status, stderr } = run(["undo", id]);
   assert.equal(status, 0, stderr);
   assert.deepEqual(["draft.txt", "twin.txt"].map(place.modeOf), [0, 0]);
+});
+
+test("a file that got a second name keeps its first, though its recovery is tried twice", () => {
+  for (let at = 1, signal = "SIGKILL"; signal; at++) {
+    const place = makeProject();
+    place.write("large.bin", "x".repeat(5 * MB));
+    place.commit("large.bin");
+    place.configure({ maxProjectMB: 8 });
+    place.prompt();
+    place.call(() => fs.linkSync(place.path("large.bin"), place.path("twin.bin")));
+    ({ signal } = place.guard(["rewind"], killedAt(place, "rm", at)));
+    for (const again of [1, 2, 3])
+      place.guard(["mark", `try-${again}`], killedAt(place, "rm", again));
+    assert.ok(place.exists("large.bin"), `rm ${at}`);
+  }
+});
+
+test("two names of a file that has no copy are not given different modes", () => {
+  const place = makeProject();
+  place.configure({ maxFileMB: 1 });
+  fs.linkSync(place.write("one.bin", "x".repeat(2 * MB)), place.path("../two.bin"));
+  place.prompt();
+  place.call(() => {
+    place.move("one.bin", "moved.bin");
+    fs.chmodSync(place.path("moved.bin"), 0o600);
+  });
+  assert.equal(place.attempt("rewind").status, 1);
+  assert.deepEqual(["moved.bin", "../two.bin"].map(place.modeOf), [0o600, 0o600]);
 });

@@ -464,3 +464,38 @@ test("a file that guard never saw is not new once a call has moved its project",
   place.guard(["rewind", id, "--all"], { cwd: moved });
   assert.equal(place.read("../moved/unseen.txt"), "mine");
 });
+
+/** The agent has made and deleted a file, and the user has put another there while guard could not look. */
+function afterFileCameUnseen() {
+  const place = makeProject();
+  place.prompt();
+  place.call(() => place.write("notes/plan.md", "the agent's"));
+  place.call(() => place.remove("notes/plan.md"));
+  place.write("notes/plan.md", "mine");
+  place.call(() => {}, "./tool", withFaults(place, { forbidden: place.path("notes") }));
+  return place;
+}
+
+test("a rewind does not remove a file that came unseen to where the agent once had one", () => {
+  const place = afterFileCameUnseen();
+  place.call(() => place.write("notes/plan.md", "mine, and more"));
+  place.attempt("rewind");
+  assert.equal(place.read("notes/plan.md"), "mine");
+});
+
+test("such a file is not the agent's own work", () => {
+  const place = afterFileCameUnseen();
+  assert.match(place.call(() => place.remove("notes/plan.md")).report.model, /plan\.md/);
+});
+
+test("a folder that went while the one above it was not listed does not come back as if whole", () => {
+  const place = makeProject();
+  place.write("papers/old/one.md", "mine");
+  place.prompt();
+  place.write("papers/old/two.md", "mine");
+  const { id, end } = place.begin("./tool", withFaults(place, { forbidden: place.path("papers") }));
+  place.remove("papers/old");
+  end({});
+  assert.match(place.attempt("undo", id).text, /did not know all that it held/);
+  assert.equal(place.read("papers/old/one.md"), "mine");
+});
