@@ -7,10 +7,12 @@ import { test } from "node:test";
 import { HOUR, makeProject, withFaults } from "../support/checkpoints.mjs";
 import { playAuthors } from "./simulation/authors.mjs";
 import { playRestores } from "./simulation/restores.mjs";
+import { playRollbacks } from "./simulation/rollbacks.mjs";
 import { forEachSeed, quickAgent } from "./simulation/stage.mjs";
 
 forEachSeed("a restore loses nothing, and tells the truth", 15, playRestores);
 forEachSeed("a rewind takes nobody else's work", 15, playAuthors);
+forEachSeed("a killed rewind is taken back whole", 8, playRollbacks);
 
 test("tidy, run beside 300 calls that each delete a file, removes none of their copies", async () => {
   const place = makeProject();
