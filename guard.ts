@@ -45,8 +45,8 @@
  *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
  *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
  *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
- *        logs that git deletes. A rollback returns no log, and no stash to its old place in the
- *        list. It returns HEAD to its branch, not to an alias of that.
+ *        logs that git deletes. A rollback returns no log, no stash to its old place in the list,
+ *        and no ref to a missing commit. It returns HEAD to its branch, not to an alias of that.
  *      - Steps may stay in part if another program has meanwhile changed one of them, their
  *        repository, what lies in their way, or what is mounted there.
  *   4. Only what is surely the agent's is taken back unasked.
@@ -1731,6 +1731,12 @@ namespace Repositories {
     const { gitDir = "", name = "" } = refAt(file) ?? {};
     const others = Object.keys(readRefs(git, gitDir)?.commits ?? {});
     return others.some((other) => other !== name && overlap(other, name));
+  }
+
+  /** Whether git says that it has no such object for a ref to name. */
+  export function lacksObject(git: GitRunner, file: string, id: string): boolean {
+    const command = { flags: ["--verify", "-q", `${id}^{object}`], okCodes: [1] };
+    return git.lines({ gitDir: refAt(file)?.gitDir }, "rev-parse", command)?.length === 0;
   }
 
   /** What a ref's log says of a move by guard. */
@@ -5335,8 +5341,8 @@ namespace Mutations {
   }
 
   /**
-   * The mutation as it is to be logged. It refuses a move of a ref that git could not make or take
-   * back, so that no rollback has to wait for that.
+   * The mutation as it is to be logged. It refuses a move of a ref that git is seen to be unable to
+   * make, so that no rollback has to wait for that.
    */
   export function prepared(project: Project, mutation: Mutation): Mutation {
     if (mutation.kind !== "ref") return mutation;
@@ -5345,7 +5351,8 @@ namespace Mutations {
     const [from, to] = valuesOf(mutation);
     demand(Repositories.isAt(git, file, from) !== undefined, "git refused");
     const { gitDir } = Repositories.refAt(file) ?? {};
-    const flags = ["--objects", "--quiet", `${to?.commit}`, "--not", "--all"];
+    // Some other ref may name an object that is not there.
+    const flags = ["--objects", "--quiet", `${to?.commit}`, "--ignore-missing", "--not", "--all"];
     const isWhole = !to?.commit || git.lines({ gitDir }, "rev-list", { flags });
     demand(isWhole, `guard could not bring back all of ${to?.commit}`);
     demand(Repositories.isPassable(from?.label ?? ""), "its branch's name is not UTF-8");
@@ -5362,6 +5369,7 @@ namespace Mutations {
     expect(isAsExpected !== false);
     if (isAsExpected && Repositories.moveRef(git, file, from, to)) return;
     expect(from || !Repositories.isObstructed(git, file), IN_THE_WAY);
+    expect(!to?.commit || !Repositories.lacksObject(git, file, to.commit));
     // A git that fails may have moved the ref all the same.
     throw new Basics.Refusal("git refused");
   }
@@ -5533,6 +5541,7 @@ namespace Transactions {
       }
       for (const folder of folders.filter((it) => slotsIn(it).length === 0)) {
         problemOf(() => fs.unlinkSync(native(`${folder}/.gitignore`)));
+        if (lstat(`${folder}/.git`)) problemOf(() => Files.remove(`${folder}/.git`));
         problemOf(() => fs.rmdirSync(native(folder)));
       }
       this.project.demandLock();
@@ -5610,7 +5619,7 @@ namespace Transactions {
   }
 
   function slotsIn(scratchFolder: string): string[] {
-    return Files.pathsIn(scratchFolder).filter((file) => !file.endsWith("/.gitignore"));
+    return Files.pathsIn(scratchFolder).filter((file) => !/\/\.git(ignore)?$/.test(file));
   }
 
   /** guard wrote it, and it has never stood in the project. */
@@ -5767,6 +5776,7 @@ namespace Staging {
       const isReplaced = present.kind === "file" && version.kind === "file" && !isMoved;
       const lingers = isReplaced && Trees.databaseOf(file) === file && lstat(file)?.nlink === 1;
       const slot = this.slotOf(file);
+      if (isMoved && !Trees.copyOf(present)) disguiseAsRepository(path.dirname(slot));
       this.out.push({ kind: "out", path: file, slot, version: leaving, lingers, isMoved });
       return lingers ? leaving : undefined;
     }
@@ -5791,6 +5801,12 @@ namespace Staging {
       fs.chmodSync(native(draft), version.mode);
       this.twins.set(twinKey(version), draft);
     }
+  }
+
+  /** A slot here may be a file's only name. Even with `-x`, `git clean` passes over a repository. */
+  function disguiseAsRepository(scratchFolder: string): void {
+    for (const name of ["objects", "refs"]) Files.makeFolder(`${scratchFolder}/.git/${name}`);
+    fs.writeFileSync(native(`${scratchFolder}/.git/HEAD`), "ref: refs/heads/none\n");
   }
 
   function isAsSeen(file: string, seen: Trees.FileVersion): boolean {

@@ -331,3 +331,15 @@ test("a recovery ends though a branch that came back, and is in use, is in anoth
   assert.match(messagesOf(place.prompt()).human, /taken it back, but for branch topic/);
   assert.equal(place.read("draft.txt"), "the agent's");
 });
+
+test("a recovery ends though a branch cannot return to a commit that is not there", () => {
+  const place = makeProject();
+  place.call(() => {
+    place.write(".git/refs/heads/wip", `${"a".repeat(40)}\n`);
+    place.write("draft.txt", "the agent's");
+  });
+  assert.ok(place.guard(["rewind"], killedAt(place, "rm", 1)).signal);
+  assert.doesNotMatch(place.read(".git/refs/heads/wip"), /a{40}/);
+  assert.match(messagesOf(place.prompt()).human, /taken it back/);
+  assert.equal(place.read("draft.txt"), "the agent's");
+});

@@ -258,6 +258,14 @@ function killedWithMovedFileAside(prepare = () => undefined) {
   }
 }
 
+test("even with -x, git clean passes over a moved file that has no copy", () => {
+  const place = killedWithMovedFileAside();
+  place.git("clean", "-fdxq");
+  assert.match(messagesOf(place.prompt()).human, /taken it back/);
+  assert.equal(place.read("new.log"), ONLY_RUN);
+  assert.deepEqual(fs.readdirSync(place.project).filter(isScratch), []);
+});
+
 test("git clean passes over what a killed rewind has set aside", () => {
   const place = killedWithMovedFileAside();
   place.git("clean", "-fdq");
@@ -269,8 +277,8 @@ test("a file that cannot return is not deleted on the strength of another file's
   const place = killedWithMovedFileAside((it) => it.prompt());
   place.write("new.log", "another program's");
   assert.match(messagesOf(place.prompt()).human, /so it stays here/);
-  const slots = filesUnder(place.project).filter(isScratch);
-  assert.deepEqual(slots.map(place.read), ["*\n", ONLY_RUN]);
+  const slots = filesUnder(place.project).filter((file) => isScratch(file) && /\/\d+$/.test(file));
+  assert.deepEqual(slots.map(place.read), [ONLY_RUN]);
 });
 
 test("a name that is too long to restore beside does not block later restores", () => {

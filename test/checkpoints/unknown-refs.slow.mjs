@@ -107,3 +107,11 @@ test("no other stash is dropped for one that follows a damaged entry", () => {
   place.attempt("rewind", id);
   assert.ok(place.read(".git/logs/refs/stash").includes(` ${damaged} `));
 });
+
+test("a branch that a call has pointed at no commit comes back", () => {
+  const place = makeProject();
+  const tip = place.git("rev-parse", "wip");
+  const { id } = place.call(() => place.write(".git/refs/heads/wip", `${"a".repeat(40)}\n`));
+  place.run("undo", id);
+  assert.equal(place.git("rev-parse", "wip"), tip);
+});
