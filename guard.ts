@@ -41,7 +41,7 @@
  *      copy is in the store. That stays until it expires, or the user has the content forgotten.
  *      Steps that the plan joins, such as a move's two ends, are all done, or none. A try that fails
  *      or is killed before it removes its log is taken back. If the disk, git or a writer prevents
- *      that, `withProject` tries again each time that it opens that project. The limits are:
+ *      that, `Upkeep.withProject` tries again each time that it opens that project. The limits are:
  *      - A copy has bytes, mode and owner, which only root can give back. Node cannot read extended
  *        attributes or ACLs. What a rollback finds half written is kept in the scratch folder.
  *      - Git moves refs, and rewrites their files. The journal has their values, and the store the
@@ -1709,12 +1709,21 @@ namespace Repositories {
     return refs.irregular?.[stashAt(file) ? STASH : `${refAt(file)?.name}`] !== undefined;
   }
 
+  /** Whether a ref has a file of its own, though git does not list it. */
+  function isPassedOver({ commits, stashes }: Refs, file: string): boolean {
+    const { gitDir, name = "" } = refAt(file) ?? {};
+    const isListed = stashAt(file) ? stashes.length > 0 : name === "HEAD" || name in commits;
+    const own = `${gitDir}/${stashAt(file) ? STASH : name}`;
+    return !isListed && !!Files.lstat(own)?.isFile() && Files.spelledOnDisk(own) === own;
+  }
+
   /** Whether a ref has a value, if git can tell. Of a HEAD on a branch, only the branch counts. */
   export function isAt(git: GitRunner, file: string, value?: RefValue): boolean | undefined {
     const { gitDir = "" } = refAt(file) ?? {};
     const refs = readRefs(git, gitDir);
     if (!refs) return undefined;
     if (isIrregular(refs, file)) return false;
+    if (isPassedOver(refs, file)) return undefined;
     const now = valuesOf(gitDir, refs).get(file);
     const isSymbolic = !stashAt(file) && (now?.label || value?.label);
     return isSymbolic ? now?.label === value?.label : now?.commit === value?.commit;
@@ -1730,7 +1739,12 @@ namespace Repositories {
   export function isObstructed(git: GitRunner, file: string): boolean {
     const { gitDir = "", name = "" } = refAt(file) ?? {};
     const others = Object.keys(readRefs(git, gitDir)?.commits ?? {});
-    return others.some((other) => other !== name && overlap(other, name));
+    const ignoresCase = Files.lstat(`${gitDir}/head`) !== undefined;
+    const nests = (other: string): boolean =>
+      ignoresCase
+        ? overlap(other, name)
+        : Files.contains(other, name) || Files.contains(name, other);
+    return others.some((other) => other !== name && nests(other));
   }
 
   /** Whether git says that it has no such object for a ref to name. */
@@ -5508,11 +5522,12 @@ namespace Transactions {
       const staying = withJoined([...disturbed, ...writers.keys()], joined);
       const obstacles = [...writers].map(([file, writer]) => `${writer} has ${file} open`);
       for (const mutation of mutations.toReversed()) {
-        if (isLeftAlone(mutation, staying, obstacles.length > 0)) continue;
-        const fault = problemOf(() => this.performBackwards(mutation));
+        const isLeft = isLeftAlone(mutation, staying, obstacles.length > 0);
+        const fault = isLeft ? undefined : problemOf(() => this.performBackwards(mutation));
         if (fault) obstacles.push(fault);
-        // A ref that is still to return needs the objects and the files that came with it.
-        if (fault && mutation.kind === "ref") break;
+        // A ref that is still to return needs all that came before it to stay as it is.
+        const isWaiting = isLeft ? obstacles.length > 0 : fault !== undefined;
+        if (isWaiting && mutation.kind === "ref") break;
       }
       demand(obstacles.length === 0, `${HALF_DONE}: ${obstacles[0]}`);
       const missing = tried.filter((it) => it.kind === "out" && !lstatDirectly(it.path));

@@ -343,3 +343,43 @@ test("a recovery ends though a branch cannot return to a commit that is not ther
   assert.match(messagesOf(place.prompt()).human, /taken it back/);
   assert.equal(place.read("draft.txt"), "the agent's");
 });
+
+test("a recovery that waits for a writer loses no branch that another is in the way of", () => {
+  const { place, after } = killedAtTheEnd(
+    () => {},
+    (it) => {
+      it.git("branch", "-m", "feature", "feature/new");
+      it.git("add", "draft.txt");
+    },
+  );
+  const descriptor = fs.openSync(place.path(".git/index"), "a");
+  assert.match(messagesOf(place.prompt()).human, /half done/);
+  fs.closeSync(descriptor);
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a branch that git fails to take back is tried again, though another differs only in case", () => {
+  const { place, after } = killedAtTheEnd(
+    () => {},
+    (it) => it.git("branch", "Wip"),
+  );
+  const lock = place.write(".git/refs/heads/Wip.lock", "");
+  assert.match(messagesOf(place.prompt()).human, /half done/);
+  fs.rmSync(lock);
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
+
+test("a recovery waits while git passes over a branch that it has to take back", () => {
+  const { place, after } = killedAtTheEnd(
+    () => {},
+    (it) => it.git("branch", "-f", "wip"),
+  );
+  const tip = place.read(".git/refs/heads/wip");
+  place.write(".git/refs/heads/wip", "unreadable");
+  assert.match(messagesOf(place.prompt()).human, /half done/);
+  place.write(".git/refs/heads/wip", tip);
+  place.prompt();
+  assert.deepEqual(pictureOf(place), after);
+});
