@@ -208,19 +208,27 @@ async function cover() {
 
 async function history() {
   const repository = await covered({ untracked: 3000 });
-  const edit = () => repository.opaque(() => repository.write(`work/${fileName(0)}`, randomUUID()));
-  const [first] = interleaved(edit);
+  const changes = {
+    edits: () => repository.write(`work/${fileName(0)}`, `all of these words stay ${Date.now()}`),
+    "overwrites a file": () => repository.write(`work/${fileName(1)}`, randomUUID()),
+  };
+  const calls = Object.values(changes).map((change) => () => repository.opaque(change));
+  const first = interleaved(...calls);
   const [journal] = filesUnder(repository.store).filter((file) => file.endsWith("journal.jsonl"));
-  const lines = fs.readFileSync(journal, "utf8").trimEnd().split("\n").slice(-60);
-  fs.appendFileSync(journal, `${lines.join("\n")}\n`.repeat(2500));
-  const [later] = interleaved(edit);
-  report(
-    "A call that edits, after 50,000 others",
-    later / first,
-    1.25,
-    "x",
-    `${ms(later)}, ${ms(first)} at first`,
-  );
+  const lines = fs.readFileSync(journal, "utf8").trimEnd().split("\n").slice(-60).join("\n");
+  for (let copy = 0; copy < 2500; copy++)
+    fs.appendFileSync(journal, `${lines.replaceAll('"id":"', `"id":"${copy}-`)}\n`);
+  const later = interleaved(...calls);
+  for (const [index, what] of Object.keys(changes).entries()) {
+    const times = `${ms(later[index])}, ${ms(first[index])} at first`;
+    report(
+      `A call that ${what}, after 50,000 others`,
+      later[index] / first[index],
+      1.25,
+      "x",
+      times,
+    );
+  }
   repository.end();
 }
 
